@@ -1,0 +1,129 @@
+// Reads one block of a panel (see types.h), for kLanes of its rows.
+//
+// A block is made of parts of 32 columns, and a part of 8 steps of 4 columns. Each format gives
+//   levels(part, step)     a byte per weight
+//   scale(part, group)     for the part, or for each of its kGroups equal groups
+//   minimum(part)          if kHasMinimum
+// and a weight is scale * (level - kOffset) + minimum.
+#pragma once
+
+#include "quant/types.h"
+#include "simd/simd.h"
+
+namespace qwenlet {
+namespace {
+
+constexpr int kPartCols = 32, kPartSteps = 8;
+
+inline I moved(I x, int from, int to) { return from == to ? x : from > to ? shift_right(x, from - to) : shift_left(x, to - from); }
+
+// `count` bits of every byte, moved from bit `from` to bit `to`.
+inline I byte_bits(I x, int from, int count, int to = 0) { return moved(x, from, to) & splat_word((((1u << count) - 1) << to) * 0x01010101u); }
+
+// The same for every word.
+inline I word_bits(I x, int from, int count, int to = 0) { return moved(x, from, to) & splat_word(((1u << count) - 1) << to); }
+
+template <Type kType, int kLevelBits, int kLevelOffset>
+struct Block {
+  static constexpr BlockLayout kLayout = layout_of(kType);
+  static constexpr int kBits = kLevelBits, kOffset = kLevelOffset, kGroups = 1;
+  static constexpr int kParts = kLayout.values / kPartCols, kPanelBytes = kLayout.bytes * kPanelRows;
+  static constexpr bool kHasMinimum = false;
+
+  Block(const uint8_t* block, int first_row)
+      : halves(block + 2 * first_row), words(block + 2 * kPanelRows * kLayout.num_halves + 4 * first_row), d(load_half(halves)) {}
+  const uint8_t* second_half() const { return halves + 2 * kPanelRows; }
+  I word(int index) const { return load_words(words + 4 * kPanelRows * index); }
+  // Levels 0 to 15 of a part are the low nibbles of 4 words, and 16 to 31 the high ones.
+  I split_nibbles(int first_word, int step) const { return byte_bits(word(first_word + step % 4), step / 4 * 4, 4); }
+  F scale(int, int) const { return d; }
+  F minimum(int) const { return splat(0.0f); }
+
+  const uint8_t *halves, *words;
+  F d;
+};
+
+struct Q8_0 : Block<Type::Q8_0, 8, kByteOffset> {
+  using Block::Block;
+  I levels(int, int step) const { return word(step) ^ splat_word(kByteOffset * 0x01010101u); }
+};
+
+struct Q4_0 : Block<Type::Q4_0, 4, 8> {
+  using Block::Block;
+  I levels(int, int step) const { return split_nibbles(0, step); }
+};
+
+// Q4_K and Q5_K: 3 words of 6-bit scales and minimums, 8 words of fifth bits in Q5_K, 32 words of nibbles.
+template <Type kType, int kLevelBits>
+struct WithMinimums : Block<kType, kLevelBits, 0> {
+  static constexpr bool kHasMinimum = true;
+
+  WithMinimums(const uint8_t* block, int first_row)
+      : Block<kType, kLevelBits, 0>(block, first_row), minus_dmin(splat(0.0f) - load_half(this->second_half())) {}
+
+  I levels(int part, int step) const {
+    const I low = byte_bits(this->word((kLevelBits == 5 ? 11 : 3) + part / 2 * 8 + step), part % 2 * 4, 4);
+    return kLevelBits == 5 ? low | byte_bits(this->word(3 + step), part, 1, 4) : low;
+  }
+  F scale(int part, int) const { return this->d * six_bits(part, 0); }
+  F minimum(int part) const { return minus_dmin * six_bits(part, 1); }
+
+  // The first four parts have their bits together; the others have a nibble in word 2 and borrow two bits.
+  F six_bits(int part, int index) const {
+    const int byte = part % 4 * 8;
+    if (part < 4) return to_float(word_bits(this->word(index), byte, 6));
+    return to_float(word_bits(this->word(2), byte + 4 * index, 4) | word_bits(this->word(index), byte + 6, 2, 4));
+  }
+
+  F minus_dmin;
+};
+
+using Q4_K = WithMinimums<Type::Q4_K, 4>;
+using Q5_K = WithMinimums<Type::Q5_K, 5>;
+
+// 32 words of nibbles, 16 words of top bit pairs, and a signed byte of scale for every 16 columns.
+struct Q6_K : Block<Type::Q6_K, 6, 32> {
+  static constexpr int kGroups = 2;
+  using Block::Block;
+
+  I levels(int part, int step) const {
+    return byte_bits(word(part / 4 * 16 + part % 2 * 8 + step), part % 4 / 2 * 4, 4) |
+           byte_bits(word(32 + part / 4 * 8 + step), part % 4 * 2, 2, 4);
+  }
+  F scale(int part, int group) const {  // at the top of the word the byte keeps its sign
+    return d * splat(0x1p-24f) * to_float(word_bits(word(48 + part / 2), (2 * part + group) % 4 * 8, 8, 24));
+  }
+};
+
+// Nibbles index a fixed table. A part's 6-bit scale is split between word 0 and the second 16-bit field.
+struct IQ4_XS : Block<Type::IQ4_XS, 8, kByteOffset> {
+  using Block::Block;
+
+  I levels(int part, int step) const {
+    static constexpr int8_t kTable[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+    return look_up(reinterpret_cast<const uint8_t*>(kTable), split_nibbles(1 + 4 * part, step)) ^ splat_word(kByteOffset * 0x01010101u);
+  }
+  F scale(int part, int) const {
+    return d * (to_float(word_bits(word(0), 4 * part, 4) | word_bits(widen_u16(second_half()), 2 * part, 2, 4)) - splat(32.0f));
+  }
+};
+
+template <class T>
+struct Tag { using type = T; };
+
+// Calls body(Tag<format>) and returns true if the type is quantized.
+template <class Body>
+inline bool with_format(Type type, const Body& body) {
+  switch (type) {
+    case Type::Q4_0: body(Tag<Q4_0>{}); return true;
+    case Type::Q8_0: body(Tag<Q8_0>{}); return true;
+    case Type::Q4_K: body(Tag<Q4_K>{}); return true;
+    case Type::Q5_K: body(Tag<Q5_K>{}); return true;
+    case Type::Q6_K: body(Tag<Q6_K>{}); return true;
+    case Type::IQ4_XS: body(Tag<IQ4_XS>{}); return true;
+    default: return false;
+  }
+}
+
+}  // namespace
+}  // namespace qwenlet

@@ -1,0 +1,49 @@
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+
+#include "quant/types.h"
+
+namespace qwenlet {
+namespace {
+
+// Fields of one size from every row of a block, written in order so that the stores stream.
+template <int kBytes>
+uint8_t* transpose(uint8_t* out, const uint8_t* fields, int num_fields, int64_t row_bytes, int64_t num_rows) {
+  for (int field = 0; field < num_fields; ++field, out += kPanelRows * kBytes) {
+    const uint8_t* in = fields + field * kBytes;
+    if (num_rows == kPanelRows) {
+      for (int row = 0; row < kPanelRows; ++row) std::memcpy(out + row * kBytes, in + row * row_bytes, kBytes);
+    } else {
+      std::memset(out, 0, kPanelRows * kBytes);
+      for (int row = 0; row < num_rows; ++row) std::memcpy(out + row * kBytes, in + row * row_bytes, kBytes);
+    }
+  }
+  return out;
+}
+
+}  // namespace
+
+Matrix describe_matrix(Type type, int64_t rows, int64_t cols) {
+  const BlockLayout block = layout_of(type);
+  constexpr int64_t kLargest = int64_t{1} << 26;
+  if (!block.values || rows < 1 || cols < 1 || rows > kLargest || cols > kLargest || cols % block.values)
+    throw std::invalid_argument("the matrix's shape does not fit its type");
+  return {type, rows, cols, (rows + kPanelRows - 1) / kPanelRows, cols / block.values * block.bytes * kPanelRows, nullptr};
+}
+
+void pack_rows(const Matrix& matrix, int64_t first_row, int64_t num_rows, const uint8_t* source) {
+  const BlockLayout block = layout_of(matrix.type);
+  const int64_t row_bytes = matrix.panel_bytes / kPanelRows;
+  uint8_t* out = matrix.data + first_row * row_bytes;
+  for (int64_t row = 0; row < num_rows; row += kPanelRows) {
+    const int64_t count = std::min<int64_t>(kPanelRows, num_rows - row);
+    for (int64_t offset = 0; offset < row_bytes; offset += block.bytes) {
+      const uint8_t* in = source + row * row_bytes + offset;
+      out = transpose<2>(out, in + block.first_half, block.num_halves, row_bytes, count);
+      out = transpose<4>(out, in + block.first_word, block.num_words, row_bytes, count);
+    }
+  }
+}
+
+}  // namespace qwenlet

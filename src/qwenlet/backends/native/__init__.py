@@ -1,0 +1,129 @@
+"""The CPU backend, on the C++ core."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from qwenlet.backends.native import _core
+from qwenlet.backends.native.recorder import Recorder, Slot, attention_shape, delta_shape
+from qwenlet.core.batch import MAX_DRAFTS, PAGE_TOKENS, Span
+from qwenlet.core.config import AttentionConfig, DeltaConfig
+from qwenlet.core.errors import RequestError, ResourceError
+from qwenlet.core.ops import PANEL_ROWS, Program
+from qwenlet.core.system import default_threads
+from qwenlet.core.tensors import Bytes, Floats, StoredTensor, TensorType
+
+assert (_core.PANEL_ROWS, _core.PAGE_TOKENS, _core.MAX_DRAFTS) == (PANEL_ROWS, PAGE_TOKENS, MAX_DRAFTS)
+
+MAX_THREADS = 512
+PIECE_VALUES = 1 << 20  # read and repacked at a time: it stays in L2, and the file is never resident
+
+
+def _packed_bytes(tensor: StoredTensor) -> int:
+    return -(-tensor.num_rows // PANEL_ROWS) * PANEL_ROWS * tensor.row_bytes
+
+
+class NativeBackend:
+    """Implements Backend. QWENLET_KERNELS names an instruction set to use in place of the best one."""
+
+    def __init__(self, threads: int | None = None, instruction_set: str | None = None) -> None:
+        supported = _core.instruction_sets()
+        self.instruction_set = instruction_set or os.environ.get("QWENLET_KERNELS") or supported[0]
+        if self.instruction_set not in supported:
+            raise RequestError(f"QWENLET_KERNELS is {self.instruction_set}; this processor runs {', '.join(supported)}.")
+        self.threads = default_threads() if threads is None else threads
+        if not (isinstance(self.threads, int) and 1 <= self.threads <= MAX_THREADS):
+            raise RequestError(f"threads must be from 1 to {MAX_THREADS}, not {threads!r}.")
+        try:
+            self._device = _core.Device(self.instruction_set, self.threads)
+        except RuntimeError as error:
+            raise ResourceError(f"Cannot start {self.threads} threads ({error}). Lower --threads.") from error
+        self.kernel_seconds = 0.0
+
+    def matrices(self, stored: Sequence[StoredTensor]) -> list[_core.Weights]:
+        """One buffer holds them all in order, so a step streams through it from end to end."""
+        memory, offset = _core.Buffer(sum(map(_packed_bytes, stored))), 0
+        matrices = []
+        for tensor in stored:
+            matrices.append(_core.Weights(tensor.type.code, tensor.shape[0], tensor.shape[1], memory, offset))
+            offset += _packed_bytes(tensor)
+
+        def fill(matrix: _core.Weights, tensor: StoredTensor, pieces: list[tuple[int, int]]) -> None:
+            for first, last in pieces:
+                matrix.pack(first, tensor.read(first, last))
+
+        tasks = []
+        for matrix, tensor in zip(matrices, stored):
+            pieces = list(tensor.pieces(PIECE_VALUES, PANEL_ROWS))
+            tasks += [(matrix, tensor, pieces[i : i + 16]) for i in range(0, len(pieces), 16)]
+        with ThreadPoolExecutor(self.threads) as pool:
+            list(pool.map(lambda task: fill(*task), tasks))
+        return matrices
+
+    def vector(self, values: Floats) -> _core.Buffer:
+        buffer = _core.Buffer(4 * values.size)
+        buffer.bytes().view(np.float32)[:] = values.reshape(-1)
+        return buffer
+
+    def embed(self, table: _core.Weights | StoredTensor, tokens: Sequence[int]) -> Floats:
+        if isinstance(table, StoredTensor):  # it stays on disk, but for these rows
+            rows = np.concatenate([table.read(token, token + 1) for token in tokens])
+            memory = _core.Buffer((len(rows) + PANEL_ROWS) * table.row_bytes)
+            table, tokens = _core.Weights(table.type.code, len(rows), table.shape[1], memory, 0), range(len(rows))
+            table.pack(0, rows)
+        out = np.empty((len(tokens), table.cols), np.float32)
+        self._device.decode(table, tokens, out)
+        return out
+
+    def encode(self, type_: TensorType, values: Floats) -> Bytes:
+        """Rows of floats to rows of GGUF blocks. Safe from many threads, and runs without the GIL."""
+        out = np.empty(values.size // type_.block_values * type_.block_bytes, np.uint8)
+        self._device.encode(type_.code, values.reshape(-1), out)
+        return out.reshape(len(values), -1)
+
+    def compile(self, function: Callable[..., Sequence[Slot]], num_tensors: int, num_indices: int) -> Program:
+        recorder = Recorder(self._device)
+        inputs = [recorder.slot() for _ in range(num_tensors)]
+        outputs = [slot.number for slot in function(recorder, *inputs, *range(num_indices))]
+        program = recorder.program
+
+        def run(spans: Sequence[Span], tensors: Sequence[Floats], indices: Sequence[Sequence[int]]) -> list[Floats]:
+            described = [
+                (s.state.pages, s.state.recurrent, s.state.length, len(s.tokens), s.num_drafts, s.state.num_pending)
+                for s in spans
+            ]
+            start = time.perf_counter()
+            results = program.run(tensors, indices, described, outputs)
+            self.kernel_seconds += time.perf_counter() - start
+            return results
+
+        return run
+
+    def allocate(self, size_bytes: int) -> _core.Buffer:
+        return _core.Buffer(size_bytes)
+
+    def attention_bytes(self, config: AttentionConfig, kv_type: str) -> int:
+        return attention_shape(config, kv_type).layer_bytes
+
+    def delta_bytes(self, config: DeltaConfig) -> int:
+        return delta_shape(config).layer_bytes
+
+    sample = staticmethod(_core.sample)
+
+    def measure_limits(self) -> tuple[float, float]:
+        """The best rates seen in a few tries: bytes read from memory, and 8-bit multiply-adds, per second."""
+        size_bytes = 512 << 20  # well past any cache
+        memory = _core.Buffer(size_bytes)
+        memory.bytes()[:] = 1
+        bandwidth = arithmetic = 0.0
+        for _ in range(8):
+            start = time.perf_counter()
+            self._device.read_memory(memory)
+            middle = time.perf_counter()
+            count = self._device.multiply_flat_out(256 * self.threads)
+            bandwidth = max(bandwidth, size_bytes / (middle - start))
+            arithmetic = max(arithmetic, count / (time.perf_counter() - middle))
+        return bandwidth, arithmetic

@@ -1,0 +1,84 @@
+"""Records ops into a native program, so that a step is one call however many layers it has."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import astuple
+
+from qwenlet.backends.native import _core
+from qwenlet.core.config import AttentionConfig, DeltaConfig
+from qwenlet.core.ops import AttentionLayer, DeltaLayer
+
+
+def attention_shape(config: AttentionConfig, kv_type: str, epsilon: float = 0.0) -> _core.AttentionShape:
+    sizes = config.num_heads, config.num_kv_heads, config.head_size, config.rotary_size
+    return _core.AttentionShape(*sizes, config.gated, _core.KvType[kv_type], epsilon)
+
+
+def delta_shape(config: DeltaConfig, epsilon: float = 0.0) -> _core.DeltaShape:
+    key_heads, value_heads, key_size, value_size, conv_width = astuple(config)
+    return _core.DeltaShape(key_heads, value_heads, key_size, value_size, conv_width, epsilon)
+
+
+class Slot:
+    """A tensor while recording. Once the model's code has let go of it, later ops reuse its memory."""
+
+    def __init__(self, number: int, free: list[int]) -> None:
+        self.number, self._free = number, free
+
+    def __del__(self) -> None:
+        self._free.append(self.number)
+
+
+class Recorder:
+    """Implements Ops. The first slots that it hands out are the program's inputs."""
+
+    def __init__(self, device: _core.Device) -> None:
+        self.program = _core.Program(device)
+        self._free: list[int] = []
+        self._unused = itertools.count()
+
+    def slot(self) -> Slot:
+        return Slot(self._free.pop() if self._free else next(self._unused), self._free)
+
+    def norm(self, x: Slot, weight: _core.Buffer, epsilon: float) -> Slot:
+        out = self.slot()
+        self.program.norm(x.number, weight, epsilon, out.number)
+        return out
+
+    def linear(self, x: Slot, weight: _core.Weights, residual: Slot | None = None, panels: int | None = None) -> Slot:
+        out = self.slot()
+        self.program.linear(x.number, [weight], residual.number if residual else None, panels, [out.number])
+        return out
+
+    def linears(self, x: Slot, *weights: _core.Weights) -> list[Slot]:
+        outputs = [self.slot() for _ in weights]
+        self.program.linear(x.number, weights, None, None, [out.number for out in outputs])
+        return outputs
+
+    def swiglu(self, x: Slot, gate: _core.Weights, up: _core.Weights) -> Slot:
+        out = self.slot()
+        self.program.linear(x.number, [gate, up], None, None, [out.number])
+        return out
+
+    def attention(self, layer: AttentionLayer, q: Slot | None, k: Slot, v: Slot, rotation: Slot) -> Slot:
+        out, shape = self.slot(), attention_shape(layer.config, layer.kv_type, layer.epsilon)
+        slots = q.number if q else None, k.number, v.number, rotation.number, out.number
+        self.program.attention(shape, layer.index * shape.layer_bytes, layer.q_norm, layer.k_norm, *slots)
+        return out
+
+    def gated_delta(self, layer: DeltaLayer, qkv: Slot, z: Slot, alpha: Slot, beta: Slot) -> Slot:
+        out, shape = self.slot(), delta_shape(layer.config, layer.epsilon)
+        vectors = layer.conv, layer.decay_rate, layer.time_bias, layer.norm
+        inputs = qkv.number, z.number, alpha.number, beta.number
+        self.program.gated_delta(shape, layer.index * shape.layer_bytes, vectors, inputs, out.number)
+        return out
+
+    def take_rows(self, sources: Sequence[Slot], indices: int) -> Slot:
+        out = self.slot()
+        self.program.take_rows([source.number for source in sources], indices, out.number)
+        return out
+
+    def join_columns(self, left: Slot, right: Slot) -> Slot:
+        out = self.slot()
+        self.program.join_columns(left.number, right.number, out.number)
+        return out

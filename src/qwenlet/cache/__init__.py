@@ -1,0 +1,1 @@
+"""Memory for sequences, and prefixes kept in memory and on disk."""

@@ -1,0 +1,127 @@
+"""Checks messages and tools in OpenAI's shape, and brings them to one plain form."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from qwenlet.core.errors import RequestError
+
+Json = dict[str, Any]
+Messages = str | Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any] | Callable[..., Any]]
+
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+MAX_NESTING = 64
+
+
+@dataclass
+class Message:
+    role: str
+    content: str
+    reasoning: str | None = None
+    calls: list[tuple[str, Json]] = field(default_factory=list)  # names and arguments
+
+
+def require_shallow(value: object, what: str, depth: int = MAX_NESTING) -> None:
+    level = [value]
+    for _ in range(depth):
+        containers = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        if not (level := [child for children in containers for child in children]):
+            return
+    raise RequestError(f"{what} is nested more than {depth} levels deep. Flatten it.")
+
+
+def read_messages(messages: Messages) -> list[Message]:
+    if isinstance(messages, str):
+        return [Message("user", messages)]
+    if not isinstance(messages, Sequence) or not messages:
+        raise RequestError("messages must be a string or a list of at least one message.")
+    read = [_message(index, message) for index, message in enumerate(_results_in_call_order(messages))]
+    if len(read) > 1 and read[-1].role == "assistant" and not (read[-1].content.strip() or read[-1].calls):
+        read.pop()  # some clients append a placeholder for the reply
+    while len(read) > 1 and read[0].role == read[1].role == "system":
+        read[:2] = [Message("system", f"{read[0].content.strip()}\n\n{read[1].content.strip()}")]
+    return read
+
+
+def _results_in_call_order(messages: Sequence[Any]) -> list[Any]:
+    """The model never sees call ids, so it matches results to calls by their order."""
+    keyed, places, turn = [], [], 0
+    for message in messages:
+        if isinstance(message, Mapping) and message.get("role") == "tool":
+            call_id = message.get("tool_call_id")
+            keyed.append(((turn, 1 + (places.index(call_id) if call_id in places else len(places))), message))
+            continue
+        calls = message.get("tool_calls") if isinstance(message, Mapping) else None
+        places = [call.get("id") for call in calls if isinstance(call, Mapping)] if isinstance(calls, list) else []
+        turn += 1
+        keyed.append(((turn, 0), message))
+    return [message for _, message in sorted(keyed, key=lambda pair: pair[0])]
+
+
+def _message(index: int, message: Any) -> Message:
+    where = f"messages[{index}]"
+    if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str) or role not in ROLES:
+        raise RequestError(f"{where} must be an object whose role is one of {', '.join(ROLES)}.")
+    reasoning = message.get("reasoning_content") or message.get("reasoning")
+    calls = message.get("tool_calls") or []
+    if not isinstance(calls, Sequence):
+        raise RequestError(f"{where}.tool_calls must be a list.")
+    return Message(
+        ROLES[role],
+        _text(where, message.get("content")),
+        reasoning if isinstance(reasoning, str) else None,
+        [_call(where, call) for call in calls],
+    )
+
+
+def _text(where: str, content: Any) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, Sequence):
+        raise RequestError(f"{where}.content must be a string or a list of parts.")
+    texts = []
+    for part in content:
+        text = part.get("text", part.get("refusal")) if isinstance(part, Mapping) else part
+        if not isinstance(text, str):
+            kind = part.get("type") if isinstance(part, Mapping) else part
+            raise RequestError(f"{where} has a part of the type {kind!r:.40}. qwenlet reads only text; leave it out.")
+        texts.append(text)
+    return "".join(texts)
+
+
+def _call(where: str, call: Any) -> tuple[str, Json]:
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise RequestError(f"Each of {where}.tool_calls needs a function with a name.")
+    arguments = function.get("arguments") or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        pass  # a call that was cut short must not break every later turn
+    require_shallow(arguments, f"A tool call in {where}")
+    return function["name"], dict(arguments) if isinstance(arguments, Mapping) else {"arguments": arguments}
+
+
+def read_tools(tools: Tools | None) -> list[Json]:
+    """Each as {"type": "function", "function": {...}}."""
+    if tools is not None and (isinstance(tools, str) or not isinstance(tools, Sequence)):
+        raise RequestError("tools must be a list.")
+    read = []
+    for index, tool in enumerate(tools or []):
+        if callable(tool):
+            from qwenlet.chat.functions import describe_function
+
+            tool = describe_function(tool)
+        function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+        if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
+            raise RequestError(f"tools[{index}] needs a function with a name.")
+        if not name or len(name) > 256 or any(char in name for char in "<>\r\n"):
+            raise RequestError(f"The name of tools[{index}] must be 1 to 256 characters, without <, > or line breaks.")
+        if not isinstance(function.get("parameters") or {}, dict):
+            raise RequestError(f"The parameters of tools[{index}] must be a JSON Schema object.")
+        require_shallow(function, f"tools[{index}]")
+        bare = {key: value for key, value in function.items() if key != "type"}
+        read.append(dict(tool) if "function" in tool else {"type": "function", "function": bare})
+    return read

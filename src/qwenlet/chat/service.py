@@ -1,0 +1,81 @@
+"""The chat layer's one entry: messages and options in, an engine request out."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from qwenlet.chat.generation import Constraint, Generation, Sink
+from qwenlet.chat.messages import Json, Message, Messages, read_messages, read_tools
+from qwenlet.chat.options import Options, default_sampling
+from qwenlet.chat.prompt import Prompt, Prompter
+from qwenlet.chat.qwen_format import last_query
+from qwenlet.chat.reply import Event, Reply
+from qwenlet.core.errors import Error, RequestError
+from qwenlet.engine.loop import Engine
+from qwenlet.engine.request import Request
+
+if TYPE_CHECKING:
+    from qwenlet.chat.grammar import Grammars
+
+
+class ChatService:
+    """Safe from any thread. Requests are checked when they are made, and start when they are submitted."""
+
+    def __init__(self, engine: Engine, prompter: Prompter, published_sampling: Mapping[str, float]) -> None:
+        self.engine, self.prompter, self.tokenizer = engine, prompter, prompter.tokenizer
+        self._published_sampling = published_sampling
+        self._grammars: Grammars | None = None
+
+    def thinks(self, options: Options) -> bool:
+        return self.prompter.can_think and (self.prompter.thinks_by_default if options.think is None else options.think)
+
+    def prompt(self, messages: Messages, options: Options) -> Prompt:
+        return self.prompter.build(read_messages(messages), read_tools(options.tools), self.thinks(options))
+
+    def chat(self, messages: Messages, options: Options, sink: Sink) -> Request:
+        read, tools = read_messages(messages), read_tools(options.tools)
+        prompt = self.prompter.build(read, tools, self.thinks(options))
+        in_tool_loop = any(message.role == "assistant" for message in read[last_query(read) + 1 :])
+
+        def then_prepare(item: Event | Exception) -> None:
+            if isinstance(item, Event) and item.reply and item.reply.finish_reason == "stop":
+                self._prepare_next_turn(read, tools, item.reply, prompt.marks)
+            sink(item)
+
+        return self._request(prompt, tools, options, then_prepare if in_tool_loop else sink)
+
+    def complete(self, ids: list[int], options: Options, sink: Sink) -> Request:
+        """Continues tokens as plain text."""
+        return self._request(Prompt(ids, raw=True), [], options, sink)
+
+    def _request(self, prompt: Prompt, tools: Sequence[Json], options: Options, sink: Sink) -> Request:
+        room = max(self.engine.context - len(prompt.ids), 1)
+        max_tokens = min(options.max_tokens or room, room)
+        defaults = default_sampling(self.engine.decoder.config, self.thinks(options), self._published_sampling)
+        request = Request(prompt.ids, sampling=options.sampling(defaults), max_tokens=max_tokens, marks=prompt.marks,
+                          keep_reply=bool(tools) or prompt.raw)  # fmt: skip
+        self.engine.check(request)
+        constraint = self._constraint(tools, options, prompt.thinking)
+        parsed = [] if options.tool_choice == "none" else tools
+        request.listener = Generation(self.tokenizer, prompt, parsed, options, max_tokens, constraint, sink)
+        return request
+
+    def _constraint(self, tools: Sequence[Json], options: Options, after_reasoning: bool) -> Constraint | None:
+        choice, names = options.tool_choice or "auto", [tool["function"]["name"] for tool in tools]
+        if choice not in ("auto", "none", *(["required", *names] if tools else [])):
+            raise RequestError(f"tool_choice is {choice!r:.80}, which asks for a tool that is not among the tools.")
+        strict = any(tool["function"].get("strict") for tool in tools)
+        if not (options.constrained or (tools and (choice != "auto" or strict or options.parallel_tool_calls is False))):
+            return None
+        if not self._grammars:
+            from qwenlet.chat.grammar import Grammars
+
+            self._grammars = Grammars(self.tokenizer)
+        return self._grammars.constraint(tools, options, after_reasoning)
+
+    def _prepare_next_turn(self, messages: list[Message], tools: Sequence[Json], reply: Reply, marks: Sequence[int]) -> None:
+        """The next user message will make the template rewrite this finished tool loop, so read that while idle."""
+        if self.engine.cache.enabled:
+            with suppress(Error):
+                ids = self.prompter.next_turn_start([*messages, Message("assistant", reply.content)], tools)
+                self.engine.submit(Request(ids, marks=marks[:-1], idle=True))

@@ -1,0 +1,71 @@
+"""Gives a tool call's argument its type. The model writes every value as bare text."""
+
+import ast
+import json
+import math
+from typing import Any
+
+from qwenlet.chat.messages import require_shallow
+
+ALL_TYPES = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
+PYTHON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+LITERALS = {"true": True, "false": False, "null": None, "none": None}
+
+
+def _type_of(value: object) -> str:
+    return PYTHON_TYPES.get(type(value), "null")
+
+
+def allowed_types(schema: Any, root: Any) -> frozenset[str]:
+    """The JSON types that a schema can accept, through references and alternatives."""
+    types: set[str] = set()
+    pending, seen = [schema], set()
+    while pending:
+        node = pending.pop()
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        if not isinstance(node, dict):
+            return ALL_TYPES
+        branches = [branch for key in ("anyOf", "oneOf", "allOf") if isinstance(node.get(key), list) for branch in node[key]]
+        if node.get("nullable") is True:
+            types.add("null")
+        if declared := node.get("type"):
+            types |= {str(name).lower() for name in (declared if isinstance(declared, list) else [declared])}
+        elif isinstance(node.get("enum"), list) or "const" in node:
+            types |= set(map(_type_of, [node["const"]] if "const" in node else node["enum"]))
+        elif isinstance(node.get("$ref"), str):
+            target = root
+            for step in node["$ref"].split("/")[1:]:
+                target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+            pending.append(target)
+        elif branches:
+            pending += branches
+        else:
+            types |= {"object"} if "properties" in node else {"array"} if "items" in node else ALL_TYPES
+    return frozenset(types)
+
+
+def typed(text: str, types: frozenset[str]) -> Any:
+    """The value if it fits one of the types, and otherwise the text."""
+    word = text.strip()
+    for parse in (lambda word: LITERALS[word.lower()], json.loads, _python_container):
+        try:
+            value = parse(word)
+            require_shallow(value, "The value")
+            value = json.loads(json.dumps(value, ensure_ascii=False, allow_nan=False).encode())
+        except (KeyError, ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            continue
+        kind = _type_of(value)
+        if kind == "number" and "number" not in types and value == math.floor(value) and "string" not in types:
+            kind, value = "integer", int(value)
+        fits = kind in types or (kind == "integer" and "number" in types)
+        spelled_out = kind != "null" or "string" not in types or word in ("null", "None")
+        return value if fits and spelled_out and kind != "string" else text
+    return text
+
+
+def _python_container(word: str) -> Any:
+    if not word.startswith(("[", "{")):
+        raise ValueError
+    return ast.literal_eval(word)

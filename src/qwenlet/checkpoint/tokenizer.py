@@ -1,0 +1,125 @@
+"""Byte-level BPE. Added tokens are split off here, so that a prompt can tell markup from a user quoting it."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from qwenlet.core.errors import ModelError
+
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?%s+|\p{N}%s| ?[^\s\p{L}%s\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+SPLIT_PATTERNS = {  # by GGUF's tokenizer.ggml.pre
+    "qwen35": _WORDS % (r"[\p{L}\p{M}]", "", r"\p{M}"),
+    "qwen2": _WORDS % (r"\p{L}", "", ""),
+    "llama-bpe": _WORDS % (r"\p{L}", "{1,3}", ""),
+    "smollm": r"\p{N}",  # and then GPT-2's pattern
+}
+END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|end_of_text|>")
+CONTROL, USER_DEFINED, UNUSED = 3, 4, 5  # GGUF's token types
+
+# A lone surrogate, which no valid text has. Inside a token's name it keeps the name from being recognised.
+QUOTE = "\ud800"
+_SURROGATES = re.compile("[\ud800-\udfff]")
+
+# Byte-level vocabularies spell the unprintable bytes with the code points from 256 up.
+_UNPRINTABLE = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
+_TO_BYTES = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+
+
+def valid_text(text: str) -> str:
+    return _SURROGATES.sub("\ufffd", text)
+
+
+def _any_of(names: Iterable[str]) -> re.Pattern[str]:
+    return re.compile(f"({'|'.join(map(re.escape, sorted(filter(None, names), key=len, reverse=True))) or '(?!)'})")
+
+
+def _set_splitting(bpe: Any, name: str) -> None:
+    pre = tokenizers.pre_tokenizers
+    split = pre.Split(tokenizers.Regex(SPLIT_PATTERNS[name]), "isolated")
+    bpe.pre_tokenizer = pre.Sequence([split, pre.ByteLevel(add_prefix_space=False, use_regex=name == "smollm")])
+    if name.startswith("qwen"):
+        bpe.normalizer = tokenizers.normalizers.NFC()
+
+
+def _unsupported(kind: object) -> ModelError:
+    return ModelError(f"The model's tokenizer is of the kind {kind!r:.60}. qwenlet reads Qwen's, SmolLM's and Llama 3's.")
+
+
+class Tokenizer:
+    def __init__(
+        self, bpe: Any, added: Mapping[str, int], control: Iterable[str], bos: str | None, eos: str | None,
+        end_ids: Iterable[int],
+    ) -> None:  # fmt: skip
+        self._bpe, self.added, self.bos, self.eos = bpe, dict(added), bos or "", eos or ""
+        self._added_text = {token: text for text, token in added.items()}
+        self.control_ids = frozenset(added[text] for text in control)
+        self.end_ids = frozenset({*end_ids, *(added[text] for text in (*END_TOKENS, self.eos) if text in added)})
+        # Ids from here up only pad the embedding.
+        self.num_tokens: int = max([bpe.get_vocab_size(False), *(token + 1 for token in added.values())])
+        self._any_added, self._any_control = _any_of(added), _any_of(control)
+
+    @classmethod
+    def from_json(
+        cls, spec: dict[str, Any], more_added: Mapping[int, Any], bos: str | None, eos: str | None,
+        end_ids: Iterable[int], qwen35: bool,
+    ) -> "Tokenizer":  # fmt: skip
+        if spec["model"].get("type", "BPE") != "BPE" or "ByteLevel" not in json.dumps(spec["decoder"]):
+            raise _unsupported(spec["model"].get("type"))
+        added = [*spec["added_tokens"], *({"id": token_id} | token for token_id, token in more_added.items())]
+        plain = spec | {"added_tokens": [], "post_processor": None, "truncation": None, "padding": None}
+        try:
+            bpe = tokenizers.Tokenizer.from_str(json.dumps(plain))
+        except Exception as error:  # the library raises nothing narrower
+            raise ValueError(error) from error
+        if qwen35:  # copies saved through Qwen2Tokenizer carry that class's pattern, which is not this family's
+            _set_splitting(bpe, "qwen35")
+        control = [token["content"] for token in added if token["special"]]
+        return cls(bpe, {token["content"]: int(token["id"]) for token in added}, control, bos, eos, end_ids)
+
+    @classmethod
+    def from_gguf(cls, metadata: Mapping[str, Any]) -> "Tokenizer":
+        keys = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+        splitting = "qwen35" if metadata["general.architecture"] == "qwen35" else keys.get("pre")
+        if keys["model"] != "gpt2" or splitting not in SPLIT_PATTERNS:
+            raise _unsupported(f"{keys['model']}, {splitting}")
+        tokens, kinds = keys["tokens"], np.asarray(keys["token_type"])
+        num_tokens = int(np.flatnonzero(kinds != UNUSED)[-1]) + 1
+        added = {tokens[i]: i for i in np.flatnonzero((kinds == CONTROL) | (kinds == USER_DEFINED)).tolist()}
+        merges = [tuple(merge.split(" ")) for merge in keys["merges"]]
+        try:
+            model = tokenizers.models.BPE(dict(zip(tokens, range(num_tokens))), merges, ignore_merges=splitting == "llama-bpe")
+        except BaseException as error:  # a merge that does not fit the vocabulary is a panic in the library
+            if isinstance(error, KeyboardInterrupt):
+                raise
+            raise ValueError(error) from error
+        bpe = tokenizers.Tokenizer(model)
+        _set_splitting(bpe, splitting)
+        ends = [int(keys[key]) for key in ("eos_token_id", "eot_token_id") if key in keys]
+        bos = tokens[keys["bos_token_id"]] if "bos_token_id" in keys else None
+        control = [text for text, token in added.items() if kinds[token] == CONTROL]
+        return cls(bpe, added, control, bos, tokens[keys["eos_token_id"]], ends)
+
+    def quote(self, text: str, markup: bool = False) -> str:
+        """Marks the control tokens in this text, or with `markup` all added tokens, to be encoded as plain text."""
+        names = self._any_added if markup else self._any_control
+        return names.sub(lambda match: match[0][0] + QUOTE + match[0][1:], valid_text(text))
+
+    def encode(self, text: str) -> list[int]:
+        pieces = self._any_added.split(text)  # text, added token, text, ...
+        plain = [valid_text(piece.replace(QUOTE, "")) for piece in pieces[::2]]
+        ids: list[int] = []
+        for index, encoding in enumerate(self._bpe.encode_batch_fast(plain, add_special_tokens=False)):
+            ids += [self.added[pieces[2 * index - 1]], *encoding.ids] if index else encoding.ids
+        return ids
+
+    def token_bytes(self, token: int) -> bytes:
+        if token in self._added_text:
+            return self._added_text[token].encode()
+        return str(self._bpe.id_to_token(token) or "").translate(_TO_BYTES).encode("latin-1", "replace")
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")

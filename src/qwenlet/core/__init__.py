@@ -1,0 +1,1 @@
+"""What every layer shares: errors, the model's dimensions, spans and the backend protocol."""

@@ -1,0 +1,41 @@
+"""Sequences and spans. A batch is a list of spans, whether it reads prompts, generates or checks drafts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from qwenlet.core.tensors import Bytes, Floats
+
+PAGE_TOKENS = 256
+MAX_DRAFTS = 7
+
+
+class Memory(Protocol):
+    """A backend's buffer, zeroed at first. It is freed with its last reference."""
+
+    def bytes(self) -> Bytes: ...
+
+
+@dataclass
+class SequenceState:
+    """What the model has kept of a sequence's first `length` tokens."""
+
+    length: int = 0
+    pages: list[Memory] = field(default_factory=list)  # keys and values; only ever written at or past `length`
+    recurrent: Memory | None = None  # every DeltaNet layer's state and draft log
+    num_pending: int = 0  # accepted drafts that are in the log and not yet in the state
+    hidden: Floats | None = None  # the model's output for the last token, for the MTP head
+
+
+@dataclass
+class Span:
+    """Tokens that continue a sequence. Its pages must already have room for them."""
+
+    state: SequenceState
+    tokens: Sequence[int]
+    num_drafts: int = 0  # the last tokens, which `commit` may leave out
+    num_logits: int = 0  # the last tokens, whose logits are wanted
+
+
+def pages_for(num_tokens: int) -> int:
+    return -(-num_tokens // PAGE_TOKENS)

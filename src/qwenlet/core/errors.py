@@ -1,0 +1,32 @@
+"""Errors that a user can mend. Each message names the cause and the mend."""
+
+
+class Error(Exception):
+    """The base of every error that qwenlet raises on purpose."""
+
+
+class ModelError(Error):
+    """A model is missing, damaged or of a kind that cannot be run."""
+
+
+class DownloadError(Error):
+    """A hub refused a download, or it broke off."""
+
+
+class RequestError(Error, ValueError):
+    """A prompt or a setting is wrong."""
+
+
+class ContextError(RequestError):
+    """A prompt does not fit the context."""
+
+    def __init__(self, num_tokens: int, limit: int) -> None:
+        super().__init__(
+            f"The prompt has {num_tokens:,} tokens, and the context holds {limit:,} including the reply. "
+            "Shorten the prompt, or raise --context."
+        )
+        self.num_tokens, self.limit = num_tokens, limit
+
+
+class ResourceError(Error):
+    """Memory or disk space is short."""

@@ -1,0 +1,52 @@
+"""Where downloads live, and writing files whole or not at all."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from qwenlet.core.errors import ResourceError
+from qwenlet.core.report import human_bytes
+
+
+def home() -> Path:
+    if chosen := os.environ.get("QWENLET_HOME"):
+        return Path(chosen).expanduser()
+    import platformdirs
+
+    return platformdirs.user_cache_path("qwenlet", appauthor=False)
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Makes the folder, and explains a failure to write in it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise ResourceError(
+            f"Cannot write in {folder}: {error.strerror or error}. Free some space there, check its permissions, "
+            "or set QWENLET_HOME to another folder."
+        ) from error
+
+
+def require_space(folder: Path, size_bytes: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if size_bytes > free:
+        raise ResourceError(
+            f"{human_bytes(size_bytes)} are needed in {folder}, and {human_bytes(free)} are free. "
+            "Free some space, or set QWENLET_HOME to a folder on another disk."
+        )
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a temporary path that takes the place of `path` if the block succeeds."""
+    temporary = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        yield temporary
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)

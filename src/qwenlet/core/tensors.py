@@ -1,0 +1,84 @@
+"""Tensors that are still in their files, read some rows at a time."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
+Ints = NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class TensorType:
+    name: str
+    code: int  # GGUF's
+    block_values: int
+    block_bytes: int
+
+
+F32, F16, BF16 = TensorType("F32", 0, 1, 4), TensorType("F16", 1, 1, 2), TensorType("BF16", 30, 1, 2)
+Q4_0, Q8_0 = TensorType("Q4_0", 2, 32, 18), TensorType("Q8_0", 8, 32, 34)
+Q4_K, Q5_K = TensorType("Q4_K", 12, 256, 144), TensorType("Q5_K", 13, 256, 176)
+Q6_K, IQ4_XS = TensorType("Q6_K", 14, 256, 210), TensorType("IQ4_XS", 23, 256, 136)
+TUNED_TYPES = (F32, F16, BF16, Q4_0, Q8_0, Q4_K, Q5_K, Q6_K, IQ4_XS)
+
+
+def to_floats(rows: Bytes, type_: TensorType) -> Floats:
+    if type_ == BF16:
+        return (rows.view("<u2").astype(np.uint32) << 16).view(np.float32)
+    if type_ in (F32, F16):
+        return rows.view("<f4" if type_ == F32 else "<f2").astype(np.float32, copy=False)
+    import gguf
+
+    return gguf.dequantize(rows, gguf.GGMLQuantizationType(type_.code)).astype(np.float32, copy=False)
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """A row is everything under one index of the first axis; a vector is a single row."""
+
+    type: TensorType
+    shape: tuple[int, ...]
+    read: Callable[[int, int], Bytes]  # rows [first, last) as [rows, row_bytes]; safe from many threads
+
+    @staticmethod
+    def of(values: Floats) -> "StoredTensor":
+        rows = np.ascontiguousarray(values, np.float32).reshape(len(values) if values.ndim > 1 else 1, -1)
+        return StoredTensor(F32, values.shape, lambda first, last: rows[first:last].view(np.uint8))
+
+    @property
+    def num_rows(self) -> int:
+        return self.shape[0] if len(self.shape) > 1 else 1
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) // self.type.block_values * self.type.block_bytes
+
+    @property
+    def row_bytes(self) -> int:
+        return self.size_bytes // self.num_rows
+
+    def floats(self) -> Floats:
+        return to_floats(self.read(0, self.num_rows), self.type).reshape(self.shape)
+
+    def pieces(self, num_values: int, multiple: int = 1) -> Iterator[tuple[int, int]]:
+        """Ranges of rows that hold about this many values each."""
+        step = max(1, num_values * self.num_rows // math.prod(self.shape) // multiple) * multiple
+        return ((first, min(first + step, self.num_rows)) for first in range(0, self.num_rows, step))
+
+    def take(self, order: NDArray[np.integer]) -> "StoredTensor":
+        """The rows in this order. Consecutive ones are read together."""
+
+        def read(first: int, last: int) -> Bytes:
+            rows = order[first:last]
+            runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+            return np.concatenate([self.read(int(run[0]), int(run[-1]) + 1) for run in runs])
+
+        return StoredTensor(self.type, (len(order), *self.shape[1:]), read)
+
+    def mapped(self, type_: TensorType, change: Callable[[Bytes], Bytes]) -> "StoredTensor":
+        return replace(self, type=type_, read=lambda first, last: change(self.read(first, last)))

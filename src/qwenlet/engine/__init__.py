@@ -1,0 +1,1 @@
+"""Scheduling, speculation and sampling. This layer sees token ids only."""

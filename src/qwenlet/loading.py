@@ -1,0 +1,145 @@
+"""Puts a model together: its files, weights, cache, engine and chat layer."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+
+from qwenlet.backends.native import NativeBackend
+from qwenlet.cache.disk import DiskCache
+from qwenlet.cache.pool import Pool
+from qwenlet.cache.prefix import PrefixCache
+from qwenlet.chat.prompt import Prompter
+from qwenlet.chat.service import ChatService
+from qwenlet.checkpoint.base import Checkpoint
+from qwenlet.checkpoint.locate import locate, open_checkpoint
+from qwenlet.core.batch import pages_for
+from qwenlet.core.config import KV_TYPES, ModelConfig
+from qwenlet.core.errors import RequestError, ResourceError
+from qwenlet.core.report import human_bytes, notice
+from qwenlet.core.system import available_memory
+from qwenlet.engine.loop import Engine
+from qwenlet.engine.sampling import require_number
+from qwenlet.engine.scheduler import CHUNK_TOKENS, Scheduler
+from qwenlet.engine.speculation import Speculator
+from qwenlet.model.decoder import Decoder, sequence_bytes
+from qwenlet.quantize import convert
+from qwenlet.quantize.recipes import RECIPES, default_recipe
+
+LONGEST_YARN_CONTEXT = 1_010_000
+QUANTS = (*RECIPES, "none")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The keyword arguments of `qwenlet.load`. docs/python.md explains them."""
+
+    quant: str | None = None
+    threads: int | None = None
+    context: int | None = None
+    kv_cache: str | None = None
+    speculate: bool = True
+    prefix_cache: bool = True
+    cache_memory: int | None = None
+    cache_dir: str | PathLike[str] | None = None
+    cache_dir_size: int = 10 * 10**9
+    max_streams: int = 16
+    file_template: bool = False
+    source: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in (("quant", QUANTS), ("kv_cache", KV_TYPES)):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, str(value).lower())
+                if getattr(self, name) not in choices:
+                    raise RequestError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+        for name in ("context", "cache_memory", "cache_dir_size", "max_streams"):
+            if getattr(self, name) is not None:
+                require_number(name, getattr(self, name), 1, math.inf, whole=True)
+
+    @property
+    def kv_type(self) -> str:
+        return self.kv_cache or ("f32" if self.quant == "none" else "f16")
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    weights: int
+    runtime: int  # Python, the tokenizer and one step's activations
+    page: int
+    state: int
+
+    def sequence(self, num_tokens: int) -> int:
+        return self.state + pages_for(num_tokens) * self.page
+
+
+def plan_memory(backend: NativeBackend, checkpoint: Checkpoint, kv_type: str) -> MemoryPlan:
+    config = checkpoint.config
+    weights = sum(t.size_bytes for name, t in checkpoint.tensors.items() if config.tied or name != "token_embd")
+    activations = 4 * CHUNK_TOKENS * (6 * config.ffn_size + 8 * config.hidden_size)
+    runtime = 90 * 10**6 + 700 * config.vocab_size + activations + backend.threads * 10**6
+    return MemoryPlan(weights, runtime, *sequence_bytes(backend, config, kv_type))
+
+
+def _with_context(config: ModelConfig, context: int | None) -> ModelConfig:
+    if context is None or context <= config.context:
+        return replace(config, context=context or config.context)
+    longest = min(LONGEST_YARN_CONTEXT, 4 * config.rope.trained_context) if config.architecture != "llama" else 0
+    if context > longest:
+        raise RequestError(f"The context is set to {context:,}, and this model allows {max(longest, config.context):,}.")
+    factor = 2.0 if context <= 2 * config.rope.trained_context else 4.0
+    return replace(config, context=context, rope=replace(config.rope, yarn_factor=factor))
+
+
+def prepare(backend: NativeBackend, path: Path, settings: Settings, quantize: bool = True) -> Checkpoint:
+    """The checkpoint as it will run. Without `quantize`, a conversion is only planned."""
+    checkpoint = open_checkpoint(path)
+    config = _with_context(checkpoint.config, settings.context)
+    if not path.is_dir():
+        checkpoint = convert.with_tuned_types(backend, checkpoint)
+    elif settings.quant != "none":
+        recipe = settings.quant or default_recipe(config)
+        checkpoint = (convert.cached if quantize else convert.planned)(backend, checkpoint, recipe)
+    checkpoint = replace(checkpoint, config=config)
+    return checkpoint if settings.speculate else checkpoint.without_mtp()
+
+
+def assemble(name: str, settings: Settings) -> ChatService:
+    """The engine's thread is not started yet."""
+    backend = NativeBackend(settings.threads)
+    path = locate(name, settings.quant, settings.source)
+    if settings.quant not in (None, "none") and not path.is_dir() and str(settings.quant) not in path.name.lower():
+        notice("%s runs as it is: --quant applies to safetensors.", path.name)
+    checkpoint = prepare(backend, path, settings)
+    config, plan, available = checkpoint.config, plan_memory(backend, checkpoint, settings.kv_type), available_memory()
+    needed = plan.weights + plan.runtime + plan.sequence(1)
+    too_large = ResourceError(
+        f"The model needs {human_bytes(needed)} of memory, and {human_bytes(available)} are free. "
+        "Close other programs, or choose a smaller size or --quant q4_k_m."
+    )
+    if needed > available:
+        raise too_large
+    try:
+        with ThreadPoolExecutor(1) as pool:  # reading weights releases the GIL, which the tokenizer needs
+            building = pool.submit(Decoder, backend, config, checkpoint.tensors, settings.kv_type)
+            tokenizer = checkpoint.load_tokenizer()
+            decoder = building.result()
+    except MemoryError:
+        raise too_large from None
+
+    spare = available - plan.weights - plan.runtime
+    budget = settings.cache_memory or max(spare // 2, min(plan.sequence(config.context), spare))
+    memory = Pool(backend, plan.page, plan.state, budget)
+    disk = None
+    if settings.cache_dir and settings.prefix_cache:
+        identity = f"{replace(checkpoint, config=replace(config, context=1)).fingerprint()} {settings.kv_type}"
+        hidden_size = config.hidden_size if config.has_mtp else 0
+        disk = DiskCache(Path(settings.cache_dir).expanduser(), settings.cache_dir_size, identity, memory, hidden_size)
+    cache = PrefixCache(memory, disk, settings.prefix_cache)
+    num_tokens = min(tokenizer.num_tokens, config.vocab_size)
+    speculator = Speculator(decoder, num_tokens) if settings.speculate else None
+    scheduler = Scheduler(memory, cache, settings.max_streams)
+    engine = Engine(decoder, memory, cache, scheduler, speculator, config.context, num_tokens)
+    prompter = Prompter(tokenizer, config, checkpoint.chat_template, settings.file_template)
+    return ChatService(engine, prompter, checkpoint.sampling)

@@ -1,0 +1,99 @@
+"""Runs batches of spans through the layers."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from qwenlet.core.batch import SequenceState, Span
+from qwenlet.core.config import ModelConfig
+from qwenlet.core.ops import PANEL_ROWS, Backend, Indices, Ops, Tensor
+from qwenlet.core.tensors import Floats, StoredTensor
+from qwenlet.model.layers import Layers
+from qwenlet.model.rope import Rope
+
+
+class SpanOutput(NamedTuple):
+    """Valid until the next `forward`."""
+
+    logits: Floats  # [num_logits, vocab]
+    hidden: Floats  # [tokens, width]
+
+
+def sequence_bytes(backend: Backend, config: ModelConfig, kv_type: str) -> tuple[int, int]:
+    """The sizes of a page and of a recurrent state."""
+    page = backend.attention_bytes(config.attention, kv_type) * (config.recurrent.count(False) + config.has_mtp)
+    return page, backend.delta_bytes(config.delta) * sum(config.recurrent) if config.delta else 0
+
+
+class Decoder:
+    """The MTP layer keeps the pair (output for token p - 1, token p) at position p, so that a page depends
+    on no later token and can be shared like any other."""
+
+    def __init__(self, backend: Backend, config: ModelConfig, stored: Mapping[str, StoredTensor], kv_type: str) -> None:
+        self.backend, self.config = backend, config
+        self.page_bytes, self.state_bytes = sequence_bytes(backend, config, kv_type)
+        self._layers = layers = Layers(backend, config, stored, kv_type)
+        self._rope = Rope(config.rope, config.attention.rotary_size)
+        self._nothing = np.zeros(config.hidden_size, np.float32)
+
+        def step(ops: Ops, x: Tensor, rotation: Tensor, carried: Tensor, wanted: Indices, before: Indices) -> list[Tensor]:
+            hidden = layers.trunk(ops, x, rotation)
+            if config.has_mtp:
+                layers.fill_mtp(ops, x, ops.take_rows((carried, hidden), before), rotation)
+            return [layers.head(ops, ops.take_rows((hidden,), wanted)), hidden]
+
+        def draft(ops: Ops, x: Tensor, rotation: Tensor, previous: Tensor, panels: Indices) -> list[Tensor]:
+            hidden = layers.mtp(ops, x, previous, rotation)
+            return [layers.head(ops, hidden, panels), hidden]
+
+        self._step = backend.compile(step, 3, 2)
+        self._draft = backend.compile(draft, 3, 1) if config.has_mtp else None
+
+    def forward(self, spans: Sequence[Span]) -> list[SpanOutput]:
+        """Each span must then be committed before its sequence is used again."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        wanted: list[int] = []
+        before: list[int] = []  # each token's predecessor, among the spans' carried outputs and then this batch's
+        slices = []
+        for index, span in enumerate(spans):
+            first, last = len(tokens), len(tokens) + len(span.tokens)
+            slices.append((slice(len(wanted), len(wanted) + span.num_logits), slice(first, last)))
+            tokens += span.tokens
+            positions += range(span.state.length, span.state.length + len(span.tokens))
+            wanted += range(last - span.num_logits, last)
+            before += [index, *range(len(spans) + first, len(spans) + last - 1)]
+        inputs = self.backend.embed(self._layers.embedding, tokens), self._rope(positions)
+        logits, hidden = self._step(spans, (*inputs, self._carried([span.state for span in spans])), (wanted, before))
+        return [SpanOutput(logits[logit_rows], hidden[rows]) for logit_rows, rows in slices]
+
+    def commit(self, span: Span, output: SpanOutput, num_accepted: int = 0) -> None:
+        """Advances the span's sequence by its tokens, of the drafts only the first `num_accepted`."""
+        count = len(span.tokens) - span.num_drafts + num_accepted
+        span.state.length += count
+        span.state.num_pending = num_accepted
+        if self.config.has_mtp:
+            span.state.hidden = output.hidden[count - 1].copy()
+
+    def draft(
+        self, states: Sequence[SequenceState], tokens: Sequence[int], depth: int, panels: Sequence[int]
+    ) -> list[list[int]]:
+        """The MTP head's guesses at the `depth` tokens that follow each sequence's next token.
+
+        Guesses come from the given panels of the vocabulary. The pages need room for `depth` more tokens.
+        """
+        assert self._draft
+        previous, steps = self._carried(states), []
+        for ahead in range(depth):
+            spans = [Span(SequenceState(s.length + ahead, s.pages), [token]) for s, token in zip(states, tokens)]
+            inputs = self.backend.embed(self._layers.embedding, tokens), self._rope([s.state.length for s in spans])
+            logits, hidden = self._draft(spans, (*inputs, previous), (panels,))
+            best = [divmod(int(row.argmax()), PANEL_ROWS) for row in logits]
+            tokens = [min(panels[panel] * PANEL_ROWS + row, self.config.vocab_size - 1) for panel, row in best]
+            previous = hidden.copy()
+            steps.append(tokens)
+        return [list(guesses) for guesses in zip(*steps)]
+
+    def _carried(self, states: Sequence[SequenceState]) -> Floats:
+        return np.array([self._nothing if state.hidden is None else state.hidden for state in states])

@@ -1,0 +1,1 @@
+"""Full-precision weights to GGUF blocks."""

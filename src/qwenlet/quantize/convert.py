@@ -1,0 +1,118 @@
+"""Quantizes a checkpoint a few rows at a time: into the cache once, or on the way into memory."""
+
+import os
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from qwenlet.backends.native import NativeBackend
+from qwenlet.checkpoint.base import Checkpoint
+from qwenlet.checkpoint.gguf_file import read_gguf
+from qwenlet.core.config import is_matrix
+from qwenlet.core.errors import ModelError
+from qwenlet.core.files import home, replacing, require_space, writing_to
+from qwenlet.core.report import human_bytes, notice, progress
+from qwenlet.core.tensors import F32, Q8_0, TUNED_TYPES, Bytes, StoredTensor, TensorType, to_floats
+from qwenlet.quantize.recipes import type_for
+
+CACHE_VERSION = 1
+PIECE_VALUES = 1 << 20
+
+
+def cache_folder() -> Path:
+    return home() / f"quantized-v{CACHE_VERSION}"
+
+
+def _converted(backend: NativeBackend, name: str, tensor: StoredTensor, type_: TensorType) -> StoredTensor:
+    def convert(rows: Bytes) -> Bytes:
+        values = to_floats(rows, tensor.type)
+        if not np.isfinite(values).all():
+            raise ModelError(f"The tensor {name} has values that are not finite. Download or export the model again.")
+        return values.view(np.uint8) if type_ == F32 else backend.encode(type_, values)
+
+    return tensor.mapped(type_, convert)
+
+
+def with_tuned_types(backend: NativeBackend, checkpoint: Checkpoint) -> Checkpoint:
+    """Matrices of a type that has no kernel become Q8_0 as they are read."""
+    odd = {n: t for n, t in checkpoint.tensors.items() if t.type not in TUNED_TYPES and is_matrix(n, t.shape)}
+    if odd:
+        types = ", ".join(sorted({tensor.type.name for tensor in odd.values()}))
+        notice("%d tensors are %s, which has no tuned kernel. They run as Q8_0, in more memory.", len(odd), types)
+    converted = {name: _converted(backend, name, tensor, Q8_0) for name, tensor in odd.items()}
+    return replace(checkpoint, tensors={**checkpoint.tensors, **converted})
+
+
+def planned(backend: NativeBackend, checkpoint: Checkpoint, recipe: str) -> Checkpoint:
+    """The checkpoint in the recipe's types. Nothing is computed until its tensors are read."""
+    types = {name: type_for(recipe, checkpoint.config, name, t.shape) for name, t in checkpoint.tensors.items()}
+    return replace(checkpoint, tensors={n: _converted(backend, n, t, types[n]) for n, t in checkpoint.tensors.items()})
+
+
+def cached(backend: NativeBackend, checkpoint: Checkpoint, recipe: str) -> Checkpoint:
+    """The same from the cache, which is filled at first use. A copy of weights that have since changed is replaced."""
+    folder = checkpoint.paths[0].parent.resolve()
+    stem = f"{folder.name[:80]}-{recipe}-{xxhash.xxh3_64_hexdigest(os.fsencode(folder))[:8]}"
+    path = cache_folder() / f"{stem}-{checkpoint.fingerprint()[:16]}.gguf"
+    plan = planned(backend, checkpoint, recipe).tensors
+
+    def read() -> Checkpoint:
+        tensors = read_gguf(path).tensors
+        if {n: (t.type, t.shape) for n, t in tensors.items()} != {n: (t.type, t.shape) for n, t in plan.items()}:
+            raise ModelError(f"{path} does not match its source. Delete it.")
+        return replace(checkpoint, tensors=tensors, paths=[path])
+
+    with suppress(ModelError):
+        return read()
+    from filelock import FileLock
+
+    with writing_to(path.parent), FileLock(path.with_name(f"{stem}.lock")):
+        with suppress(ModelError):
+            return read()  # another process made it meanwhile
+        for old in path.parent.iterdir():
+            if old.name.startswith(f"{stem}-"):
+                old.unlink()
+        size_bytes = sum(tensor.size_bytes for tensor in plan.values())
+        require_space(path.parent, size_bytes)
+        with replacing(path) as temporary:
+            _write(temporary, plan, backend.threads, f"Quantizing to {recipe} ({human_bytes(size_bytes)}), once")
+    return read()
+
+
+def _write(path: Path, tensors: Mapping[str, StoredTensor], threads: int, label: str) -> None:
+    import gguf
+
+    writer = gguf.GGUFWriter(path, "qwenlet-weights")  # the settings and the tokenizer stay with the source
+    for name, tensor in tensors.items():
+        kind = gguf.GGMLQuantizationType(tensor.type.code)
+        writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), tensor.size_bytes, kind)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+    total = sum(tensor.size_bytes for tensor in tensors.values())
+    with path.open("ab") as out, ThreadPoolExecutor(threads) as pool, progress(label, total) as show:
+        for tensor in tensors.values():
+            out.write(bytes(-out.tell() % writer.data_alignment))
+            for rows in _in_order(pool, tensor, 2 * threads):
+                out.write(rows.data)
+                show(out.tell())
+        out.flush()
+        os.fsync(out.fileno())
+
+
+def _in_order(pool: ThreadPoolExecutor, tensor: StoredTensor, ahead: int) -> Iterator[Bytes]:
+    pending: deque[Future[Bytes]] = deque()
+    for first, last in tensor.pieces(PIECE_VALUES):
+        pending.append(pool.submit(tensor.read, first, last))
+        if len(pending) > ahead:
+            yield pending.popleft().result()
+    yield from (future.result() for future in pending)
