@@ -61,6 +61,11 @@ class Model:
             raise Error("The model is closed. Load it again.")
         return self._open
 
+    @property
+    def thinks(self) -> bool:
+        """Whether the model reasons before it answers when `think` is not given."""
+        return self._service.prompter.thinks_by_default
+
     def close(self) -> None:
         """Cancels what is running, finishes writing saved prefixes, and frees the model's memory."""
         self._open = None

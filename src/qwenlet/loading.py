@@ -21,7 +21,7 @@ from qwenlet.core.report import human_bytes, notice
 from qwenlet.core.system import available_memory
 from qwenlet.engine.loop import Engine
 from qwenlet.engine.sampling import require_number
-from qwenlet.engine.scheduler import CHUNK_TOKENS, Scheduler
+from qwenlet.engine.scheduler import CHUNK_TOKENS, Scheduler, fallback_marks
 from qwenlet.engine.speculation import Speculator
 from qwenlet.model.decoder import Decoder, sequence_bytes
 from qwenlet.quantize import convert
@@ -72,6 +72,10 @@ class MemoryPlan:
 
     def sequence(self, num_tokens: int) -> int:
         return self.state + pages_for(num_tokens) * self.page
+
+    def snapshots(self, num_tokens: int) -> int:
+        """What the prefix cache adds when one prompt of this length is read."""
+        return self.state * (2 + len(fallback_marks(0, num_tokens)))
 
 
 def plan_memory(backend: NativeBackend, checkpoint: Checkpoint, kv_type: str) -> MemoryPlan:

@@ -46,13 +46,15 @@ class Engine:
         if not all(0 <= token < self._num_tokens for token in request.sampling.logit_bias):
             raise RequestError(f"The token ids in logit_bias must be from 0 to {self._num_tokens - 1}.")
 
-    def submit(self, request: Request) -> None:
-        self.check(request)
-        job = Job(request, Sampler(self.decoder.backend, request.sampling))
+    def submit(self, *requests: Request) -> None:
+        """Requests that are submitted together arrive in the same step."""
+        for request in requests:
+            self.check(request)
+        jobs = [Job(request, Sampler(self.decoder.backend, request.sampling)) for request in requests]
         with self._changed:
             if self._closed:
                 raise Error("The model is closed. Load it again.")
-            self._arrived.append(job)
+            self._arrived += jobs
             self._changed.notify()
 
     def close(self) -> None:

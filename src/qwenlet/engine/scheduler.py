@@ -12,7 +12,7 @@ SCORED_CHUNK_TOKENS = 64  # each has a megabyte of logits
 WORTH_A_SNAPSHOT = 32  # tokens; reading fewer again costs about what the extra step and copy would
 
 
-def _fallback_marks(start: int, length: int) -> set[int]:
+def fallback_marks(start: int, length: int) -> set[int]:
     """Places in a long prompt, ever sparser away from its end, where the question usually is.
 
     A prompt that differs only in its last n tokens then reads about 4n of them again at most.
@@ -113,7 +113,7 @@ class Scheduler:
 
         job.state, job.awaited, job.marks = state, None, set()
         if caches and pool.state_bytes:
-            job.marks = {*job.request.marks, *_fallback_marks(state.length, len(ids))}
+            job.marks = {*job.request.marks, *fallback_marks(state.length, len(ids))}
             if all(abs(match.shared - mark) >= WORTH_A_SNAPSHOT for mark in (state.length, *job.request.marks)):
                 job.marks.add(match.shared)  # prompts have been seen to branch here
         if job.num_cached is None:

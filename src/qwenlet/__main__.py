@@ -1,0 +1,3 @@
+from qwenlet.cli import main
+
+main()

@@ -1,0 +1,95 @@
+"""`qwenlet pull`, `list` and `info`."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+from typer import Argument
+
+from qwenlet.cli.options import AsJson, ModelName, Quant, Source, model_flags, with_flags
+from qwenlet.core.report import human_bytes
+
+Name = Annotated[str | None, Argument(help="The same as --model.", show_default=False)]
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    cells = [list(map(str, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    for row in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
+
+
+def pull(name: Name = None, model: ModelName = "4b", quant: Quant = None, source: Source = None) -> None:
+    """Download or update a model, quantize it if it needs that, and print where it is."""
+    from qwenlet.backends.native import NativeBackend
+    from qwenlet.checkpoint.locate import locate
+    from qwenlet.loading import Settings, prepare
+
+    settings = Settings(quant)
+    path = locate(name or model, settings.quant, source, update=True)
+    prepare(NativeBackend(), path, settings)
+    print(path)
+
+
+def list_models(as_json: AsJson = False) -> None:
+    """List the models on this machine. Delete a path to remove one."""
+    from qwenlet.checkpoint.gguf_file import part_names
+    from qwenlet.checkpoint.hub import cached_repos
+    from qwenlet.checkpoint.locate import gguf_models
+    from qwenlet.quantize.convert import cache_folder
+
+    found = []
+    for repo in cached_repos():
+        if shards := list(repo.folder.glob("*.safetensors")):
+            found.append((repo.name, repo.folder, shards))
+        for name in gguf_models(repo.files):
+            if all(map(repo.has, part_names(name))):
+                found.append((f"{repo.name}:{name}", repo.folder / name, [repo.folder / p for p in part_names(name)]))
+    found += [(f"(quantized copy) {path.stem.rsplit('-', 2)[0]}", path, [path]) for path in sorted(cache_folder().glob("*.gguf"))]
+    sized = [(name, sum(file.stat().st_size for file in files), str(path)) for name, path, files in found]
+    if as_json:
+        print(json.dumps([dict(zip(("name", "size_bytes", "path"), entry)) for entry in sized]))
+    elif sized:
+        print_table([("Model", "Size", "Path"), *((name, human_bytes(size), path) for name, size, path in sized)])
+    else:
+        print("No models are downloaded. Try: qwenlet pull 4b")
+
+
+@with_flags(flags=[model_flags])
+def info(flags: dict[str, Any], name: Name = None, as_json: AsJson = False) -> None:
+    """Describe a model, and the memory that it needs at a given --context."""
+    from qwenlet.backends.native import NativeBackend
+    from qwenlet.checkpoint.locate import locate
+    from qwenlet.core.system import available_memory
+    from qwenlet.loading import Settings, plan_memory, prepare
+
+    model = flags.pop("model")
+    settings = Settings(**flags)
+    backend, path = NativeBackend(settings.threads), locate(name or model, settings.quant, settings.source)
+    checkpoint = prepare(backend, path, settings, quantize=False)
+    config, plan = checkpoint.config, plan_memory(backend, checkpoint, settings.kv_type)
+    types = Counter[str]()
+    for tensor in checkpoint.tensors.values():
+        types[tensor.type.name] += tensor.size_bytes
+    contexts = [config.context] if settings.context else sorted({min(n, config.context) for n in (4096, 32768, 1 << 30)})
+    memory = {n: plan.weights + plan.runtime + plan.sequence(n) + plan.snapshots(n) for n in contexts}
+    parameters = sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values())
+    facts = {
+        "path": str(path), "architecture": config.architecture, "parameters": parameters, "layers": config.num_layers,
+        "recurrent_layers": sum(config.recurrent), "mtp": config.has_mtp, "context": config.context,
+        "type_bytes": dict(types.most_common()), "kv_cache": settings.kv_type, "memory_bytes": memory,
+        "available_bytes": available_memory(), "kernels": backend.instruction_set, "threads": backend.threads,
+    }  # fmt: skip
+    if as_json:
+        return print(json.dumps(facts))
+    print_table([
+        ("Path", path),
+        ("Architecture", f"{config.architecture}, {parameters:,} parameters{', with an MTP head' * config.has_mtp}"),
+        ("Layers", f"{sum(config.recurrent)} DeltaNet and {config.recurrent.count(False)} attention"),
+        ("Weights", ", ".join(f"{kind} {human_bytes(size)}" for kind, size in types.most_common())),
+        ("Context", f"{config.context:,} tokens, with keys and values in {settings.kv_type}"),
+        *((f"Memory at {n:,} tokens", human_bytes(size)) for n, size in memory.items()),
+        ("This machine", f"{human_bytes(available_memory())} free, {backend.threads} threads, {backend.instruction_set} kernels"),
+    ])  # fmt: skip

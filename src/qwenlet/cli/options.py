@@ -1,0 +1,70 @@
+"""Flags that several commands share."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+Command = Callable[..., None]
+
+ModelName = Annotated[
+    str, Option("--model", "-m", help="0.8b, 2b, 4b, 9b, smollm2, a Hub repo, repo:Q4_K_M, a folder or a GGUF file.")
+]
+Quant = Annotated[str | None, Option(help="q8_0, q6_k, q4_k_m, or none for the stored precision.")]
+Source = Annotated[str | None, Option(help="Where to download from: huggingface or modelscope.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def parse_size(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *([kmgt]?)(i?)b?", text.strip().lower())):
+        raise typer.BadParameter("give a size such as 500MB or 4GB")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
+def model_flags(
+    model: ModelName = "4b",
+    quant: Quant = None,
+    threads: Annotated[int | None, Option(help="Default: one per physical core.")] = None,
+    context: Annotated[int | None, Option(help="The most tokens in a conversation. Past 262144, YaRN is used.")] = None,
+    kv_cache: Annotated[str | None, Option(help="f16 (the default), q8 for half the memory, or f32.")] = None,
+    source: Source = None,
+) -> None: ...
+
+
+def engine_flags(
+    speculate: Annotated[bool, Option(help="Guess tokens ahead when that is faster.")] = True,
+    prefix_cache: Annotated[bool, Option(help="Reuse what earlier prompts have read.")] = True,
+    cache_memory: Annotated[
+        int | None, Option(parser=parse_size, metavar="SIZE", help="Memory for conversations and cached prefixes.")
+    ] = None,
+    cache_dir: Annotated[Path | None, Option(help="Keep prefixes here between runs. It holds private text.")] = None,
+    cache_dir_size: Annotated[
+        int | None, Option(parser=parse_size, metavar="SIZE", help="The most to keep there. Default: 10GB.")
+    ] = None,
+    file_template: Annotated[bool, Option("--file-template", help="Use the model file's own chat template.")] = False,
+) -> None: ...
+
+
+def with_flags(**groups: list[Command]) -> Callable[[Command], Command]:
+    """Adds the flags of some functions to a command, which gets those that are set as one dict per keyword."""
+    flags = {key: [p for group in made for p in inspect.signature(group).parameters.values()] for key, made in groups.items()}
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def wrapper(**given: Any) -> None:
+            for key, parameters in flags.items():
+                given[key] = {p.name: value for p in parameters if (value := given.pop(p.name)) is not None}
+            command(**given)
+
+        own = [p for p in inspect.signature(command).parameters.values() if p.name not in flags]
+        everything = [*own, *(p for parameters in flags.values() for p in parameters)]
+        wrapper.__signature__ = inspect.Signature(everything)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {p.name: p.annotation for p in everything}
+        return wrapper
+
+    return decorate
