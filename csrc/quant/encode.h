@@ -57,7 +57,7 @@ class GroupFit {
 
   // Grids with kLow < 0 have no base; the others have one that is never positive.
   Grid best() const {
-    float low = 0.0f, high = 0.0f;
+    float low = 0.0f, high = x_[0];
     for (int i = 0; i < kSize; ++i) {
       low = x_[i] < low ? x_[i] : low;
       high = x_[i] > high ? x_[i] : high;
@@ -65,7 +65,7 @@ class GroupFit {
     const float extent = kLow < 0 ? (high > -low ? -high : -low) : high - low, base = kLow < 0 ? 0.0f : low;
     constexpr float kSteps = kLow < 0 ? -kLow : kHigh;
     Grid best{extent / kSteps, base};
-    float best_gain = -1.0f;
+    float best_gain = 0.0f;
     for (int trial = -6; trial <= 6; ++trial) {
       const F inverse = splat((kSteps + 0.17f * static_cast<float>(trial)) * inverse_or_zero(extent));
       F wq = splat(0.0f), wqq = wq, wqx = wq;

@@ -1,10 +1,8 @@
 // What AVX2 and AVX-512 share.
 #pragma once
 
-#ifdef QWENLET_EMULATE  // for tests on processors that lack the instructions
-#define SIMDE_ENABLE_NATIVE_ALIASES
-#include <simde/x86/avx512.h>
-#include <simde/x86/f16c.h>
+#ifdef QWENLET_EMULATE
+// The tests supply the intrinsics.
 #elif defined(__GNUC__) && !defined(__clang__)
 // GCC 12 warns about the deliberately undefined operands inside its own AVX-512 header.
 #pragma GCC diagnostic push

@@ -180,7 +180,9 @@ class Engine:
         # Without recurrent layers any start of a snapshot can be used, so the end is the place to keep.
         keep = job.request.keep_reply or not job.num_generated or not self.pool.state_bytes
         self.scheduler.remove(job, keep and error is None)
-        if error and error.__traceback__:
-            traceback.clear_frames(error.__traceback__)  # their variables hold pages
+        if error:  # a traceback's frames would keep pages alive, so a bug's is kept as text
+            if not isinstance(error, Error):
+                error.add_note("".join(traceback.format_tb(error.__traceback__)))
+            error.__traceback__ = None
         with suppress(Exception):
             job.request.listener.on_finish(reason, error)

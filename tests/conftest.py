@@ -1,0 +1,40 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import qwenlet
+from helpers import TINY
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_home(tmp_path_factory):
+    os.environ["QWENLET_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture
+def empty_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("QWENLET_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def tiny(own_home):
+    with qwenlet.load(TINY) as model:
+        yield model
+
+
+@pytest.fixture(scope="session")
+def smollm2_folder(own_home):
+    from qwenlet.checkpoint.locate import locate
+
+    return locate("smollm2")
+
+
+@pytest.fixture(scope="session")
+def smollm2(smollm2_folder):
+    with qwenlet.load("smollm2") as model:
+        yield model

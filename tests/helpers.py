@@ -1,0 +1,71 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+DATA = Path(__file__).parent / "data"
+TINY = DATA / "tiny-qwen35"
+TINY_GGUF, TINY_FUSED = DATA / "tiny-qwen35-Q4_K_M.gguf", DATA / "tiny-qwen35-fused-IQ4_XS.gguf"
+RELEASE = DATA / "qwen35/release"
+
+
+def read_lines(name):
+    return [json.loads(line) for line in (DATA / name).read_text(encoding="utf-8").splitlines()]
+
+
+CASES = {case["id"]: case for case in read_lines("tiny-qwen35.expected.jsonl") if isinstance(case["messages"][0]["content"], str)}
+WEATHER = CASES["tool-call"]["tools"]
+
+
+def ask(model, case, **options):
+    settings = {"think": case["think"], "max_tokens": case["max_tokens"], "temperature": 0, "think_budget": -1}
+    return model.chat(case["messages"], case["tools"], **settings | options)
+
+
+def as_raw(reply):
+    """The text that the tiny model wrote, put together again without the project's parser or renderer."""
+    text = reply.reasoning + ("\n</think>\n\n" if reply.reasoning and reply.finish_reason != "length" else "") + reply.content
+    return text + "\n".join(
+        f"<tool_call>\n<function={call.name}>\n"
+        + "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in call.arguments.items())
+        + "</function>\n</tool_call>"
+        for call in reply.tool_calls
+    )
+
+
+def assert_close(actual, expected, share=1e-3):
+    assert actual.shape == expected.shape
+    assert np.abs(actual - expected).max() <= share * np.ptp(expected)
+
+
+def cli(*arguments, stdin=b"", **environment):
+    command = [sys.executable, "-m", "qwenlet", *map(str, arguments)]
+    done = subprocess.run(command, input=stdin, capture_output=True, timeout=300, env=os.environ | environment)
+    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def rewrite_gguf(source, target, fields=None, change=lambda tensors: tensors, **writer_options):
+    """Copies a file with the gguf package. `change` maps {name: (data, type)} to the same."""
+    reader = gguf.GGUFReader(source)
+    fields = dict(fields or {})
+    architecture = fields.pop("general.architecture", reader.fields["general.architecture"].contents())
+    writer = gguf.GGUFWriter(target, architecture, **writer_options)
+    for key, field in reader.fields.items():
+        if not key.startswith("GGUF.") and key != "general.architecture" and key not in fields:
+            writer.add_key_value(key, field.contents(), field.types[0], field.types[-1] if len(field.types) > 1 else None)
+    for key, value in fields.items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, (data, kind) in change({t.name: (np.array(t.data), t.tensor_type) for t in reader.tensors}).items():
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return target

@@ -1,0 +1,199 @@
+// Runs every kernel on every instruction set at hand and compares it with the portable twin, which the Python
+// tests compare with numpy. It needs no Python, so it also runs under qemu and the sanitizers.
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <random>
+#include <string>
+
+#include "kernels/sample.h"
+#include "runtime/program.h"
+
+using namespace qwenlet;
+
+namespace qwenlet {
+extern const Kernels kernels_portable, kernels_emulated;
+}
+
+namespace {
+
+using Results = std::vector<std::pair<std::string, std::vector<float>>>;
+
+struct Trial {
+  std::shared_ptr<Device> device;
+  std::mt19937 random{7};
+  Results results;
+
+  float uniform() { return static_cast<float>(random() % 2001) / 1000 - 1; }
+
+  Memory vector(int64_t count, float centre = 0) {
+    auto memory = std::make_shared<Buffer>(4 * count);
+    for (int64_t i = 0; i < count; ++i) reinterpret_cast<float*>(memory->data())[i] = centre + uniform() / 2;
+    return memory;
+  }
+
+  // `constant` fills the tensor with one value, which quantizes to 127 or -127 throughout.
+  void fill(Program& program, size_t slot, int64_t rows, int64_t cols, float constant = 0) {
+    const Rows x = program.resize(slot, rows, cols);
+    for (int64_t i = 0; i < rows * cols; ++i) x.data[i / cols * x.stride + i % cols] = constant != 0 ? constant : uniform();
+  }
+
+  void keep(const std::string& name, const Rows& x) {
+    results.push_back({name, {}});
+    for (int64_t i = 0; i < x.rows * x.cols; ++i) results.back().second.push_back(x.data[i / x.cols * x.stride + i % x.cols]);
+  }
+
+  // Random blocks, or blocks of one byte, with finite 16-bit floats.
+  Weights matrix(Type type, int64_t rows, int64_t cols, int byte = -1) {
+    const BlockLayout block = layout_of(type);
+    const Matrix shape = describe_matrix(type, rows, cols);
+    std::vector<uint8_t> bytes(rows * shape.panel_bytes / kPanelRows);
+    for (uint8_t& b : bytes) b = static_cast<uint8_t>(byte < 0 ? random() : byte);
+    for (size_t at = 0; at < bytes.size(); at += block.bytes) {
+      const auto tame = [&](size_t top) { bytes[at + top] = static_cast<uint8_t>((bytes[at + top] & 0x80) | 0x3c); };
+      tame(type == Type::F32 ? 3 : block.first_half + 1);
+      if (type == Type::Q4_K || type == Type::Q5_K) tame(3);
+    }
+    const Weights weights(type, rows, cols, std::make_shared<Buffer>(shape.num_panels * shape.panel_bytes), 0);
+    pack_rows(weights.matrix, 0, rows, bytes.data());
+    return weights;
+  }
+
+  void products(Type type) {
+    const int64_t cols = layout_of(type).values == 256 ? 512 : 288;
+    const std::string name = "type " + std::to_string(static_cast<int>(type));
+    for (int64_t tokens : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 13, 14, 270}) {
+      Program program(device);
+      const int64_t rows = tokens > 100 ? 33 : 150;
+      fill(program, 0, tokens, cols);
+      fill(program, 1, tokens, rows);
+      program.linear(0, {matrix(type, rows, cols)}, 1, {}, {2});
+      program.linear(0, {matrix(type, 5, cols), matrix(Type::Q8_0, 32, cols)}, {}, {}, {3, 4});
+      program.linear(0, {matrix(type, rows, cols), matrix(type, rows, cols)}, {}, {}, {5});
+      program.linear(0, {matrix(type, 70, cols)}, {}, 0, {6});
+      program.set_indices(0, {2, 0});
+      program.run({});
+      for (size_t slot = 2; slot <= 6; ++slot) keep(name + ", " + std::to_string(tokens) + " tokens", program.read(slot));
+    }
+    for (int byte : {0x00, 0x7f, 0x80, 0xff}) {
+      for (int64_t tokens : {1, 12}) {
+        Program program(device);
+        fill(program, 0, tokens, cols, byte % 2 ? 1.0f : -1.0f);
+        program.linear(0, {matrix(type, 32, cols, byte)}, {}, {}, {1});
+        program.run({});
+        keep(name + ", extreme values", program.read(1));
+      }
+    }
+    std::vector<float> row(cols);
+    device->kernels.decode_row(matrix(type, 40, cols).matrix, 37, row.data());
+    results.push_back({name + ", a row", row});
+  }
+
+  // The encoders may break ties differently, so what is compared is the size of their error.
+  void encoding(Type type) {
+    std::vector<float> values(4096), decoded(4096);
+    for (size_t i = 256; i < values.size(); ++i) values[i] = uniform();
+    const BlockLayout block = layout_of(type);
+    std::vector<uint8_t> bytes(values.size() / block.values * block.bytes);
+    device->kernels.encode(type, values.data(), values.size() / block.values, bytes.data());
+    const Weights weights = matrix(type, 1, 4096);
+    pack_rows(weights.matrix, 0, 1, bytes.data());
+    device->kernels.decode_row(weights.matrix, 0, decoded.data());
+    float error = 0;
+    for (size_t i = 0; i < values.size(); ++i) error += std::fabs(values[i] - decoded[i]) / 4096;
+    results.push_back({"encoding", {1.0f, error / 10}});
+  }
+
+  // Feeds two sequences in uneven spans, some with drafts of which a few are accepted.
+  template <class Inputs>
+  void sequences(const std::string& name, Program& program, size_t page_bytes, size_t state_bytes, const Inputs& inputs) {
+    Buffer pages[2][2] = {{Buffer(page_bytes), Buffer(page_bytes)}, {Buffer(page_bytes), Buffer(page_bytes)}};
+    Buffer states[2] = {Buffer(state_bytes), Buffer(state_bytes)};
+    int64_t lengths[2] = {}, pending[2] = {};
+    for (int64_t count : {1, 250, 8, 15, 1, 30, 4}) {
+      std::vector<SpanRequest> spans;
+      for (int s = 0; s < 2; ++s) {
+        const int64_t tokens = s ? count % 9 + 1 : count, drafts = std::min<int64_t>(tokens - 1, kMaxDrafts);
+        spans.push_back({{&pages[s][0], &pages[s][1]}, &states[s], lengths[s], tokens, drafts, pending[s]});
+        pending[s] = static_cast<int64_t>(random() % (drafts + 1));
+        lengths[s] += tokens - drafts + pending[s];
+      }
+      inputs(spans[0].num_tokens + spans[1].num_tokens);
+      program.run(spans);
+      keep(name, program.read(4));
+    }
+  }
+
+  void attention(KvType kv_type, int64_t size) {
+    const AttentionShape shape{4, 2, size, 16, size > 16, kv_type, 1e-6f};
+    Program program(device);
+    program.attention(shape, 0, vector(size, 1), size > 16 ? vector(size, 1) : nullptr, 0, 1, 2, 3, 4);
+    sequences(kv_type == KvType::F32 ? "attention" : "attention, rounded", program, kv_layer_bytes(shape), 0, [&](int64_t rows) {
+      fill(program, 0, rows, 4 * size * (1 + shape.gated));
+      fill(program, 1, rows, 2 * size);
+      fill(program, 2, rows, 2 * size);
+      fill(program, 3, rows, 16);
+    });
+  }
+
+  void delta(int64_t size) {
+    const DeltaShape shape{2, 4, 32, size, 4, 1e-6f};
+    Program program(device);
+    program.gated_delta(shape, 0, {vector(4 * delta_channels(shape)), vector(4, -1), vector(4, -1), vector(size, 1)}, {0, 1, 2, 3}, 5);
+    program.norm(5, vector(4 * size, 1), 1e-6f, 4);
+    sequences("delta", program, 0, delta_layer_bytes(shape), [&](int64_t rows) {
+      fill(program, 0, rows, delta_channels(shape));
+      fill(program, 1, rows, 4 * size);
+      fill(program, 2, rows, 4);
+      fill(program, 3, rows, 4);
+    });
+  }
+};
+
+Results run_all(const Kernels& kernels, int threads) {
+  Trial trial{std::make_shared<Device>(kernels, threads), std::mt19937(7), {}};
+  for (Type type : {Type::F32, Type::F16, Type::BF16, Type::Q4_0, Type::Q8_0, Type::Q4_K, Type::Q5_K, Type::Q6_K, Type::IQ4_XS}) trial.products(type);
+  for (Type type : {Type::Q8_0, Type::Q4_K, Type::Q5_K, Type::Q6_K}) trial.encoding(type);
+  for (int64_t size : {16, 96, 128}) {
+    for (KvType kv_type : {KvType::F32, KvType::F16, KvType::Q8}) trial.attention(kv_type, size);
+    trial.delta(size);
+  }
+  return trial.results;
+}
+
+bool agrees(const Kernels& kernels, const Results& expected) {
+  const Results actual = run_all(kernels, 3);
+  bool all = true;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    float largest = 1e-20f, worst = 0;
+    for (size_t j = 0; j < expected[i].second.size(); ++j) {
+      const float miss = std::fabs(actual[i].second[j] - expected[i].second[j]);
+      largest = std::fmax(largest, std::fabs(expected[i].second[j]));
+      worst = std::isfinite(miss) ? std::fmax(worst, miss) : INFINITY;
+    }
+    if (worst <= largest * (expected[i].first == "attention, rounded" ? 5e-3f : 1e-4f)) continue;
+    std::printf("%s: %s is off by %g of %g\n", kernels.name, expected[i].first.c_str(), worst, largest);
+    all = false;
+  }
+  if (all) std::printf("%s agrees\n", kernels.name);
+  return all;
+}
+
+bool samples_odd_rows() {
+  const float logits[5] = {NAN, 1, -INFINITY, 3, 2};
+  const uint32_t all_but_best = 0b10111, none = 0;
+  return sample(logits, 5, nullptr, {0, 0, 1, 0}, 0.5) == 3 && sample(logits, 5, &all_but_best, {1, 2, 0.1f, 0}, 0.99) == 4 &&
+         sample(logits, 5, &none, {1, 0, 1, 0}, 0) == -1;
+}
+
+}  // namespace
+
+int main() {
+  const Results expected = run_all(kernels_portable, 1);
+  bool all = samples_odd_rows();
+  for (int i = 0; supported_kernels(i); ++i) all &= agrees(*supported_kernels(i), expected);
+#ifdef WITH_EMULATED
+  all &= agrees(kernels_emulated, expected);
+#endif
+  return all ? 0 : 1;
+}

@@ -1,0 +1,200 @@
+"""Each kernel, on every instruction set that this processor has, against slow and obvious numpy."""
+
+import gguf
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from helpers import assert_close
+from qwenlet.backends.native import NativeBackend, _core
+from qwenlet.core import tensors
+from qwenlet.core.batch import MAX_DRAFTS, SequenceState, Span
+from qwenlet.core.config import AttentionConfig, DeltaConfig
+from qwenlet.core.ops import AttentionLayer, DeltaLayer
+
+seeds = st.integers(0, 2**32)
+each_type = pytest.mark.parametrize("type_", tensors.TUNED_TYPES, ids=lambda type_: type_.name)
+
+
+@pytest.fixture(scope="module", params=_core.instruction_sets())
+def backend(request):
+    return NativeBackend(3, request.param)
+
+
+def decoded(rows, type_):
+    return gguf.dequantize(rows, gguf.GGMLQuantizationType(type_.code)).astype(np.float64)
+
+
+def random_matrix(rng, type_, num_rows, num_cols, byte=None):
+    """A stored tensor, and its values according to the gguf package."""
+    if type_.block_values == 1:
+        values = rng.standard_normal((num_rows, num_cols), np.float32)
+        rows = gguf.quantize(values, gguf.GGMLQuantizationType(type_.code)).view(np.uint8)
+    else:
+        shape = (num_rows * num_cols // type_.block_values, type_.block_bytes)
+        blocks = rng.integers(0, 256, shape, np.uint8) if byte is None else np.full(shape, byte, np.uint8)
+        for at in {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}.get(type_.name, (0,)):
+            blocks[:, at : at + 2] = rng.uniform(-1, 1, (len(blocks), 1)).astype(np.float16).view(np.uint8)
+        rows = blocks.reshape(num_rows, -1)
+    return tensors.StoredTensor(type_, (num_rows, num_cols), lambda a, b: rows[a:b]), decoded(rows, type_)
+
+
+def exact_in_8_bits(rng, num_tokens, num_cols):
+    """Activations that lose nothing when quantized, so that any error is the kernel's."""
+    levels = rng.integers(-127, 128, (num_tokens, num_cols // 32, 32))
+    levels[:, :, 0] = 127
+    return (levels * 2.0 ** rng.integers(-9, -3, (num_tokens, num_cols // 32, 1))).reshape(num_tokens, -1).astype(np.float32)
+
+
+def product(backend, stored, x):
+    (matrix,) = backend.matrices([stored])
+    return backend.compile(lambda ops, x: [ops.linear(x, matrix)], 1, 0)([], [x], [])[0].copy()
+
+
+@each_type
+@settings(max_examples=12)
+@given(seeds, st.integers(1, 20) | st.just(300), st.integers(1, 170), st.integers(1, 3))
+def test_products_and_rows(backend, type_, seed, num_tokens, num_rows, width):
+    rng, num_cols = np.random.default_rng(seed), width * (256 if type_.block_values == 256 else 96)
+    stored, weights = random_matrix(rng, type_, num_rows + 1, num_cols)
+    x = exact_in_8_bits(rng, num_tokens, num_cols)
+    result = product(backend, stored, x)
+    assert np.abs(result - x @ weights.T).max() <= 1e-6 * (np.abs(x) @ np.abs(weights).T).max()
+    assert np.array_equal(product(backend, stored, x[-1:]), result[-1:]), "a token's result depends on its batch"
+    for table in (stored, *backend.matrices([stored])):
+        assert_close(backend.embed(table, [num_rows, 0]), weights[[num_rows, 0]], 1e-6)
+
+
+@each_type
+@pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
+def test_integer_sums_do_not_overflow_at_their_extremes(backend, type_, byte):
+    stored, weights = random_matrix(np.random.default_rng(byte), type_, 32, 512, byte)
+    for num_tokens in (2, 14):
+        x = np.ones((num_tokens, 512), np.float32) * np.resize([1, -1], (num_tokens, 1)).astype(np.float32)
+        assert_close(product(backend, stored, x), x @ weights.T, 1e-5)
+
+
+def test_fused_products(backend):
+    rng = np.random.default_rng(0)
+    stored, weights = zip(*(random_matrix(rng, t, 96, 256) for t in (tensors.Q8_0, tensors.Q6_K, tensors.BF16)))
+    a, b, c = backend.matrices(stored)
+    x, residual = exact_in_8_bits(rng, 11, 256) / 512, rng.standard_normal((11, 96), np.float32)
+
+    def function(ops, x, residual, panels):
+        return [*ops.linears(x, a, b, c), ops.swiglu(x, a, b), ops.linear(x, c, residual), ops.linear(x, a, panels=panels)]
+
+    pa, pb, pc = (x @ w.T for w in weights)
+    expected = pa, pb, pc, silu(pa) * pb, pc + residual, np.hstack((pa[:, 64:], pa[:, :32]))
+    for actual, wanted in zip(backend.compile(function, 2, 1)([], [x, residual], [[2, 0]]), expected, strict=True):
+        assert_close(actual, wanted, 1e-5)
+
+
+@pytest.mark.parametrize("type_, bound", [("Q8_0", 0.00534), ("Q6_K", 0.01765), ("Q5_K", 0.03586), ("Q4_K", 0.07125)])
+def test_encoders_write_what_the_gguf_package_reads(backend, type_, bound):
+    """The bounds are the errors of llama.cpp's encoders on the same values."""
+    type_ = getattr(tensors, type_)
+    values = np.random.default_rng(0).standard_normal((64, 512), np.float32)
+    assert np.std(decoded(backend.encode(type_, values), type_) - values) < bound
+    awkward = np.array([np.zeros(256), np.full(256, 0.5), np.full(256, -3), np.eye(256)[7], np.full(256, 1e-35)], np.float32)
+    assert_close(decoded(backend.encode(type_, awkward), type_), awkward, 0.005)
+
+
+def silu(x):
+    return x / (1 + np.exp(-x))
+
+
+def rms_norm(x, weight):
+    return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-6) * weight
+
+
+def in_random_spans(rng, program, state, inputs):
+    """Feeds the rows in spans with drafts, of which the rejected ones hold noise. Returns the kept outputs."""
+    outputs, total = [], len(inputs[0])
+    while state.length < total:
+        kept = min(int(rng.choice([1, 1, 2, 5, 13, 70, 200])), total - state.length)
+        accepted = int(rng.integers(0, min(kept - 1, MAX_DRAFTS) + 1))
+        rejected = int(rng.integers(0, MAX_DRAFTS - accepted + 1))
+        rows = [np.vstack((x[state.length :][:kept], rng.standard_normal((rejected, x.shape[1])))) for x in inputs]
+        span = Span(state, [0] * (kept + rejected), accepted + rejected)
+        outputs.append(program([span], [x.astype(np.float32) for x in rows], [])[0][:kept].copy())
+        state.length, state.num_pending = state.length + kept, accepted
+    return np.vstack(outputs)
+
+
+@settings(max_examples=12)
+@given(seeds, st.sampled_from([16, 64, 96, 256]), st.integers(1, 4), st.booleans(), st.sampled_from(["f32", "f16", "q8"]))
+def test_attention(backend, seed, size, group, gated, kv_type):
+    rng, length, config = np.random.default_rng(seed), 600, AttentionConfig(2 * group, 2, size, 16, gated, True)
+    q = rng.standard_normal((length, 2 * group, 1 + gated, size))
+    k, v = rng.standard_normal((2, length, 2, size))
+    norms, angles = rng.uniform(0.5, 2, (2, size)).astype(np.float32), rng.uniform(0, 7, (length, 1, 8))
+
+    def rotated(x):
+        turned = (x[..., :8] + 1j * x[..., 8:16]) * np.exp(1j * angles)
+        return np.concatenate((turned.real, turned.imag, x[..., 16:]), -1).swapaxes(0, 1)
+
+    keys = rotated(rms_norm(k, norms[1])).repeat(group, 0)
+    scores = rotated(rms_norm(q[:, :, 0], norms[0])) @ keys.swapaxes(1, 2) / np.sqrt(size)
+    weights = np.tril(np.exp(scores))
+    expected = (weights / weights.sum(-1, keepdims=True) @ v.swapaxes(0, 1).repeat(group, 0)).swapaxes(0, 1)
+    expected = expected / (1 + np.exp(-q[:, :, 1])) if gated else expected
+
+    layer = AttentionLayer(config, 1e-6, kv_type, 1, *map(backend.vector, norms))
+    program = backend.compile(lambda ops, *inputs: [ops.attention(layer, *inputs)], 4, 0)
+    state = SequenceState(pages=[backend.allocate(2 * backend.attention_bytes(config, kv_type)) for _ in range(3)])
+    inputs = [x.reshape(length, -1) for x in (q, k, v, np.concatenate((np.cos(angles), np.sin(angles)), -1))]
+    tolerance = {"f32": 1e-5, "f16": 1e-3, "q8": 2e-2}[kv_type]
+    assert_close(in_random_spans(rng, program, state, inputs), expected.reshape(length, -1), tolerance)
+
+
+@settings(max_examples=12)
+@given(seeds, st.sampled_from([16, 128]), st.sampled_from([32, 48, 128]), st.integers(1, 2), st.sampled_from([0.01, 1, 60]))
+def test_gated_delta(backend, seed, key_size, value_size, ratio, forgetting):
+    rng, length, config = np.random.default_rng(seed), 150, DeltaConfig(2, 2 * ratio, key_size, value_size, 4)
+    heads = config.num_value_heads
+    inputs = qkv, z, alpha, beta = [rng.standard_normal((length, n)) for n in (config.channels, config.value_width, heads, heads)]
+    conv, bias, norm = (rng.standard_normal(shape, np.float32) for shape in ((4, config.channels), heads, value_size))
+    rate = -rng.uniform(0, forgetting, heads).astype(np.float32)
+
+    padded, state, expected = np.vstack((np.zeros((3, config.channels)), qkv)), np.zeros((heads, key_size, value_size)), []
+    for t in range(length):
+        q, k, v = np.split(silu((padded[t : t + 4] * conv).sum(0)), [config.key_width, 2 * config.key_width])
+        q, k = (x / np.sqrt((x**2).sum(1, keepdims=True) + 1e-6) for x in (q.reshape(2, -1), k.reshape(2, -1)))
+        for h in range(heads):
+            state[h] *= np.exp(rate[h] * np.log1p(np.exp(alpha[t, h] + bias[h])))
+            update = (v.reshape(heads, -1)[h] - k[h % 2] @ state[h]) / (1 + np.exp(-beta[t, h]))
+            state[h] += np.outer(k[h % 2], update)
+            expected.append(rms_norm(q[h % 2] / np.sqrt(key_size) @ state[h], norm) * silu(z[t].reshape(heads, -1)[h]))
+
+    layer = DeltaLayer(config, 1e-6, 1, *map(backend.vector, (conv, rate, bias, norm)))
+    program = backend.compile(lambda ops, *inputs: [ops.gated_delta(layer, *inputs)], 4, 0)
+    sequence = SequenceState(recurrent=backend.allocate(2 * backend.delta_bytes(config)))
+    assert_close(in_random_spans(rng, program, sequence, inputs), np.reshape(expected, (length, -1)), 1e-4)
+
+
+@settings(max_examples=40)
+@given(seeds, st.sampled_from([0.3, 1, 2]), st.sampled_from([0, 1, 5, 20]), st.sampled_from([0.3, 0.9, 1]), st.sampled_from([0, 0.1]))
+def test_sampling_follows_the_distribution_that_transformers_gives(seed, temperature, top_k, top_p, min_p):
+    import torch
+    import transformers as hf
+
+    rng = np.random.default_rng(seed)
+    logits, allowed = 3 * rng.standard_normal(333, np.float32), rng.random(352) < 0.8
+    scores = torch.tensor(np.where(allowed[:333], logits, -np.inf))[None] / temperature
+    for warper in (hf.TopKLogitsWarper(top_k or 333), hf.TopPLogitsWarper(top_p), hf.MinPLogitsWarper(min_p)):
+        scores = warper(None, scores)
+    mask = np.packbits(allowed, bitorder="little").view(np.uint32)
+    draws = [_core.sample(logits, mask, temperature, top_k, top_p, min_p, (i + 0.5) / 2000) for i in range(2000)]
+    assert np.abs(np.bincount(draws, minlength=333) / 2000 - scores.softmax(1)[0].numpy()).max() < 1e-3
+
+
+def test_misfits_raise_instead_of_crashing():
+    backend, config = NativeBackend(1), AttentionConfig(1, 1, 16, 16, False, False)
+    program = backend.compile(lambda ops, x: [ops.attention(AttentionLayer(config, 1e-6, "f16", 0), x, x, x, x)], 1, 0)
+    x = np.zeros((1, 16), np.float32)
+    for state, rows in [(SequenceState(), x), (SequenceState(pages=[backend.allocate(64)]), x), (SequenceState(), x[:, :8])]:
+        with pytest.raises(ValueError, match=r"page|shape"):
+            program([Span(state, [0])], [rows], [])
+    with pytest.raises(MemoryError):
+        backend.allocate(1 << 60)

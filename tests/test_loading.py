@@ -1,0 +1,241 @@
+"""Model files as people really have them, whole and damaged."""
+
+import json
+import os
+import shutil
+import struct
+
+import gguf
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+
+import qwenlet
+from helpers import CASES, TINY, TINY_FUSED, TINY_GGUF, as_raw, ask, assert_close, rewrite_gguf
+from qwenlet.checkpoint.gguf_file import read_gguf
+from qwenlet.checkpoint.locate import open_checkpoint
+from qwenlet.core import system
+
+Type = gguf.GGMLQuantizationType
+
+
+def assert_answers(model_path, **settings):
+    with qwenlet.load(model_path, **settings) as model:
+        for case in CASES.values():
+            reply = ask(model, case)
+            assert (as_raw(reply), reply.usage.prompt_tokens) == (case["raw"], case["prompt_tokens"])
+
+
+@pytest.fixture
+def folder(tmp_path, empty_home):
+    return shutil.copytree(TINY, tmp_path / "my modèl")
+
+
+def edit_json(path, change):
+    value = json.loads(path.read_text())
+    change(value)
+    path.write_text(json.dumps(value))
+
+
+@pytest.mark.parametrize("quant", ["none", "q8_0", "q6_k", "q4_k_m"])
+def test_safetensors_give_every_expected_reply(quant):
+    assert_answers(TINY, quant=quant)
+
+
+@pytest.mark.parametrize("path", [TINY_GGUF, TINY_FUSED])
+@pytest.mark.parametrize("kv_cache", ["f16", "q8"])
+def test_gguf_gives_every_expected_reply(path, kv_cache):
+    assert_answers(path, kv_cache=kv_cache)
+
+
+def test_release_conventions_become_what_llama_cpp_writes():
+    ours, theirs = open_checkpoint(TINY), open_checkpoint(TINY_GGUF)
+    assert ours.tensors.keys() == theirs.tensors.keys()
+    for name, tensor in theirs.tensors.items():
+        assert_close(ours.tensors[name].floats(), tensor.floats(), 1e-5 if tensor.type.name == "F32" else 0.06)
+
+
+def test_the_reader_agrees_with_the_gguf_package():
+    ours, theirs = read_gguf(TINY_FUSED), gguf.GGUFReader(TINY_FUSED)
+    for key, value in ours.metadata.items():
+        assert np.array_equal(value, theirs.fields[key].contents())
+    for tensor in theirs.tensors:
+        assert ours.tensors[tensor.name].read(0, ours.tensors[tensor.name].num_rows).tobytes() == tensor.data.tobytes()
+
+
+def test_split_files(tmp_path):
+    rewrite_gguf(TINY_GGUF, tmp_path / "tiny.gguf", split_max_tensors=30)
+    first, second, _ = sorted(tmp_path.glob("*.gguf"))
+    assert_answers(second)
+    assert_answers(tmp_path)
+    second.unlink()
+    with pytest.raises(qwenlet.Error, match=r"00002-of-00003\.gguf is missing"):
+        qwenlet.load(first)
+
+
+def test_ollama_naming(tmp_path):
+    def change(tensors):
+        tensors = {name.replace("ssm_dt.bias", "ssm_dt"): t for name, t in tensors.items() if not name.startswith("blk.4.")}
+        release = load_file(TINY / "model.safetensors")
+        tensors |= {name: (t.float().numpy(), Type.F32) for name, t in release.items() if name.startswith("mtp.")}
+        return tensors | {"v.patch_embed.weight": (np.zeros((6, 2, 16, 16), np.float16), Type.F16)}
+
+    fields = {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": None, "qwen35.attention.head_count_kv": [0, 0, 0, 1],
+              "qwen35.rope.dimension_sections": [11, 11, 10], "qwen35.ssm.v_head_reordered": True, "tokenizer.chat_template": None}  # fmt: skip
+    path = rewrite_gguf(TINY_GGUF, tmp_path / "sha256-0123", fields, change)
+    assert_answers(path)
+    for name, tensor in open_checkpoint(TINY).tensors.items():
+        assert not name.startswith("blk.4.") or np.array_equal(open_checkpoint(path).tensors[name].floats(), tensor.floats())
+
+
+@pytest.mark.parametrize("kind", [Type.Q4_0, Type.Q5_1, Type.F16])
+def test_other_types_and_fused_attention_inputs(kind, tmp_path, caplog):
+    def change(tensors):
+        floats = {name: gguf.dequantize(*tensor) for name, tensor in tensors.items() if tensor[1] != Type.F32}
+        floats["blk.3.attn_qkv.weight"] = np.vstack([floats.pop(f"blk.3.attn_{part}.weight") for part in "qkv"])
+        return {n: t for n, t in tensors.items() if t[1] == Type.F32} | {n: (gguf.quantize(x, kind), kind) for n, x in floats.items()}
+
+    assert_answers(rewrite_gguf(TINY_GGUF, tmp_path / "tiny.gguf", change=change))
+    assert ("Q5_1, which has no tuned kernel" in caplog.text) == (kind == Type.Q5_1)
+
+
+def test_a_base_model_continues_raw_text(folder):
+    (folder / "chat_template.jinja").unlink()
+    edit_json(folder / "tokenizer_config.json", lambda config: config.update(eos_token="<|endoftext|>"))
+    with qwenlet.load(folder) as model:
+        text = "user\nCount to 9.\nassistant\n<think>\n\n</think>\n\n1, 2, 3,"
+        reply = model.chat(text, temperature=0, max_tokens=5)
+        assert reply.content.startswith(" 4") and reply.usage.prompt_tokens == len(model.tokenize(text))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_settings_saved_by_a_windows_editor(folder, encoding):
+    for name in ("config.json", "tokenizer_config.json", "chat_template.jinja"):
+        (folder / name).write_text((folder / name).read_text(), encoding, newline="\r\n")
+    assert_answers(folder, file_template=True)
+
+
+def test_quantizing_happens_once_and_again_when_anything_changes(folder, empty_home, caplog):
+    def conversions():
+        caplog.clear()
+        assert_answers(folder)
+        return caplog.text.count("Quantizing")
+
+    assert (conversions(), conversions()) == (1, 0)
+    (cached,) = empty_home.rglob("*.gguf")
+    os.truncate(cached, 100_000)
+    assert conversions() == 1
+    os.utime(folder / "model.safetensors", (1, 1))
+    assert conversions() == 1
+    assert len(list(empty_home.rglob("*.gguf"))) == 1
+
+
+def test_a_failed_conversion_leaves_nothing(folder, empty_home, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(qwenlet.Error, match=r"No space left.*QWENLET_HOME"):
+        patch.setattr(os, "fsync", full)
+        qwenlet.load(folder)
+    tensors = load_file(TINY / "model.safetensors")
+    tensors["model.language_model.layers.2.mlp.up_proj.weight"][5, 5] = float("nan")
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(qwenlet.Error, match=r"blk\.2\.ffn_up has values that are not finite"):
+        qwenlet.load(folder)
+    assert not [path for path in empty_home.rglob("*") if path.is_file() and path.stat().st_size]
+
+
+def with_index(folder, shard):
+    (folder / "model.safetensors").rename(folder / "model-1.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "model-1.safetensors", "b": shard}}))
+
+
+def with_setting(**changes):
+    return lambda folder: edit_json(folder / "config.json", lambda config: config["text_config"].update(changes))
+
+
+@pytest.mark.parametrize(
+    "damage, message",
+    [
+        (lambda f: os.truncate(f / "model.safetensors", 5_000_000), "cut off or corrupt"),
+        (lambda f: os.truncate(f / "model.safetensors", 3), "cut off or corrupt"),
+        (lambda f: (f / "model.safetensors").write_bytes(struct.pack("<Q", 2) + b"[]"), "header cannot be read"),
+        (lambda f: (f / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
+        (lambda f: with_index(f, "model-2.safetensors"), r"shard .*model-2\.safetensors is missing"),
+        (lambda f: with_index(f, "../other.safetensors"), "outside the folder"),
+        (lambda f: (f / "config.json").write_text('{"model_type": "bert"}'), "'bert'.*runs dense Qwen3.5"),
+        (lambda f: (f / "config.json").write_text("{"), "not a JSON object"),
+        (lambda f: (f / "config.json").unlink(), "no config.json"),
+        (lambda f: (f / "tokenizer.json").unlink(), "Cannot read .*tokenizer.json"),
+        (lambda f: (f / "tokenizer.json").write_text("{}"), "lacks the setting 'model'"),
+        (with_setting(intermediate_size=1024), "should have"),
+        (with_setting(num_hidden_layers=10**12), "bad setting"),
+        (with_setting(num_key_value_heads="two"), "cannot be right"),
+    ],
+)
+def test_damaged_folders(folder, damage, message):
+    damage(folder)
+    with pytest.raises(qwenlet.Error, match=message):
+        qwenlet.load(folder)
+
+
+def test_foreign_and_cut_gguf_files(tmp_path):
+    with pytest.raises(qwenlet.Error, match="'gemma3'"):
+        qwenlet.load(rewrite_gguf(TINY_GGUF, tmp_path / "a.gguf", {"general.architecture": "gemma3"}))
+    (tmp_path / "b.gguf").write_bytes(TINY_GGUF.read_bytes()[:-5000])
+    with pytest.raises(qwenlet.Error, match=r"cut off or corrupt: .* ends at byte"):
+        qwenlet.load(tmp_path / "b.gguf")
+
+
+WHOLE = TINY_FUSED.read_bytes()
+HEADER_END = int(gguf.GGUFReader(TINY_FUSED).data_offset)
+# The settings and the tensor table lie at the header's two ends, with the vocabulary between them.
+places = st.integers(0, 1800) | st.integers(HEADER_END - 3000, HEADER_END) | st.integers(0, HEADER_END)
+patches = st.binary(min_size=1, max_size=4) | st.sampled_from([b"\xff" * 8, bytes(8), struct.pack("<Q", 1 << 40)])
+
+
+@settings(max_examples=500)
+@given(st.lists(st.tuples(places, patches), min_size=1, max_size=3), st.none() | st.none() | places)
+def test_a_fuzzed_gguf_file_runs_or_gives_a_clear_error(tmp_path, edits, cut):
+    data = bytearray(WHOLE)
+    for place, patch in edits:
+        data[place : place + len(patch)] = patch
+    (tmp_path / "fuzzed.gguf").write_bytes(data[:cut])
+    try:
+        with qwenlet.load(tmp_path / "fuzzed.gguf", threads=1) as model:
+            assert 1 <= model.chat("Count to 3.", max_tokens=2).usage.completion_tokens <= 2
+    except qwenlet.Error as error:
+        assert str(error).endswith(".")
+
+
+def test_a_model_too_large_for_memory(monkeypatch):
+    monkeypatch.setattr("qwenlet.loading.available_memory", lambda: 50 * 10**6)
+    with pytest.raises(qwenlet.Error, match=r"needs \d+ MB of memory, and 50 MB are free"):
+        qwenlet.load(TINY_GGUF)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"proc/self/cgroup": "0::/a/b\n", "sys/fs/cgroup/a/cpu.max": "150000 100000", "sys/fs/cgroup/a/b/cpu.max": "max 100000",
+         "sys/fs/cgroup/a/memory.max": "1000", "sys/fs/cgroup/a/memory.stat": "anon 300\nfile 600"},
+        {"proc/self/cgroup": "3:cpu,cpuacct:/x\n2:memory:/x\n", "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "50000",
+         "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000", "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000",
+         "sys/fs/cgroup/memory/memory.stat": "total_rss 300"},
+    ],
+)  # fmt: skip
+def test_container_limits(tmp_path, files):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert (system.default_threads(tmp_path), system.available_memory(tmp_path)) == (1, 700)
+
+
+def test_threads_follow_affinity_and_physical_cores(tmp_path, monkeypatch):
+    monkeypatch.setattr("psutil.Process.cpu_affinity", lambda _: [0, 1, 2, 4, 5], raising=False)
+    for cpu in range(8):
+        (tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology").mkdir(parents=True)
+        (tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}")
+    assert system.default_threads(tmp_path) == 3
