@@ -44,9 +44,9 @@ WORK = [
 ]
 
 
-def run(*command: object) -> tuple[str, int]:
+def run(*command: object, stderr: int = subprocess.DEVNULL) -> tuple[str, int]:
     """The output, and the peak resident bytes."""
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as child:
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=stderr, text=True, errors="replace") as child:
         output = child.stdout.read()
         _, status, usage = os.wait4(child.pid, 0)
     if status:
@@ -70,10 +70,10 @@ def peer(bin_dir: Path, flags: list[str], work: Work, model: Path, threads: int)
     common = ["-m", model, "-t", threads]
     if work.streams > 1:
         sizes = ["-c", 2048, "-npp", 16, "-ntg", work.generate, "-npl", work.streams]
-        output, _ = run(bin_dir / "llama-batched-bench", *common, "-tb", threads, *sizes, *(flags[:1] if "-rtr" in flags else flags))
+        output, _ = run(bin_dir / "llama-batched-bench", *common, "-tb", threads, *sizes, *(flags[:1] if "-rtr" in flags else flags), stderr=subprocess.STDOUT)
         return {"generate": float([line for line in output.splitlines() if line.startswith("|")][-1].split("|")[8])}
     if work.depth and "-rtr" in flags:  # its llama-bench has no depth, so the last row of a sweep stands in
-        output, _ = run(bin_dir / "llama-sweep-bench", *common, "-tb", threads, "-c", work.depth + 512, "-ub", 512, "-n", 16, "-rtr")
+        output, _ = run(bin_dir / "llama-sweep-bench", *common, "-tb", threads, "-c", work.depth + 512, "-ub", 512, "-n", 32, "--sweep-stride", work.depth // 512, "-rtr", stderr=subprocess.STDOUT)
         cells = [line for line in output.splitlines() if line.startswith("|")][-1].split("|")
         return {"read": float(cells[5]), "generate": float(cells[7])}
     sizes = ["-p", 512, "-n", work.generate, *(["-d", work.depth] if work.depth else [])]

@@ -138,13 +138,16 @@ void attend(const Attention& op, const AttentionTask& task, const AttentionScrat
     softmax.largest[r] = kMasked;
     softmax.total[r] = 0.0f;
   }
+  ReadAhead stream;
   for (int64_t key = task.first_key; key < task.last_key; key += kBlockTokens) {
     const KvBlock<Element> block(op, *task.span, task.kv_head, key);
+    const int64_t blocks_in_page = divide_up(lesser(kPageTokens - key % kPageTokens, task.last_key - key), kBlockTokens);
+    stream.stop_at(reinterpret_cast<const uint8_t*>(block.keys) + blocks_in_page * kv_block_bytes(op.shape));
     for (int64_t d = 0; d < size; d += width) {
       multiply_stored<Element>({.a = scratch.queries + d, .a_row_stride = query_stride, .a_depth_stride = 1,
                                 .b = block.keys + d * kBlockTokens, .c = scratch.scores, .c_stride = kBlockTokens,
                                 .rows = rows, .depth = width, .cols = kBlockTokens,
-                                .keep = d ? &kKeepAll : nullptr, .streaming = true}, scratch.widened);
+                                .keep = d ? &kKeepAll : nullptr, .stream = &stream}, scratch.widened);
     }
     for (int64_t t = 0, r = 0; t < task.num_tokens; ++t) {
       const int64_t num_visible = task.span->start + task.first_token + t + 1 - key;
@@ -155,7 +158,7 @@ void attend(const Attention& op, const AttentionTask& task, const AttentionScrat
       multiply_stored<Element>({.a = scratch.scores, .a_row_stride = kBlockTokens, .a_depth_stride = 1,
                                 .b = block.values + d * kBlockTokens, .c = softmax.out + d * rows, .c_stride = width,
                                 .rows = rows, .depth = lesser(kBlockTokens, task.last_key - key), .cols = width,
-                                .keep = key > task.first_key ? scratch.rescale : nullptr, .keep_stride = 1, .streaming = true},
+                                .keep = key > task.first_key ? scratch.rescale : nullptr, .keep_stride = 1, .stream = &stream},
                                scratch.widened);
     }
   }

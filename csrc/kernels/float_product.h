@@ -2,7 +2,7 @@
 // and of unquantized weights.
 #pragma once
 
-#include "simd/simd.h"
+#include "kernels/read_ahead.h"
 
 namespace qwenlet {
 namespace {
@@ -24,11 +24,10 @@ struct FloatProduct {
   int64_t rows, depth, cols;
   const float* keep = nullptr;  // a factor for what C holds; null overwrites it
   int64_t keep_stride = 0;      // 1 for a factor per row
-  bool streaming = false;       // B comes from memory, so the first tile prefetches ahead of itself
+  ReadAhead* stream = nullptr;  // if B comes from memory: the first row of tiles keeps it going
 };
 
 constexpr float kKeepAll = 1.0f;
-constexpr int64_t kStreamAheadBytes = 4096;
 
 template <int kRows, int kVectors, class Element>
 QWENLET_KERNEL void float_tile(const FloatProduct<Element>& p, int64_t first_row, int64_t first_col) {
@@ -36,7 +35,9 @@ QWENLET_KERNEL void float_tile(const FloatProduct<Element>& p, int64_t first_row
   const float* const a = p.a + first_row * row_stride;
   const Element* const b = p.b + first_col;
   float* const c = p.c + first_row * c_stride + first_col;
-  const bool streaming = p.streaming && first_row == 0;
+  const bool streaming = p.stream && first_row == 0;
+  const Element* const streamed = p.b + first_col * p.depth;  // each tile sees to its share of B
+  ReadAhead ahead = streaming ? p.stream->at(streamed) : ReadAhead{};
   F sums[kRows][kVectors];
   if (p.keep) {
     UNROLLED(r, kRows) UNROLLED(v, kVectors) sums[r][v] = splat(p.keep[(first_row + r) * p.keep_stride]) * load(c + r * c_stride + v * kLanes);
@@ -44,11 +45,12 @@ QWENLET_KERNEL void float_tile(const FloatProduct<Element>& p, int64_t first_row
     UNROLLED(r, kRows) UNROLLED(v, kVectors) sums[r][v] = splat(0.0f);
   }
   for (int64_t k = 0, depth = p.depth; k < depth; ++k) {
-    if (streaming) prefetch_bytes(b + k * cols, kStreamAheadBytes, kVectors * kLanes * sizeof(Element));
+    if (streaming) ahead.keep_up(streamed + k * kVectors * kLanes);
     F right[kVectors];
     UNROLLED(v, kVectors) right[v] = load(b + k * cols + v * kLanes);
     UNROLLED(r, kRows) UNROLLED(v, kVectors) sums[r][v] = mul_add(splat(a[r * row_stride + k * depth_stride]), right[v], sums[r][v]);
   }
+  if (streaming) *p.stream = ahead;
   UNROLLED(r, kRows) UNROLLED(v, kVectors) store(c + r * c_stride + v * kLanes, sums[r][v]);
 }
 

@@ -40,8 +40,8 @@ struct DeltaScratch {
 // One key head of one span. Value head v reads key head v % num_key_heads, as in GGUF.
 class DeltaTask {
  public:
-  DeltaTask(const GatedDelta& op, const Span& span, int64_t key_head, const DeltaScratch& scratch)
-      : op_(op), s_(op.shape), span_(span), key_head_(key_head), scratch_(scratch), channels_(delta_channels(s_)),
+  DeltaTask(const GatedDelta& op, const Span& span, int64_t key_head, const DeltaScratch& scratch, ReadAhead& stream)
+      : op_(op), s_(op.shape), span_(span), key_head_(key_head), scratch_(scratch), stream_(stream), channels_(delta_channels(s_)),
         heads_(reinterpret_cast<float*>(span.state + op.state_offset)), history_(heads_ + s_.num_value_heads * delta_head_floats(s_)) {}
 
   void run() {
@@ -85,12 +85,16 @@ class DeltaTask {
 
   void convolve(int64_t token, int64_t channel, int64_t size, float* out) const {
     prefetch_bytes(input(token) + channel, kRunTokens * op_.qkv.stride * 4, size * 4);
-    std::memset(out, 0, sizeof(float) * static_cast<size_t>(size));
-    for (int64_t tap = 0; tap < s_.conv_width; ++tap) {
-      const float *x = input(token + tap + 1 - s_.conv_width) + channel, *weight = op_.conv + tap * channels_ + channel;
-      for (int64_t c = 0; c < size; c += kLanes) store(out + c, mul_add(load(x + c), load(weight + c), load(out + c)));
-    }
-    for (int64_t c = 0; c < size; c += kLanes) store(out + c, silu(load(out + c)));
+    const float* taps[kWidestConv];
+    for (int64_t tap = 0; tap < s_.conv_width; ++tap) taps[tap] = input(token + tap + 1 - s_.conv_width) + channel;
+    with_constant<kWidestConv>(s_.conv_width, [&, weights = op_.conv + channel, stride = channels_](auto width) {
+      for (int64_t c = 0; c < size; c += kLanes) {
+        F sum = splat(0.0f);
+        constexpr int kWidth = width();
+        UNROLLED(tap, kWidth) sum = mul_add(load(taps[tap] + c), load(weights + tap * stride + c), sum);
+        store(out + c, silu(sum));
+      }
+    });
   }
 
   void read_keys_and_queries(int64_t first, int64_t count) const {
@@ -112,7 +116,7 @@ class DeltaTask {
     const int64_t width = strip_width(s_.value_size);
     for (int64_t col = 0; col < s_.value_size; col += width) {
       float* const strip = state + col * s_.key_size;
-      if (streaming) prefetch_bytes(strip, 0, s_.key_size * width * 4);
+      if (streaming) (stream_ = stream_.at(strip)).keep_up(strip + s_.key_size * width);
       float decay = 1.0f;
       for (int64_t t = count - 1; t >= 0; decay *= records.decays[t--])
         scale(scratch_.weighted + t * width, records.updates + t * s_.value_size + col, decay, width);
@@ -128,7 +132,7 @@ class DeltaTask {
     for (int64_t col = 0; col < size; col += width) {
       multiply(FloatProduct<float>{.a = scratch_.keys_queries, .a_row_stride = s_.key_size, .a_depth_stride = 1,
                                    .b = state + col * s_.key_size, .c = scratch_.readings + col, .c_stride = size,
-                                   .rows = 2 * count, .depth = s_.key_size, .cols = width, .streaming = first == 0});
+                                   .rows = 2 * count, .depth = s_.key_size, .cols = width, .stream = first == 0 && !span_.num_pending ? &stream_ : nullptr});
     }
     float decays[kRunTokens], since[kRunTokens], since_start = 1.0f;  // since[i]: the decay after token i, up to this one
     for (int64_t t = 0; t < count; ++t) {
@@ -183,6 +187,7 @@ class DeltaTask {
   const Span& span_;
   const int64_t key_head_;
   const DeltaScratch& scratch_;
+  ReadAhead& stream_;
   const int64_t channels_;
   float* const heads_;
   float* const history_;  // [conv_width - 1 + kMaxDrafts, channels]
@@ -194,7 +199,9 @@ void gated_delta(const GatedDelta& op, Workers& workers) {
   workers.run(op.shape.num_key_heads * op.spans.size, counter.used_bytes, [&](int64_t first, int64_t last, uint8_t* memory) {
     Carver carver{memory};
     const DeltaScratch scratch(carver, op.shape);
-    for (int64_t task = first; task < last; ++task) DeltaTask(op, op.spans.data[task % op.spans.size], task / op.spans.size, scratch).run();
+    ReadAhead stream;
+    for (int64_t task = first; task < last; ++task)
+      DeltaTask(op, op.spans.data[task / op.shape.num_key_heads], task % op.shape.num_key_heads, scratch, stream).run();
   });
 }
 

@@ -6,6 +6,7 @@
 // order, so a token's result does not depend on what else is in the batch.
 #pragma once
 
+#include "kernels/read_ahead.h"
 #include "quant/blocks.h"
 
 namespace qwenlet {
@@ -73,7 +74,6 @@ inline F add_group(F sum, I total, F scale, F bias, F minimum, const Activations
 // ---- A few tokens: bound by memory, so weights go from the stream straight to registers. ----
 
 constexpr int kFewTokens = kLanes == 16 ? 8 : kAccumulators > 4 ? 4 : 1;
-constexpr int64_t kWeightsAheadBytes = 8192;
 
 template <class Format, int kTokens>
 inline void stream_part(const Format& block, int part, const Activations* x, F (&sums)[kTokens]) {
@@ -84,7 +84,7 @@ inline void stream_part(const Format& block, int part, const Activations* x, F (
     UNROLLED(t, kTokens) dots[t] = start_dot<Format>(x[t * kChunkParts], group);
     UNROLLED(step, kSteps) {
       const I levels = block.levels(part, group * kSteps + step);
-      UNROLLED(t, kTokens) dots[t].add(levels, four_levels(x[t * kChunkParts], group * kSteps + step), step, kSteps);
+      UNROLLED(t, kTokens) add_once(dots[t], levels, x[t * kChunkParts].levels + 4 * (group * kSteps + step), step, kSteps);
     }
     const F scale = block.scale(part, group), bias = scale * splat(-kMagic);
     UNROLLED(t, kTokens) sums[t] = add_group<Format>(sums[t], dots[t].total, scale, bias, minimum, x[t * kChunkParts]);
@@ -93,7 +93,8 @@ inline void stream_part(const Format& block, int part, const Activations* x, F (
 
 // out is [kTokens, kPanelRows].
 template <class Format, int kTokens>
-QWENLET_KERNEL void stream_panel(const uint8_t* panel, int64_t cols, const ActivationRows& rows, float* out) {
+QWENLET_KERNEL void stream_panel(const uint8_t* panel, int64_t cols, const ActivationRows& rows, ReadAhead& stream, float* out) {
+  ReadAhead ahead = stream.at(panel);
   constexpr int kVectors = kPanelRows / kLanes, kShareBytes = Format::kPanelBytes / (kVectors * Format::kParts);
   std::memset(out, 0, sizeof(float) * kTokens * kPanelRows);
   for (int64_t first = 0; first < cols / kPartCols; first += Format::kParts, panel += Format::kPanelBytes) {
@@ -103,7 +104,7 @@ QWENLET_KERNEL void stream_panel(const uint8_t* panel, int64_t cols, const Activ
       F sums[kTokens];
       UNROLLED(t, kTokens) sums[t] = load(out + t * kPanelRows + vector * kLanes);
       const auto add_part = [&](int part) {
-        prefetch_bytes(panel, kWeightsAheadBytes + (vector * Format::kParts + part) * kShareBytes, kShareBytes);
+        ahead.keep_up(panel + (vector * Format::kParts + part + 1) * kShareBytes);
         stream_part(block, part, x + part, sums);
       };
       if constexpr (kTokens == 1) {  // unpacking is most of the work, and constant shifts make it cheaper
@@ -114,6 +115,7 @@ QWENLET_KERNEL void stream_panel(const uint8_t* panel, int64_t cols, const Activ
       UNROLLED(t, kTokens) store(out + t * kPanelRows + vector * kLanes, sums[t]);
     }
   }
+  stream = ahead;
 }
 
 // ---- Many tokens: bound by arithmetic, so a chunk is unpacked once into L1 and used by every tile. ----
@@ -175,6 +177,7 @@ QWENLET_KERNEL void integer_tile(const UnpackedPart* weights, int64_t num_parts,
 struct PanelProduct {
   const uint8_t* const* panels;
   int64_t num_panels, cols, first_token, num_tokens;
+  ReadAhead* stream;
   float* out;
 };
 
@@ -183,7 +186,7 @@ void multiply_quantized(const PanelProduct& p, const ActivationRows& rows) {
   const int64_t panel_floats = p.num_tokens * kPanelRows, total_parts = p.cols / kPartCols;
   if (rows.num_tokens <= kFewTokens) {
     return with_constant<kFewTokens>(p.num_tokens, [&](auto tokens) {
-      for (int64_t i = 0; i < p.num_panels; ++i) stream_panel<Format, tokens()>(p.panels[i], p.cols, rows, p.out + i * panel_floats);
+      for (int64_t i = 0; i < p.num_panels; ++i) stream_panel<Format, tokens()>(p.panels[i], p.cols, rows, *p.stream, p.out + i * panel_floats);
     });
   }
   constexpr int64_t kChunkBytes = Format::kPanelBytes * kChunkParts / Format::kParts;

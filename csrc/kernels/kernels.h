@@ -9,7 +9,7 @@ namespace qwenlet {
 constexpr int kPageTokens = 256;  // tokens in a page of keys and values
 constexpr int kMaxDrafts = 7;     // tokens of a span that can be taken back
 constexpr int kMaxProducts = 4;   // matrices in one linear op
-constexpr int kLargestHead = 512;
+constexpr int kLargestHead = 512, kWidestConv = 4;
 constexpr int kWidest = 16;       // lanes in the widest vector; head sizes and widths are multiples of it
 
 // [rows, cols] floats. The stride leaves room for whole panels.

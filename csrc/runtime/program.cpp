@@ -116,7 +116,8 @@ void Program::gated_delta(DeltaShape shape, int64_t state_offset, std::vector<Me
   require_head(shape.key_size);
   require_head(shape.value_size);
   require(shape.num_key_heads > 0 && shape.num_value_heads > 0 && shape.num_value_heads % shape.num_key_heads == 0, "unsupported head counts");
-  require(shape.conv_width > 0 && state_offset >= 0 && state_offset % 64 == 0, "misplaced layer");
+  require(shape.conv_width > 0 && shape.conv_width <= kWidestConv, "unsupported convolution");
+  require(state_offset >= 0 && state_offset % 64 == 0, "misplaced layer");
   require(vectors.size() == 4 && inputs.size() == 4, "four vectors and four inputs are needed");
   ops_.push_back([=, this] {
     const int64_t rows = read(inputs[0]).rows, heads = shape.num_value_heads, width = heads * shape.value_size;

@@ -55,41 +55,54 @@ uint8_t* at_least(std::unique_ptr<Buffer>& buffer, size_t size_bytes) {
 
 }  // namespace
 
-// A job is over when its tasks are, not when every thread has checked in: a thread that is asleep,
-// descheduled or on a slow core takes fewer tasks and holds nobody up.
+// Each thread starts with an equal share of a job and works through it in order, so that it reads one long
+// stream. Then it takes from the far ends of the others' shares. A job is over when its tasks are, so a thread
+// that is asleep, descheduled or on a slow core does less and holds nobody up.
 struct Workers::State {
-  alignas(64) std::atomic<int64_t> unclaimed{0};
+  struct alignas(128) Share {
+    std::atomic<uint64_t> range{0};  // first << 32 | last
+    std::unique_ptr<Buffer> scratch;
+  };
+
+  explicit State(size_t num_threads) : shares(num_threads) {}
+
+  std::vector<Share> shares;
   // Read only after a claim, which keeps the job alive.
-  int64_t num_tasks = 0;
   Call call = nullptr;
   const void* context = nullptr;
-  alignas(64) std::atomic<int64_t> unfinished{0};
+  alignas(128) std::atomic<int64_t> unfinished{0};
 
-  alignas(64) std::atomic<int> num_asleep{0};
+  alignas(128) std::atomic<int> num_asleep{0};
   std::atomic<bool> stopping{false};
   std::mutex mutex;
   std::condition_variable wake;
   std::vector<std::thread> threads;
-  std::vector<std::unique_ptr<Buffer>> scratch;
   std::unique_ptr<Buffer> shared;
+  size_t scratch_bytes = 0;  // every thread has enough for any smaller request
 
-  // Ranges shrink as the job drains: long sequential reads first, an even finish last.
+  static int64_t size_of(uint64_t range) { return static_cast<int64_t>((range & 0xffffffff) - (range >> 32)); }
+
   void drain(size_t thread) {
-    const int64_t shares = 2 * static_cast<int64_t>(scratch.size()) - 1;
-    int64_t left = unclaimed.load();
-    while (left > 0) {
-      const int64_t count = std::max<int64_t>(1, left / shares);
-      if (!unclaimed.compare_exchange_weak(left, left - count)) continue;
-      const int64_t first = num_tasks - left;
-      call(context, first, first + count, scratch[thread]->data());
-      unfinished.fetch_sub(count);
-      left = unclaimed.load();
+    int64_t done = 0;
+    for (size_t distance = 0; distance < shares.size(); ++distance) {
+      auto& range = shares[(thread + distance) % shares.size()].range;
+      for (uint64_t left = range.load(); size_of(left) > 0;) {
+        // Pieces shrink as a share drains, for an even finish. Kernels like them in fours.
+        const int64_t third = size_of(left) / 3, count = third >= 4 ? third / 4 * 4 : std::max<int64_t>(third, 1);
+        const uint64_t rest = distance ? left - static_cast<uint64_t>(count) : left + (static_cast<uint64_t>(count) << 32);
+        if (!range.compare_exchange_weak(left, rest)) continue;
+        const auto first = static_cast<int64_t>(distance ? rest & 0xffffffff : left >> 32);
+        call(context, first, first + count, shares[thread].scratch->data());
+        done += count;
+        left = range.load();
+      }
     }
+    if (done) unfinished.fetch_sub(done);
   }
 
   void serve(size_t thread) {
     const FlushDenormals flush;
-    const auto ready = [this] { return unclaimed.load() > 0 || stopping.load(); };
+    const auto ready = [&] { return size_of(shares[thread].range.load()) > 0 || stopping.load(); };
     while (!stopping.load()) {
       drain(thread);
       if (poll(ready)) continue;
@@ -118,9 +131,8 @@ struct Workers::State {
 };
 
 Workers::Workers(int num_threads) {
-  auto state = std::make_unique<State>();
-  state->scratch.resize(static_cast<size_t>(std::max(num_threads, 1)));
-  for (size_t i = 1; i < state->scratch.size(); ++i) state->threads.emplace_back(&State::serve, state.get(), i);
+  auto state = std::make_unique<State>(static_cast<size_t>(std::max(num_threads, 1)));
+  for (size_t i = 1; i < state->shares.size(); ++i) state->threads.emplace_back(&State::serve, state.get(), i);
   state_ = state.release();
 }
 
@@ -131,14 +143,18 @@ uint8_t* Workers::shared(size_t size_bytes) { return at_least(state_->shared, si
 void Workers::dispatch(int64_t num_tasks, size_t scratch_bytes, Call call, const void* context) {
   if (num_tasks <= 0) return;
   State& state = *state_;
-  for (auto& buffer : state.scratch) at_least(buffer, scratch_bytes);
+  if (scratch_bytes >= state.scratch_bytes) {
+    for (auto& share : state.shares) at_least(share.scratch, scratch_bytes);
+    state.scratch_bytes = scratch_bytes + 1;
+  }
   const FlushDenormals flush;
-  if (num_tasks == 1) return call(context, 0, 1, state.scratch[0]->data());
-  state.num_tasks = num_tasks;
+  if (num_tasks == 1) return call(context, 0, 1, state.shares[0].scratch->data());
   state.call = call;
   state.context = context;
   state.unfinished.store(num_tasks, std::memory_order_relaxed);
-  state.unclaimed.store(num_tasks);
+  const uint64_t total = static_cast<uint64_t>(num_tasks), ways = std::min<uint64_t>(state.shares.size(), total);
+  for (uint64_t i = ways; i-- > 0;) state.shares[i].range.store(total * i / ways << 32 | total * (i + 1) / ways, std::memory_order_release);
+  std::atomic_thread_fence(std::memory_order_seq_cst);  // a thread on its way to sleep sees its share, or is seen here
   if (state.num_asleep.load() > 0) state.wake_all();
   state.drain(0);
   while (!poll([&] { return state.unfinished.load() == 0; })) {

@@ -18,6 +18,17 @@ namespace {
 constexpr float kMagic = 12582912.0f;
 constexpr uint32_t kMagicBits = 0x4b400000;
 
+// Dot::add for four activations that are used only this once.
+template <int kBits>
+inline void add_once(Dot<kBits>& dot, I weights, const int8_t* activations, [[maybe_unused]] int step, [[maybe_unused]] int num_steps) {
+#if defined(QWENLET_AVX512) && defined(__GNUC__) && !defined(QWENLET_EMULATE)
+  // The instruction can broadcast its operand from memory, but GCC spends another one on that.
+  __asm__("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(dot.total.v) : "v"(weights.v), "m"(*reinterpret_cast<const int8_t(*)[4]>(activations)));
+#else
+  dot.add(weights, splat_word(read_as<uint32_t>(activations)), step, num_steps);
+#endif
+}
+
 inline F abs(F x) { return as_float(as_words(x) & splat_word(0x7fffffff)); }
 inline F nearest(F x) { return to_float(to_nearest(x)); }
 

@@ -41,7 +41,7 @@ class DeltaConfig:
 
     def __post_init__(self) -> None:
         _check_sizes(self, ("key_size", "value_size"))
-        if self.num_value_heads % self.num_key_heads:
+        if self.num_value_heads % self.num_key_heads or self.conv_width > 4:
             raise ModelError(f"The model's DeltaNet sizes do not fit together ({self}). Download it again.")
 
     @property
