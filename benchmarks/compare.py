@@ -131,6 +131,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
     args.models.mkdir(exist_ok=True)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # as in an installed package
     os.environ["OMP_NUM_THREADS"] = str(args.threads)
     temporary = tempfile.TemporaryDirectory()
     yardstick = Path(temporary.name, "bandwidth")

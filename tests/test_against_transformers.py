@@ -125,9 +125,11 @@ def release_tokenizers(tmp_path_factory):
     return transformers.AutoTokenizer.from_pretrained(folder), from_gguf, from_json
 
 
+@pytest.mark.parametrize("short_calls", [10**6, 0], ids=["partial model", "whole model"])
 @settings(max_examples=200)
 @given(st.lists(st.sampled_from(TEXTS) | st.text(max_size=20), max_size=4).map("".join))
-def test_tokens_in_many_scripts(release_tokenizers, text):
+def test_tokens_in_many_scripts(release_tokenizers, monkeypatch, short_calls, text):
+    monkeypatch.setattr("qwenlet.checkpoint.bpe.SHORT_CALLS", short_calls)
     reference, *ours = release_tokenizers
     expected = reference.encode(text)
     for tokenizer in ours:

@@ -18,6 +18,8 @@ from qwenlet.core.ops import TokenMask
 from qwenlet.core.tensors import Floats
 from qwenlet.engine.request import Listener, Steering
 
+CLOSING, CLOSING_TOKENS = "\n</think>\n\n", 3
+
 Sink = Callable[[Event | Exception], object]
 
 
@@ -68,9 +70,8 @@ class Generation(Listener):
         self._forced: list[int] = []  # the rest of the tokens that close the reasoning
         self._watch = None
         if options.think_budget != -1:
-            closing = len(tokenizer.encode("\n</think>\n\n"))
             room = default_budget(max_tokens) if options.think_budget is None else options.think_budget
-            self._watch = ThoughtWatch(min(room, max_tokens - min(max_tokens // 2, 64) - closing))
+            self._watch = ThoughtWatch(min(room, max_tokens - min(max_tokens // 2, 64) - CLOSING_TOKENS))
         self._logits: Floats | None = None  # untouched by penalties, for the logprobs of the token being chosen
         self._started = time.perf_counter()
 
@@ -85,7 +86,7 @@ class Generation(Listener):
     def steer(self, logits: Floats) -> Steering:
         self._logits = None if self._options.logprobs is None else logits.copy()
         if self._reasoning and self._watch and not self.reply.thinking_cut and (verdict := self._watch.verdict()):
-            self.reply.thinking_cut, self._forced = verdict, self._tokenizer.encode("\n</think>\n\n")
+            self.reply.thinking_cut, self._forced = verdict, self._tokenizer.encode(CLOSING)
         if self._forced:
             return Steering(forced=self._forced[0])
         # A turn that owes an answer in some form cannot end in its reasoning.

@@ -92,20 +92,32 @@ class _Parser:
         return self._take(*self._unpack("Q")).decode(errors="replace")
 
     def _strings(self, count: int) -> list[str]:
-        """A vocabulary has half a million, so the common case stays in one tight loop."""
         self._need(self._at + 8 * count)
         strings: list[str] = []
-        length_at, append = struct.Struct("<Q").unpack_from, strings.append
         while len(strings) < count:
-            append(self._string())  # reads on in the file when it has to
-            data, at, safe = self._data, self._at, len(self._data) - 8
-            for _ in range(count - len(strings) if at <= safe else 0):
-                end = at + 8 + length_at(data, at)[0]
-                if end > safe:
-                    break
-                append(data[at + 8 : end].decode("utf-8", "replace"))
-                at = end
-            self._at = at
+            wanted = count - len(strings)
+            # Twice the slow way for each failure of the fast one keeps a hostile file from making this quadratic.
+            strings += self._plain_strings(wanted) or [self._string() for _ in range(min(wanted, len(strings) + 1))]
+        return strings
+
+    def _plain_strings(self, most: int) -> list[str]:
+        """A vocabulary has half a million strings, so as many as possible are split at once: text has no zero
+        bytes, and the length before it ends in several. Only those whose lengths confirm the guess are taken."""
+        self._need(min(self._at + (1 << 20), self._file.size_bytes))
+        data = np.frombuffer(self._data, np.uint8)[self._at :][: 1 << 20]
+        zero = data == 0
+        starts = np.flatnonzero(zero[6:-2] & zero[7:-1] & ~zero[8:])[: most + 1]
+        if len(starts) < 2 or starts[0]:
+            return []
+        fits = np.ndarray(len(data) - 7, "<i8", data, strides=1)[starts[:-1]] == np.diff(starts) - 8
+        count = len(fits) if fits.all() else int(fits.argmin())
+        keep = np.ones(starts[count], bool)
+        for byte in range(7):  # one zero stays as the separator
+            keep[byte:][starts[:count]] = False
+        strings = data[: starts[count]][keep].tobytes().decode(errors="replace").split("\0")[1:]
+        if len(strings) != count:
+            return []
+        self._at += int(starts[count])
         return strings
 
     def _value(self, kind: int) -> Any:

@@ -1,4 +1,4 @@
-"""Byte-level BPE. Added tokens are split off here, so that a prompt can tell markup from a user quoting it."""
+"""Text to tokens and back. Added tokens are split off here, so that a prompt can tell markup from a user quoting it."""
 
 import json
 import re
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from qwenlet.checkpoint.bpe import Bpe
 from qwenlet.core.errors import ModelError
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?%s+|\p{N}%s| ?[^\s\p{L}%s\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -37,12 +38,12 @@ def _any_of(names: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(map(re.escape, sorted(filter(None, names), key=len, reverse=True))) or '(?!)'})")
 
 
-def _set_splitting(bpe: Any, name: str) -> None:
+def _set_splitting(splitter: Any, name: str) -> None:
     pre = tokenizers.pre_tokenizers
     split = pre.Split(tokenizers.Regex(SPLIT_PATTERNS[name]), "isolated")
-    bpe.pre_tokenizer = pre.Sequence([split, pre.ByteLevel(add_prefix_space=False, use_regex=name == "smollm")])
+    splitter.pre_tokenizer = pre.Sequence([split, pre.ByteLevel(add_prefix_space=False, use_regex=name == "smollm")])
     if name.startswith("qwen"):
-        bpe.normalizer = tokenizers.normalizers.NFC()
+        splitter.normalizer = tokenizers.normalizers.NFC()
 
 
 def _unsupported(kind: object) -> ModelError:
@@ -51,15 +52,16 @@ def _unsupported(kind: object) -> ModelError:
 
 class Tokenizer:
     def __init__(
-        self, bpe: Any, added: Mapping[str, int], control: Iterable[str], bos: str | None, eos: str | None,
+        self, bpe: Bpe, spellings: Sequence[str], added: Mapping[str, int], control: Iterable[str], bos: str | None, eos: str | None,
         end_ids: Iterable[int],
     ) -> None:  # fmt: skip
-        self._bpe, self.added, self.bos, self.eos = bpe, dict(added), bos or "", eos or ""
+        self._bpe, self._spellings = bpe, spellings
+        self.added, self.bos, self.eos = dict(added), bos or "", eos or ""
         self._added_text = {token: text for text, token in added.items()}
         self.control_ids = frozenset(added[text] for text in control)
         self.end_ids = frozenset({*end_ids, *(added[text] for text in (*END_TOKENS, self.eos) if text in added)})
         # Ids from here up only pad the embedding.
-        self.num_tokens: int = max([bpe.get_vocab_size(False), *(token + 1 for token in added.values())])
+        self.num_tokens: int = max([len(spellings), *(token + 1 for token in added.values())])
         self._any_added, self._any_control = _any_of(added), _any_of(control)
 
     @classmethod
@@ -70,15 +72,21 @@ class Tokenizer:
         if spec["model"].get("type", "BPE") != "BPE" or "ByteLevel" not in json.dumps(spec["decoder"]):
             raise _unsupported(spec["model"].get("type"))
         added = [*spec["added_tokens"], *({"id": token_id} | token for token_id, token in more_added.items())]
-        plain = spec | {"added_tokens": [], "post_processor": None, "truncation": None, "padding": None}
+        model = spec["model"]
+        plain = {key: spec.get(key) for key in ("normalizer", "pre_tokenizer")} | {"model": {"type": "BPE", "vocab": {}, "merges": []}}
         try:
-            bpe = tokenizers.Tokenizer.from_str(json.dumps(plain))
+            splitter = tokenizers.Tokenizer.from_str(json.dumps(plain))
         except Exception as error:  # the library raises nothing narrower
             raise ValueError(error) from error
         if qwen35:  # copies saved through Qwen2Tokenizer carry that class's pattern, which is not this family's
-            _set_splitting(bpe, "qwen35")
+            _set_splitting(splitter, "qwen35")
+        spellings = [""] * len(model["vocab"])
+        for spelling, token_id in model["vocab"].items():
+            spellings[token_id] = spelling
+        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
+        bpe = Bpe(splitter, model["vocab"], merges, bool(model.get("ignore_merges")))
         control = [token["content"] for token in added if token["special"]]
-        return cls(bpe, {token["content"]: int(token["id"]) for token in added}, control, bos, eos, end_ids)
+        return cls(bpe, spellings, {token["content"]: int(token["id"]) for token in added}, control, bos, eos, end_ids)
 
     @classmethod
     def from_gguf(cls, metadata: Mapping[str, Any]) -> "Tokenizer":
@@ -89,19 +97,13 @@ class Tokenizer:
         tokens, kinds = keys["tokens"], np.asarray(keys["token_type"])
         num_tokens = int(np.flatnonzero(kinds != UNUSED)[-1]) + 1
         added = {tokens[i]: i for i in np.flatnonzero((kinds == CONTROL) | (kinds == USER_DEFINED)).tolist()}
-        merges = [tuple(merge.split(" ")) for merge in keys["merges"]]
-        try:
-            model = tokenizers.models.BPE(dict(zip(tokens, range(num_tokens))), merges, ignore_merges=splitting == "llama-bpe")
-        except BaseException as error:  # a merge that does not fit the vocabulary is a panic in the library
-            if isinstance(error, KeyboardInterrupt):
-                raise
-            raise ValueError(error) from error
-        bpe = tokenizers.Tokenizer(model)
-        _set_splitting(bpe, splitting)
+        splitter = tokenizers.Tokenizer(tokenizers.models.BPE())
+        _set_splitting(splitter, splitting)
+        bpe = Bpe(splitter, dict(zip(tokens, range(num_tokens))), keys["merges"], whole_words=splitting == "llama-bpe")
         ends = [int(keys[key]) for key in ("eos_token_id", "eot_token_id") if key in keys]
         bos = tokens[keys["bos_token_id"]] if "bos_token_id" in keys else None
         control = [text for text, token in added.items() if kinds[token] == CONTROL]
-        return cls(bpe, added, control, bos, tokens[keys["eos_token_id"]], ends)
+        return cls(bpe, tokens[:num_tokens], added, control, bos, tokens[keys["eos_token_id"]], ends)
 
     def quote(self, text: str, markup: bool = False) -> str:
         """Marks the control tokens in this text, or with `markup` all added tokens, to be encoded as plain text."""
@@ -112,14 +114,14 @@ class Tokenizer:
         pieces = self._any_added.split(text)  # text, added token, text, ...
         plain = [valid_text(piece.replace(QUOTE, "")) for piece in pieces[::2]]
         ids: list[int] = []
-        for index, encoding in enumerate(self._bpe.encode_batch_fast(plain, add_special_tokens=False)):
-            ids += [self.added[pieces[2 * index - 1]], *encoding.ids] if index else encoding.ids
+        for index, encoded in enumerate(self._bpe.encode(plain)):
+            ids += [self.added[pieces[2 * index - 1]], *encoded] if index else encoded
         return ids
 
     def token_bytes(self, token: int) -> bytes:
         if token in self._added_text:
             return self._added_text[token].encode()
-        return str(self._bpe.id_to_token(token) or "").translate(_TO_BYTES).encode("latin-1", "replace")
+        return "".join(self._spellings[token : token + 1]).translate(_TO_BYTES).encode("latin-1", "replace")
 
     def decode(self, tokens: Sequence[int]) -> str:
         return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
