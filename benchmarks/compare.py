@@ -46,7 +46,14 @@ WORK = [
 
 def run(*command: object, stderr: int = subprocess.DEVNULL) -> tuple[str, int]:
     """The output, and the peak resident bytes."""
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=stderr, text=True, errors="replace") as child:
+    with subprocess.Popen(
+        list(map(str, command)),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=stderr,
+        text=True,
+        errors="replace",
+    ) as child:
         output = child.stdout.read()
         _, status, usage = os.wait4(child.pid, 0)
     if status:
@@ -70,10 +77,33 @@ def peer(bin_dir: Path, flags: list[str], work: Work, model: Path, threads: int)
     common = ["-m", model, "-t", threads]
     if work.streams > 1:
         sizes = ["-c", 2048, "-npp", 16, "-ntg", work.generate, "-npl", work.streams]
-        output, _ = run(bin_dir / "llama-batched-bench", *common, "-tb", threads, *sizes, *(flags[:1] if "-rtr" in flags else flags), stderr=subprocess.STDOUT)
+        output, _ = run(
+            bin_dir / "llama-batched-bench",
+            *common,
+            "-tb",
+            threads,
+            *sizes,
+            *(flags[:1] if "-rtr" in flags else flags),
+            stderr=subprocess.STDOUT,
+        )
         return {"generate": float([line for line in output.splitlines() if line.startswith("|")][-1].split("|")[8])}
     if work.depth and "-rtr" in flags:  # its llama-bench has no depth, so the last row of a sweep stands in
-        output, _ = run(bin_dir / "llama-sweep-bench", *common, "-tb", threads, "-c", work.depth + 512, "-ub", 512, "-n", 32, "--sweep-stride", work.depth // 512, "-rtr", stderr=subprocess.STDOUT)
+        output, _ = run(
+            bin_dir / "llama-sweep-bench",
+            *common,
+            "-tb",
+            threads,
+            "-c",
+            work.depth + 512,
+            "-ub",
+            512,
+            "-n",
+            32,
+            "--sweep-stride",
+            work.depth // 512,
+            "-rtr",
+            stderr=subprocess.STDOUT,
+        )
         cells = [line for line in output.splitlines() if line.startswith("|")][-1].split("|")
         return {"read": float(cells[5]), "generate": float(cells[7])}
     sizes = ["-p", 512, "-n", work.generate, *(["-d", work.depth] if work.depth else [])]
@@ -83,7 +113,10 @@ def peer(bin_dir: Path, flags: list[str], work: Work, model: Path, threads: int)
 
 
 def seconds_to_first_token(*command: object) -> float:
-    start, pipes = time.perf_counter(), {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    start, pipes = (
+        time.perf_counter(),
+        {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL},
+    )
     with subprocess.Popen(list(map(str, command)), **pipes) as child:
         assert child.stdout.read(1), f"{command} printed nothing"
         elapsed = time.perf_counter() - start
@@ -94,14 +127,27 @@ def seconds_to_first_token(*command: object) -> float:
 def compare_start(args: argparse.Namespace) -> None:
     model, question = model_file(args.models, "0.8B", "Q4_K_M"), "What is the capital of France?"
     chat = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
-    theirs = [args.llama / "llama-completion", "-m", model, "-t", args.threads, "-p", chat, "-no-cnv", "--no-display-prompt"]
+    theirs = [
+        args.llama / "llama-completion",
+        "-m",
+        model,
+        "-t",
+        args.threads,
+        "-p",
+        chat,
+        "-no-cnv",
+        "--no-display-prompt",
+    ]
     commands = {
         "qwenlet": [*QWENLET, "run", "-m", model, "--threads", args.threads, question],
         "llama.cpp": theirs,
         "llama.cpp with a 4K context and no warm-up": [*theirs, "-c", 4096, "--no-warmup", "--fit", "off"],
     }
     rounds = [[seconds_to_first_token(*command) for command in commands.values()] for _ in range(7)]
-    print("\nTo the first token:", "; ".join(f"{name} {statistics.median(s):.2f} s" for name, s in zip(commands, zip(*rounds))))
+    print(
+        "\nTo the first token:",
+        "; ".join(f"{name} {statistics.median(s):.2f} s" for name, s in zip(commands, zip(*rounds))),
+    )
 
 
 def plot(rows: list[tuple[str, list[float]]], path: Path) -> None:
@@ -153,14 +199,25 @@ def main() -> None:
             of = {variant: statistics.median(run.get(key, 0) for run in runs) for variant, runs in samples.items()}
             return [best(value for (engine, _), value in of.items() if engine == index) for index in range(3)]
 
-        limits = {"read": medians("read_limit")[0], "generate": work.streams * statistics.median(bandwidths) / medians("step_bytes")[0]}
+        limits = {
+            "read": medians("read_limit")[0],
+            "generate": work.streams * statistics.median(bandwidths) / medians("step_bytes")[0],
+        }
         for key in ("generate",) if work.streams > 1 else ("read", "generate"):
             rows.append((f"{work.name}: {key}", speeds := medians(key)))
             cells = " | ".join(f"{speed:.1f}" for speed in speeds)
-            print(f"| {rows[-1][0]} | {cells} | {speeds[0] / max(speeds[1:]):.2f} | {speeds[0] / limits[key]:.0%} |", flush=True)
+            print(
+                f"| {rows[-1][0]} | {cells} | {speeds[0] / max(speeds[1:]):.2f} | {speeds[0] / limits[key]:.0%} |",
+                flush=True,
+            )
         if work.size == "9B":
-            print(f"| {work.name}: peak GB | {' | '.join(f'{b / 1e9:.2f}' for b in medians('peak_memory_bytes', min))} | | |")
-        print(f"{work.name}: {statistics.median(bandwidths) / 1e9:.1f} GB/s, {medians('outside_kernels')[0]:.1%} outside the kernels", file=sys.stderr)
+            cells = " | ".join(f"{size / 1e9:.2f}" for size in medians("peak_memory_bytes", min))
+            print(f"| {work.name}: peak GB | {cells} | | |")
+        print(
+            f"{work.name}: {statistics.median(bandwidths) / 1e9:.1f} GB/s, "
+            f"{medians('outside_kernels')[0]:.1%} outside the kernels",
+            file=sys.stderr,
+        )
     if not args.only or "start" in args.only:
         compare_start(args)
     if args.plot:

@@ -19,13 +19,11 @@ using namespace qwenlet;
 
 namespace {
 
-template <class T, int kDims = 1>
-using Array = nb::ndarray<T, nb::ndim<kDims>, nb::c_contig, nb::device::cpu>;
+template <class T, int kDims = 1> using Array = nb::ndarray<T, nb::ndim<kDims>, nb::c_contig, nb::device::cpu>;
 using FloatRows = nb::ndarray<nb::numpy, float, nb::ndim<2>>;
 using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
 
-template <class AnyArray>
-int64_t length(const AnyArray& array) { return static_cast<int64_t>(array.shape(0)); }
+template <class AnyArray> int64_t length(const AnyArray& array) { return static_cast<int64_t>(array.shape(0)); }
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
@@ -42,12 +40,14 @@ const Kernels& kernels_named(const std::string& name) {
 void pack(const Weights& weights, int64_t first_row, Array<const uint8_t, 2> rows) {
   const Matrix& matrix = weights.matrix;
   require(static_cast<int64_t>(rows.shape(1)) * kPanelRows == matrix.panel_bytes, "the rows have the wrong size");
-  require(first_row >= 0 && first_row % kPanelRows == 0 && length(rows) <= matrix.rows - first_row, "the rows lie outside the matrix");
+  require(first_row >= 0 && first_row % kPanelRows == 0 && length(rows) <= matrix.rows - first_row,
+          "the rows lie outside the matrix");
   pack_rows(matrix, first_row, length(rows), rows.data());
 }
 
 void decode(const Device& device, const Weights& weights, const std::vector<int64_t>& rows, Array<float, 2> out) {
-  require(out.shape(0) == rows.size() && static_cast<int64_t>(out.shape(1)) == weights.matrix.cols, "the output has the wrong shape");
+  require(out.shape(0) == rows.size() && static_cast<int64_t>(out.shape(1)) == weights.matrix.cols,
+          "the output has the wrong shape");
   for (size_t i = 0; i < rows.size(); ++i) {
     require(rows[i] >= 0 && rows[i] < weights.matrix.rows, "no such row");
     device.kernels.decode_row(weights.matrix, rows[i], &out(i, 0));
@@ -59,13 +59,15 @@ void encode(const Device& device, int type, Array<const float> values, Array<uin
   require(block.values && length(values) % block.values == 0, "the values do not fill whole blocks");
   const int64_t num_blocks = length(values) / block.values;
   require(length(out) == num_blocks * block.bytes, "the output has the wrong size");
-  require(device.kernels.encode(static_cast<Type>(type), values.data(), num_blocks, out.data()), "this type has no encoder");
+  require(device.kernels.encode(static_cast<Type>(type), values.data(), num_blocks, out.data()),
+          "this type has no encoder");
 }
 
-int64_t sample_row(Array<const float> logits, std::optional<Array<const uint32_t>> allowed, float temperature, int64_t top_k,
-                   float top_p, float min_p, double uniform) {
+int64_t sample_row(Array<const float> logits, std::optional<Array<const uint32_t>> allowed, float temperature,
+                   int64_t top_k, float top_p, float min_p, double uniform) {
   require(!allowed || length(*allowed) * 32 >= length(logits), "the mask is too short");
-  return sample(logits.data(), length(logits), allowed ? allowed->data() : nullptr, {temperature, top_k, top_p, min_p}, uniform);
+  return sample(logits.data(), length(logits), allowed ? allowed->data() : nullptr, {temperature, top_k, top_p, min_p},
+                uniform);
 }
 
 // Buffers are held by their Python objects for the whole call, so the requests borrow them.
@@ -90,8 +92,10 @@ std::vector<FloatRows> run(Program& program, const std::vector<Array<const float
   std::vector<FloatRows> views;
   for (size_t slot : outputs) {
     const Rows rows = program.read(slot);
-    const nb::capsule owner(new Memory(program.memory_of(slot)), [](void* p) noexcept { delete static_cast<Memory*>(p); });
-    views.push_back(FloatRows(rows.data, {static_cast<size_t>(rows.rows), static_cast<size_t>(rows.cols)}, owner, {rows.stride, 1}));
+    const nb::capsule owner(new Memory(program.memory_of(slot)),
+                            [](void* p) noexcept { delete static_cast<Memory*>(p); });
+    views.push_back(FloatRows(rows.data, {static_cast<size_t>(rows.rows), static_cast<size_t>(rows.cols)}, owner,
+                              {rows.stride, 1}));
   }
   return views;
 }
@@ -104,32 +108,42 @@ NB_MODULE(_core, m) {
   m.attr("PAGE_TOKENS") = kPageTokens;
   m.attr("MAX_DRAFTS") = kMaxDrafts;
   m.def("instruction_sets", instruction_sets);
-  m.def("sample", sample_row, "logits"_a, "allowed"_a.none(), "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a, "uniform"_a);
+  m.def("sample", sample_row, "logits"_a, "allowed"_a.none(), "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a,
+        "uniform"_a);
 
   nb::class_<Buffer>(m, "Buffer", nb::is_weak_referenceable())
       .def(nb::init<size_t>())
-      .def("bytes", [](Buffer& b) { return nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(b.data(), {b.size()}); },
-           nb::rv_policy::reference_internal);
+      .def(
+          "bytes", [](Buffer& b) { return nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(b.data(), {b.size()}); },
+          nb::rv_policy::reference_internal);
 
   nb::class_<Weights>(m, "Weights")
-      .def("__init__", [](Weights* self, int type, int64_t rows, int64_t cols, Memory memory, size_t offset) {
-        new (self) Weights(static_cast<Type>(type), rows, cols, std::move(memory), offset);
-      })
+      .def("__init__",
+           [](Weights* self, int type, int64_t rows, int64_t cols, Memory memory, size_t offset) {
+             new (self) Weights(static_cast<Type>(type), rows, cols, std::move(memory), offset);
+           })
       .def_prop_ro("cols", [](const Weights& w) { return w.matrix.cols; })
       .def("pack", pack, ReleaseGil());
 
   nb::class_<Device>(m, "Device")
-      .def("__init__", [](Device* self, const std::string& name, int num_threads) { new (self) Device(kernels_named(name), num_threads); })
+      .def("__init__", [](Device* self, const std::string& name,
+                          int num_threads) { new (self) Device(kernels_named(name), num_threads); })
       .def("decode", decode, "weights"_a, "rows"_a, "out"_a.noconvert())
       .def("encode", encode, "type"_a, "values"_a, "out"_a.noconvert(), ReleaseGil())
-      .def("read_memory", [](Device& d, const Buffer& buffer) {
-        const std::lock_guard lock(d.busy);
-        d.kernels.read_memory(buffer.data(), static_cast<int64_t>(buffer.size()), d.workers);
-      }, ReleaseGil())
-      .def("multiply_flat_out", [](Device& d, int64_t num_tasks) {
-        const std::lock_guard lock(d.busy);
-        return d.kernels.multiply_flat_out(num_tasks, d.workers);
-      }, ReleaseGil());
+      .def(
+          "read_memory",
+          [](Device& d, const Buffer& buffer) {
+            const std::lock_guard lock(d.busy);
+            d.kernels.read_memory(buffer.data(), static_cast<int64_t>(buffer.size()), d.workers);
+          },
+          ReleaseGil())
+      .def(
+          "multiply_flat_out",
+          [](Device& d, int64_t num_tasks) {
+            const std::lock_guard lock(d.busy);
+            return d.kernels.multiply_flat_out(num_tasks, d.workers);
+          },
+          ReleaseGil());
 
   nb::enum_<KvType>(m, "KvType").value("f32", KvType::F32).value("f16", KvType::F16).value("q8", KvType::Q8);
 
@@ -145,8 +159,8 @@ NB_MODULE(_core, m) {
       .def(nb::init<std::shared_ptr<Device>>())
       .def("norm", &Program::norm)
       .def("linear", &Program::linear, "x"_a, "weights"_a, "residual"_a.none(), "panels"_a.none(), "outputs"_a)
-      .def("attention", &Program::attention, "shape"_a, "page_offset"_a, "q_norm"_a.none(), "k_norm"_a.none(), "q"_a.none(),
-           "k"_a, "v"_a, "rotation"_a, "out"_a)
+      .def("attention", &Program::attention, "shape"_a, "page_offset"_a, "q_norm"_a.none(), "k_norm"_a.none(),
+           "q"_a.none(), "k"_a, "v"_a, "rotation"_a, "out"_a)
       .def("gated_delta", &Program::gated_delta)
       .def("take_rows", &Program::take_rows)
       .def("join_columns", &Program::join_columns)

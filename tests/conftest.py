@@ -1,12 +1,14 @@
 import os
 
 import pytest
+from helpers import TINY, serving
 from hypothesis import HealthCheck, settings
 
 import qwenlet
-from helpers import TINY
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 
@@ -38,3 +40,9 @@ def smollm2_folder(own_home):
 def smollm2(smollm2_folder):
     with qwenlet.load("smollm2") as model:
         yield model
+
+
+@pytest.fixture(scope="session")
+def url(own_home):
+    with serving() as server:
+        yield server.url

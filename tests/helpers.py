@@ -1,11 +1,17 @@
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
+import tempfile
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import gguf
 import numpy as np
+import pytest
 
 DATA = Path(__file__).parent / "data"
 TINY = DATA / "tiny-qwen35"
@@ -17,7 +23,11 @@ def read_lines(name):
     return [json.loads(line) for line in (DATA / name).read_text(encoding="utf-8").splitlines()]
 
 
-CASES = {case["id"]: case for case in read_lines("tiny-qwen35.expected.jsonl") if isinstance(case["messages"][0]["content"], str)}
+CASES = {
+    case["id"]: case
+    for case in read_lines("tiny-qwen35.expected.jsonl")
+    if isinstance(case["messages"][0]["content"], str)
+}
 WEATHER = CASES["tool-call"]["tools"]
 
 
@@ -28,7 +38,11 @@ def ask(model, case, **options):
 
 def as_raw(reply):
     """The text that the tiny model wrote, put together again without the project's parser or renderer."""
-    text = reply.reasoning + ("\n</think>\n\n" if reply.reasoning and reply.finish_reason != "length" else "") + reply.content
+    text = (
+        reply.reasoning
+        + ("\n</think>\n\n" if reply.reasoning and reply.finish_reason != "length" else "")
+        + reply.content
+    )
     return text + "\n".join(
         f"<tool_call>\n<function={call.name}>\n"
         + "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in call.arguments.items())
@@ -58,7 +72,9 @@ def rewrite_gguf(source, target, fields=None, change=lambda tensors: tensors, **
     writer = gguf.GGUFWriter(target, architecture, **writer_options)
     for key, field in reader.fields.items():
         if not key.startswith("GGUF.") and key != "general.architecture" and key not in fields:
-            writer.add_key_value(key, field.contents(), field.types[0], field.types[-1] if len(field.types) > 1 else None)
+            writer.add_key_value(
+                key, field.contents(), field.types[0], field.types[-1] if len(field.types) > 1 else None
+            )
     for key, value in fields.items():
         if value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
@@ -69,3 +85,31 @@ def rewrite_gguf(source, target, fields=None, change=lambda tensors: tensors, **
     writer.write_tensors_to_file()
     writer.close()
     return target
+
+
+@contextmanager
+def serving(*flags, model=TINY_GGUF):
+    """A real `qwenlet serve` on a free loopback port. The process has `url`, and `log()` for its stderr."""
+    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as stderr:
+        command = [sys.executable, "-m", "qwenlet", "serve", "-m", model, "--port", "0", *map(str, flags)]
+        with subprocess.Popen(command, stderr=stderr) as server:
+            try:
+                server.log = log.read_text
+                server.url = wait_for(lambda: re.search(r"http://\S+(?=\n)", server.log()))[0]
+                yield server
+                assert len(server.log().splitlines()) <= 1 or "Invalid HTTP" in server.log(), server.log()
+            finally:
+                server.kill()
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it did not happen"
+        time.sleep(0.02)
+    return result
+
+
+def need(*tools):
+    if missing := [tool for tool in tools if not (shutil.which(tool) or Path(tool).exists())]:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{missing} not installed; scripts/test installs them")

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from helpers import CASES, DATA, RELEASE, TINY, TINY_GGUF, WEATHER, assert_close
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qwenlet
-from helpers import CASES, DATA, RELEASE, TINY, TINY_GGUF, WEATHER, assert_close
 from qwenlet.chat.messages import read_messages, read_tools
 from qwenlet.chat.options import Options
 from qwenlet.chat.qwen_format import render
@@ -36,7 +36,11 @@ def reference_logits(folder, ids, **overrides):
     config = transformers.AutoConfig.from_pretrained(folder)
     for name, value in overrides.items():
         setattr(config.get_text_config(), name, value)
-    kind = transformers.AutoModelForImageTextToText if config.model_type == "qwen3_5" else transformers.AutoModelForCausalLM
+    kind = (
+        transformers.AutoModelForImageTextToText
+        if config.model_type == "qwen3_5"
+        else transformers.AutoModelForCausalLM
+    )
     with torch.no_grad():
         return kind.from_pretrained(folder, config=config, dtype=torch.float32)(torch.tensor([ids])).logits[0].numpy()
 
@@ -80,22 +84,32 @@ def test_logits_across_pages_and_chunks():
     assert_agrees(TINY, np.random.default_rng(0).integers(0, 1100, 700).tolist())
 
 
-LLAMA_3_ROPE = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
-                "original_max_position_embeddings": 64}  # fmt: skip
+LLAMA_3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 1e4,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
 
 
 @pytest.mark.parametrize("kind, extra", [("qwen3", {"head_dim": 48}), ("llama", {"rope_parameters": LLAMA_3_ROPE})])
 def test_logits_of_attention_only_models(kind, extra, tmp_path):
     torch.manual_seed(0)
     sizes = {"hidden_size": 128, "intermediate_size": 176, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.AutoConfig.for_model(kind, vocab_size=1190, num_hidden_layers=2, initializer_range=0.2, **sizes, **extra)
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=1190, num_hidden_layers=2, initializer_range=0.2, **sizes, **extra
+    )
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     shutil.copy(TINY / "tokenizer.json", tmp_path)
     assert_agrees(tmp_path, list(range(100, 180)))
 
 
 def test_a_text_only_copy_saved_by_transformers(tmp_path):
-    transformers.Qwen3_5ForCausalLM.from_pretrained(TINY, dtype=torch.float16).save_pretrained(tmp_path, max_shard_size="3MB")
+    transformers.Qwen3_5ForCausalLM.from_pretrained(TINY, dtype=torch.float16).save_pretrained(
+        tmp_path, max_shard_size="3MB"
+    )
     transformers.AutoTokenizer.from_pretrained(TINY).save_pretrained(tmp_path)
     assert not open_checkpoint(tmp_path).config.has_mtp
     with qwenlet.load(tmp_path) as model:
@@ -108,7 +122,9 @@ def test_yarn(context, factor):
     rope = json.loads((TINY / "config.json").read_text())["text_config"]["rope_parameters"]
     rope |= {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": 262144}
     expected = reference_logits(TINY, ids, rope_parameters=rope, max_position_embeddings=int(262144 * factor))
-    assert np.abs(expected - reference_logits(TINY, ids)).max() > 2e-3 * np.ptp(expected), "YaRN changes too little to test"
+    assert np.abs(expected - reference_logits(TINY, ids)).max() > 2e-3 * np.ptp(expected), (
+        "YaRN changes too little to test"
+    )
     with qwenlet.load(TINY, quant="none", context=context) as model:
         assert_close(model.logits(ids), expected, 1e-4)
 
@@ -121,7 +137,9 @@ def release_tokenizers(tmp_path_factory):
     subprocess.run([sys.executable, DATA / "tools/make_gguf.py", "0.8B", folder / "model.gguf"], check=True)
     from_gguf = open_checkpoint(folder / "model.gguf").load_tokenizer()
     (folder / "model.gguf").unlink()
-    from_json = Tokenizer.from_json(json.loads((folder / "tokenizer.json").read_bytes()), {}, None, None, [], qwen35=True)
+    from_json = Tokenizer.from_json(
+        json.loads((folder / "tokenizer.json").read_bytes()), {}, None, None, [], qwen35=True
+    )
     return transformers.AutoTokenizer.from_pretrained(folder), from_gguf, from_json
 
 
@@ -147,13 +165,28 @@ def test_tokens_and_prompts_of_smollm2(smollm2_folder, smollm2):
     assert smollm2._service.prompt(messages, Options()).ids == expected
 
 
-words = st.sampled_from(["", " padded \n", "a\n</think>\nb", "<think>\nwhy\n</think>\n\nso", *(text[:30] for text in TEXTS[:4])])
+words = st.sampled_from(
+    ["", " padded \n", "a\n</think>\nb", "<think>\nwhy\n</think>\n\nso", *(text[:30] for text in TEXTS[:4])]
+)
 values = st.sampled_from(["Oban\n", 3, 2.5, True, None, ["é", None], {"<a>": {"b": False}}])
-calls = st.lists(st.fixed_dictionaries({"function": st.fixed_dictionaries(
-    {"name": st.just("f"), "arguments": st.dictionaries(st.sampled_from("xyz"), values)})}), max_size=2)  # fmt: skip
+calls = st.lists(
+    st.fixed_dictionaries(
+        {
+            "function": st.fixed_dictionaries(
+                {"name": st.just("f"), "arguments": st.dictionaries(st.sampled_from("xyz"), values)}
+            )
+        }
+    ),
+    max_size=2,
+)
 turns = st.one_of(
-    st.fixed_dictionaries({"role": st.sampled_from(["user", "tool"]), "content": words | st.just([{"type": "text", "text": "a"}] * 2)}),
-    st.fixed_dictionaries({"role": st.just("assistant"), "content": words}, optional={"reasoning_content": st.just(" hm "), "tool_calls": calls}),
+    st.fixed_dictionaries(
+        {"role": st.sampled_from(["user", "tool"]), "content": words | st.just([{"type": "text", "text": "a"}] * 2)}
+    ),
+    st.fixed_dictionaries(
+        {"role": st.just("assistant"), "content": words},
+        optional={"reasoning_content": st.just(" hm "), "tool_calls": calls},
+    ),
 )
 
 
@@ -163,7 +196,9 @@ def test_prompts_follow_the_release_template(release_tokenizers, system, middle,
     messages = [{"role": "system", "content": system}] if system is not None else []
     messages += [{"role": "user", "content": "Hi"}, *middle, {"role": last, "content": "Now?"}]
     tools = WEATHER if with_tools else None
-    expected = release_tokenizers[0].apply_chat_template(messages, tools, add_generation_prompt=True, enable_thinking=think, tokenize=False)
+    expected = release_tokenizers[0].apply_chat_template(
+        messages, tools, add_generation_prompt=True, enable_thinking=think, tokenize=False
+    )
     assert render(read_messages(messages), read_tools(tools), think) == expected
 
 
@@ -172,5 +207,10 @@ def test_prompt_tokens_from_a_gguf_file(file_template):
     reference = transformers.AutoTokenizer.from_pretrained(TINY)
     service = assemble(str(TINY_GGUF), Settings(file_template=file_template))
     for case in CASES.values():
-        expected = reference.apply_chat_template(case["messages"], case["tools"], add_generation_prompt=True, enable_thinking=case["think"])
-        assert service.prompt(case["messages"], Options(tools=case["tools"], think=case["think"])).ids == expected["input_ids"]
+        expected = reference.apply_chat_template(
+            case["messages"], case["tools"], add_generation_prompt=True, enable_thinking=case["think"]
+        )
+        assert (
+            service.prompt(case["messages"], Options(tools=case["tools"], think=case["think"])).ids
+            == expected["input_ids"]
+        )

@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from helpers import CASES, TINY, TINY_FUSED, TINY_GGUF, WEATHER, as_raw, ask, assert_close, cli
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qwenlet
-from helpers import CASES, TINY, TINY_FUSED, TINY_GGUF, WEATHER, as_raw, ask, assert_close, cli
 from qwenlet.chat.options import Options
 from qwenlet.core.batch import Span
 from qwenlet.engine import speculation
@@ -94,8 +94,14 @@ def attention_only(tmp_path_factory):
 
     torch.manual_seed(0)
     folder = tmp_path_factory.mktemp("llama")
-    config = transformers.LlamaConfig(vocab_size=1190, hidden_size=64, intermediate_size=64, num_hidden_layers=2,
-                                      num_attention_heads=2, initializer_range=0.2)  # fmt: skip
+    config = transformers.LlamaConfig(
+        vocab_size=1190,
+        hidden_size=64,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        initializer_range=0.2,
+    )
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     shutil.copy(TINY / "tokenizer.json", folder)
     return folder
@@ -103,14 +109,20 @@ def attention_only(tmp_path_factory):
 
 @settings(max_examples=60)
 @given(st.integers(0, 2**32), st.sampled_from(["exact", "exact", "quantized", "attention only"]))
-def test_any_mix_of_features_equals_a_cold_lone_plain_run(plain, attention_only, tmp_path_factory, monkeypatch, seed, kind):
+def test_any_mix_of_features_equals_a_cold_lone_plain_run(
+    plain, attention_only, tmp_path_factory, monkeypatch, seed, kind
+):
     rng, folder = random.Random(seed), tmp_path_factory.mktemp("prefixes")
-    path, quant = {"exact": (TINY, "none"), "quantized": (TINY_GGUF, None), "attention only": (attention_only, "none")}[kind]
+    path, quant = {"exact": (TINY, "none"), "quantized": (TINY_GGUF, None), "attention only": (attention_only, "none")}[
+        kind
+    ]
     monkeypatch.setattr(speculation, "best_depth", lambda *_: (rng.uniform(1, 3), rng.randrange(8)))
     document = random_tokens(seed, 600)
     history = [document[: rng.randrange(1, 600)]]
     for _ in range(2):  # the second engine is a restart
-        service = assemble(str(path), Settings(quant, rng.randint(1, 3), cache_dir=folder, max_streams=rng.randint(1, 5)))
+        service = assemble(
+            str(path), Settings(quant, rng.randint(1, 3), cache_dir=folder, max_streams=rng.randint(1, 5))
+        )
         engine, requests = service.engine, []
         engine.scheduler._chunk_tokens = rng.choice([13, 64, 256])
         engine.pool.budget_bytes = int(engine.pool.bytes_for(1024) * rng.choice([1, 1.6, 2.5, 50]))
@@ -118,11 +130,20 @@ def test_any_mix_of_features_equals_a_cold_lone_plain_run(plain, attention_only,
             if kind == "quantized":
                 case = rng.choice(list(CASES.values()))
                 prompt = service.prompt(case["messages"], Options(tools=case["tools"], think=case["think"]))
-                request = generating(prompt.ids, min(len(service.tokenizer.encode(case["raw"])), 40), marks=prompt.marks)
+                request = generating(
+                    prompt.ids, min(len(service.tokenizer.encode(case["raw"])), 40), marks=prompt.marks
+                )
             else:
                 start = rng.choice(history)[:900]
-                ids = rng.choice([start, start[: rng.randrange(len(start))], document[:250]]) + random_tokens(rng.random(), rng.randint(1, 40))
-                request = generating(ids, rng.randint(1, 24), marks=rng.sample(range(len(ids)), min(2, len(ids))), idle=rng.random() < 0.1)
+                ids = rng.choice([start, start[: rng.randrange(len(start))], document[:250]]) + random_tokens(
+                    rng.random(), rng.randint(1, 40)
+                )
+                request = generating(
+                    ids,
+                    rng.randint(1, 24),
+                    marks=rng.sample(range(len(ids)), min(2, len(ids))),
+                    idle=rng.random() < 0.1,
+                )
                 # A scripted reply keeps two runs together where logits nearly tie; its repeats get drafts accepted.
                 request.listener.script = [rng.choice([*[ids[-1 - i % 3 % len(ids)]] * 5, 7]) for i in range(24)]
                 history.append(ids + request.listener.script[: request.max_tokens])
@@ -176,7 +197,9 @@ def test_a_tool_loop_is_read_once_and_rewritten_while_idle():
         assert second.usage.cached_tokens == first.usage.prompt_tokens + first.usage.completion_tokens - 1
         while model._service.engine.busy:
             time.sleep(0.01)
-        usage = model.chat([*messages, second.message(), {"role": "user", "content": "Hi."}], WEATHER, max_tokens=1).usage
+        usage = model.chat(
+            [*messages, second.message(), {"role": "user", "content": "Hi."}], WEATHER, max_tokens=1
+        ).usage
         assert usage.prompt_tokens - usage.cached_tokens <= 16
 
 
@@ -229,7 +252,9 @@ def test_short_memory_makes_requests_wait_or_start_again_and_loses_none(plain):
     engine.pool.budget_bytes = 2 * engine.pool.bytes_for(256) + engine.pool.page_bytes // 2
     requests = [Request(random_tokens(i, 250), Recorder(range(20)), max_tokens=20) for i in range(4)]
     for request, got in zip(requests, finish(engine, *requests)):
-        assert_close(got.logits[19], plain(TINY, "none", Request(request.prompt, Recorder(range(20)), max_tokens=20)).logits[19])
+        assert_close(
+            got.logits[19], plain(TINY, "none", Request(request.prompt, Recorder(range(20)), max_tokens=20)).logits[19]
+        )
     (hopeless,) = finish(engine, generating(random_tokens(0, 9000)))
     assert "9,000 tokens need" in str(hopeless.error) and "--cache-memory" in str(hopeless.error)
     assert_no_leak(engine)
@@ -299,12 +324,19 @@ def test_drafting_stops_when_drafts_miss():
     engine = engine_for()
     finish(engine, Request([1, 2, 3], Recorder(random_tokens(0, 600)), max_tokens=600))
     assert engine.speculator.num_drafted < 120
-    assert speculation.best_depth(0.9, 0.1, 7)[1] > speculation.best_depth(0.5, 0.1, 7)[1] > speculation.best_depth(0.9, 1, 7)[1] == 0
+    assert (
+        speculation.best_depth(0.9, 0.1, 7)[1]
+        > speculation.best_depth(0.5, 0.1, 7)[1]
+        > speculation.best_depth(0.9, 1, 7)[1]
+        == 0
+    )
 
 
 @given(st.lists(st.sampled_from([0, 1, 256, 65536]), min_size=1, max_size=40))
 def test_lookup_agrees_with_a_plain_search(tokens):
-    found = [(n, end) for n in (8, 4, 2) for end in range(len(tokens) - 1, n - 1, -1) if tokens[end - n : end] == tokens[-n:]]
+    found = [
+        (n, end) for n in (8, 4, 2) for end in range(len(tokens) - 1, n - 1, -1) if tokens[end - n : end] == tokens[-n:]
+    ]
     assert look_up(array("i", tokens)) == ((found[0][0], (tokens[found[0][1] :] * 7)[:7]) if found else (0, []))
 
 
@@ -316,7 +348,10 @@ def test_the_draft_vocabulary_follows_the_conversation():
 
 
 def test_penalties_count_generated_tokens(tiny):
-    sampler = Sampler(tiny._service.engine.decoder.backend, Sampling(presence_penalty=1, frequency_penalty=0.5, repetition_penalty=2, logit_bias={3: 4}))
+    sampler = Sampler(
+        tiny._service.engine.decoder.backend,
+        Sampling(presence_penalty=1, frequency_penalty=0.5, repetition_penalty=2, logit_bias={3: 4}),
+    )
     for token in (0, 0, 1):
         sampler.record(token)
     logits = np.array([8, -1, 2.5, -2], np.float32)
@@ -363,7 +398,18 @@ def test_two_processes_share_a_folder_and_a_later_run_starts_from_it(tmp_path):
     import json
 
     def run(question):
-        done = cli("run", "-m", TINY_GGUF, "--cache-dir", tmp_path, "--json", "--max-tokens", 3, question, stdin=(FILLER * 80).encode())
+        done = cli(
+            "run",
+            "-m",
+            TINY_GGUF,
+            "--cache-dir",
+            tmp_path,
+            "--json",
+            "--max-tokens",
+            3,
+            question,
+            stdin=(FILLER * 80).encode(),
+        )
         return json.loads(done.stdout)["usage"]
 
     with ThreadPoolExecutor(2) as pool:

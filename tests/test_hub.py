@@ -9,9 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
+from helpers import CASES, TINY, TINY_FUSED, TINY_GGUF, cli, rewrite_gguf
 
 import qwenlet
-from helpers import CASES, TINY, TINY_FUSED, TINY_GGUF, cli, rewrite_gguf
 from qwenlet.checkpoint.locate import locate
 
 WEIGHTS = TINY_GGUF.read_bytes()
@@ -26,9 +26,17 @@ class Handler(BaseHTTPRequestHandler):
             return self.send_error(hub.status or 401)
         files = [(name, len(data), hashlib.sha256(data).hexdigest()) for name, data in hub.repos[repo].items()]
         if rest == "tree/main":
-            return self.reply(json.dumps([{"type": "file", "path": n, "size": s, "oid": "0", "lfs": {"oid": h}} for n, s, h in files]).encode())
+            return self.reply(
+                json.dumps(
+                    [{"type": "file", "path": n, "size": s, "oid": "0", "lfs": {"oid": h}} for n, s, h in files]
+                ).encode()
+            )
         if rest == "repo/files":
-            return self.reply(json.dumps({"Data": {"Files": [{"Type": "blob", "Path": n, "Size": s, "Sha256": h} for n, s, h in files]}}).encode())
+            return self.reply(
+                json.dumps(
+                    {"Data": {"Files": [{"Type": "blob", "Path": n, "Size": s, "Sha256": h} for n, s, h in files]}}
+                ).encode()
+            )
         name = parse_qs(url.query)["FilePath"][0] if rest == "repo" else unquote(rest.removeprefix("resolve/main/"))
         start = int(self.headers["Range"][6:-1]) if self.headers["Range"] and hub.ranges else 0
         data = hub.repos[repo][name]
@@ -50,8 +58,15 @@ def hub(empty_home, monkeypatch):
         server.log, server.status, server.cut, server.ranges, server.damage = [], None, None, True, bytes
         server.repos = {
             "Qwen/Qwen3.5-4B": {path.name: path.read_bytes() for path in TINY.iterdir()} | {"other.onnx": b"x"},
-            "unsloth/Qwen3.5-4B-MTP-GGUF": {"Qwen3.5-4B-Q4_K_M.gguf": WEIGHTS, "Qwen3.5-4B-UD-Q4_K_M.gguf": b"x", "mmproj-F16.gguf": b"x"},
-            "unsloth/Qwen3.5-2B-GGUF": {"Qwen3.5-2B-Q8_0.gguf": WEIGHTS, "Qwen3.5-2B-IQ4_XS.gguf": TINY_FUSED.read_bytes()},
+            "unsloth/Qwen3.5-4B-MTP-GGUF": {
+                "Qwen3.5-4B-Q4_K_M.gguf": WEIGHTS,
+                "Qwen3.5-4B-UD-Q4_K_M.gguf": b"x",
+                "mmproj-F16.gguf": b"x",
+            },
+            "unsloth/Qwen3.5-2B-GGUF": {
+                "Qwen3.5-2B-Q8_0.gguf": WEIGHTS,
+                "Qwen3.5-2B-IQ4_XS.gguf": TINY_FUSED.read_bytes(),
+            },
         }
         for variable in ("HF_ENDPOINT", "MODELSCOPE_DOMAIN"):
             monkeypatch.setenv(variable, f"http://127.0.0.1:{server.server_port}")
@@ -84,7 +99,9 @@ def test_a_name_is_fetched_once_and_then_works_offline(hub, name, source, expect
 
 def test_a_split_model_in_a_folder_of_a_repo(hub, tmp_path):
     rewrite_gguf(TINY_GGUF, tmp_path / "m-Q6_K.gguf", split_max_tensors=30)
-    hub.repos["a/b"] = {f"Q6_K/{path.name}": path.read_bytes() for path in tmp_path.glob("*.gguf")} | {"../x-Q8_0.gguf": b"x"}
+    hub.repos["a/b"] = {f"Q6_K/{path.name}": path.read_bytes() for path in tmp_path.glob("*.gguf")} | {
+        "../x-Q8_0.gguf": b"x"
+    }
     assert len(list(locate("a/b:Q6_K").parent.glob("*.gguf"))) == 3
     with pytest.raises(qwenlet.Error, match=r"no Q8_0 file. It has: Q6_K/m-Q6_K-00001-of-00003.gguf\.$"):
         locate("a/b:Q8_0")
@@ -103,7 +120,11 @@ def test_an_interrupted_download_resumes(hub, empty_home, ranges):
 
 @pytest.mark.parametrize(
     "setting, message",
-    [({"status": 403}, "403.*HF_TOKEN"), ({"status": 503}, "503.*later"), ({"damage": lambda data: data[::-1]}, "arrived damaged")],
+    [
+        ({"status": 403}, "403.*HF_TOKEN"),
+        ({"status": 503}, "503.*later"),
+        ({"damage": lambda data: data[::-1]}, "arrived damaged"),
+    ],
 )
 def test_a_failed_download_leaves_nothing(hub, empty_home, setting, message):
     vars(hub).update(setting)

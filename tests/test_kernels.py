@@ -3,10 +3,10 @@
 import gguf
 import numpy as np
 import pytest
+from helpers import assert_close
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from helpers import assert_close
 from qwenlet.backends.native import NativeBackend, _core
 from qwenlet.core import tensors
 from qwenlet.core.batch import MAX_DRAFTS, SequenceState, Span
@@ -44,7 +44,11 @@ def exact_in_8_bits(rng, num_tokens, num_cols):
     """Activations that lose nothing when quantized, so that any error is the kernel's."""
     levels = rng.integers(-127, 128, (num_tokens, num_cols // 32, 32))
     levels[:, :, 0] = 127
-    return (levels * 2.0 ** rng.integers(-9, -3, (num_tokens, num_cols // 32, 1))).reshape(num_tokens, -1).astype(np.float32)
+    return (
+        (levels * 2.0 ** rng.integers(-9, -3, (num_tokens, num_cols // 32, 1)))
+        .reshape(num_tokens, -1)
+        .astype(np.float32)
+    )
 
 
 def product(backend, stored, x):
@@ -82,7 +86,12 @@ def test_fused_products(backend):
     x, residual = exact_in_8_bits(rng, 11, 256) / 512, rng.standard_normal((11, 96), np.float32)
 
     def function(ops, x, residual, panels):
-        return [*ops.linears(x, a, b, c), ops.swiglu(x, a, b), ops.linear(x, c, residual), ops.linear(x, a, panels=panels)]
+        return [
+            *ops.linears(x, a, b, c),
+            ops.swiglu(x, a, b),
+            ops.linear(x, c, residual),
+            ops.linear(x, a, panels=panels),
+        ]
 
     pa, pb, pc = (x @ w.T for w in weights)
     expected = pa, pb, pc, silu(pa) * pb, pc + residual, np.hstack((pa[:, 64:], pa[:, :32]))
@@ -96,7 +105,9 @@ def test_encoders_write_what_the_gguf_package_reads(backend, type_, bound):
     type_ = getattr(tensors, type_)
     values = np.random.default_rng(0).standard_normal((64, 512), np.float32)
     assert np.std(decoded(backend.encode(type_, values), type_) - values) < bound
-    awkward = np.array([np.zeros(256), np.full(256, 0.5), np.full(256, -3), np.eye(256)[7], np.full(256, 1e-35)], np.float32)
+    awkward = np.array(
+        [np.zeros(256), np.full(256, 0.5), np.full(256, -3), np.eye(256)[7], np.full(256, 1e-35)], np.float32
+    )
     assert_close(decoded(backend.encode(type_, awkward), type_), awkward, 0.005)
 
 
@@ -123,7 +134,9 @@ def in_random_spans(rng, program, state, inputs):
 
 
 @settings(max_examples=12)
-@given(seeds, st.sampled_from([16, 64, 96, 256]), st.integers(1, 4), st.booleans(), st.sampled_from(["f32", "f16", "q8"]))
+@given(
+    seeds, st.sampled_from([16, 64, 96, 256]), st.integers(1, 4), st.booleans(), st.sampled_from(["f32", "f16", "q8"])
+)
 def test_attention(backend, seed, size, group, gated, kv_type):
     rng, length, config = np.random.default_rng(seed), 600, AttentionConfig(2 * group, 2, size, 16, gated, True)
     q = rng.standard_normal((length, 2 * group, 1 + gated, size))
@@ -149,15 +162,23 @@ def test_attention(backend, seed, size, group, gated, kv_type):
 
 
 @settings(max_examples=12)
-@given(seeds, st.sampled_from([16, 128]), st.sampled_from([32, 48, 128]), st.integers(1, 2), st.sampled_from([0.01, 1, 60]))
+@given(
+    seeds, st.sampled_from([16, 128]), st.sampled_from([32, 48, 128]), st.integers(1, 2), st.sampled_from([0.01, 1, 60])
+)
 def test_gated_delta(backend, seed, key_size, value_size, ratio, forgetting):
     rng, length, config = np.random.default_rng(seed), 150, DeltaConfig(2, 2 * ratio, key_size, value_size, 4)
     heads = config.num_value_heads
-    inputs = qkv, z, alpha, beta = [rng.standard_normal((length, n)) for n in (config.channels, config.value_width, heads, heads)]
+    inputs = qkv, z, alpha, beta = [
+        rng.standard_normal((length, n)) for n in (config.channels, config.value_width, heads, heads)
+    ]
     conv, bias, norm = (rng.standard_normal(shape, np.float32) for shape in ((4, config.channels), heads, value_size))
     rate = -rng.uniform(0, forgetting, heads).astype(np.float32)
 
-    padded, state, expected = np.vstack((np.zeros((3, config.channels)), qkv)), np.zeros((heads, key_size, value_size)), []
+    padded, state, expected = (
+        np.vstack((np.zeros((3, config.channels)), qkv)),
+        np.zeros((heads, key_size, value_size)),
+        [],
+    )
     for t in range(length):
         q, k, v = np.split(silu((padded[t : t + 4] * conv).sum(0)), [config.key_width, 2 * config.key_width])
         q, k = (x / np.sqrt((x**2).sum(1, keepdims=True) + 1e-6) for x in (q.reshape(2, -1), k.reshape(2, -1)))
@@ -174,7 +195,13 @@ def test_gated_delta(backend, seed, key_size, value_size, ratio, forgetting):
 
 
 @settings(max_examples=40)
-@given(seeds, st.sampled_from([0.3, 1, 2]), st.sampled_from([0, 1, 5, 20]), st.sampled_from([0.3, 0.9, 1]), st.sampled_from([0, 0.1]))
+@given(
+    seeds,
+    st.sampled_from([0.3, 1, 2]),
+    st.sampled_from([0, 1, 5, 20]),
+    st.sampled_from([0.3, 0.9, 1]),
+    st.sampled_from([0, 0.1]),
+)
 def test_sampling_follows_the_distribution_that_transformers_gives(seed, temperature, top_k, top_p, min_p):
     import torch
     import transformers as hf
@@ -193,7 +220,11 @@ def test_misfits_raise_instead_of_crashing():
     backend, config = NativeBackend(1), AttentionConfig(1, 1, 16, 16, False, False)
     program = backend.compile(lambda ops, x: [ops.attention(AttentionLayer(config, 1e-6, "f16", 0), x, x, x, x)], 1, 0)
     x = np.zeros((1, 16), np.float32)
-    for state, rows in [(SequenceState(), x), (SequenceState(pages=[backend.allocate(64)]), x), (SequenceState(), x[:, :8])]:
+    for state, rows in [
+        (SequenceState(), x),
+        (SequenceState(pages=[backend.allocate(64)]), x),
+        (SequenceState(), x[:, :8]),
+    ]:
         with pytest.raises(ValueError, match=r"page|shape"):
             program([Span(state, [0])], [rows], [])
     with pytest.raises(MemoryError):

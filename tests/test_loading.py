@@ -8,12 +8,12 @@ import struct
 import gguf
 import numpy as np
 import pytest
+from helpers import CASES, TINY, TINY_FUSED, TINY_GGUF, as_raw, ask, assert_close, rewrite_gguf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import qwenlet
-from helpers import CASES, TINY, TINY_FUSED, TINY_GGUF, as_raw, ask, assert_close, rewrite_gguf
 from qwenlet.checkpoint.gguf_file import read_gguf
 from qwenlet.checkpoint.locate import open_checkpoint
 from qwenlet.core import system
@@ -77,17 +77,27 @@ def test_split_files(tmp_path):
 
 def test_ollama_naming(tmp_path):
     def change(tensors):
-        tensors = {name.replace("ssm_dt.bias", "ssm_dt"): t for name, t in tensors.items() if not name.startswith("blk.4.")}
+        tensors = {
+            name.replace("ssm_dt.bias", "ssm_dt"): t for name, t in tensors.items() if not name.startswith("blk.4.")
+        }
         release = load_file(TINY / "model.safetensors")
         tensors |= {name: (t.float().numpy(), Type.F32) for name, t in release.items() if name.startswith("mtp.")}
         return tensors | {"v.patch_embed.weight": (np.zeros((6, 2, 16, 16), np.float16), Type.F16)}
 
-    fields = {"qwen35.block_count": 4, "qwen35.nextn_predict_layers": None, "qwen35.attention.head_count_kv": [0, 0, 0, 1],
-              "qwen35.rope.dimension_sections": [11, 11, 10], "qwen35.ssm.v_head_reordered": True, "tokenizer.chat_template": None}  # fmt: skip
+    fields = {
+        "qwen35.block_count": 4,
+        "qwen35.nextn_predict_layers": None,
+        "qwen35.attention.head_count_kv": [0, 0, 0, 1],
+        "qwen35.rope.dimension_sections": [11, 11, 10],
+        "qwen35.ssm.v_head_reordered": True,
+        "tokenizer.chat_template": None,
+    }
     path = rewrite_gguf(TINY_GGUF, tmp_path / "sha256-0123", fields, change)
     assert_answers(path)
     for name, tensor in open_checkpoint(TINY).tensors.items():
-        assert not name.startswith("blk.4.") or np.array_equal(open_checkpoint(path).tensors[name].floats(), tensor.floats())
+        assert not name.startswith("blk.4.") or np.array_equal(
+            open_checkpoint(path).tensors[name].floats(), tensor.floats()
+        )
 
 
 @pytest.mark.parametrize("kind", [Type.Q4_0, Type.Q5_1, Type.F16])
@@ -95,7 +105,9 @@ def test_other_types_and_fused_attention_inputs(kind, tmp_path, caplog):
     def change(tensors):
         floats = {name: gguf.dequantize(*tensor) for name, tensor in tensors.items() if tensor[1] != Type.F32}
         floats["blk.3.attn_qkv.weight"] = np.vstack([floats.pop(f"blk.3.attn_{part}.weight") for part in "qkv"])
-        return {n: t for n, t in tensors.items() if t[1] == Type.F32} | {n: (gguf.quantize(x, kind), kind) for n, x in floats.items()}
+        return {n: t for n, t in tensors.items() if t[1] == Type.F32} | {
+            n: (gguf.quantize(x, kind), kind) for n, x in floats.items()
+        }
 
     assert_answers(rewrite_gguf(TINY_GGUF, tmp_path / "tiny.gguf", change=change))
     assert ("Q5_1, which has no tuned kernel" in caplog.text) == (kind == Type.Q5_1)
@@ -149,7 +161,9 @@ def test_a_failed_conversion_leaves_nothing(folder, empty_home, monkeypatch):
 
 def with_index(folder, shard):
     (folder / "model.safetensors").rename(folder / "model-1.safetensors")
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "model-1.safetensors", "b": shard}}))
+    (folder / "model.safetensors.index.json").write_text(
+        json.dumps({"weight_map": {"a": "model-1.safetensors", "b": shard}})
+    )
 
 
 def with_setting(**changes):
@@ -162,7 +176,10 @@ def with_setting(**changes):
         (lambda f: os.truncate(f / "model.safetensors", 5_000_000), "cut off or corrupt"),
         (lambda f: os.truncate(f / "model.safetensors", 3), "cut off or corrupt"),
         (lambda f: (f / "model.safetensors").write_bytes(struct.pack("<Q", 2) + b"[]"), "header cannot be read"),
-        (lambda f: (f / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
+        (
+            lambda f: (f / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n"),
+            "git lfs pull",
+        ),
         (lambda f: with_index(f, "model-2.safetensors"), r"shard .*model-2\.safetensors is missing"),
         (lambda f: with_index(f, "../other.safetensors"), "outside the folder"),
         (lambda f: (f / "config.json").write_text('{"model_type": "bert"}'), "'bert'.*runs dense Qwen3.5"),
@@ -219,13 +236,22 @@ def test_a_model_too_large_for_memory(monkeypatch):
 @pytest.mark.parametrize(
     "files",
     [
-        {"proc/self/cgroup": "0::/a/b\n", "sys/fs/cgroup/a/cpu.max": "150000 100000", "sys/fs/cgroup/a/b/cpu.max": "max 100000",
-         "sys/fs/cgroup/a/memory.max": "1000", "sys/fs/cgroup/a/memory.stat": "anon 300\nfile 600"},
-        {"proc/self/cgroup": "3:cpu,cpuacct:/x\n2:memory:/x\n", "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "50000",
-         "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000", "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000",
-         "sys/fs/cgroup/memory/memory.stat": "total_rss 300"},
+        {
+            "proc/self/cgroup": "0::/a/b\n",
+            "sys/fs/cgroup/a/cpu.max": "150000 100000",
+            "sys/fs/cgroup/a/b/cpu.max": "max 100000",
+            "sys/fs/cgroup/a/memory.max": "1000",
+            "sys/fs/cgroup/a/memory.stat": "anon 300\nfile 600",
+        },
+        {
+            "proc/self/cgroup": "3:cpu,cpuacct:/x\n2:memory:/x\n",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "50000",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000",
+            "sys/fs/cgroup/memory/memory.stat": "total_rss 300",
+        },
     ],
-)  # fmt: skip
+)
 def test_container_limits(tmp_path, files):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -237,5 +263,7 @@ def test_threads_follow_affinity_and_physical_cores(tmp_path, monkeypatch):
     monkeypatch.setattr("psutil.Process.cpu_affinity", lambda _: [0, 1, 2, 4, 5], raising=False)
     for cpu in range(8):
         (tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology").mkdir(parents=True)
-        (tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}")
+        (tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").write_text(
+            f"{cpu % 4},{cpu % 4 + 4}"
+        )
     assert system.default_threads(tmp_path) == 3

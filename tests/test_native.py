@@ -2,18 +2,13 @@
 
 import os
 import platform
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
+from helpers import need
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the cross tools run on x86-64 Linux")
-
-
-def need(*tools):
-    if missing := [tool for tool in tools if not (shutil.which(tool) or Path(tool).exists())]:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{missing} not installed; scripts/test installs them")
 
 
 def run(*command):
@@ -31,7 +26,11 @@ def build(folder, *options, target="compare_kernels"):
 
 def cross(system, processor, compiler):
     need(compiler)
-    return [f"-DCMAKE_SYSTEM_NAME={system}", f"-DCMAKE_SYSTEM_PROCESSOR={processor}", f"-DCMAKE_CXX_COMPILER={compiler}"]
+    return [
+        f"-DCMAKE_SYSTEM_NAME={system}",
+        f"-DCMAKE_SYSTEM_PROCESSOR={processor}",
+        f"-DCMAKE_CXX_COMPILER={compiler}",
+    ]
 
 
 def test_kernels_are_clean_under_address_and_undefined_behaviour_sanitizers(tmp_path):

@@ -13,15 +13,15 @@ namespace {
 constexpr int64_t kQueryRows = 96;  // (token, head) pairs that share a pass
 constexpr float kMasked = -1e30f;
 
-template <class Element>
-struct KvBlock {
+template <class Element> struct KvBlock {
   static constexpr bool kScaled = sizeof(Element) == 1;
   Element *keys, *values;
   float *key_scales, *value_scales;
 
   KvBlock(const Attention& op, const Span& span, int64_t kv_head, int64_t position) {
     const int64_t index = kv_head * (kPageTokens / kBlockTokens) + position % kPageTokens / kBlockTokens;
-    keys = reinterpret_cast<Element*>(span.pages[position / kPageTokens] + op.page_offset + index * kv_block_bytes(op.shape));
+    keys = reinterpret_cast<Element*>(span.pages[position / kPageTokens] + op.page_offset +
+                                      index * kv_block_bytes(op.shape));
     values = keys + op.shape.head_size * kBlockTokens;
     key_scales = reinterpret_cast<float*>(values + op.shape.head_size * kBlockTokens);
     value_scales = kScaled ? key_scales + kBlockTokens : nullptr;
@@ -35,8 +35,10 @@ inline void put(int8_t& to, float x) { to = static_cast<int8_t>(bits_as<uint32_t
 // Dimension j turns with dimension j + rotary_size / 2.
 inline void norm_and_rotate(const Attention& op, int64_t token, const float* x, const float* norm, float* out) {
   const int64_t size = op.shape.head_size, half = op.shape.rotary_size / 2;
-  if (norm) rms_norm(out, x, norm, op.shape.epsilon, size);
-  else scale(out, x, 1.0f, size);
+  if (norm)
+    rms_norm(out, x, norm, op.shape.epsilon, size);
+  else
+    scale(out, x, 1.0f, size);
   const float *cos = row(op.rotation, token), *sin = cos + half;
   for (int64_t j = 0; j < half; ++j) {
     const float first = out[j], second = out[j + half];
@@ -45,8 +47,7 @@ inline void norm_and_rotate(const Attention& op, int64_t token, const float* x, 
   }
 }
 
-template <class Element>
-void append(const Attention& op, const Span& span, int64_t token) {
+template <class Element> void append(const Attention& op, const Span& span, int64_t token) {
   const int64_t size = op.shape.head_size, width = strip_width(size);
   const int64_t position = span.start + token - span.first_row, slot = position % kBlockTokens;
   for (int64_t head = 0; head < op.shape.num_kv_heads; ++head) {
@@ -61,7 +62,8 @@ void append(const Attention& op, const Span& span, int64_t token) {
     }
     for (int64_t d = 0; d < size; ++d) put(block.keys[d * kBlockTokens + slot], key[d] * key_factor);
     for (int64_t strip = 0; strip < size; strip += width)
-      for (int64_t d = 0; d < width; ++d) put(block.values[strip * kBlockTokens + slot * width + d], value[strip + d] * value_factor);
+      for (int64_t d = 0; d < width; ++d)
+        put(block.values[strip * kBlockTokens + slot * width + d], value[strip + d] * value_factor);
   }
 }
 
@@ -78,7 +80,8 @@ struct Softmax {
   float *out, *largest, *total;
 
   Softmax(Carver&& carver, int64_t rows, int64_t size) : Softmax(carver, rows, size) {}
-  Softmax(Carver& carver, int64_t rows, int64_t size) : out(carver.take(rows * size)), largest(carver.take(rows)), total(carver.take(rows)) {}
+  Softmax(Carver& carver, int64_t rows, int64_t size)
+      : out(carver.take(rows * size)), largest(carver.take(rows)), total(carver.take(rows)) {}
 };
 
 struct AttentionScratch {
@@ -86,19 +89,22 @@ struct AttentionScratch {
   Softmax softmax;
 
   AttentionScratch(Carver& carver, int64_t rows, int64_t size)
-      : queries(carver.take(rows * (size + kWidest))), scores(carver.take(rows * kBlockTokens)), rescale(carver.take(rows)),
-        widened(carver.take(kBlockTokens * kBlockTokens)), softmax(carver, rows, size) {}
+      : queries(carver.take(rows * (size + kWidest))),
+        scores(carver.take(rows * kBlockTokens)),
+        rescale(carver.take(rows)),
+        widened(carver.take(kBlockTokens * kBlockTokens)),
+        softmax(carver, rows, size) {}
 };
 
 // With many rows it pays to widen B to floats once, in L1, and not in every tile.
-template <class Element>
-void multiply_stored(const FloatProduct<Element>& p, float* widened) {
+template <class Element> void multiply_stored(const FloatProduct<Element>& p, float* widened) {
   if (sizeof(Element) == 4 || p.rows <= 16) return multiply(p);
   for (int64_t i = 0; i < p.depth * p.cols; i += kLanes) {
     prefetch_bytes(p.b + i, kBlockTokens * kBlockTokens * sizeof(Element), 1);
     store(widened + i, load(p.b + i));
   }
-  multiply(FloatProduct<float>{p.a, p.a_row_stride, 1, widened, p.c, p.c_stride, p.rows, p.depth, p.cols, p.keep, p.keep_stride});
+  multiply(FloatProduct<float>{p.a, p.a_row_stride, 1, widened, p.c, p.c_stride, p.rows, p.depth, p.cols, p.keep,
+                               p.keep_stride});
 }
 
 // Turns one row of scores into weights, and returns the factor for what the row has gathered so far.
@@ -128,7 +134,8 @@ inline const float* query_of(const Attention& op, int64_t token, int64_t head) {
 
 template <class Element>
 void attend(const Attention& op, const AttentionTask& task, const AttentionScratch& scratch, const Softmax& softmax) {
-  const int64_t size = op.shape.head_size, width = strip_width(size), group = op.shape.num_heads / op.shape.num_kv_heads;
+  const int64_t size = op.shape.head_size, width = strip_width(size),
+                group = op.shape.num_heads / op.shape.num_kv_heads;
   const int64_t rows = task.num_tokens * group, query_stride = size + kWidest;
   for (int64_t r = 0; r < rows; ++r) {
     const int64_t token = task.span->first_row + task.first_token + r / group;
@@ -141,33 +148,51 @@ void attend(const Attention& op, const AttentionTask& task, const AttentionScrat
   ReadAhead stream;
   for (int64_t key = task.first_key; key < task.last_key; key += kBlockTokens) {
     const KvBlock<Element> block(op, *task.span, task.kv_head, key);
-    const int64_t blocks_in_page = divide_up(lesser(kPageTokens - key % kPageTokens, task.last_key - key), kBlockTokens);
+    const int64_t blocks_in_page =
+        divide_up(lesser(kPageTokens - key % kPageTokens, task.last_key - key), kBlockTokens);
     stream.stop_at(reinterpret_cast<const uint8_t*>(block.keys) + blocks_in_page * kv_block_bytes(op.shape));
     for (int64_t d = 0; d < size; d += width) {
-      multiply_stored<Element>({.a = scratch.queries + d, .a_row_stride = query_stride, .a_depth_stride = 1,
-                                .b = block.keys + d * kBlockTokens, .c = scratch.scores, .c_stride = kBlockTokens,
-                                .rows = rows, .depth = width, .cols = kBlockTokens,
-                                .keep = d ? &kKeepAll : nullptr, .stream = &stream}, scratch.widened);
+      multiply_stored<Element>({.a = scratch.queries + d,
+                                .a_row_stride = query_stride,
+                                .a_depth_stride = 1,
+                                .b = block.keys + d * kBlockTokens,
+                                .c = scratch.scores,
+                                .c_stride = kBlockTokens,
+                                .rows = rows,
+                                .depth = width,
+                                .cols = kBlockTokens,
+                                .keep = d ? &kKeepAll : nullptr,
+                                .stream = &stream},
+                               scratch.widened);
     }
     for (int64_t t = 0, r = 0; t < task.num_tokens; ++t) {
       const int64_t num_visible = task.span->start + task.first_token + t + 1 - key;
       for (int64_t head = 0; head < group; ++head, ++r)
-        scratch.rescale[r] = weigh(scratch.scores + r * kBlockTokens, num_visible, block, softmax.largest[r], softmax.total[r]);
+        scratch.rescale[r] =
+            weigh(scratch.scores + r * kBlockTokens, num_visible, block, softmax.largest[r], softmax.total[r]);
     }
     for (int64_t d = 0; d < size; d += width) {  // out is in strips too
-      multiply_stored<Element>({.a = scratch.scores, .a_row_stride = kBlockTokens, .a_depth_stride = 1,
-                                .b = block.values + d * kBlockTokens, .c = softmax.out + d * rows, .c_stride = width,
-                                .rows = rows, .depth = lesser(kBlockTokens, task.last_key - key), .cols = width,
-                                .keep = key > task.first_key ? scratch.rescale : nullptr, .keep_stride = 1, .stream = &stream},
+      multiply_stored<Element>({.a = scratch.scores,
+                                .a_row_stride = kBlockTokens,
+                                .a_depth_stride = 1,
+                                .b = block.values + d * kBlockTokens,
+                                .c = softmax.out + d * rows,
+                                .c_stride = width,
+                                .rows = rows,
+                                .depth = lesser(kBlockTokens, task.last_key - key),
+                                .cols = width,
+                                .keep = key > task.first_key ? scratch.rescale : nullptr,
+                                .keep_stride = 1,
+                                .stream = &stream},
                                scratch.widened);
     }
   }
 }
 
 // Joins the splits of one task's queries, normalises and gates them. part(i) is split i's softmax.
-template <class Part>
-void finish(const Attention& op, const AttentionTask& task, const Part& part) {
-  const int64_t size = op.shape.head_size, width = strip_width(size), group = op.shape.num_heads / op.shape.num_kv_heads;
+template <class Part> void finish(const Attention& op, const AttentionTask& task, const Part& part) {
+  const int64_t size = op.shape.head_size, width = strip_width(size),
+                group = op.shape.num_heads / op.shape.num_kv_heads;
   const int64_t rows = task.num_tokens * group;
   for (int64_t r = 0; r < rows; ++r) {
     const int64_t token = task.span->first_row + task.first_token + r / group, head = task.kv_head * group + r % group;
@@ -190,20 +215,22 @@ void finish(const Attention& op, const AttentionTask& task, const Part& part) {
 
 // Calls emit(task) for every task. A short span has too few queries to share out, so its positions are split,
 // by a rule that ignores the thread count so that results do not depend on it. Returns the partial floats needed.
-template <class Emit>
-int64_t plan_attention(const Attention& op, const Emit& emit) {
+template <class Emit> int64_t plan_attention(const Attention& op, const Emit& emit) {
   const int64_t group = op.shape.num_heads / op.shape.num_kv_heads, block_tokens = greater(1, kQueryRows / group);
   int64_t partial = 0;
   for (const Span* span = op.spans.data; span < op.spans.data + op.spans.size; ++span) {
     for (int64_t head = 0; head < op.shape.num_kv_heads; ++head) {
       for (int64_t token = 0; token < span->num_tokens; token += block_tokens) {
-        const int64_t num_tokens = lesser(block_tokens, span->num_tokens - token), num_keys = span->start + token + num_tokens;
-        const int64_t split_keys = span->num_tokens > block_tokens ? num_keys : round_up(divide_up(num_keys, 32), kPageTokens);
+        const int64_t num_tokens = lesser(block_tokens, span->num_tokens - token),
+                      num_keys = span->start + token + num_tokens;
+        const int64_t split_keys =
+            span->num_tokens > block_tokens ? num_keys : round_up(divide_up(num_keys, 32), kPageTokens);
         const int64_t num_splits = divide_up(num_keys, split_keys);
         Carver counter{nullptr};
         const Softmax counted(counter, num_tokens * group, op.shape.head_size);
         for (int64_t key = 0; key < num_keys; key += split_keys) {
-          emit(AttentionTask{span, head, token, num_tokens, key, lesser(num_keys, key + split_keys), num_splits, partial});
+          emit(AttentionTask{span, head, token, num_tokens, key, lesser(num_keys, key + split_keys), num_splits,
+                             partial});
           if (num_splits > 1) partial += static_cast<int64_t>(counter.used_bytes / sizeof(float));
         }
       }
@@ -212,8 +239,7 @@ int64_t plan_attention(const Attention& op, const Emit& emit) {
   return partial;
 }
 
-template <class Element>
-void attention_in(const Attention& op, Workers& workers) {
+template <class Element> void attention_in(const Attention& op, Workers& workers) {
   for_each_row(workers, op.k.rows, [&](int64_t token) {
     const Span* span = op.spans.data;
     while (token >= span->first_row + span->num_tokens) ++span;
@@ -246,14 +272,18 @@ void attention_in(const Attention& op, Workers& workers) {
   });
   workers.run(partial_floats ? num_tasks : 0, 0, [&](int64_t first, int64_t last, uint8_t*) {
     for (const AttentionTask* task = tasks + first; task < tasks + last; ++task)
-      if (task->num_splits > 1 && task->first_key == 0) finish(op, *task, [&](int64_t i) { return partial_of(task[i]); });
+      if (task->num_splits > 1 && task->first_key == 0)
+        finish(op, *task, [&](int64_t i) { return partial_of(task[i]); });
   });
 }
 
 void attention(const Attention& op, Workers& workers) {
-  if (op.shape.kv_type == KvType::F32) attention_in<float>(op, workers);
-  else if (op.shape.kv_type == KvType::F16) attention_in<Half>(op, workers);
-  else attention_in<int8_t>(op, workers);
+  if (op.shape.kv_type == KvType::F32)
+    attention_in<float>(op, workers);
+  else if (op.shape.kv_type == KvType::F16)
+    attention_in<Half>(op, workers);
+  else
+    attention_in<int8_t>(op, workers);
 }
 
 }  // namespace

@@ -32,17 +32,27 @@ struct DeltaScratch {
   float* keys_across;   // [key_size][token]
 
   DeltaScratch(Carver& carver, const DeltaShape& s)
-      : keys_queries(carver.take(kRunTokens * 2 * s.key_size)), values(carver.take(kRunTokens * s.value_size)),
-        readings(carver.take(kRunTokens * 2 * s.value_size)), weighted(carver.take(kRunTokens * 64)),
-        overlaps(carver.take(kRunTokens * 2 * kWidest)), keys_across(carver.take(s.key_size * kWidest)) {}
+      : keys_queries(carver.take(kRunTokens * 2 * s.key_size)),
+        values(carver.take(kRunTokens * s.value_size)),
+        readings(carver.take(kRunTokens * 2 * s.value_size)),
+        weighted(carver.take(kRunTokens * 64)),
+        overlaps(carver.take(kRunTokens * 2 * kWidest)),
+        keys_across(carver.take(s.key_size * kWidest)) {}
 };
 
 // One key head of one span. Value head v reads key head v % num_key_heads, as in GGUF.
 class DeltaTask {
  public:
   DeltaTask(const GatedDelta& op, const Span& span, int64_t key_head, const DeltaScratch& scratch, ReadAhead& stream)
-      : op_(op), s_(op.shape), span_(span), key_head_(key_head), scratch_(scratch), stream_(stream), channels_(delta_channels(s_)),
-        heads_(reinterpret_cast<float*>(span.state + op.state_offset)), history_(heads_ + s_.num_value_heads * delta_head_floats(s_)) {}
+      : op_(op),
+        s_(op.shape),
+        span_(span),
+        key_head_(key_head),
+        scratch_(scratch),
+        stream_(stream),
+        channels_(delta_channels(s_)),
+        heads_(reinterpret_cast<float*>(span.state + op.state_offset)),
+        history_(heads_ + s_.num_value_heads * delta_head_floats(s_)) {}
 
   void run() {
     for (int64_t head = key_head_; head < s_.num_value_heads; head += s_.num_key_heads)
@@ -57,7 +67,8 @@ class DeltaTask {
     }
     remember(query_channel(), s_.key_size);
     remember(key_channel(), s_.key_size);
-    for (int64_t head = key_head_; head < s_.num_value_heads; head += s_.num_key_heads) remember(value_channel(head), s_.value_size);
+    for (int64_t head = key_head_; head < s_.num_value_heads; head += s_.num_key_heads)
+      remember(value_channel(head), s_.value_size);
   }
 
  private:
@@ -73,7 +84,8 @@ class DeltaTask {
 
   // The convolution's input for a token of the span; negative tokens come before it.
   const float* input(int64_t token) const {
-    return token >= 0 ? row(op_.qkv, span_.first_row + token) : history_ + (span_.num_pending + s_.conv_width - 1 + token) * channels_;
+    return token >= 0 ? row(op_.qkv, span_.first_row + token)
+                      : history_ + (span_.num_pending + s_.conv_width - 1 + token) * channels_;
   }
 
   // A row moves down or stays, so none is overwritten before it is read.
@@ -107,8 +119,15 @@ class DeltaTask {
       scale(query, query, 1.0f / sqrtf((dot(query, query, size) + 1e-6f) * static_cast<float>(size)), size);
       for (int64_t d = 0; d < size; ++d) scratch_.keys_across[d * kWidest + t] = key[d];
     }
-    multiply(FloatProduct<float>{.a = scratch_.keys_queries, .a_row_stride = size, .a_depth_stride = 1, .b = scratch_.keys_across,
-                                 .c = scratch_.overlaps, .c_stride = kWidest, .rows = 2 * count, .depth = size, .cols = kWidest});
+    multiply(FloatProduct<float>{.a = scratch_.keys_queries,
+                                 .a_row_stride = size,
+                                 .a_depth_stride = 1,
+                                 .b = scratch_.keys_across,
+                                 .c = scratch_.overlaps,
+                                 .c_stride = kWidest,
+                                 .rows = 2 * count,
+                                 .depth = size,
+                                 .cols = kWidest});
   }
 
   void fold(float* state, const DeltaRecords& records, int64_t count, bool streaming) const {
@@ -120,8 +139,16 @@ class DeltaTask {
       float decay = 1.0f;
       for (int64_t t = count - 1; t >= 0; decay *= records.decays[t--])
         scale(scratch_.weighted + t * width, records.updates + t * s_.value_size + col, decay, width);
-      multiply(FloatProduct<float>{.a = records.keys, .a_row_stride = 1, .a_depth_stride = records.key_stride, .b = scratch_.weighted,
-                                   .c = strip, .c_stride = width, .rows = s_.key_size, .depth = count, .cols = width, .keep = &decay});
+      multiply(FloatProduct<float>{.a = records.keys,
+                                   .a_row_stride = 1,
+                                   .a_depth_stride = records.key_stride,
+                                   .b = scratch_.weighted,
+                                   .c = strip,
+                                   .c_stride = width,
+                                   .rows = s_.key_size,
+                                   .depth = count,
+                                   .cols = width,
+                                   .keep = &decay});
     }
   }
 
@@ -130,11 +157,19 @@ class DeltaTask {
     const int64_t size = s_.value_size, width = strip_width(size);
     float* const state = state_of(head);
     for (int64_t col = 0; col < size; col += width) {
-      multiply(FloatProduct<float>{.a = scratch_.keys_queries, .a_row_stride = s_.key_size, .a_depth_stride = 1,
-                                   .b = state + col * s_.key_size, .c = scratch_.readings + col, .c_stride = size,
-                                   .rows = 2 * count, .depth = s_.key_size, .cols = width, .stream = first == 0 && !span_.num_pending ? &stream_ : nullptr});
+      multiply(FloatProduct<float>{.a = scratch_.keys_queries,
+                                   .a_row_stride = s_.key_size,
+                                   .a_depth_stride = 1,
+                                   .b = state + col * s_.key_size,
+                                   .c = scratch_.readings + col,
+                                   .c_stride = size,
+                                   .rows = 2 * count,
+                                   .depth = s_.key_size,
+                                   .cols = width,
+                                   .stream = first == 0 && !span_.num_pending ? &stream_ : nullptr});
     }
-    float decays[kRunTokens], since[kRunTokens], since_start = 1.0f;  // since[i]: the decay after token i, up to this one
+    float decays[kRunTokens], since[kRunTokens],
+        since_start = 1.0f;  // since[i]: the decay after token i, up to this one
     for (int64_t t = 0; t < count; ++t) {
       const int64_t token = span_.first_row + first + t;
       const float time = row(op_.alpha, token)[head] + op_.time_bias[head];
@@ -149,7 +184,8 @@ class DeltaTask {
       const float* const gate = row(op_.z, token) + head * size;
       prefetch_bytes(gate, kRunTokens * op_.z.stride * 4, size * 4);
       rms_norm(out, out, op_.norm, s_.epsilon, size);
-      for (int64_t c = 0; c < size; c += kLanes) store(row(op_.out, token) + head * size + c, load(out + c) * silu(load(gate + c)));
+      for (int64_t c = 0; c < size; c += kLanes)
+        store(row(op_.out, token) + head * size + c, load(out + c) * silu(load(gate + c)));
     }
     fold(state, {scratch_.keys_queries, 2 * s_.key_size, scratch_.values, decays}, num_kept, false);
     const DeltaRecords log = log_of(head);
@@ -170,7 +206,8 @@ class DeltaTask {
       with_query[i] = since[i] * overlaps[kWidest + i];
     }
     for (int64_t c = 0; c < size; c += kLanes) {
-      F recalled = load(scratch_.readings + 2 * t * size + c) * splat(since_start), output = load(out + c) * splat(since_start);
+      F recalled = load(scratch_.readings + 2 * t * size + c) * splat(since_start),
+        output = load(out + c) * splat(since_start);
       for (int64_t i = 0; i < t; ++i) {
         const F earlier = load(scratch_.values + i * size + c);
         recalled = mul_add(earlier, splat(with_key[i]), recalled);
@@ -196,13 +233,15 @@ class DeltaTask {
 void gated_delta(const GatedDelta& op, Workers& workers) {
   Carver counter{nullptr};
   const DeltaScratch counted(counter, op.shape);
-  workers.run(op.shape.num_key_heads * op.spans.size, counter.used_bytes, [&](int64_t first, int64_t last, uint8_t* memory) {
-    Carver carver{memory};
-    const DeltaScratch scratch(carver, op.shape);
-    ReadAhead stream;
-    for (int64_t task = first; task < last; ++task)
-      DeltaTask(op, op.spans.data[task / op.shape.num_key_heads], task % op.shape.num_key_heads, scratch, stream).run();
-  });
+  workers.run(
+      op.shape.num_key_heads * op.spans.size, counter.used_bytes, [&](int64_t first, int64_t last, uint8_t* memory) {
+        Carver carver{memory};
+        const DeltaScratch scratch(carver, op.shape);
+        ReadAhead stream;
+        for (int64_t task = first; task < last; ++task)
+          DeltaTask(op, op.spans.data[task / op.shape.num_key_heads], task % op.shape.num_key_heads, scratch, stream)
+              .run();
+      });
 }
 
 }  // namespace

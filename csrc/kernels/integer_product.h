@@ -23,11 +23,9 @@ struct Activations {
 };
 
 // Formats with equal keys read the same activations.
-template <class Format>
-constexpr int kActivationKey = Format::kHasMinimum ? -1 : Format::kOffset * 2 + Format::kGroups;
+template <class Format> constexpr int kActivationKey = Format::kHasMinimum ? -1 : Format::kOffset * 2 + Format::kGroups;
 
-template <class Format>
-inline void quantize_part(const float* x, Activations& out) {
+template <class Format> inline void quantize_part(const float* x, Activations& out) {
   const float largest = largest_magnitude(x, kPartCols);
   const F inverse = splat(largest > 1e-30f ? 127.0f / largest : 0.0f);
   out.scale = largest * (1.0f / 127);
@@ -52,20 +50,19 @@ struct ActivationRows {
     return data + (part / kChunkParts * num_tokens + token) * kChunkParts + part % kChunkParts;
   }
   static size_t size_bytes(int64_t num_tokens, int64_t cols) {
-    return static_cast<size_t>(round_up(divide_up(cols, kChunkCols) * kChunkParts * num_tokens * int64_t{sizeof(Activations)}, 64));
+    return static_cast<size_t>(
+        round_up(divide_up(cols, kChunkCols) * kChunkParts * num_tokens * int64_t{sizeof(Activations)}, 64));
   }
 };
 
-template <class Format>
-inline Dot<Format::kBits> start_dot(const Activations& x, int group) {
+template <class Format> inline Dot<Format::kBits> start_dot(const Activations& x, int group) {
   return {splat_word(Format::kHasMinimum ? kMagicBits : x.correction[group])};
 }
 
 inline I four_levels(const Activations& x, int step) { return splat_word(read_as<uint32_t>(x.levels + 4 * step)); }
 
 // `bias` is -kMagic * scale, which is exact: a scale has at most 19 significant bits.
-template <class Format>
-inline F add_group(F sum, I total, F scale, F bias, F minimum, const Activations& x) {
+template <class Format> inline F add_group(F sum, I total, F scale, F bias, F minimum, const Activations& x) {
   sum = mul_add(fused_mul_add(as_float(total), scale, bias), splat(x.scale), sum);
   if constexpr (Format::kHasMinimum) sum = mul_add(minimum, splat(bits_as<float>(x.correction[0])), sum);
   return sum;
@@ -84,7 +81,8 @@ inline void stream_part(const Format& block, int part, const Activations* x, F (
     UNROLLED(t, kTokens) dots[t] = start_dot<Format>(x[t * kChunkParts], group);
     UNROLLED(step, kSteps) {
       const I levels = block.levels(part, group * kSteps + step);
-      UNROLLED(t, kTokens) add_once(dots[t], levels, x[t * kChunkParts].levels + 4 * (group * kSteps + step), step, kSteps);
+      UNROLLED(t, kTokens)
+        add_once(dots[t], levels, x[t * kChunkParts].levels + 4 * (group * kSteps + step), step, kSteps);
     }
     const F scale = block.scale(part, group), bias = scale * splat(-kMagic);
     UNROLLED(t, kTokens) sums[t] = add_group<Format>(sums[t], dots[t].total, scale, bias, minimum, x[t * kChunkParts]);
@@ -93,7 +91,8 @@ inline void stream_part(const Format& block, int part, const Activations* x, F (
 
 // out is [kTokens, kPanelRows].
 template <class Format, int kTokens>
-QWENLET_KERNEL void stream_panel(const uint8_t* panel, int64_t cols, const ActivationRows& rows, ReadAhead& stream, float* out) {
+QWENLET_KERNEL void stream_panel(const uint8_t* panel, int64_t cols, const ActivationRows& rows, ReadAhead& stream,
+                                 float* out) {
   ReadAhead ahead = stream.at(panel);
   constexpr int kVectors = kPanelRows / kLanes, kShareBytes = Format::kPanelBytes / (kVectors * Format::kParts);
   std::memset(out, 0, sizeof(float) * kTokens * kPanelRows);
@@ -125,8 +124,7 @@ struct alignas(64) UnpackedPart {
   float scale[2][kPanelRows], bias[2][kPanelRows], minimum[kPanelRows];
 };
 
-template <class Format>
-QWENLET_KERNEL void unpack(const uint8_t* blocks, int64_t num_parts, UnpackedPart* out) {
+template <class Format> QWENLET_KERNEL void unpack(const uint8_t* blocks, int64_t num_parts, UnpackedPart* out) {
   for (int64_t first = 0; first < num_parts; first += Format::kParts, blocks += Format::kPanelBytes) {
     for (int lane = 0; lane < kPanelRows; lane += kLanes) {
       const Format block(blocks, lane);
@@ -149,28 +147,35 @@ constexpr int kTileTokens = kAccumulators / 2 / kTileVectors;
 
 // Adds to out, which is [kTokens, kPanelRows]. Prefetches ahead_bytes at `ahead` for each part.
 template <class Format, int kTokens>
-QWENLET_KERNEL void integer_tile(const UnpackedPart* weights, int64_t num_parts, int lane, const Activations* x, float* out,
-                                 const uint8_t* ahead, int64_t ahead_bytes) {
+QWENLET_KERNEL void integer_tile(const UnpackedPart* weights, int64_t num_parts, int lane, const Activations* x,
+                                 float* out, const uint8_t* ahead, int64_t ahead_bytes) {
   constexpr int kSteps = kPartSteps / Format::kGroups;
   F sums[kTokens][kTileVectors];
-  UNROLLED(t, kTokens) UNROLLED(v, kTileVectors) sums[t][v] = load(out + t * kPanelRows + lane + v * kLanes);
+  UNROLLED(t, kTokens)
+    UNROLLED(v, kTileVectors) sums[t][v] = load(out + t * kPanelRows + lane + v * kLanes);
   for (int64_t part = 0; part < num_parts; ++part, ++weights, ++x) {
     prefetch_bytes(ahead, part * ahead_bytes, ahead_bytes);
     UNROLLED(group, Format::kGroups) {
       Dot<Format::kBits> dots[kTokens][kTileVectors];
-      UNROLLED(t, kTokens) UNROLLED(v, kTileVectors) dots[t][v] = start_dot<Format>(x[t * kChunkParts], group);
-      UNROLLED(step, kSteps) UNROLLED(t, kTokens) UNROLLED(v, kTileVectors) {
-        const I levels = load_words(weights->levels[group * kSteps + step][lane + v * kLanes]);
-        dots[t][v].add(levels, four_levels(x[t * kChunkParts], group * kSteps + step), step, kSteps);
-      }
-      UNROLLED(v, kTileVectors) UNROLLED(t, kTokens) {
-        const int first = lane + v * kLanes;
-        sums[t][v] = add_group<Format>(sums[t][v], dots[t][v].total, load(weights->scale[group] + first),
-                                       load(weights->bias[group] + first), load(weights->minimum + first), x[t * kChunkParts]);
-      }
+      UNROLLED(t, kTokens)
+        UNROLLED(v, kTileVectors) dots[t][v] = start_dot<Format>(x[t * kChunkParts], group);
+      UNROLLED(step, kSteps)
+        UNROLLED(t, kTokens)
+          UNROLLED(v, kTileVectors) {
+            const I levels = load_words(weights->levels[group * kSteps + step][lane + v * kLanes]);
+            dots[t][v].add(levels, four_levels(x[t * kChunkParts], group * kSteps + step), step, kSteps);
+          }
+      UNROLLED(v, kTileVectors)
+        UNROLLED(t, kTokens) {
+          const int first = lane + v * kLanes;
+          sums[t][v] =
+              add_group<Format>(sums[t][v], dots[t][v].total, load(weights->scale[group] + first),
+                                load(weights->bias[group] + first), load(weights->minimum + first), x[t * kChunkParts]);
+        }
     }
   }
-  UNROLLED(t, kTokens) UNROLLED(v, kTileVectors) store(out + t * kPanelRows + lane + v * kLanes, sums[t][v]);
+  UNROLLED(t, kTokens)
+    UNROLLED(v, kTileVectors) store(out + t * kPanelRows + lane + v * kLanes, sums[t][v]);
 }
 
 // Some tokens times some panels of one matrix. out is [panels, tokens, kPanelRows].
@@ -181,12 +186,12 @@ struct PanelProduct {
   float* out;
 };
 
-template <class Format>
-void multiply_quantized(const PanelProduct& p, const ActivationRows& rows) {
+template <class Format> void multiply_quantized(const PanelProduct& p, const ActivationRows& rows) {
   const int64_t panel_floats = p.num_tokens * kPanelRows, total_parts = p.cols / kPartCols;
   if (rows.num_tokens <= kFewTokens) {
     return with_constant<kFewTokens>(p.num_tokens, [&](auto tokens) {
-      for (int64_t i = 0; i < p.num_panels; ++i) stream_panel<Format, tokens()>(p.panels[i], p.cols, rows, *p.stream, p.out + i * panel_floats);
+      for (int64_t i = 0; i < p.num_panels; ++i)
+        stream_panel<Format, tokens()>(p.panels[i], p.cols, rows, *p.stream, p.out + i * panel_floats);
     });
   }
   constexpr int64_t kChunkBytes = Format::kPanelBytes * kChunkParts / Format::kParts;
@@ -204,8 +209,9 @@ void multiply_quantized(const PanelProduct& p, const ActivationRows& rows) {
       unpack<Format>(chunk, num_parts, unpacked);
       // After the last chunk comes, most likely, the first of the next group of panels.
       const int64_t panel_bytes = total_parts / Format::kParts * Format::kPanelBytes;
-      const uintptr_t next = last ? reinterpret_cast<uintptr_t>(p.panels[i]) + static_cast<uintptr_t>(p.num_panels * panel_bytes)
-                                  : reinterpret_cast<uintptr_t>(chunk + kChunkBytes);
+      const uintptr_t next =
+          last ? reinterpret_cast<uintptr_t>(p.panels[i]) + static_cast<uintptr_t>(p.num_panels * panel_bytes)
+               : reinterpret_cast<uintptr_t>(chunk + kChunkBytes);
       int64_t fetched = 0;
       for (int64_t token = 0; token < p.num_tokens; token += kTileTokens) {
         with_constant<kTileTokens>(lesser(kTileTokens, p.num_tokens - token), [&](auto tokens) {

@@ -10,7 +10,7 @@ constexpr int kPageTokens = 256;  // tokens in a page of keys and values
 constexpr int kMaxDrafts = 7;     // tokens of a span that can be taken back
 constexpr int kMaxProducts = 4;   // matrices in one linear op
 constexpr int kLargestHead = 512, kWidestConv = 4;
-constexpr int kWidest = 16;       // lanes in the widest vector; head sizes and widths are multiples of it
+constexpr int kWidest = 16;  // lanes in the widest vector; head sizes and widths are multiples of it
 
 // [rows, cols] floats. The stride leaves room for whole panels.
 struct Rows {
@@ -56,7 +56,8 @@ constexpr int kBlockTokens = 64;
 
 // A page holds, for each layer and KV head, blocks of 64 tokens: keys, values and, in 8 bits, a scale for each.
 static constexpr int64_t kv_block_bytes(const AttentionShape& s) {
-  const int64_t per_token = s.kv_type == KvType::Q8 ? s.head_size + 4 : s.head_size * (s.kv_type == KvType::F16 ? 2 : 4);
+  const int64_t per_token =
+      s.kv_type == KvType::Q8 ? s.head_size + 4 : s.head_size * (s.kv_type == KvType::F16 ? 2 : 4);
   return 2 * kBlockTokens * per_token;
 }
 static constexpr int64_t kv_layer_bytes(const AttentionShape& s) {
@@ -65,10 +66,10 @@ static constexpr int64_t kv_layer_bytes(const AttentionShape& s) {
 
 struct Attention {
   AttentionShape shape;
-  int64_t page_offset;            // of this layer, in bytes
-  const float *q_norm, *k_norm;   // [head_size] or null
-  Rows q, k, v, out;              // without q, keys and values are stored and nothing else happens
-  Rows rotation;                  // [tokens, rotary_size]: cosines, then sines
+  int64_t page_offset;           // of this layer, in bytes
+  const float *q_norm, *k_norm;  // [head_size] or null
+  Rows q, k, v, out;             // without q, keys and values are stored and nothing else happens
+  Rows rotation;                 // [tokens, rotary_size]: cosines, then sines
   Spans spans;
 };
 

@@ -28,18 +28,22 @@ QWENLET_KERNEL void multiply_bytes(const uint8_t* scratch, int64_t rounds) {
   Dot<4> dots[kTileTokens][kTileVectors] = {};
   for (int64_t round = 0; round < rounds; ++round) {
     const uint8_t* const bytes = scratch + round % 2 * 4096;
-    UNROLLED(step, 8) UNROLLED(t, kTileTokens) UNROLLED(v, kTileVectors) {
-      const I levels = load_words(bytes + (step * kTileVectors + v) * 64);
-      dots[t][v].add(levels, splat_word(read_as<uint32_t>(bytes + 2048 + t * 32 + step * 4)), step, 8);
-    }
+    UNROLLED(step, 8)
+      UNROLLED(t, kTileTokens)
+        UNROLLED(v, kTileVectors) {
+          const I levels = load_words(bytes + (step * kTileVectors + v) * 64);
+          dots[t][v].add(levels, splat_word(read_as<uint32_t>(bytes + 2048 + t * 32 + step * 4)), step, 8);
+        }
   }
-  UNROLLED(t, kTileTokens) UNROLLED(v, kTileVectors) observe(to_float(dots[t][v].total));
+  UNROLLED(t, kTileTokens)
+    UNROLLED(v, kTileVectors) observe(to_float(dots[t][v].total));
 }
 
 // Multiplies 4-bit by 8-bit values out of L1, and returns how many multiply-adds that was.
 int64_t multiply_flat_out(int64_t num_tasks, Workers& workers) {
   constexpr int64_t kRounds = 4096;
-  workers.run(num_tasks, 8192, [](int64_t first, int64_t last, uint8_t* scratch) { multiply_bytes(scratch, (last - first) * kRounds); });
+  workers.run(num_tasks, 8192,
+              [](int64_t first, int64_t last, uint8_t* scratch) { multiply_bytes(scratch, (last - first) * kRounds); });
   return num_tasks * kRounds * kTileTokens * kTileVectors * kLanes * kPartCols;
 }
 

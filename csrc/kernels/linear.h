@@ -12,23 +12,29 @@ namespace {
 // of their activations (88 KiB) stay in L2, however wide the matrix is.
 constexpr int64_t kGroupTokens = 264, kGroupPanels = 4;
 
-template <class Body>
-inline void with_element(Type type, const Body& body) {
-  if (type == Type::F32) body(Tag<float>{});
-  else if (type == Type::F16) body(Tag<Half>{});
-  else body(Tag<BrainHalf>{});
+template <class Body> inline void with_element(Type type, const Body& body) {
+  if (type == Type::F32)
+    body(Tag<float>{});
+  else if (type == Type::F16)
+    body(Tag<Half>{});
+  else
+    body(Tag<BrainHalf>{});
 }
 
-template <class Element>
-void multiply_floats(const PanelProduct& p, const Rows& x) {
+template <class Element> void multiply_floats(const PanelProduct& p, const Rows& x) {
   for (int64_t i = 0; i < p.num_panels; ++i) {
     for (int64_t col = 0; col < p.cols; col += kChunkCols) {
-      multiply(FloatProduct<Element>{
-          .a = row(x, p.first_token) + col, .a_row_stride = x.stride, .a_depth_stride = 1,
-          .b = reinterpret_cast<const Element*>(p.panels[i]) + col * kPanelRows,
-          .c = p.out + i * p.num_tokens * kPanelRows, .c_stride = kPanelRows,
-          .rows = p.num_tokens, .depth = lesser(kChunkCols, p.cols - col), .cols = kPanelRows,
-          .keep = col ? &kKeepAll : nullptr, .stream = p.stream});
+      multiply(FloatProduct<Element>{.a = row(x, p.first_token) + col,
+                                     .a_row_stride = x.stride,
+                                     .a_depth_stride = 1,
+                                     .b = reinterpret_cast<const Element*>(p.panels[i]) + col * kPanelRows,
+                                     .c = p.out + i * p.num_tokens * kPanelRows,
+                                     .c_stride = kPanelRows,
+                                     .rows = p.num_tokens,
+                                     .depth = lesser(kChunkCols, p.cols - col),
+                                     .cols = kPanelRows,
+                                     .keep = col ? &kKeepAll : nullptr,
+                                     .stream = p.stream});
     }
   }
 }
@@ -60,7 +66,8 @@ struct Group {
   int64_t first_panel, num_panels, first_token, num_tokens;
 };
 
-inline void multiply_group(const Linear& op, int product, const ActivationRows& rows, const Group& group, ReadAhead* stream, float* out) {
+inline void multiply_group(const Linear& op, int product, const ActivationRows& rows, const Group& group,
+                           ReadAhead* stream, float* out) {
   const Matrix& matrix = op.weights[product];
   const uint8_t* panels[kGroupPanels];
   for (int64_t i = 0, panel = group.first_panel; i < group.num_panels; ++i, ++panel)
@@ -68,8 +75,10 @@ inline void multiply_group(const Linear& op, int product, const ActivationRows& 
   // Chosen panels come in runs, and what follows a run is not wanted.
   int64_t run = 1;
   while (op.panels && run < kGroupPanels && group.first_panel + run < op.out[0].cols / kPanelRows &&
-         op.panels[group.first_panel + run] == op.panels[group.first_panel] + run) ++run;
-  stream->stop_at(op.panels ? panels[0] + run * matrix.panel_bytes : matrix.data + matrix.num_panels * matrix.panel_bytes + ReadAhead::kDistance);
+         op.panels[group.first_panel + run] == op.panels[group.first_panel] + run)
+    ++run;
+  stream->stop_at(op.panels ? panels[0] + run * matrix.panel_bytes
+                            : matrix.data + matrix.num_panels * matrix.panel_bytes + ReadAhead::kDistance);
   const PanelProduct p{panels, group.num_panels, matrix.cols, group.first_token, group.num_tokens, stream, out};
   if (!with_format(matrix.type, [&]<class Format>(Tag<Format>) { multiply_quantized<Format>(p, rows); }))
     with_element(matrix.type, [&]<class Element>(Tag<Element>) { multiply_floats<Element>(p, op.x); });
@@ -78,7 +87,8 @@ inline void multiply_group(const Linear& op, int product, const ActivationRows& 
 inline void write_group(const Linear& op, const Group& group, const float* sums, const float* up) {
   for (int64_t token = 0; token < group.num_tokens; ++token) {
     float* const out = row(op.out[group.product], group.first_token + token) + group.first_panel * kPanelRows;
-    const float* const residual = op.residual ? row(*op.residual, group.first_token + token) + group.first_panel * kPanelRows : nullptr;
+    const float* const residual =
+        op.residual ? row(*op.residual, group.first_token + token) + group.first_panel * kPanelRows : nullptr;
     for (int64_t col = 0; col < group.num_panels * kPanelRows; col += kLanes) {
       const int64_t at = (col / kPanelRows * group.num_tokens + token) * kPanelRows + col % kPanelRows;
       F value = load(sums + at);
@@ -102,20 +112,23 @@ void linear(const Linear& op, Workers& workers) {
   const int64_t group_floats = kGroupPanels * block_tokens * kPanelRows;
   const size_t scratch_bytes = 64 + 2 * sizeof(float) * static_cast<size_t>(group_floats);
 
-  workers.run(divide_up(op.x.rows, block_tokens) * total_panels, scratch_bytes, [&](int64_t task, int64_t last, uint8_t* scratch) {
-    ReadAhead* const streams = reinterpret_cast<ReadAhead*>(scratch);  // they last from one range to the next
-    float* const sums = reinterpret_cast<float*>(scratch + 64);
-    while (task < last) {
-      Group group{0, task % total_panels, 0, task / total_panels * block_tokens, 0};
-      while (group.first_panel >= panels_of(group.product)) group.first_panel -= panels_of(group.product++);
-      group.num_panels = lesser(lesser(op.panels ? 1 : kGroupPanels, last - task), panels_of(group.product) - group.first_panel);
-      group.num_tokens = lesser(block_tokens, op.x.rows - group.first_token);
-      multiply_group(op, group.product, rows[group.product], group, streams, sums);
-      if (op.swiglu) multiply_group(op, 1, rows[1], group, streams + 1, sums + group_floats);
-      write_group(op, group, sums, sums + group_floats);
-      task += group.num_panels;
-    }
-  });
+  workers.run(divide_up(op.x.rows, block_tokens) * total_panels, scratch_bytes,
+              [&](int64_t task, int64_t last, uint8_t* scratch) {
+                ReadAhead* const streams =
+                    reinterpret_cast<ReadAhead*>(scratch);  // they last from one range to the next
+                float* const sums = reinterpret_cast<float*>(scratch + 64);
+                while (task < last) {
+                  Group group{0, task % total_panels, 0, task / total_panels * block_tokens, 0};
+                  while (group.first_panel >= panels_of(group.product)) group.first_panel -= panels_of(group.product++);
+                  group.num_panels = lesser(lesser(op.panels ? 1 : kGroupPanels, last - task),
+                                            panels_of(group.product) - group.first_panel);
+                  group.num_tokens = lesser(block_tokens, op.x.rows - group.first_token);
+                  multiply_group(op, group.product, rows[group.product], group, streams, sums);
+                  if (op.swiglu) multiply_group(op, 1, rows[1], group, streams + 1, sums + group_floats);
+                  write_group(op, group, sums, sums + group_floats);
+                  task += group.num_panels;
+                }
+              });
 }
 
 void decode_row(const Matrix& matrix, int64_t index, float* out) {

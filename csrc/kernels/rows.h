@@ -10,8 +10,7 @@ namespace {
 inline float* row(const Rows& rows, int64_t index) { return rows.data + index * rows.stride; }
 
 // For work of about a microsecond a row: a few rows are not worth waking another thread for.
-template <class Body>
-void for_each_row(Workers& workers, int64_t num_rows, const Body& body) {
+template <class Body> void for_each_row(Workers& workers, int64_t num_rows, const Body& body) {
   constexpr int kRowsPerTask = 4;
   workers.run(divide_up(num_rows, kRowsPerTask), 0, [&](int64_t first, int64_t last, uint8_t*) {
     for (int64_t i = first * kRowsPerTask; i < lesser(last * kRowsPerTask, num_rows); ++i) body(i);

@@ -16,7 +16,8 @@ struct Candidate {
 bool before(Candidate a, Candidate b) { return a.value > b.value || (a.value == b.value && a.token < b.token); }
 
 // The best `keep` allowed tokens that are within `margin` of the best one, best first.
-std::vector<Candidate> shortlist(const float* logits, int64_t count, const uint32_t* allowed, size_t keep, float margin) {
+std::vector<Candidate> shortlist(const float* logits, int64_t count, const uint32_t* allowed, size_t keep,
+                                 float margin) {
   std::vector<Candidate> found;
   float floor = -std::numeric_limits<float>::infinity();
   const auto trim = [&] {
@@ -59,7 +60,8 @@ int64_t sample(const float* logits, int64_t count, const uint32_t* allowed, Samp
   for (Candidate& c : found) total += c.value = std::exp((c.value - best) / settings.temperature);
   double mass = found[0].value;
   size_t kept = 1;
-  while (kept < found.size() && mass < settings.top_p * total && found[kept].value >= settings.min_p) mass += found[kept++].value;
+  while (kept < found.size() && mass < settings.top_p * total && found[kept].value >= settings.min_p)
+    mass += found[kept++].value;
   double left = uniform * mass;
   for (size_t i = 0; i + 1 < kept; ++i)
     if ((left -= found[i].value) < 0) return found[i].token;

@@ -19,7 +19,14 @@ void norm(const Rows& x, const float* weight, float epsilon, const Rows& out, Wo
 
 }  // namespace
 
-extern const Kernels QWENLET_TABLE(QWENLET_TARGET) = {
-    QWENLET_NAME(QWENLET_TARGET), linear, attention, gated_delta, norm, decode_row, encode, read_memory, multiply_flat_out};
+extern const Kernels QWENLET_TABLE(QWENLET_TARGET) = {QWENLET_NAME(QWENLET_TARGET),
+                                                      linear,
+                                                      attention,
+                                                      gated_delta,
+                                                      norm,
+                                                      decode_row,
+                                                      encode,
+                                                      read_memory,
+                                                      multiply_flat_out};
 
 }  // namespace qwenlet

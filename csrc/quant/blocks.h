@@ -15,23 +15,30 @@ namespace {
 
 constexpr int kPartCols = 32, kPartSteps = 8;
 
-inline I moved(I x, int from, int to) { return from == to ? x : from > to ? shift_right(x, from - to) : shift_left(x, to - from); }
+inline I moved(I x, int from, int to) {
+  return from == to ? x : from > to ? shift_right(x, from - to) : shift_left(x, to - from);
+}
 
 // `count` bits of every byte, moved from bit `from` to bit `to`.
-inline I byte_bits(I x, int from, int count, int to = 0) { return moved(x, from, to) & splat_word((((1u << count) - 1) << to) * 0x01010101u); }
+inline I byte_bits(I x, int from, int count, int to = 0) {
+  return moved(x, from, to) & splat_word((((1u << count) - 1) << to) * 0x01010101u);
+}
 
 // The same for every word.
-inline I word_bits(I x, int from, int count, int to = 0) { return moved(x, from, to) & splat_word(((1u << count) - 1) << to); }
+inline I word_bits(I x, int from, int count, int to = 0) {
+  return moved(x, from, to) & splat_word(((1u << count) - 1) << to);
+}
 
-template <Type kType, int kLevelBits, int kLevelOffset>
-struct Block {
+template <Type kType, int kLevelBits, int kLevelOffset> struct Block {
   static constexpr BlockLayout kLayout = layout_of(kType);
   static constexpr int kBits = kLevelBits, kOffset = kLevelOffset, kGroups = 1;
   static constexpr int kParts = kLayout.values / kPartCols, kPanelBytes = kLayout.bytes * kPanelRows;
   static constexpr bool kHasMinimum = false;
 
   Block(const uint8_t* block, int first_row)
-      : halves(block + 2 * first_row), words(block + 2 * kPanelRows * kLayout.num_halves + 4 * first_row), d(load_half(halves)) {}
+      : halves(block + 2 * first_row),
+        words(block + 2 * kPanelRows * kLayout.num_halves + 4 * first_row),
+        d(load_half(halves)) {}
   const uint8_t* second_half() const { return halves + 2 * kPanelRows; }
   I word(int index) const { return load_words(words + 4 * kPanelRows * index); }
   // Levels 0 to 15 of a part are the low nibbles of 4 words, and 16 to 31 the high ones.
@@ -54,8 +61,7 @@ struct Q4_0 : Block<Type::Q4_0, 4, 8> {
 };
 
 // Q4_K and Q5_K: 3 words of 6-bit scales and minimums, 8 words of fifth bits in Q5_K, 32 words of nibbles.
-template <Type kType, int kLevelBits>
-struct WithMinimums : Block<kType, kLevelBits, 0> {
+template <Type kType, int kLevelBits> struct WithMinimums : Block<kType, kLevelBits, 0> {
   static constexpr bool kHasMinimum = true;
 
   WithMinimums(const uint8_t* block, int first_row)
@@ -101,19 +107,21 @@ struct IQ4_XS : Block<Type::IQ4_XS, 8, kByteOffset> {
 
   I levels(int part, int step) const {
     static constexpr int8_t kTable[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
-    return look_up(reinterpret_cast<const uint8_t*>(kTable), split_nibbles(1 + 4 * part, step)) ^ splat_word(kByteOffset * 0x01010101u);
+    return look_up(reinterpret_cast<const uint8_t*>(kTable), split_nibbles(1 + 4 * part, step)) ^
+           splat_word(kByteOffset * 0x01010101u);
   }
   F scale(int part, int) const {
-    return d * (to_float(word_bits(word(0), 4 * part, 4) | word_bits(widen_u16(second_half()), 2 * part, 2, 4)) - splat(32.0f));
+    return d * (to_float(word_bits(word(0), 4 * part, 4) | word_bits(widen_u16(second_half()), 2 * part, 2, 4)) -
+                splat(32.0f));
   }
 };
 
-template <class T>
-struct Tag { using type = T; };
+template <class T> struct Tag {
+  using type = T;
+};
 
 // Calls body(Tag<format>) and returns true if the type is quantized.
-template <class Body>
-inline bool with_format(Type type, const Body& body) {
+template <class Body> inline bool with_format(Type type, const Body& body) {
   switch (type) {
     case Type::Q4_0: body(Tag<Q4_0>{}); return true;
     case Type::Q8_0: body(Tag<Q8_0>{}); return true;

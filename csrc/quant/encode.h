@@ -15,7 +15,9 @@ struct Grid {
 };
 
 inline float inverse_or_zero(float x) { return fabsf(x) > 1e-30f ? 1.0f / x : 0.0f; }
-inline int clamped(float x, int low, int high) { return static_cast<int>(lrintf(fminf(fmaxf(x, static_cast<float>(low)), static_cast<float>(high)))); }
+inline int clamped(float x, int low, int high) {
+  return static_cast<int>(lrintf(fminf(fmaxf(x, static_cast<float>(low)), static_cast<float>(high))));
+}
 
 inline uint16_t put_half(uint8_t* out, float x) {
   const uint16_t half = to_half(x);
@@ -23,8 +25,7 @@ inline uint16_t put_half(uint8_t* out, float x) {
   return half;
 }
 
-template <int kSize, int kLow, int kHigh>
-class GroupFit {
+template <int kSize, int kLow, int kHigh> class GroupFit {
  public:
   explicit GroupFit(const float* x) : x_(x) {
     const F typical = splat(sqrtf(dot(x, x, kSize) / kSize));
@@ -80,7 +81,8 @@ class GroupFit {
       if constexpr (kLow == 0) {
         const float sum_wq = sum_of(wq), determinant = sum_w_ * sum_wqq - sum_wq * sum_wq;
         const float fitted_base = (sum_wqq * sum_wx_ - sum_wq * sum_wqx) * inverse_or_zero(determinant);
-        if (determinant > 1e-4f * sum_w_ * sum_wqq && fitted_base < 0.0f) fit = {(sum_wqx - fitted_base * sum_wq) / sum_wqq, fitted_base};
+        if (determinant > 1e-4f * sum_w_ * sum_wqq && fitted_base < 0.0f)
+          fit = {(sum_wqx - fitted_base * sum_wq) / sum_wqq, fitted_base};
       }
       const float gain = fit.step * sum_wqx + fit.base * sum_wx_;  // the error is a constant less this
       if (gain > best_gain) best = fit, best_gain = gain;
@@ -100,11 +102,11 @@ class GroupFit {
 inline void encode_q8_0(const float* x, uint8_t* out) {
   const float step = from_half(put_half(out, largest_magnitude(x, 32) / 127));
   const F inverse = splat(inverse_or_zero(step));
-  for (int i = 0; i < 32; i += kLanes) store_i8(out + 2 + i, to_nearest(min(max(load(x + i) * inverse, splat(-127.0f)), splat(127.0f))));
+  for (int i = 0; i < 32; i += kLanes)
+    store_i8(out + 2 + i, to_nearest(min(max(load(x + i) * inverse, splat(-127.0f)), splat(127.0f))));
 }
 
-template <int kBits>
-void encode_with_minimums(const float* x, uint8_t* out) {
+template <int kBits> void encode_with_minimums(const float* x, uint8_t* out) {
   using Fit = GroupFit<32, 0, (1 << kBits) - 1>;
   Grid grids[8];
   float largest_step = 0.0f, lowest_base = 0.0f;
@@ -131,7 +133,8 @@ void encode_with_minimums(const float* x, uint8_t* out) {
     if (part < 4) {
       set(scales[part], s), set(scales[part + 4], m);
     } else {
-      set(scales[part + 4], (s & 15) | (m & 15) << 4), set(scales[part - 4], s >> 4 << 6), set(scales[part], m >> 4 << 6);
+      set(scales[part + 4], (s & 15) | (m & 15) << 4), set(scales[part - 4], s >> 4 << 6),
+          set(scales[part], m >> 4 << 6);
     }
     uint8_t levels[32];
     fit.levels(grid(s, m), levels);
@@ -155,7 +158,8 @@ inline void encode_q6_k(const float* x, uint8_t* out) {
     out[192 + group] = static_cast<uint8_t>(s);
     uint8_t levels[16];
     Fit(x + 16 * group).levels({d * static_cast<float>(s), 0.0f}, levels);
-    uint8_t *low = out + part / 4 * 64 + part % 2 * 32 + group % 2 * 16, *high = out + 128 + part / 4 * 32 + group % 2 * 16;
+    uint8_t *low = out + part / 4 * 64 + part % 2 * 32 + group % 2 * 16,
+            *high = out + 128 + part / 4 * 32 + group % 2 * 16;
     for (int i = 0; i < 16; ++i) {
       low[i] = static_cast<uint8_t>(low[i] | (levels[i] & 15) << part % 4 / 2 * 4);
       high[i] = static_cast<uint8_t>(high[i] | levels[i] >> 4 << part % 4 * 2);

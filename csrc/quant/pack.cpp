@@ -29,7 +29,8 @@ Matrix describe_matrix(Type type, int64_t rows, int64_t cols) {
   constexpr int64_t kLargest = int64_t{1} << 26;
   if (!block.values || rows < 1 || cols < 1 || rows > kLargest || cols > kLargest || cols % block.values)
     throw std::invalid_argument("the matrix's shape does not fit its type");
-  return {type, rows, cols, (rows + kPanelRows - 1) / kPanelRows, cols / block.values * block.bytes * kPanelRows, nullptr};
+  return {type,   rows, cols, (rows + kPanelRows - 1) / kPanelRows, cols / block.values * block.bytes * kPanelRows,
+          nullptr};
 }
 
 void pack_rows(const Matrix& matrix, int64_t first_row, int64_t num_rows, const uint8_t* source) {

@@ -13,11 +13,17 @@ const float* floats_of(const Memory& memory, int64_t count) {
   return reinterpret_cast<const float*>(memory->data());
 }
 
-void require_shape(const Rows& x, int64_t rows, int64_t cols) { require(x.rows == rows && x.cols == cols, "a tensor has the wrong shape"); }
+void require_shape(const Rows& x, int64_t rows, int64_t cols) {
+  require(x.rows == rows && x.cols == cols, "a tensor has the wrong shape");
+}
 
-void require_head(int64_t size) { require(size > 0 && size <= kLargestHead && size % kWidest == 0, "unsupported head size"); }
+void require_head(int64_t size) {
+  require(size > 0 && size <= kLargestHead && size % kWidest == 0, "unsupported head size");
+}
 
-void copy_floats(float* to, const float* from, int64_t count) { std::memcpy(to, from, sizeof(float) * static_cast<size_t>(count)); }
+void copy_floats(float* to, const float* from, int64_t count) {
+  std::memcpy(to, from, sizeof(float) * static_cast<size_t>(count));
+}
 
 }  // namespace
 
@@ -28,7 +34,8 @@ void require(bool condition, const char* otherwise) {
 Weights::Weights(Type type, int64_t rows, int64_t cols, Memory owner, size_t offset)
     : matrix(describe_matrix(type, rows, cols)), memory(std::move(owner)) {
   const auto size_bytes = static_cast<size_t>(matrix.num_panels * matrix.panel_bytes);
-  require(offset % 64 == 0 && offset <= memory->size() && size_bytes <= memory->size() - offset, "the matrix lies outside its buffer");
+  require(offset % 64 == 0 && offset <= memory->size() && size_bytes <= memory->size() - offset,
+          "the matrix lies outside its buffer");
   matrix.data = memory->data() + offset;
 }
 
@@ -60,10 +67,12 @@ void Program::norm(Slot x, Memory weight, float epsilon, Slot out) {
   });
 }
 
-void Program::linear(Slot x, std::vector<Weights> weights, MaybeSlot residual, MaybeSlot panels, std::vector<Slot> outputs) {
+void Program::linear(Slot x, std::vector<Weights> weights, MaybeSlot residual, MaybeSlot panels,
+                     std::vector<Slot> outputs) {
   const bool swiglu = weights.size() == 2 && outputs.size() == 1;
   require(!weights.empty() && weights.size() <= kMaxProducts, "too many or too few matrices");
-  require(swiglu ? weights[0].matrix.rows == weights[1].matrix.rows : outputs.size() == weights.size(), "outputs do not match matrices");
+  require(swiglu ? weights[0].matrix.rows == weights[1].matrix.rows : outputs.size() == weights.size(),
+          "outputs do not match matrices");
   require(weights.size() == 1 || !(residual || panels), "a residual or a choice of panels takes one matrix");
   ops_.push_back([=, this] {
     Linear op{read(x), static_cast<int>(weights.size()), {}, {}, nullptr, swiglu, nullptr};
@@ -87,23 +96,28 @@ void Program::linear(Slot x, std::vector<Weights> weights, MaybeSlot residual, M
 }
 
 Spans Program::spans_over(int64_t num_rows) const {
-  require(!spans_.empty() && spans_.back().first_row + spans_.back().num_tokens == num_rows, "the spans do not cover the rows");
+  require(!spans_.empty() && spans_.back().first_row + spans_.back().num_tokens == num_rows,
+          "the spans do not cover the rows");
   return {spans_.data(), static_cast<int64_t>(spans_.size())};
 }
 
-void Program::attention(AttentionShape shape, int64_t page_offset, Memory q_norm, Memory k_norm, MaybeSlot q, Slot k, Slot v,
-                        Slot rotation, Slot out) {
+void Program::attention(AttentionShape shape, int64_t page_offset, Memory q_norm, Memory k_norm, MaybeSlot q, Slot k,
+                        Slot v, Slot rotation, Slot out) {
   require_head(shape.head_size);
-  require(shape.num_kv_heads > 0 && shape.num_heads > 0 && shape.num_heads % shape.num_kv_heads == 0, "unsupported head counts");
-  require(shape.rotary_size >= 0 && shape.rotary_size % 2 == 0 && shape.rotary_size <= shape.head_size, "unsupported rotary size");
+  require(shape.num_kv_heads > 0 && shape.num_heads > 0 && shape.num_heads % shape.num_kv_heads == 0,
+          "unsupported head counts");
+  require(shape.rotary_size >= 0 && shape.rotary_size % 2 == 0 && shape.rotary_size <= shape.head_size,
+          "unsupported rotary size");
   require(page_offset >= 0 && page_offset % 64 == 0, "misplaced layer");
   ops_.push_back([=, this] {
     const int64_t rows = read(k).rows, size = shape.head_size;
-    Attention op{shape, page_offset, floats_of(q_norm, size), floats_of(k_norm, size), {}, read(k), read(v), {}, read(rotation), spans_over(rows)};
+    Attention op{shape,   page_offset, floats_of(q_norm, size), floats_of(k_norm, size), {}, read(k),
+                 read(v), {},          read(rotation),          spans_over(rows)};
     require_shape(op.k, rows, shape.num_kv_heads * size);
     require_shape(op.v, rows, shape.num_kv_heads * size);
     require_shape(op.rotation, rows, shape.rotary_size);
-    require(static_cast<size_t>(page_offset + kv_layer_bytes(shape)) <= smallest_page_, "a page is missing or too small");
+    require(static_cast<size_t>(page_offset + kv_layer_bytes(shape)) <= smallest_page_,
+            "a page is missing or too small");
     if (q) {
       require_shape(op.q = read(*q), rows, shape.num_heads * size * (shape.gated ? 2 : 1));
       op.out = resize(out, rows, shape.num_heads * size);
@@ -112,24 +126,35 @@ void Program::attention(AttentionShape shape, int64_t page_offset, Memory q_norm
   });
 }
 
-void Program::gated_delta(DeltaShape shape, int64_t state_offset, std::vector<Memory> vectors, std::vector<Slot> inputs, Slot out) {
+void Program::gated_delta(DeltaShape shape, int64_t state_offset, std::vector<Memory> vectors, std::vector<Slot> inputs,
+                          Slot out) {
   require_head(shape.key_size);
   require_head(shape.value_size);
-  require(shape.num_key_heads > 0 && shape.num_value_heads > 0 && shape.num_value_heads % shape.num_key_heads == 0, "unsupported head counts");
+  require(shape.num_key_heads > 0 && shape.num_value_heads > 0 && shape.num_value_heads % shape.num_key_heads == 0,
+          "unsupported head counts");
   require(shape.conv_width > 0 && shape.conv_width <= kWidestConv, "unsupported convolution");
   require(state_offset >= 0 && state_offset % 64 == 0, "misplaced layer");
   require(vectors.size() == 4 && inputs.size() == 4, "four vectors and four inputs are needed");
   ops_.push_back([=, this] {
     const int64_t rows = read(inputs[0]).rows, heads = shape.num_value_heads, width = heads * shape.value_size;
-    const GatedDelta op{shape, state_offset,
-                        floats_of(vectors[0], shape.conv_width * delta_channels(shape)), floats_of(vectors[1], heads),
-                        floats_of(vectors[2], heads), floats_of(vectors[3], shape.value_size),
-                        read(inputs[0]), read(inputs[1]), read(inputs[2]), read(inputs[3]), resize(out, rows, width), spans_over(rows)};
+    const GatedDelta op{shape,
+                        state_offset,
+                        floats_of(vectors[0], shape.conv_width * delta_channels(shape)),
+                        floats_of(vectors[1], heads),
+                        floats_of(vectors[2], heads),
+                        floats_of(vectors[3], shape.value_size),
+                        read(inputs[0]),
+                        read(inputs[1]),
+                        read(inputs[2]),
+                        read(inputs[3]),
+                        resize(out, rows, width),
+                        spans_over(rows)};
     require_shape(op.qkv, rows, delta_channels(shape));
     require_shape(op.z, rows, width);
     require_shape(op.alpha, rows, heads);
     require_shape(op.beta, rows, heads);
-    require(static_cast<size_t>(state_offset + delta_layer_bytes(shape)) <= smallest_state_, "a state is missing or too small");
+    require(static_cast<size_t>(state_offset + delta_layer_bytes(shape)) <= smallest_state_,
+            "a state is missing or too small");
     device_->kernels.gated_delta(op, device_->workers);
   });
 }
@@ -168,8 +193,10 @@ void Program::run(const std::vector<SpanRequest>& requests) {
   smallest_page_ = smallest_state_ = SIZE_MAX;
   int64_t first_row = 0;
   for (const SpanRequest& request : requests) {
-    require(request.start >= 0 && request.num_tokens > 0 && (request.start | request.num_tokens) >> 31 == 0, "bad span");
-    require(request.num_drafts >= 0 && request.num_drafts <= std::min<int64_t>(kMaxDrafts, request.num_tokens), "bad number of drafts");
+    require(request.start >= 0 && request.num_tokens > 0 && (request.start | request.num_tokens) >> 31 == 0,
+            "bad span");
+    require(request.num_drafts >= 0 && request.num_drafts <= std::min<int64_t>(kMaxDrafts, request.num_tokens),
+            "bad number of drafts");
     require(request.num_pending >= 0 && request.num_pending <= kMaxDrafts, "bad number of pending drafts");
     auto& table = tables[spans_.size()];
     for (const Buffer* page : request.pages) {
@@ -179,8 +206,8 @@ void Program::run(const std::vector<SpanRequest>& requests) {
     }
     if (request.start + request.num_tokens > static_cast<int64_t>(table.size()) * kPageTokens) smallest_page_ = 0;
     smallest_state_ = std::min(smallest_state_, request.state ? request.state->size() : 0);
-    spans_.push_back({first_row, request.num_tokens, request.start, request.num_drafts, request.num_pending, table.data(),
-                      request.state ? request.state->data() : nullptr});
+    spans_.push_back({first_row, request.num_tokens, request.start, request.num_drafts, request.num_pending,
+                      table.data(), request.state ? request.state->data() : nullptr});
     first_row += request.num_tokens;
   }
   for (const auto& op : ops_) op();

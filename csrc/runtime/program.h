@@ -53,7 +53,8 @@ class Program {
   void attention(AttentionShape shape, int64_t page_offset, Memory q_norm, Memory k_norm, MaybeSlot q, Slot k, Slot v,
                  Slot rotation, Slot out);
   // vectors: conv, decay rate, time bias, norm. inputs: qkv, z, alpha, beta.
-  void gated_delta(DeltaShape shape, int64_t state_offset, std::vector<Memory> vectors, std::vector<Slot> inputs, Slot out);
+  void gated_delta(DeltaShape shape, int64_t state_offset, std::vector<Memory> vectors, std::vector<Slot> inputs,
+                   Slot out);
   // The sources count as one tall tensor.
   void take_rows(std::vector<Slot> sources, Slot indices, Slot out);
   void join_columns(Slot left, Slot right, Slot out);

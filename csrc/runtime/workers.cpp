@@ -38,8 +38,7 @@ struct FlushDenormals {
 constexpr auto kStayAwake = std::chrono::milliseconds(2);
 
 // Spins for some microseconds, then offers the core to any thread that is waiting for one.
-template <class Ready>
-bool poll(const Ready& ready) {
+template <class Ready> bool poll(const Ready& ready) {
   for (int spin = 0; spin < 256; ++spin) {
     if (ready()) return true;
     relax();
@@ -89,7 +88,8 @@ struct Workers::State {
       for (uint64_t left = range.load(); size_of(left) > 0;) {
         // Pieces shrink as a share drains, for an even finish. Kernels like them in fours.
         const int64_t third = size_of(left) / 3, count = third >= 4 ? third / 4 * 4 : std::max<int64_t>(third, 1);
-        const uint64_t rest = distance ? left - static_cast<uint64_t>(count) : left + (static_cast<uint64_t>(count) << 32);
+        const uint64_t rest =
+            distance ? left - static_cast<uint64_t>(count) : left + (static_cast<uint64_t>(count) << 32);
         if (!range.compare_exchange_weak(left, rest)) continue;
         const auto first = static_cast<int64_t>(distance ? rest & 0xffffffff : left >> 32);
         call(context, first, first + count, shares[thread].scratch->data());
@@ -153,7 +153,8 @@ void Workers::dispatch(int64_t num_tasks, size_t scratch_bytes, Call call, const
   state.context = context;
   state.unfinished.store(num_tasks, std::memory_order_relaxed);
   const uint64_t total = static_cast<uint64_t>(num_tasks), ways = std::min<uint64_t>(state.shares.size(), total);
-  for (uint64_t i = ways; i-- > 0;) state.shares[i].range.store(total * i / ways << 32 | total * (i + 1) / ways, std::memory_order_release);
+  for (uint64_t i = ways; i-- > 0;)
+    state.shares[i].range.store(total * i / ways << 32 | total * (i + 1) / ways, std::memory_order_release);
   std::atomic_thread_fence(std::memory_order_seq_cst);  // a thread on its way to sleep sees its share, or is seen here
   if (state.num_asleep.load() > 0) state.wake_all();
   state.drain(0);

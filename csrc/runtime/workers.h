@@ -15,8 +15,7 @@ class Workers {
 
   // Calls body(first, last, scratch) on ranges that cover [0, num_tasks), and returns when all are done.
   // `scratch` is the running thread's own, with at least scratch_bytes. The body must not throw.
-  template <class Body>
-  void run(int64_t num_tasks, size_t scratch_bytes, const Body& body) {
+  template <class Body> void run(int64_t num_tasks, size_t scratch_bytes, const Body& body) {
     const Call call = [](const void* context, int64_t first, int64_t last, uint8_t* scratch) {
       (*static_cast<const Body*>(context))(first, last, scratch);
     };

@@ -8,8 +8,12 @@ namespace {
 
 constexpr int kLanes = 8, kAccumulators = 12;
 
-struct F { __m256 v; };
-struct I { __m256i v; };
+struct F {
+  __m256 v;
+};
+struct I {
+  __m256i v;
+};
 
 inline F splat(float x) { return {_mm256_set1_ps(x)}; }
 inline F load(const float* p) { return {_mm256_loadu_ps(p)}; }
@@ -41,7 +45,9 @@ inline I operator|(I a, I b) { return {_mm256_or_si256(a.v, b.v)}; }
 inline I operator^(I a, I b) { return {_mm256_xor_si256(a.v, b.v)}; }
 inline I shift_left(I x, int bits) { return {_mm256_slli_epi32(x.v, bits)}; }
 inline I shift_right(I x, int bits) { return {_mm256_srli_epi32(x.v, bits)}; }
-inline I look_up(const uint8_t* table, I bytes) { return {_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_128(table)), bytes.v)}; }
+inline I look_up(const uint8_t* table, I bytes) {
+  return {_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_128(table)), bytes.v)};
+}
 
 inline F to_float(I x) { return {_mm256_cvtepi32_ps(x.v)}; }
 inline I to_nearest(F x) { return {_mm256_cvtps_epi32(x.v)}; }
@@ -52,8 +58,7 @@ inline I as_words(F x) { return {_mm256_castps_si256(x.v)}; }
 
 constexpr int kByteOffset = 128;
 
-template <int kBits>
-struct Dot {
+template <int kBits> struct Dot {
   I total;
   void add(I weights, I activations, int, int) { total.v = _mm256_dpbusd_avx_epi32(total.v, weights.v, activations.v); }
 };
@@ -62,8 +67,7 @@ struct Dot {
 
 constexpr int kByteOffset = 0;
 
-template <int kBits>
-struct Dot {
+template <int kBits> struct Dot {
   // Steps whose pair sums fit 16 bits together: 8 x 2 x 15 x 127, 4 x 2 x 31 x 127, 2 x 2 x 63 x 127, 2 x 128 x 127.
   static constexpr int kRun = kBits == 8 ? 1 : 128 >> kBits;
   I total;

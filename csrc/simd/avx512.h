@@ -8,8 +8,12 @@ namespace {
 
 constexpr int kLanes = 16, kAccumulators = 24, kByteOffset = 128;
 
-struct F { __m512 v; };
-struct I { __m512i v; };
+struct F {
+  __m512 v;
+};
+struct I {
+  __m512i v;
+};
 
 inline F splat(float x) { return {_mm512_set1_ps(x)}; }
 inline F load(const float* p) { return {_mm512_loadu_ps(p)}; }
@@ -37,15 +41,16 @@ inline I operator|(I a, I b) { return {_mm512_or_si512(a.v, b.v)}; }
 inline I operator^(I a, I b) { return {_mm512_xor_si512(a.v, b.v)}; }
 inline I shift_left(I x, int bits) { return {_mm512_sllv_epi32(x.v, _mm512_set1_epi32(bits))}; }
 inline I shift_right(I x, int bits) { return {_mm512_srlv_epi32(x.v, _mm512_set1_epi32(bits))}; }
-inline I look_up(const uint8_t* table, I bytes) { return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_128(table)), bytes.v)}; }
+inline I look_up(const uint8_t* table, I bytes) {
+  return {_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_128(table)), bytes.v)};
+}
 
 inline F to_float(I x) { return {_mm512_cvtepi32_ps(x.v)}; }
 inline I to_nearest(F x) { return {_mm512_cvtps_epi32(x.v)}; }
 inline F as_float(I x) { return {_mm512_castsi512_ps(x.v)}; }
 inline I as_words(F x) { return {_mm512_castps_si512(x.v)}; }
 
-template <int kBits>
-struct Dot {
+template <int kBits> struct Dot {
   I total;
   void add(I weights, I activations, int, int) { total.v = _mm512_dpbusd_epi32(total.v, weights.v, activations.v); }
 };

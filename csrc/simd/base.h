@@ -27,25 +27,21 @@
 namespace qwenlet {
 namespace {
 
-template <int kValue>
-using Int = std::integral_constant<int, kValue>;
+template <int kValue> using Int = std::integral_constant<int, kValue>;
 
 // Calls body(Int<count>) for a count from 1 to kMost.
-template <int kMost, class Body>
-inline void with_constant(int64_t count, const Body& body) {
+template <int kMost, class Body> inline void with_constant(int64_t count, const Body& body) {
   if (count == kMost) return body(Int<kMost>{});
   if constexpr (kMost > 1) with_constant<kMost - 1>(count, body);
 }
 
-template <class To, class From>
-inline To bits_as(From from) {
+template <class To, class From> inline To bits_as(From from) {
   To to;
   std::memcpy(&to, &from, sizeof to);
   return to;
 }
 
-template <class T>
-inline T read_as(const void* from) {
+template <class T> inline T read_as(const void* from) {
   T to;
   std::memcpy(&to, from, sizeof to);
   return to;

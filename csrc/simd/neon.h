@@ -10,12 +10,18 @@ namespace {
 
 constexpr int kLanes = 4, kAccumulators = 24, kByteOffset = 0;
 
-struct F { float32x4_t v; };
-struct I { int32x4_t v; };
+struct F {
+  float32x4_t v;
+};
+struct I {
+  int32x4_t v;
+};
 
 inline void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
 
-inline float from_half(uint16_t half) { return vgetq_lane_f32(vcvt_f32_f16(vreinterpret_f16_u16(vdup_n_u16(half))), 0); }
+inline float from_half(uint16_t half) {
+  return vgetq_lane_f32(vcvt_f32_f16(vreinterpret_f16_u16(vdup_n_u16(half))), 0);
+}
 inline uint16_t to_half(float x) { return vget_lane_u16(vreinterpret_u16_f16(vcvt_f16_f32(vdupq_n_f32(x))), 0); }
 inline uint16x4_t load_64(const void* p) { return vreinterpret_u16_u8(vld1_u8(static_cast<const uint8_t*>(p))); }
 
@@ -37,7 +43,9 @@ inline float max_of(F x) { return vmaxvq_f32(x.v); }
 inline I splat_word(uint32_t x) { return {vreinterpretq_s32_u32(vdupq_n_u32(x))}; }
 inline I load_words(const void* p) { return {vreinterpretq_s32_u8(vld1q_u8(static_cast<const uint8_t*>(p)))}; }
 inline I widen_u16(const void* p) { return {vreinterpretq_s32_u32(vmovl_u16(load_64(p)))}; }
-inline I widen_i8(const void* p) { return {vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u32(vdup_n_u32(read_as<uint32_t>(p))))))}; }
+inline I widen_i8(const void* p) {
+  return {vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u32(vdup_n_u32(read_as<uint32_t>(p))))))};
+}
 inline void store_words(void* p, I x) { vst1q_u8(static_cast<uint8_t*>(p), vreinterpretq_u8_s32(x.v)); }
 inline void store_i8(void* p, I x) {
   const int16x4_t shorts = vqmovn_s32(x.v);
@@ -48,8 +56,12 @@ inline I operator&(I a, I b) { return {vandq_s32(a.v, b.v)}; }
 inline I operator|(I a, I b) { return {vorrq_s32(a.v, b.v)}; }
 inline I operator^(I a, I b) { return {veorq_s32(a.v, b.v)}; }
 inline I shift_left(I x, int bits) { return {vshlq_s32(x.v, vdupq_n_s32(bits))}; }
-inline I shift_right(I x, int bits) { return {vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(x.v), vdupq_n_s32(-bits)))}; }
-inline I look_up(const uint8_t* table, I bytes) { return {vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_s32(bytes.v)))}; }
+inline I shift_right(I x, int bits) {
+  return {vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(x.v), vdupq_n_s32(-bits)))};
+}
+inline I look_up(const uint8_t* table, I bytes) {
+  return {vreinterpretq_s32_u8(vqtbl1q_u8(vld1q_u8(table), vreinterpretq_u8_s32(bytes.v)))};
+}
 
 inline F to_float(I x) { return {vcvtq_f32_s32(x.v)}; }
 inline I to_nearest(F x) { return {vcvtnq_s32_f32(x.v)}; }
@@ -58,8 +70,7 @@ inline I as_words(F x) { return {vreinterpretq_s32_f32(x.v)}; }
 
 #ifdef QWENLET_DOTPROD
 
-template <int kBits>
-struct Dot {
+template <int kBits> struct Dot {
   I total;
   void add(I weights, I activations, int, int) {
     total.v = vdotq_s32(total.v, vreinterpretq_s8_s32(weights.v), vreinterpretq_s8_s32(activations.v));
@@ -68,8 +79,7 @@ struct Dot {
 
 #else
 
-template <int kBits>
-struct Dot {
+template <int kBits> struct Dot {
   // Steps whose products fit 16 bits, with room to add neighbours: see the same bound in avx2.h.
   static constexpr int kRun = kBits == 8 ? 1 : 128 >> kBits;
   I total;

@@ -20,10 +20,13 @@ constexpr uint32_t kMagicBits = 0x4b400000;
 
 // Dot::add for four activations that are used only this once.
 template <int kBits>
-inline void add_once(Dot<kBits>& dot, I weights, const int8_t* activations, [[maybe_unused]] int step, [[maybe_unused]] int num_steps) {
+inline void add_once(Dot<kBits>& dot, I weights, const int8_t* activations, [[maybe_unused]] int step,
+                     [[maybe_unused]] int num_steps) {
 #if defined(QWENLET_AVX512) && defined(__GNUC__) && !defined(QWENLET_EMULATE)
   // The instruction can broadcast its operand from memory, but GCC spends another one on that.
-  __asm__("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(dot.total.v) : "v"(weights.v), "m"(*reinterpret_cast<const int8_t(*)[4]>(activations)));
+  __asm__("vpdpbusd %2%{1to16%}, %1, %0"
+          : "+v"(dot.total.v)
+          : "v"(weights.v), "m"(*reinterpret_cast<const int8_t (*)[4]>(activations)));
 #else
   dot.add(weights, splat_word(read_as<uint32_t>(activations)), step, num_steps);
 #endif
@@ -80,7 +83,8 @@ inline void rms_norm(float* out, const float* x, const float* weight, float epsi
 
 // The address may lie outside any object: a prefetch never faults.
 inline void prefetch_bytes(const void* base, int64_t offset, int64_t num_bytes) {
-  for (int64_t i = 0; i < num_bytes; i += 64) prefetch(reinterpret_cast<uintptr_t>(base) + static_cast<uintptr_t>(offset + i));
+  for (int64_t i = 0; i < num_bytes; i += 64)
+    prefetch(reinterpret_cast<uintptr_t>(base) + static_cast<uintptr_t>(offset + i));
 }
 
 }  // namespace

@@ -100,9 +100,11 @@ class Model:
 
     async def achat(self, messages: Messages, tools: Tools | None = None, **options: Any) -> Reply:
         async with aclosing(self.astream(messages, tools, **options)) as events:
-            return [event.reply async for event in events if event.reply][0]
+            return await anext(event.reply async for event in events if event.reply)
 
-    async def astream(self, messages: Messages, tools: Tools | None = None, **options: Any) -> AsyncGenerator[Event, None]:
+    async def astream(
+        self, messages: Messages, tools: Tools | None = None, **options: Any
+    ) -> AsyncGenerator[Event, None]:
         import asyncio
 
         loop, items = asyncio.get_running_loop(), asyncio.Queue[Event | Exception]()

@@ -91,7 +91,9 @@ def _with_context(config: ModelConfig, context: int | None) -> ModelConfig:
         return replace(config, context=context or config.context)
     longest = min(LONGEST_YARN_CONTEXT, 4 * config.rope.trained_context) if config.architecture != "llama" else 0
     if context > longest:
-        raise RequestError(f"The context is set to {context:,}, and this model allows {max(longest, config.context):,}.")
+        raise RequestError(
+            f"The context is set to {context:,}, and this model allows {max(longest, config.context):,}."
+        )
     factor = 2.0 if context <= 2 * config.rope.trained_context else 4.0
     return replace(config, context=context, rope=replace(config.rope, yarn_factor=factor))
 

@@ -66,7 +66,6 @@ def measure(
         reading = [timed_run(service, [prefix + tokens(read)], 1)[0] for _ in range(repeat)]
         runs = [timed_run(service, [prefix + tokens(2) for _ in range(streams)], generate + 1) for _ in range(repeat)]
     peak, plan = peak_memory(), plan_memory(backend, checkpoint, settings.kv_type)
-    del service  # the weights make way for the bandwidth test
     bandwidth, multiply_adds = backend.measure_limits()
 
     shapes = config.tensor_shapes().items()

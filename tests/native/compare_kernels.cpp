@@ -35,12 +35,14 @@ struct Trial {
   // `constant` fills the tensor with one value, which quantizes to 127 or -127 throughout.
   void fill(Program& program, size_t slot, int64_t rows, int64_t cols, float constant = 0) {
     const Rows x = program.resize(slot, rows, cols);
-    for (int64_t i = 0; i < rows * cols; ++i) x.data[i / cols * x.stride + i % cols] = constant != 0 ? constant : uniform();
+    for (int64_t i = 0; i < rows * cols; ++i)
+      x.data[i / cols * x.stride + i % cols] = constant != 0 ? constant : uniform();
   }
 
   void keep(const std::string& name, const Rows& x) {
     results.push_back({name, {}});
-    for (int64_t i = 0; i < x.rows * x.cols; ++i) results.back().second.push_back(x.data[i / x.cols * x.stride + i % x.cols]);
+    for (int64_t i = 0; i < x.rows * x.cols; ++i)
+      results.back().second.push_back(x.data[i / x.cols * x.stride + i % x.cols]);
   }
 
   // Random blocks, or blocks of one byte, with finite 16-bit floats.
@@ -73,7 +75,8 @@ struct Trial {
       program.linear(0, {matrix(type, 70, cols)}, {}, 0, {6});
       program.set_indices(0, {2, 0});
       program.run({});
-      for (size_t slot = 2; slot <= 6; ++slot) keep(name + ", " + std::to_string(tokens) + " tokens", program.read(slot));
+      for (size_t slot = 2; slot <= 6; ++slot)
+        keep(name + ", " + std::to_string(tokens) + " tokens", program.read(slot));
     }
     for (int byte : {0x00, 0x7f, 0x80, 0xff}) {
       for (int64_t tokens : {1, 12}) {
@@ -106,7 +109,8 @@ struct Trial {
 
   // Feeds two sequences in uneven spans, some with drafts of which a few are accepted.
   template <class Inputs>
-  void sequences(const std::string& name, Program& program, size_t page_bytes, size_t state_bytes, const Inputs& inputs) {
+  void sequences(const std::string& name, Program& program, size_t page_bytes, size_t state_bytes,
+                 const Inputs& inputs) {
     Buffer pages[2][2] = {{Buffer(page_bytes), Buffer(page_bytes)}, {Buffer(page_bytes), Buffer(page_bytes)}};
     Buffer states[2] = {Buffer(state_bytes), Buffer(state_bytes)};
     int64_t lengths[2] = {}, pending[2] = {};
@@ -128,18 +132,20 @@ struct Trial {
     const AttentionShape shape{4, 2, size, 16, size > 16, kv_type, 1e-6f};
     Program program(device);
     program.attention(shape, 0, vector(size, 1), size > 16 ? vector(size, 1) : nullptr, 0, 1, 2, 3, 4);
-    sequences(kv_type == KvType::F32 ? "attention" : "attention, rounded", program, kv_layer_bytes(shape), 0, [&](int64_t rows) {
-      fill(program, 0, rows, 4 * size * (1 + shape.gated));
-      fill(program, 1, rows, 2 * size);
-      fill(program, 2, rows, 2 * size);
-      fill(program, 3, rows, 16);
-    });
+    sequences(kv_type == KvType::F32 ? "attention" : "attention, rounded", program, kv_layer_bytes(shape), 0,
+              [&](int64_t rows) {
+                fill(program, 0, rows, 4 * size * (1 + shape.gated));
+                fill(program, 1, rows, 2 * size);
+                fill(program, 2, rows, 2 * size);
+                fill(program, 3, rows, 16);
+              });
   }
 
   void delta(int64_t size) {
     const DeltaShape shape{2, 4, 32, size, 4, 1e-6f};
     Program program(device);
-    program.gated_delta(shape, 0, {vector(4 * delta_channels(shape)), vector(4, -1), vector(4, -1), vector(size, 1)}, {0, 1, 2, 3}, 5);
+    program.gated_delta(shape, 0, {vector(4 * delta_channels(shape)), vector(4, -1), vector(4, -1), vector(size, 1)},
+                        {0, 1, 2, 3}, 5);
     program.norm(5, vector(4 * size, 1), 1e-6f, 4);
     sequences("delta", program, 0, delta_layer_bytes(shape), [&](int64_t rows) {
       fill(program, 0, rows, delta_channels(shape));
@@ -152,7 +158,9 @@ struct Trial {
 
 Results run_all(const Kernels& kernels, int threads) {
   Trial trial{std::make_shared<Device>(kernels, threads), std::mt19937(7), {}};
-  for (Type type : {Type::F32, Type::F16, Type::BF16, Type::Q4_0, Type::Q8_0, Type::Q4_K, Type::Q5_K, Type::Q6_K, Type::IQ4_XS}) trial.products(type);
+  for (Type type :
+       {Type::F32, Type::F16, Type::BF16, Type::Q4_0, Type::Q8_0, Type::Q4_K, Type::Q5_K, Type::Q6_K, Type::IQ4_XS})
+    trial.products(type);
   for (Type type : {Type::Q8_0, Type::Q4_K, Type::Q5_K, Type::Q6_K}) trial.encoding(type);
   for (int64_t size : {16, 96, 128}) {
     for (KvType kv_type : {KvType::F32, KvType::F16, KvType::Q8}) trial.attention(kv_type, size);
@@ -182,7 +190,8 @@ bool agrees(const Kernels& kernels, const Results& expected) {
 bool samples_odd_rows() {
   const float logits[5] = {NAN, 1, -INFINITY, 3, 2};
   const uint32_t all_but_best = 0b10111, none = 0;
-  return sample(logits, 5, nullptr, {0, 0, 1, 0}, 0.5) == 3 && sample(logits, 5, &all_but_best, {1, 2, 0.1f, 0}, 0.99) == 4 &&
+  return sample(logits, 5, nullptr, {0, 0, 1, 0}, 0.5) == 3 &&
+         sample(logits, 5, &all_but_best, {1, 2, 0.1f, 0}, 0.99) == 4 &&
          sample(logits, 5, &none, {1, 0, 1, 0}, 0) == -1;
 }
 

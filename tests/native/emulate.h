@@ -9,9 +9,10 @@
 #include <cstring>
 
 // Debian's SIMDe lacks a few 512-bit conversions, so they are made from two 256-bit ones.
-template <class Out, class In, class Convert>
-static inline Out by_halves(In in, Convert convert) {
-  struct Halves { unsigned char bytes[2][sizeof(Out) / 2]; } out;
+template <class Out, class In, class Convert> static inline Out by_halves(In in, Convert convert) {
+  struct Halves {
+    unsigned char bytes[2][sizeof(Out) / 2];
+  } out;
   for (int i = 0; i < 2; ++i) {
     const auto half = convert(reinterpret_cast<const unsigned char*>(&in) + i * sizeof(In) / 2);
     std::memcpy(out.bytes[i], &half, sizeof half);
@@ -21,8 +22,7 @@ static inline Out by_halves(In in, Convert convert) {
   return whole;
 }
 
-template <class Vector>
-static inline Vector loaded(const void* from, size_t size = sizeof(Vector)) {
+template <class Vector> static inline Vector loaded(const void* from, size_t size = sizeof(Vector)) {
   Vector to{};
   std::memcpy(&to, from, size);
   return to;
@@ -32,6 +32,7 @@ static inline Vector loaded(const void* from, size_t size = sizeof(Vector)) {
 #define _mm512_cvtps_epi32(x) by_halves<__m512i>(x, [](auto p) { return _mm256_cvtps_epi32(loaded<__m256>(p)); })
 #define _mm512_cvtph_ps(x) by_halves<__m512>(x, [](auto p) { return _mm256_cvtph_ps(loaded<__m128i>(p)); })
 #define _mm512_cvtepu16_epi32(x) by_halves<__m512i>(x, [](auto p) { return _mm256_cvtepu16_epi32(loaded<__m128i>(p)); })
-#define _mm512_cvtepi8_epi32(x) by_halves<__m512i>(x, [](auto p) { return _mm256_cvtepi8_epi32(loaded<__m128i>(p, 8)); })
+#define _mm512_cvtepi8_epi32(x) \
+  by_halves<__m512i>(x, [](auto p) { return _mm256_cvtepi8_epi32(loaded<__m128i>(p, 8)); })
 #define _mm512_extractf32x8_ps(x, half) loaded<__m256>(reinterpret_cast<const char*>(&(x)) + 32 * (half))
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32

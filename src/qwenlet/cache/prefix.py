@@ -67,7 +67,9 @@ class PrefixCache:
             if len(snapshot.tokens) == len(tokens) == common_length(snapshot.tokens, tokens):
                 return self._touch(snapshot)
         with suppress(OverBudget):
-            frozen = replace(state, pages=state.pages[: pages_for(state.length)]) if last_use else self._pool.freeze(state)
+            frozen = (
+                replace(state, pages=state.pages[: pages_for(state.length)]) if last_use else self._pool.freeze(state)
+            )
             self._add(snapshot := Snapshot(tokens.copy(), frozen))
             if self._disk:
                 self._disk.save(snapshot.tokens, frozen)

@@ -1,7 +1,6 @@
 """Typed Python functions as tools."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import pydantic
@@ -9,7 +8,7 @@ import pydantic
 from qwenlet.core.errors import RequestError
 
 
-def describe_function(function: Callable[..., Any]) -> dict[str, Any]:
+def describe_function(function: Any) -> dict[str, Any]:
     name = getattr(function, "__name__", type(function).__name__)
     try:
         parameters = pydantic.TypeAdapter(function).json_schema()

@@ -53,16 +53,26 @@ def token_chance(logits: Floats, token: int, num_top: int) -> TokenChance:
     logprobs = logits - logits.max()
     logprobs -= np.log(np.exp(logprobs).sum())
     top = np.argpartition(-logprobs, num_top)[:num_top].tolist()
-    return TokenChance(token, float(logprobs[token]), sorted(((t, float(logprobs[t])) for t in top), key=lambda p: -p[1]))
+    return TokenChance(
+        token, float(logprobs[token]), sorted(((t, float(logprobs[t])) for t in top), key=lambda p: -p[1])
+    )
 
 
 class Generation(Listener):
     def __init__(
-        self, tokenizer: Tokenizer, prompt: Prompt, tools: Sequence[Json], options: Options, max_tokens: int,
-        constraint: Constraint | None, sink: Sink,
-    ) -> None:  # fmt: skip
+        self,
+        tokenizer: Tokenizer,
+        prompt: Prompt,
+        tools: Sequence[Json],
+        options: Options,
+        max_tokens: int,
+        constraint: Constraint | None,
+        sink: Sink,
+    ) -> None:
         self._tokenizer, self._options, self._constraint, self._sink = tokenizer, options, constraint, sink
-        self._parser = None if prompt.raw else ReplyParser(tools, prompt.thinking, may_open_thought=not options.constrained)
+        self._parser = (
+            None if prompt.raw else ReplyParser(tools, prompt.thinking, may_open_thought=not options.constrained)
+        )
         self.reply = self._parser.reply if self._parser else Reply()
         self.reply.usage.prompt_tokens = len(prompt.ids)
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
@@ -73,6 +83,10 @@ class Generation(Listener):
             room = default_budget(max_tokens) if options.think_budget is None else options.think_budget
             self._watch = ThoughtWatch(min(room, max_tokens - min(max_tokens // 2, 64) - CLOSING_TOKENS))
         self._logits: Floats | None = None  # untouched by penalties, for the logprobs of the token being chosen
+        self._prompt, self._num_chances_sent = prompt, 0
+        self.prompt_logprobs: list[TokenChance] = []  # from the second token on, if the request scores its prompt
+        self._end_ids = [token for token in tokenizer.end_ids if 0 <= token < tokenizer.num_tokens]
+        self._leaving_ids = self._end_ids + [token for text, token in tokenizer.added.items() if text == "<tool_call>"]
         self._started = time.perf_counter()
 
     @property
@@ -85,20 +99,26 @@ class Generation(Listener):
 
     def steer(self, logits: Floats) -> Steering:
         self._logits = None if self._options.logprobs is None else logits.copy()
-        if self._reasoning and self._watch and not self.reply.thinking_cut and (verdict := self._watch.verdict()):
+        if self._reasoning and self._watch and not self._forced and (verdict := self._watch.verdict()):
             self.reply.thinking_cut, self._forced = verdict, self._tokenizer.encode(CLOSING)
         if self._forced:
             return Steering(forced=self._forced[0])
-        # A turn that owes an answer in some form cannot end in its reasoning.
-        if self._options.ignore_eos or (self._constraint and self._reasoning and self._must_answer):
-            logits[[token for token in self._tokenizer.end_ids if token < len(logits)]] = -np.inf
+        if self._options.ignore_eos:
+            logits[self._end_ids] = -np.inf
+        if self._constraint and self._reasoning:
+            # The grammar starts with the answer, so the turn may neither end nor call a tool in its reasoning.
+            if logits.argmax() in self._leaving_ids:
+                self._forced = self._tokenizer.encode(CLOSING)
+                return Steering(forced=self._forced[0])
+            logits[self._leaving_ids] = -np.inf
         copying = self._parser and self._parser.in_call and self._options.presence_penalty is None
         allowed = self._constraint.allowed() if self._constraint and not self._reasoning else None
         return Steering(allowed=allowed, penalize=not copying)
 
-    @property
-    def _must_answer(self) -> bool:
-        return self._options.constrained or self._options.tool_choice not in (None, "auto", "none")
+    def on_logits(self, logits: Floats) -> None:
+        following = self._prompt.ids[len(self.prompt_logprobs) + 1 :]
+        for row, token in zip(logits[:, : self._tokenizer.num_tokens], following):
+            self.prompt_logprobs.append(token_chance(row, min(token, len(row) - 1), self._options.logprobs or 0))
 
     def on_token(self, token: int) -> bool:
         usage, elapsed, reasoning = self.reply.usage, time.perf_counter() - self._started, self._reasoning
@@ -119,8 +139,8 @@ class Generation(Listener):
             self.reply.logprobs.append(token_chance(self._logits, token, self._options.logprobs or 0))
         text = "" if token in self._tokenizer.control_ids else self._utf8.decode(self._tokenizer.token_bytes(token))
         # Stop strings apply to the answer's text: not to reasoning, a call, or the gap before the answer.
-        in_answer = not self._parser or not (reasoning or self._parser.in_call or (usage.reasoning_tokens and not self.reply.content and text.isspace()))
-        if in_answer:
+        in_gap = usage.reasoning_tokens and not (self.reply.content or self._stops.held) and text.isspace()
+        if not (reasoning or in_gap or (self._parser and self._parser.in_call)):
             text = self._stops.feed(text)
         else:
             text, self._stops.held = self._stops.held + text, ""
@@ -139,9 +159,12 @@ class Generation(Listener):
         self._sink(Event("done", reply=self.reply))
 
     def _emit(self, text: str) -> None:
-        if text and self._parser:
-            for event in self._parser.feed(text):
-                self._sink(event)
-        elif text:
+        if not text:
+            return
+        if not self._parser:
             self.reply.content += text
-            self._sink(Event("content", text))
+        for event in self._parser.feed(text) if self._parser else [Event("content", text)]:
+            if event.kind == "content":
+                event.logprobs = self.reply.logprobs[self._num_chances_sent :]
+                self._num_chances_sent = len(self.reply.logprobs)
+            self._sink(event)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,7 +27,9 @@ class Message:
 def require_shallow(value: object, what: str, depth: int = MAX_NESTING) -> None:
     level = [value]
     for _ in range(depth):
-        containers = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        containers = (
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+        )
         if not (level := [child for children in containers for child in children]):
             return
     raise RequestError(f"{what} is nested more than {depth} levels deep. Flatten it.")
@@ -47,7 +50,8 @@ def read_messages(messages: Messages) -> list[Message]:
 
 def _results_in_call_order(messages: Sequence[Any]) -> list[Any]:
     """The model never sees call ids, so it matches results to calls by their order."""
-    keyed, places, turn = [], [], 0
+    keyed, turn = [], 0
+    places: list[object] = []
     for message in messages:
         if isinstance(message, Mapping) and message.get("role") == "tool":
             call_id = message.get("tool_call_id")
@@ -96,10 +100,8 @@ def _call(where: str, call: Any) -> tuple[str, Json]:
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise RequestError(f"Each of {where}.tool_calls needs a function with a name.")
     arguments = function.get("arguments") or {}
-    try:
+    with suppress(ValueError, RecursionError):  # a call that was cut short must not break every later turn
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        pass  # a call that was cut short must not break every later turn
     require_shallow(arguments, f"A tool call in {where}")
     return function["name"], dict(arguments) if isinstance(arguments, Mapping) else {"arguments": arguments}
 

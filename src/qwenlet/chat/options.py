@@ -39,6 +39,7 @@ class Options:
     choices: Sequence[str] | None = None
     logprobs: int | None = None  # how many alternatives to report for each token
     ignore_eos: bool | None = None
+    continue_reply: bool | None = None  # go on from the last message, if it is the assistant's
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Options":
@@ -50,7 +51,7 @@ class Options:
         for name, low, high in (("max_tokens", 1, math.inf), ("think_budget", -1, math.inf), ("logprobs", 0, 20)):
             if getattr(self, name) is not None:
                 require_number(name, getattr(self, name), low, high, whole=True)
-        for name in ("think", "parallel_tool_calls", "ignore_eos"):
+        for name in ("think", "parallel_tool_calls", "ignore_eos", "continue_reply"):
             if not isinstance(getattr(self, name), bool | None):
                 raise RequestError(f"{name} must be true or false.")
         if not isinstance(self.logit_bias or {}, Mapping):
@@ -58,6 +59,8 @@ class Options:
         for token, bias in (self.logit_bias or {}).items():
             require_number("A token id in logit_bias", token, 0, math.inf, whole=True)
             require_number("A value in logit_bias", bias, -1000, 1000)
+        if sum(value is not None for value in (self.schema, self.regex, self.choices)) > 1:
+            raise RequestError("Give only one of a schema, a regex and choices.")
         stops = self.stop or []
         if not isinstance(stops, Sequence) or not all(isinstance(stop, str) for stop in stops):
             raise RequestError("stop must be a string or a list of strings.")

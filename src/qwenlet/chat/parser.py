@@ -183,7 +183,9 @@ class ReplyParser:
             send('"' if types == STRING else _json(call.arguments[key]))
 
 
-def parse_reply(raw_text: str, tools: Tools | None = None, thinking: bool = False, finish_reason: str = "stop") -> Reply:
+def parse_reply(
+    raw_text: str, tools: Tools | None = None, thinking: bool = False, finish_reason: str = "stop"
+) -> Reply:
     """A reply from a model's raw output. `thinking` says that the prompt ended inside a think block."""
     parser = ReplyParser(read_tools(tools), thinking)
     parser.feed(valid_text(raw_text))

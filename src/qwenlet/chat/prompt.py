@@ -43,10 +43,14 @@ class Prompter:
         quote = self.tokenizer.quote
         try:
             quoted = [
-                Message(m.role, quote(m.content, markup=m.role == "tool"), self._quoted(m.reasoning),
-                        [(quote(name), self._quoted(arguments)) for name, arguments in m.calls])
+                Message(
+                    m.role,
+                    quote(m.content, markup=m.role == "tool"),
+                    self._quoted(m.reasoning),
+                    [(quote(name), self._quoted(arguments)) for name, arguments in m.calls],
+                )
                 for m in messages
-            ]  # fmt: skip
+            ]
             if self.is_base:
                 return Prompt(self.tokenizer.encode("\n\n".join(m.content for m in quoted)), raw=True)
             text = self._render(quoted, self._quoted(list(tools)), think)
@@ -69,13 +73,21 @@ class Prompter:
         plain = [
             {"role": m.role, "content": m.content}
             | ({"reasoning_content": m.reasoning} if m.reasoning else {})
-            | ({"tool_calls": [{"type": "function", "function": {"name": n, "arguments": a}} for n, a in m.calls]} if m.calls else {})
+            | (
+                {"tool_calls": [{"type": "function", "function": {"name": n, "arguments": a}} for n, a in m.calls]}
+                if m.calls
+                else {}
+            )
             for m in messages
-        ]  # fmt: skip
+        ]
         return self._template.render(
-            messages=plain, tools=tools or None, add_generation_prompt=True, enable_thinking=think,
-            bos_token=self.tokenizer.bos, eos_token=self.tokenizer.eos,
-        )  # fmt: skip
+            messages=plain,
+            tools=tools or None,
+            add_generation_prompt=True,
+            enable_thinking=think,
+            bos_token=self.tokenizer.bos,
+            eos_token=self.tokenizer.eos,
+        )
 
     def _quoted(self, value: Any) -> Any:
         if isinstance(value, dict):

@@ -43,14 +43,16 @@ def last_query(messages: Sequence[Message]) -> int:
     """The index of the last user message that is not a tool's result, or -1."""
     for index in reversed(range(len(messages))):
         text = messages[index].content.strip()
-        if messages[index].role == "user" and not (text.startswith("<tool_response>") and text.endswith("</tool_response>")):
+        if messages[index].role == "user" and not (
+            text.startswith("<tool_response>") and text.endswith("</tool_response>")
+        ):
             return index
     return -1
 
 
 def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Json]) -> list[Message]:
     """The same conversation with tools, calls and results written into plain turns."""
-    turns = []
+    turns: list[Message] = []
     for previous, message in zip([None, *messages], messages):
         text = message.content.strip()
         if message.role == "tool":

@@ -67,3 +67,4 @@ class Event:
     num_read: int = 0
     usage: Usage | None = None
     reply: Reply | None = None
+    logprobs: list[TokenChance] = field(default_factory=list)  # if asked for: of the tokens since the last content

@@ -10,12 +10,14 @@ from qwenlet.chat.options import Options, default_sampling
 from qwenlet.chat.prompt import Prompt, Prompter
 from qwenlet.chat.qwen_format import last_query
 from qwenlet.chat.reply import Event, Reply
-from qwenlet.core.errors import Error, RequestError
+from qwenlet.core.errors import ContextError, Error, RequestError
 from qwenlet.engine.loop import Engine
 from qwenlet.engine.request import Request
 
 if TYPE_CHECKING:
     from qwenlet.chat.grammar import Grammars
+
+MOST_CHARACTERS_PER_TOKEN = 16  # over a whole prompt; prose has about 4
 
 
 class ChatService:
@@ -30,11 +32,24 @@ class ChatService:
         return self.prompter.can_think and (self.prompter.thinks_by_default if options.think is None else options.think)
 
     def prompt(self, messages: Messages, options: Options) -> Prompt:
-        return self.prompter.build(read_messages(messages), read_tools(options.tools), self.thinks(options))
+        return self._prompt(read_messages(messages), read_tools(options.tools), options)
+
+    def _prompt(self, messages: list[Message], tools: Sequence[Json], options: Options) -> Prompt:
+        self.require_plausible(sum(len(message.content) for message in messages))
+        *earlier, last = messages
+        if not (options.continue_reply and earlier and last.role == "assistant" and not last.calls):
+            return self.prompter.build(messages, tools, self.thinks(options))
+        start = self.prompter.build(earlier, tools, think=False)
+        return Prompt(start.ids + self.tokenizer.encode(self.tokenizer.quote(last.content)), start.marks, raw=not tools)
+
+    def require_plausible(self, num_characters: int) -> None:
+        """Refuses a text that is far past the context without the minutes that counting its tokens could take."""
+        if num_characters > max(MOST_CHARACTERS_PER_TOKEN * self.engine.context, 1 << 20):
+            raise ContextError(num_characters // MOST_CHARACTERS_PER_TOKEN, self.engine.context, at_least=True)
 
     def chat(self, messages: Messages, options: Options, sink: Sink) -> Request:
         read, tools = read_messages(messages), read_tools(options.tools)
-        prompt = self.prompter.build(read, tools, self.thinks(options))
+        prompt = self._prompt(read, tools, options)
         in_tool_loop = any(message.role == "assistant" for message in read[last_query(read) + 1 :])
 
         def then_prepare(item: Event | Exception) -> None:
@@ -52,8 +67,13 @@ class ChatService:
         room = max(self.engine.context - len(prompt.ids), 1)
         max_tokens = min(options.max_tokens or room, room)
         defaults = default_sampling(self.engine.decoder.config, self.thinks(options), self._published_sampling)
-        request = Request(prompt.ids, sampling=options.sampling(defaults), max_tokens=max_tokens, marks=prompt.marks,
-                          keep_reply=bool(tools) or prompt.raw)  # fmt: skip
+        request = Request(
+            prompt.ids,
+            sampling=options.sampling(defaults),
+            max_tokens=max_tokens,
+            marks=prompt.marks,
+            keep_reply=bool(tools) or prompt.raw,
+        )
         self.engine.check(request)
         constraint = self._constraint(tools, options, prompt.thinking)
         parsed = [] if options.tool_choice == "none" else tools
@@ -65,15 +85,21 @@ class ChatService:
         if choice not in ("auto", "none", *(["required", *names] if tools else [])):
             raise RequestError(f"tool_choice is {choice!r:.80}, which asks for a tool that is not among the tools.")
         strict = any(tool["function"].get("strict") for tool in tools)
-        if not (options.constrained or (tools and (choice != "auto" or strict or options.parallel_tool_calls is False))):
+        if not (
+            options.constrained or (tools and (choice != "auto" or strict or options.parallel_tool_calls is False))
+        ):
             return None
         if not self._grammars:
             from qwenlet.chat.grammar import Grammars
 
-            self._grammars = Grammars(self.tokenizer)
+            self._grammars = Grammars(
+                self.tokenizer, min(self.tokenizer.num_tokens, self.engine.decoder.config.vocab_size)
+            )
         return self._grammars.constraint(tools, options, after_reasoning)
 
-    def _prepare_next_turn(self, messages: list[Message], tools: Sequence[Json], reply: Reply, marks: Sequence[int]) -> None:
+    def _prepare_next_turn(
+        self, messages: list[Message], tools: Sequence[Json], reply: Reply, marks: Sequence[int]
+    ) -> None:
         """The next user message will make the template rewrite this finished tool loop, so read that while idle."""
         if self.engine.cache.enabled:
             with suppress(Error):

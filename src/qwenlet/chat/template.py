@@ -39,7 +39,9 @@ def _unusable(error: Exception) -> ModelError:
 
 class Template:
     def __init__(self, source: str) -> None:
-        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=["jinja2.ext.loopcontrols"])
+        sandbox = _Sandbox(
+            trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=["jinja2.ext.loopcontrols"]
+        )
         sandbox.filters["tojson"] = _to_json
         sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
         try:

@@ -25,6 +25,10 @@ class ThoughtWatch:
         if len(tokens) % 16 == 0:
             for period in range(1, min(MAX_PERIOD, len(tokens) // LEAST_REPEATS) + 1):
                 span = max(LEAST_REPEATS * period, LEAST_REPEATED_TOKENS)
-                if len(tokens) >= span and tokens[-1] == tokens[-1 - period] and tokens[period - span :] == tokens[-span:-period]:
+                if (
+                    len(tokens) >= span
+                    and tokens[-1] == tokens[-1 - period]
+                    and tokens[period - span :] == tokens[-span:-period]
+                ):
                     return "repetition"
         return None

@@ -16,6 +16,13 @@ def _type_of(value: object) -> str:
     return PYTHON_TYPES.get(type(value), "null")
 
 
+def referenced(schema: dict[str, Any], root: Any) -> Any:
+    """What a `$ref` within the same document names, or None."""
+    for step in str(schema["$ref"]).split("/")[1:]:
+        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
+    return root
+
+
 def allowed_types(schema: Any, root: Any) -> frozenset[str]:
     """The JSON types that a schema can accept, through references and alternatives."""
     types: set[str] = set()
@@ -27,7 +34,9 @@ def allowed_types(schema: Any, root: Any) -> frozenset[str]:
         seen.add(id(node))
         if not isinstance(node, dict):
             return ALL_TYPES
-        branches = [branch for key in ("anyOf", "oneOf", "allOf") if isinstance(node.get(key), list) for branch in node[key]]
+        branches = [
+            branch for key in ("anyOf", "oneOf", "allOf") if isinstance(node.get(key), list) for branch in node[key]
+        ]
         if node.get("nullable") is True:
             types.add("null")
         if declared := node.get("type"):
@@ -35,10 +44,7 @@ def allowed_types(schema: Any, root: Any) -> frozenset[str]:
         elif isinstance(node.get("enum"), list) or "const" in node:
             types |= set(map(_type_of, [node["const"]] if "const" in node else node["enum"]))
         elif isinstance(node.get("$ref"), str):
-            target = root
-            for step in node["$ref"].split("/")[1:]:
-                target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-            pending.append(target)
+            pending.append(referenced(node, root))
         elif branches:
             pending += branches
         else:

@@ -48,7 +48,9 @@ def require_shape(source: Path, name: str, tensor: StoredTensor | None, shape: t
     if tensor is None:
         raise ModelError(f"{source} lacks the tensor {name}. Download the whole model again.")
     if tensor.shape != shape:
-        raise ModelError(f"In {source}, {name} has the shape {tensor.shape} and should have {shape}. Download it again.")
+        raise ModelError(
+            f"In {source}, {name} has the shape {tensor.shape} and should have {shape}. Download it again."
+        )
     return tensor
 
 

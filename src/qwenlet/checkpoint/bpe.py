@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -18,8 +18,8 @@ class Bpe:
     """A merge can apply to a word only if its result occurs in the word. So a short text is encoded by a model
     that holds just those merges, and the whole model is built when it is first worth its time and memory."""
 
-    def __init__(self, splitter: Any, ids: Mapping[str, int], merges: Sequence[str], whole_words: bool) -> None:
-        """`splitter` is a Tokenizer with a normalizer and a pre-tokenizer. A merge is two tokens and a space between."""
+    def __init__(self, splitter: Any, ids: dict[str, int], merges: Sequence[str], whole_words: bool) -> None:
+        """`splitter` is a Tokenizer with a normalizer and a pre-tokenizer. A merge is two tokens with a space."""
         self._splitter, self._ids, self._merges, self._whole_words = splitter, ids, merges, whole_words
         self._calls = itertools.count()
 
@@ -45,9 +45,9 @@ class Bpe:
         splits = {f"{token[:at]} {token[at:]}" for token in ids for at in range(1, len(token))}
         return self._tokenizer(ids, filter(splits.__contains__, self._merges))
 
-    def _tokenizer(self, ids: Mapping[str, int], merges: Iterable[str]) -> Any:
-        pairs = [tuple(merge.split(" ")) for merge in merges]
-        if not all(len(pair) == 2 and pair[0] in ids and pair[1] in ids and pair[0] + pair[1] in ids for pair in pairs):
+    def _tokenizer(self, ids: dict[str, int], merges: Iterable[str]) -> Any:
+        pairs = [merge.partition(" ")[::2] for merge in merges]
+        if not all(left in ids and right in ids and left + right in ids for left, right in pairs):
             raise ModelError("The model's merges do not fit its vocabulary. Download it again.")
         tokenizer = copy.copy(self._splitter)
         tokenizer.model = tokenizers.models.BPE(ids, pairs, ignore_merges=self._whole_words)

@@ -57,7 +57,7 @@ class _Parser:
         if max(num_tensors, num_keys) > MAX_ENTRIES:
             raise self._file.damaged(f"it claims {num_tensors:,} tensors and {num_keys:,} settings")
         metadata = {self._string(): self._value(*self._unpack("I")) for _ in range(num_keys)}
-        entries = []
+        entries: list[tuple[Any, ...]] = []
         for _ in range(num_tensors):
             name, (rank,) = self._string(), self._unpack("I")
             if rank > 5:
@@ -114,7 +114,7 @@ class _Parser:
         keep = np.ones(starts[count], bool)
         for byte in range(7):  # one zero stays as the separator
             keep[byte:][starts[:count]] = False
-        strings = data[: starts[count]][keep].tobytes().decode(errors="replace").split("\0")[1:]
+        strings: list[str] = data[: starts[count]][keep].tobytes().decode(errors="replace").split("\0")[1:]
         if len(strings) != count:
             return []
         self._at += int(starts[count])

@@ -24,8 +24,10 @@ def open_gguf(path: Path) -> Checkpoint:
         if architecture not in ("qwen35", "qwen3", "llama"):
             raise foreign(path, architecture)
         stored = {name.removesuffix(".weight"): tensor for name, tensor in file.tensors.items()}
-        stored = {name.replace("ssm_dt.bias", "ssm_dt").replace("ffn_norm", "post_attention_norm"): tensor
-                  for name, tensor in stored.items()}  # fmt: skip
+        stored = {
+            name.replace("ssm_dt.bias", "ssm_dt").replace("ffn_norm", "post_attention_norm"): tensor
+            for name, tensor in stored.items()
+        }
         if unknown := [n for n in stored if n.startswith("blk.") and n.endswith((".bias", "_exps"))]:
             raise foreign(path, f"{architecture} with {unknown[0]}")
         config = _config(architecture, metadata, stored)

@@ -128,7 +128,9 @@ class Repo:
             part.unlink()
             raise DownloadError(f"{name} arrived damaged and was discarded. Run the command again.")
 
-    def _transfer(self, client: "httpx.Client", name: str, file: RemoteFile, part: Path, show: Callable[[int], None]) -> None:
+    def _transfer(
+        self, client: "httpx.Client", name: str, file: RemoteFile, part: Path, show: Callable[[int], None]
+    ) -> None:
         url = f"/{self.name}/resolve/main/{quote(name)}"
         if self.source == "modelscope":
             url = f"/api/v1/models/{self.name}/repo?Revision=master&FilePath={quote(name, safe='')}"
@@ -156,7 +158,9 @@ class Repo:
             response = self._check(client.get(f"/api/models/{self.name}/tree/main?{query}"))
 
     def _list_modelscope(self, client: "httpx.Client") -> Iterator[tuple[str, RemoteFile]]:
-        response = client.get(f"/api/v1/models/{self.name}/repo/files", params={"Revision": "master", "Recursive": "True"})
+        response = client.get(
+            f"/api/v1/models/{self.name}/repo/files", params={"Revision": "master", "Recursive": "True"}
+        )
         for entry in self._check(response).json()["Data"]["Files"] or []:
             if entry["Type"] != "tree":
                 yield entry["Path"], {"size": int(entry["Size"]), "digest": str(entry["Sha256"])}

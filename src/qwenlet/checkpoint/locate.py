@@ -58,7 +58,9 @@ def _choose(where: object, names: list[str], tag: str | None) -> str:
     if not tag and len(names) == 1:
         return names[0]
     for wanted in [tag] if tag else ["Q4_K_M", "Q8_0"]:
-        pattern = re.compile(rf"(^|[-._/]){re.escape(wanted.removesuffix('.gguf'))}(-\d+-of-\d+)?\.gguf$", re.IGNORECASE)
+        pattern = re.compile(
+            rf"(^|[-._/]){re.escape(wanted.removesuffix('.gguf'))}(-\d+-of-\d+)?\.gguf$", re.IGNORECASE
+        )
         if matches := [name for name in names if pattern.search(name)]:
             return min(matches, key=len)
     raise ModelError(f"{where} has no {tag or 'Q4_K_M or Q8_0'} file. It has: {', '.join(names) or 'no GGUF model'}.")

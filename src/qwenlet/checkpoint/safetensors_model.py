@@ -124,7 +124,9 @@ def _read_shard(path: Path) -> dict[str, StoredTensor]:
             if name == "__metadata__" or not entry["shape"] or 0 in entry["shape"]:
                 continue
             if not (type_ := {"F32": F32, "F16": F16, "BF16": BF16}.get(entry["dtype"])):
-                raise ModelError(f"In {path}, {name} is {entry['dtype']}. Use BF16, F16 or F32 weights, or a GGUF file.")
+                raise ModelError(
+                    f"In {path}, {name} is {entry['dtype']}. Use BF16, F16 or F32 weights, or a GGUF file."
+                )
             first, last = map(int, entry["data_offsets"])
             tensors[name] = file.tensor(name, type_, tuple(map(int, entry["shape"])), 8 + header_bytes + first)
             if first < 0 or last - first != tensors[name].size_bytes:
@@ -139,7 +141,11 @@ def _config(folder: Path, architecture: str, top: dict[str, Any], stored: dict[s
     for feature in ("attention_bias", "mlp_bias", "use_sliding_window"):
         if text.get(feature):
             raise foreign(folder, f"{architecture} with {feature}")
-    width, num_heads, num_layers = text["hidden_size"], text["num_attention_heads"], layer_count(text["num_hidden_layers"])
+    width, num_heads, num_layers = (
+        text["hidden_size"],
+        text["num_attention_heads"],
+        layer_count(text["num_hidden_layers"]),
+    )
     head_size = text.get("head_dim") or width // num_heads
     rope = text | (text.get("rope_parameters") or {}) | (text.get("rope_scaling") or {})
     rotary_size = int(head_size * (rope.get("partial_rotary_factor") or (0.25 if hybrid else 1)))

@@ -11,7 +11,9 @@ import tokenizers
 from qwenlet.checkpoint.bpe import Bpe
 from qwenlet.core.errors import ModelError
 
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?%s+|\p{N}%s| ?[^\s\p{L}%s\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?%s+|\p{N}%s| ?[^\s\p{L}%s\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 SPLIT_PATTERNS = {  # by GGUF's tokenizer.ggml.pre
     "qwen35": _WORDS % (r"[\p{L}\p{M}]", "", r"\p{M}"),
     "qwen2": _WORDS % (r"\p{L}", "", ""),
@@ -47,14 +49,22 @@ def _set_splitting(splitter: Any, name: str) -> None:
 
 
 def _unsupported(kind: object) -> ModelError:
-    return ModelError(f"The model's tokenizer is of the kind {kind!r:.60}. qwenlet reads Qwen's, SmolLM's and Llama 3's.")
+    return ModelError(
+        f"The model's tokenizer is of the kind {kind!r:.60}. qwenlet reads Qwen's, SmolLM's and Llama 3's."
+    )
 
 
 class Tokenizer:
     def __init__(
-        self, bpe: Bpe, spellings: Sequence[str], added: Mapping[str, int], control: Iterable[str], bos: str | None, eos: str | None,
+        self,
+        bpe: Bpe,
+        spellings: Sequence[str],
+        added: Mapping[str, int],
+        control: Iterable[str],
+        bos: str | None,
+        eos: str | None,
         end_ids: Iterable[int],
-    ) -> None:  # fmt: skip
+    ) -> None:
         self._bpe, self._spellings = bpe, spellings
         self.added, self.bos, self.eos = dict(added), bos or "", eos or ""
         self._added_text = {token: text for text, token in added.items()}
@@ -66,14 +76,21 @@ class Tokenizer:
 
     @classmethod
     def from_json(
-        cls, spec: dict[str, Any], more_added: Mapping[int, Any], bos: str | None, eos: str | None,
-        end_ids: Iterable[int], qwen35: bool,
-    ) -> "Tokenizer":  # fmt: skip
+        cls,
+        spec: dict[str, Any],
+        more_added: Mapping[int, Any],
+        bos: str | None,
+        eos: str | None,
+        end_ids: Iterable[int],
+        qwen35: bool,
+    ) -> "Tokenizer":
         if spec["model"].get("type", "BPE") != "BPE" or "ByteLevel" not in json.dumps(spec["decoder"]):
             raise _unsupported(spec["model"].get("type"))
         added = [*spec["added_tokens"], *({"id": token_id} | token for token_id, token in more_added.items())]
         model = spec["model"]
-        plain = {key: spec.get(key) for key in ("normalizer", "pre_tokenizer")} | {"model": {"type": "BPE", "vocab": {}, "merges": []}}
+        plain = {key: spec.get(key) for key in ("normalizer", "pre_tokenizer")} | {
+            "model": {"type": "BPE", "vocab": {}, "merges": []}
+        }
         try:
             splitter = tokenizers.Tokenizer.from_str(json.dumps(plain))
         except Exception as error:  # the library raises nothing narrower
@@ -117,6 +134,11 @@ class Tokenizer:
         for index, encoded in enumerate(self._bpe.encode(plain)):
             ids += [self.added[pieces[2 * index - 1]], *encoded] if index else encoded
         return ids
+
+    def encode_exactly(self, text: str) -> list[int]:
+        """Tokens that spell just this text, with no control token. Empty if normalizing would change it."""
+        ids = self.encode(self.quote(text).replace("think>", f"think{QUOTE}>"))
+        return ids if self.decode(ids) == text else []
 
     def token_bytes(self, token: int) -> bytes:
         if token in self._added_text:

@@ -10,9 +10,10 @@ import qwenlet
 from qwenlet.cli.bench import bench
 from qwenlet.cli.models import info, list_models, pull
 from qwenlet.cli.run import run
+from qwenlet.cli.serve import serve
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (run, bench, pull, info):
+for command in (run, serve, bench, pull, info):
     app.command()(command)
 app.command("list")(list_models)
 
@@ -31,7 +32,9 @@ def _common(
 
 
 def main() -> None:
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy multiplies no matrices here, and its threads start slowly
+    os.environ.setdefault(
+        "OPENBLAS_NUM_THREADS", "1"
+    )  # numpy multiplies no matrices here, and its threads start slowly
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a pipe gets UTF-8 whatever the locale
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")

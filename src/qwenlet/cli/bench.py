@@ -27,10 +27,19 @@ def bench(
     if as_json:
         return print(json.dumps(result))
     print(f"{result['threads']} threads, {result['kernels']} kernels, depth {depth:,}, no speculation")
-    print_table([
-        ("Work", "Tokens per second", "Limit", "Share of limit"),
-        *((label, f"{result[key]:.1f}", f"{result[key + '_limit']:.1f}", f"{result[key] / result[key + '_limit']:.0%}")
-          for key, label in (("read", f"Read {read:,}"), ("generate", f"Generate {streams} x {generate:,}"))),
-    ])  # fmt: skip
+    print_table(
+        [
+            ("Work", "Tokens per second", "Limit", "Share of limit"),
+            *(
+                (
+                    label,
+                    f"{result[key]:.1f}",
+                    f"{result[key + '_limit']:.1f}",
+                    f"{result[key] / result[key + '_limit']:.0%}",
+                )
+                for key, label in (("read", f"Read {read:,}"), ("generate", f"Generate {streams} x {generate:,}"))
+            ),
+        ]
+    )
     print(f"Peak memory: {human_bytes(result['peak_memory_bytes'])}")
-    print(f"Limits: {result['bandwidth'] / 1e9:.1f} GB/s from memory, {result['multiply_adds'] / 1e9:.0f} G 8-bit multiply-adds/s")
+    print(f"Limits: {result['bandwidth'] / 1e9:.1f} GB/s, {result['multiply_adds'] / 1e9:.0f} G multiply-adds/s")

@@ -12,7 +12,12 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.report import notice
 
 MAX_BYTES = 64 << 20  # some sixteen times the longest context
-BOMS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 
 
 def decode_text(data: bytes, name: object) -> str:

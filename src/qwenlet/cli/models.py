@@ -47,7 +47,10 @@ def list_models(as_json: AsJson = False) -> None:
         for name in gguf_models(repo.files):
             if all(map(repo.has, part_names(name))):
                 found.append((f"{repo.name}:{name}", repo.folder / name, [repo.folder / p for p in part_names(name)]))
-    found += [(f"(quantized copy) {path.stem.rsplit('-', 2)[0]}", path, [path]) for path in sorted(cache_folder().glob("*.gguf"))]
+    found += [
+        (f"(quantized copy) {path.stem.rsplit('-', 2)[0]}", path, [path])
+        for path in sorted(cache_folder().glob("*.gguf"))
+    ]
     sized = [(name, sum(file.stat().st_size for file in files), str(path)) for name, path, files in found]
     if as_json:
         print(json.dumps([dict(zip(("name", "size_bytes", "path"), entry)) for entry in sized]))
@@ -73,23 +76,42 @@ def info(flags: dict[str, Any], name: Name = None, as_json: AsJson = False) -> N
     types = Counter[str]()
     for tensor in checkpoint.tensors.values():
         types[tensor.type.name] += tensor.size_bytes
-    contexts = [config.context] if settings.context else sorted({min(n, config.context) for n in (4096, 32768, 1 << 30)})
+    contexts = (
+        [config.context] if settings.context else sorted({min(n, config.context) for n in (4096, 32768, 1 << 30)})
+    )
     memory = {n: plan.weights + plan.runtime + plan.sequence(n) + plan.snapshots(n) for n in contexts}
     parameters = sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values())
     facts = {
-        "path": str(path), "architecture": config.architecture, "parameters": parameters, "layers": config.num_layers,
-        "recurrent_layers": sum(config.recurrent), "mtp": config.has_mtp, "context": config.context,
-        "type_bytes": dict(types.most_common()), "kv_cache": settings.kv_type, "memory_bytes": memory,
-        "available_bytes": available_memory(), "kernels": backend.instruction_set, "threads": backend.threads,
-    }  # fmt: skip
+        "path": str(path),
+        "architecture": config.architecture,
+        "parameters": parameters,
+        "layers": config.num_layers,
+        "recurrent_layers": sum(config.recurrent),
+        "mtp": config.has_mtp,
+        "context": config.context,
+        "type_bytes": dict(types.most_common()),
+        "kv_cache": settings.kv_type,
+        "memory_bytes": memory,
+        "available_bytes": available_memory(),
+        "kernels": backend.instruction_set,
+        "threads": backend.threads,
+    }
     if as_json:
         return print(json.dumps(facts))
-    print_table([
-        ("Path", path),
-        ("Architecture", f"{config.architecture}, {parameters:,} parameters{', with an MTP head' * config.has_mtp}"),
-        ("Layers", f"{sum(config.recurrent)} DeltaNet and {config.recurrent.count(False)} attention"),
-        ("Weights", ", ".join(f"{kind} {human_bytes(size)}" for kind, size in types.most_common())),
-        ("Context", f"{config.context:,} tokens, with keys and values in {settings.kv_type}"),
-        *((f"Memory at {n:,} tokens", human_bytes(size)) for n, size in memory.items()),
-        ("This machine", f"{human_bytes(available_memory())} free, {backend.threads} threads, {backend.instruction_set} kernels"),
-    ])  # fmt: skip
+    print_table(
+        [
+            ("Path", path),
+            (
+                "Architecture",
+                f"{config.architecture}, {parameters:,} parameters{', with an MTP head' * config.has_mtp}",
+            ),
+            ("Layers", f"{sum(config.recurrent)} DeltaNet and {config.recurrent.count(False)} attention"),
+            ("Weights", ", ".join(f"{kind} {human_bytes(size)}" for kind, size in types.most_common())),
+            ("Context", f"{config.context:,} tokens, with keys and values in {settings.kv_type}"),
+            *((f"Memory at {n:,} tokens", human_bytes(size)) for n, size in memory.items()),
+            (
+                "This machine",
+                f"{human_bytes(available_memory())} free, {backend.threads} threads, {backend.instruction_set} kernels",
+            ),
+        ]
+    )

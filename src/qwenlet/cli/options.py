@@ -50,9 +50,17 @@ def engine_flags(
 ) -> None: ...
 
 
+def thinking_flags(
+    think: Annotated[bool | None, Option("--think/--no-think", help="Default: on for 4b and 9b.")] = None,
+    think_budget: Annotated[int | None, Option(help="The most tokens of reasoning; -1 for no limit.")] = None,
+) -> None: ...
+
+
 def with_flags(**groups: list[Command]) -> Callable[[Command], Command]:
     """Adds the flags of some functions to a command, which gets those that are set as one dict per keyword."""
-    flags = {key: [p for group in made for p in inspect.signature(group).parameters.values()] for key, made in groups.items()}
+    flags = {
+        key: [p for group in made for p in inspect.signature(group).parameters.values()] for key, made in groups.items()
+    }
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)

@@ -55,13 +55,16 @@ def show(events: Iterable[Event], write_answer: Callable[[str], object]) -> Repl
 def summarize(reply: Reply) -> None:
     usage, notes = reply.usage, []
     if sys.stderr.isatty():
-        read, rate = usage.prompt_tokens - usage.cached_tokens, (usage.completion_tokens - 1) / (usage.completion_seconds or 1)
+        read, rate = (
+            usage.prompt_tokens - usage.cached_tokens,
+            (usage.completion_tokens - 1) / (usage.completion_seconds or 1),
+        )
         notes.append(
             f"Read {read:,} tokens ({usage.cached_tokens:,} more were cached) in {usage.prompt_seconds:.1f} s, "
             f"and wrote {usage.completion_tokens:,} at {rate:.1f} per second."
         )
     if reply.thinking_cut:
-        notes.append(f"The reasoning was closed for {'repeating itself' if reply.thinking_cut == 'repetition' else 'its budget'}.")
+        notes.append(f"The reasoning was closed for the model ({reply.thinking_cut}).")
     if reply.finish_reason == "length":
         notes.append("The reply stopped at the token limit.")
     if notes:

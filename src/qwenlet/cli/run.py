@@ -11,14 +11,12 @@ from typer import Argument, Option
 
 import qwenlet
 from qwenlet.cli.inputs import read_file, read_piped
-from qwenlet.cli.options import AsJson, engine_flags, model_flags, with_flags
+from qwenlet.cli.options import AsJson, engine_flags, model_flags, thinking_flags, with_flags
 from qwenlet.cli.output import plain, show, summarize
 from qwenlet.core.errors import RequestError
 
 
 def _reply_flags(
-    think: Annotated[bool | None, Option("--think/--no-think", help="Default: on for 4b and 9b.")] = None,
-    think_budget: Annotated[int | None, Option(help="The most tokens of reasoning; -1 for no limit.")] = None,
     max_tokens: Annotated[int | None, Option(help="The most tokens in a reply, reasoning included.")] = None,
     temperature: Annotated[float | None, Option(help="0 always takes the likeliest token.")] = None,
     top_k: Annotated[int | None, Option(help="Sample among this many tokens; 0 for all.")] = None,
@@ -40,7 +38,7 @@ def _read_schema(given: str) -> Any:
         raise RequestError(f"The schema is not valid JSON: {error}.") from error
 
 
-@with_flags(settings=[model_flags, engine_flags], options=[_reply_flags])
+@with_flags(settings=[model_flags, engine_flags], options=[thinking_flags, _reply_flags])
 def run(
     settings: dict[str, Any],
     options: dict[str, Any],

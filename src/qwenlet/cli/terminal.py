@@ -39,8 +39,9 @@ class MarkdownStream:
 
     def __init__(self, console: Console) -> None:
         self.text, self._settled = "", 0
-        self._live = Live(console=console, transient=True, refresh_per_second=8, get_renderable=self._block,
-                          redirect_stderr=False)  # fmt: skip
+        self._live = Live(
+            console=console, transient=True, refresh_per_second=8, get_renderable=self._block, redirect_stderr=False
+        )
 
     def _block(self, end: int | None = None) -> Markdown:
         markdown = Markdown(printable(self.text[self._settled : end]), hyperlinks=False)
@@ -94,7 +95,9 @@ def chat(model: Model, opening: list[dict[str, Any]], documents: str, options: d
                 messages = _turn(model, [*messages, {"role": "user", "content": text}], options, console)
 
 
-def _turn(model: Model, messages: list[dict[str, Any]], options: dict[str, Any], console: Console) -> list[dict[str, Any]]:
+def _turn(
+    model: Model, messages: list[dict[str, Any]], options: dict[str, Any], console: Console
+) -> list[dict[str, Any]]:
     answer = MarkdownStream(console)
     try:
         with closing(answer), closing(model.stream(messages, **options)) as events:

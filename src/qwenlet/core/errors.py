@@ -20,10 +20,10 @@ class RequestError(Error, ValueError):
 class ContextError(RequestError):
     """A prompt does not fit the context."""
 
-    def __init__(self, num_tokens: int, limit: int) -> None:
+    def __init__(self, num_tokens: int, limit: int, at_least: bool = False) -> None:
         super().__init__(
-            f"The prompt has {num_tokens:,} tokens, and the context holds {limit:,} including the reply. "
-            "Shorten the prompt, or raise --context."
+            f"The prompt has {'over ' * at_least}{num_tokens:,} tokens, and the context holds {limit:,} "
+            "including the reply. Shorten the prompt, or raise --context."
         )
         self.num_tokens, self.limit = num_tokens, limit
 

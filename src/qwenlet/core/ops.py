@@ -94,7 +94,13 @@ class Backend(Protocol):
         """One layer's share of a recurrent state."""
 
     def sample(
-        self, logits: Floats, allowed: TokenMask | None, temperature: float, top_k: int, top_p: float, min_p: float,
+        self,
+        logits: Floats,
+        allowed: TokenMask | None,
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        min_p: float,
         uniform: float,
-    ) -> int:  # fmt: skip
+    ) -> int:
         """A token, or -1 if no allowed logit is finite."""

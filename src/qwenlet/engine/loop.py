@@ -21,9 +21,15 @@ class Engine:
     """`submit` and `close` are safe from any thread. Everything else belongs to the one that runs `step`."""
 
     def __init__(
-        self, decoder: Decoder, pool: Pool, cache: PrefixCache, scheduler: Scheduler, speculator: Speculator | None,
-        context: int, num_tokens: int,
-    ) -> None:  # fmt: skip
+        self,
+        decoder: Decoder,
+        pool: Pool,
+        cache: PrefixCache,
+        scheduler: Scheduler,
+        speculator: Speculator | None,
+        context: int,
+        num_tokens: int,
+    ) -> None:
         """Only ids below `num_tokens` are sampled; the rest pad the embedding."""
         self.decoder, self.pool, self.cache, self.scheduler = decoder, pool, cache, scheduler
         self.speculator, self.context, self._num_tokens = speculator, context, num_tokens
@@ -133,7 +139,12 @@ class Engine:
         guesses = drafts.tokens if drafts else []
         samples = count == job.num_unread and job.request.max_tokens > 0
         num_logits = count if job.request.score else samples
-        return Span(job.state, [*job.tokens[job.num_read : job.num_read + count], *guesses], len(guesses), num_logits + len(guesses))
+        return Span(
+            job.state,
+            [*job.tokens[job.num_read : job.num_read + count], *guesses],
+            len(guesses),
+            num_logits + len(guesses),
+        )
 
     def _record(self, job: Job, span: Span, output: SpanOutput) -> str | None:
         """Passes on what a step gave for one job, and returns the reason if the job is over."""

@@ -61,7 +61,9 @@ class Job:
         self.marks: set[int] = set()
         self.num_cached: int | None = None  # at its first start
         self.num_scored = 0
-        self.awaited: tuple[Job, int] | None = None  # another job, and the mark of that job that this one will start from
+        self.awaited: tuple[Job, int] | None = (
+            None  # another job, and the mark of that job that this one will start from
+        )
         self.suspect = False  # it was in a batch that failed, so it runs alone
 
     @property

@@ -91,7 +91,9 @@ class Speculator:
                 for_mtp.append(job)
         if for_mtp and self.vocabulary:
             start, states = time.perf_counter(), [job.state for job in for_mtp if job.state]
-            guesses = self._decoder.draft(states, [job.tokens[-1] for job in for_mtp], mtp_depth, self.vocabulary.panels())
+            guesses = self._decoder.draft(
+                states, [job.tokens[-1] for job in for_mtp], mtp_depth, self.vocabulary.panels()
+            )
             for job, tokens in zip(for_mtp, guesses):
                 proposals[job] = Drafts(MTP, tokens)
             if costs.plain_seconds:

@@ -33,11 +33,14 @@ class Decoder:
     def __init__(self, backend: Backend, config: ModelConfig, stored: Mapping[str, StoredTensor], kv_type: str) -> None:
         self.backend, self.config = backend, config
         self.page_bytes, self.state_bytes = sequence_bytes(backend, config, kv_type)
+        self.weight_bytes = sum(tensor.size_bytes for tensor in stored.values())
         self._layers = layers = Layers(backend, config, stored, kv_type)
         self._rope = Rope(config.rope, config.attention.rotary_size)
         self._nothing = np.zeros(config.hidden_size, np.float32)
 
-        def step(ops: Ops, x: Tensor, rotation: Tensor, carried: Tensor, wanted: Indices, before: Indices) -> list[Tensor]:
+        def step(
+            ops: Ops, x: Tensor, rotation: Tensor, carried: Tensor, wanted: Indices, before: Indices
+        ) -> list[Tensor]:
             hidden = layers.trunk(ops, x, rotation)
             if config.has_mtp:
                 layers.fill_mtp(ops, x, ops.take_rows((carried, hidden), before), rotation)

@@ -50,7 +50,9 @@ class Layers:
         at, w, config = f"blk.{layer}.", self._weights, self.config
         normed = self._norm(ops, x, at + "attn_norm")
         if config.delta and layer < config.num_layers and config.recurrent[layer]:
-            inputs = ops.linears(normed, w[at + "attn_qkv"], w[at + "attn_gate"], w[at + "ssm_alpha"], w[at + "ssm_beta"])
+            inputs = ops.linears(
+                normed, w[at + "attn_qkv"], w[at + "attn_gate"], w[at + "ssm_alpha"], w[at + "ssm_beta"]
+            )
             vectors = w[at + "ssm_conv1d"], w[at + "ssm_a"], w[at + "ssm_dt"], w[at + "ssm_norm"]
             delta = DeltaLayer(config.delta, config.epsilon, sum(config.recurrent[:layer]), *vectors)
             x = ops.linear(ops.gated_delta(delta, *inputs), w[at + "ssm_out"], residual=x)
@@ -64,7 +66,9 @@ class Layers:
     def _attention_layer(self, layer: int) -> AttentionLayer:
         config = self.config
         norms = self._weights.get(f"blk.{layer}.attn_q_norm"), self._weights.get(f"blk.{layer}.attn_k_norm")
-        return AttentionLayer(config.attention, config.epsilon, self._kv_type, config.recurrent[:layer].count(False), *norms)
+        return AttentionLayer(
+            config.attention, config.epsilon, self._kv_type, config.recurrent[:layer].count(False), *norms
+        )
 
     def _norm(self, ops: Ops, x: Tensor, name: str) -> Tensor:
         return ops.norm(x, self._weights[name], self.config.epsilon)

@@ -33,7 +33,9 @@ class NativeBackend:
         supported = _core.instruction_sets()
         self.instruction_set = instruction_set or os.environ.get("QWENLET_KERNELS") or supported[0]
         if self.instruction_set not in supported:
-            raise RequestError(f"QWENLET_KERNELS is {self.instruction_set}; this processor runs {', '.join(supported)}.")
+            raise RequestError(
+                f"QWENLET_KERNELS is {self.instruction_set}; this processor runs {', '.join(supported)}."
+            )
         self.threads = default_threads() if threads is None else threads
         if not (isinstance(self.threads, int) and 1 <= self.threads <= MAX_THREADS):
             raise RequestError(f"threads must be from 1 to {MAX_THREADS}, not {threads!r}.")

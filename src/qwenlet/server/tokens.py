@@ -1,0 +1,31 @@
+"""/tokenize and /detokenize, with both llama.cpp's and vLLM's field names."""
+
+from qwenlet.chat.messages import Json
+from qwenlet.checkpoint.tokenizer import valid_text
+from qwenlet.core.errors import RequestError
+from qwenlet.server.exchange import Body, Served
+from qwenlet.server.openai_chat import ChatBody
+
+
+class TokenBody(Body):
+    content: str = ""
+    prompt: str = ""
+    tokens: list[int] = []
+
+
+def tokenize(served: Served, body: Json) -> Json:
+    if "messages" in body:
+        chat = ChatBody.model_validate(body)
+        ids = served.service.prompt(chat.messages, chat.options(served)).ids
+    else:
+        fields = TokenBody.model_validate(body)
+        served.service.require_plausible(len(text := fields.content or fields.prompt))
+        ids = served.service.tokenizer.encode(valid_text(text))
+    return {"tokens": ids, "count": len(ids), "max_model_len": served.service.engine.context}
+
+
+def detokenize(served: Served, body: Json) -> Json:
+    ids, tokenizer = TokenBody.model_validate(body).tokens, served.service.tokenizer
+    if not all(0 <= token < tokenizer.num_tokens for token in ids):
+        raise RequestError(f"Token ids must be from 0 to {tokenizer.num_tokens - 1}.")
+    return dict.fromkeys(("content", "prompt"), tokenizer.decode(ids))
