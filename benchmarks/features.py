@@ -10,7 +10,6 @@ import argparse
 import inspect
 import json
 import os
-import random
 import statistics
 import subprocess
 import sys
@@ -18,15 +17,16 @@ import tempfile
 import textwrap
 import time
 from pathlib import Path
+from pydoc_data.topics import topics
 
 from compare import QWENLET, TOOLS, model_file, run
 
 import qwenlet
 from qwenlet.checkpoint.locate import open_checkpoint
 from qwenlet.core.batch import Span
-from qwenlet.core.ops import PANEL_ROWS
 from qwenlet.engine.drafters import DraftVocabulary
 from qwenlet.loading import Settings, assemble
+from qwenlet.model.decoder import DRAFT_HEAD_ROWS
 
 SENTENCE = "The road turns north. "  # five tokens
 
@@ -36,9 +36,12 @@ def small(args: argparse.Namespace) -> Path:
 
 
 def cache(args: argparse.Namespace) -> None:
+    tokenizer = open_checkpoint(small(args)).load_tokenizer()
+    document = tokenizer.decode(tokenizer.encode("\n".join(topics.values()))[:8192])  # Python's own documentation
+
     def first_token(model: qwenlet.Model, question: str) -> float:
         start = time.perf_counter()
-        model.chat(f"{SENTENCE * 1638}\n\n{question}", max_tokens=1)
+        model.chat(f"{document}\n\n{question}", max_tokens=1)
         return time.perf_counter() - start
 
     with tempfile.TemporaryDirectory() as folder:
@@ -83,12 +86,12 @@ def copying(args: argparse.Namespace) -> None:
 def verify(args: argparse.Namespace) -> None:
     engine = assemble(str(small(args)), Settings()).engine
     decoder, state, vocabulary = engine.decoder, engine.pool.new_sequence(), engine.speculator.vocabulary
-    vocabulary.observe(random.Random(0).choices(range(150_000, 248_000), k=500))  # scattered, the worst case
+    decoder.choose_draft_tokens(vocabulary.update())
     engine.pool.grow(state, 512)
 
     def step(depth: int) -> float:
         start = time.perf_counter()
-        drafts = decoder.draft([state], [5], depth, vocabulary.panels())[0] if depth else []
+        drafts = decoder.draft([state], [5], depth)[0] if depth else []
         span = Span(state, [5, *drafts], depth, 1 + depth)
         decoder.commit(span, decoder.forward([span])[0], depth)
         return time.perf_counter() - start
@@ -102,13 +105,15 @@ def verify(args: argparse.Namespace) -> None:
 def vocabulary(args: argparse.Namespace) -> None:
     """Each conversation starts afresh with 50 tokens of prompt, and has 500 more to cover."""
     tokenizer = open_checkpoint(small(args)).load_tokenizer()
+    scripts = tokenizer.scripts()
     for path in args.texts:
         tokens, covered = tokenizer.encode(path.read_text(encoding="utf-8")), []
         for start in range(0, len(tokens) - 550, max(550, len(tokens) // 20)):
-            drafts = DraftVocabulary(tokenizer.num_tokens)
+            drafts, chosen = DraftVocabulary(DRAFT_HEAD_ROWS, 248_320, lambda: scripts), set()
             drafts.observe(tokens[start : start + 50])
             for token in tokens[start + 50 : start + 550]:
-                covered.append(token // PANEL_ROWS in drafts.panels())
+                chosen = chosen if (update := drafts.update()) is None else set(update.tolist())
+                covered.append(token in chosen)
                 drafts.observe([token])
         print(f"The draft vocabulary covers {statistics.mean(covered):.1%} of {len(covered):,} tokens of {path.name}")
 

@@ -63,6 +63,16 @@ void encode(const Device& device, int type, Array<const float> values, Array<uin
           "this type has no encoder");
 }
 
+void copy_rows(const Weights& to, const std::vector<int64_t>& places, const Weights& from,
+               const std::vector<int64_t>& rows) {
+  require(to.matrix.type == from.matrix.type && to.matrix.cols == from.matrix.cols && places.size() == rows.size(),
+          "the matrices do not match");
+  for (size_t i = 0; i < rows.size(); ++i) {
+    require(places[i] >= 0 && places[i] < to.matrix.rows && rows[i] >= 0 && rows[i] < from.matrix.rows, "no such row");
+    copy_row(to.matrix, places[i], from.matrix, rows[i]);
+  }
+}
+
 int64_t sample_row(Array<const float> logits, std::optional<Array<const uint32_t>> allowed, float temperature,
                    int64_t top_k, float top_p, float min_p, double uniform) {
   require(!allowed || length(*allowed) * 32 >= length(logits), "the mask is too short");
@@ -123,6 +133,7 @@ NB_MODULE(_core, m) {
              new (self) Weights(static_cast<Type>(type), rows, cols, std::move(memory), offset);
            })
       .def_prop_ro("cols", [](const Weights& w) { return w.matrix.cols; })
+      .def("copy_rows", copy_rows, ReleaseGil())
       .def("pack", pack, ReleaseGil());
 
   nb::class_<Device>(m, "Device")
@@ -145,6 +156,10 @@ NB_MODULE(_core, m) {
           },
           ReleaseGil());
 
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::None)
+      .value("gelu_tanh", Activation::GeluTanh)
+      .value("gelu", Activation::Gelu);
   nb::enum_<KvType>(m, "KvType").value("f32", KvType::F32).value("f16", KvType::F16).value("q8", KvType::Q8);
 
   nb::class_<AttentionShape>(m, "AttentionShape")
@@ -157,10 +172,12 @@ NB_MODULE(_core, m) {
 
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::shared_ptr<Device>>())
-      .def("norm", &Program::norm)
-      .def("linear", &Program::linear, "x"_a, "weights"_a, "residual"_a.none(), "panels"_a.none(), "outputs"_a)
+      .def("sibling", &Program::sibling)
+      .def("norm", &Program::norm, "x"_a, "weight"_a, "bias"_a.none(), "epsilon"_a, "out"_a)
+      .def("linear", &Program::linear, "x"_a, "weights"_a, "residual"_a.none(), "bias"_a.none(), "activation"_a,
+           "outputs"_a)
       .def("attention", &Program::attention, "shape"_a, "page_offset"_a, "q_norm"_a.none(), "k_norm"_a.none(),
-           "q"_a.none(), "k"_a, "v"_a, "rotation"_a, "out"_a)
+           "q"_a.none(), "k"_a.none(), "v"_a.none(), "rotation"_a, "out"_a)
       .def("gated_delta", &Program::gated_delta)
       .def("take_rows", &Program::take_rows)
       .def("join_columns", &Program::join_columns)

@@ -44,5 +44,5 @@ def smollm2(smollm2_folder):
 
 @pytest.fixture(scope="session")
 def url(own_home):
-    with serving() as server:
+    with serving("--image-tokens", 16) as server:
         yield server.url

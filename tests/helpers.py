@@ -16,6 +16,7 @@ import pytest
 DATA = Path(__file__).parent / "data"
 TINY = DATA / "tiny-qwen35"
 TINY_GGUF, TINY_FUSED = DATA / "tiny-qwen35-Q4_K_M.gguf", DATA / "tiny-qwen35-fused-IQ4_XS.gguf"
+MMPROJ = DATA / "mmproj-tiny-qwen35-F16.gguf"
 RELEASE = DATA / "qwen35/release"
 
 

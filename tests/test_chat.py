@@ -240,7 +240,7 @@ def test_tool_choice(tiny):
         ([], {}, "at least one message"),
         ([{"role": "wizard"}], {}, r"messages\[0\].*role"),
         ([{"role": "user", "content": 5}], {}, "string or a list"),
-        ([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}], {}, "only text"),
+        ([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}], {}, "Cannot read 'x'"),
         ("Hi", {"temperature": float("nan")}, "temperature must be"),
         ("Hi", {"top_p": 2}, "top_p must be a number from 0 to 1"),
         ("Hi", {"max_tokens": 0}, "max_tokens must be"),

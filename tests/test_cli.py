@@ -51,7 +51,7 @@ def test_a_schema_from_a_file(tmp_path):
         (["run", "-m", TINY, "--quant", "q3", "Hi"], "quant must be one of"),
         ([*RUN, "--threads", "0", "Hi"], "threads must be"),
         ([*RUN, "--top-p", "7", "Hi"], "top_p must be"),
-        ([*RUN, "--file", TINY_GGUF, "Hi"], "is not text"),
+        ([*RUN, "--file", TINY_GGUF, "Hi"], "neither text nor a PDF"),
         ([*RUN, "--schema", "{", "Hi"], "not valid JSON"),
         ([*RUN, "--cache-memory", "lots", "Hi"], "such as 500MB"),
         ([*RUN, "--cache-memory", "1MB", "Hi"], "Raise --cache-memory"),

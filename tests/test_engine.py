@@ -295,6 +295,7 @@ def test_threads_and_tasks_get_their_own_answers(tiny):
 def test_the_mtp_head_is_wired_as_it_was_trained(path):
     service, first, second = assemble(str(path), Settings()), [], []
     decoder, pool = service.engine.decoder, service.engine.pool
+    decoder.choose_draft_tokens(np.arange(1280))
     for case in CASES.values():
         prompt = service.prompt(case["messages"], Options(tools=case["tools"], think=case["think"])).ids
         reply, state = service.tokenizer.encode(case["raw"]), pool.new_sequence()
@@ -302,7 +303,7 @@ def test_the_mtp_head_is_wired_as_it_was_trained(path):
         for index, tokens in enumerate([prompt, *([token] for token in reply[:-3])]):
             span = Span(state, tokens)
             decoder.commit(span, decoder.forward([span])[0])
-            (guesses,) = decoder.draft([state], [reply[index]], 2, list(range(38)))
+            (guesses,) = decoder.draft([state], [reply[index]], 2)
             first.append(guesses[0] == reply[index + 1])
             second.append(guesses[1] == reply[index + 2])
     print(f"first drafts: {sum(first)} of {len(first)}; second: {sum(second)}")
@@ -341,10 +342,11 @@ def test_lookup_agrees_with_a_plain_search(tokens):
 
 
 def test_the_draft_vocabulary_follows_the_conversation():
-    vocabulary, russian = DraftVocabulary(248077), list(range(150000, 153000, 7))
-    assert 151000 // 32 not in vocabulary.panels()
-    vocabulary.observe(russian)
-    assert {0, 248046 // 32, *(token // 32 for token in russian)} <= set(vocabulary.panels())
+    scripts = np.where(np.arange(248_077) >= 150_000, np.arange(248_077) % 7, 0)  # mixed, as in the real vocabulary
+    vocabulary, language = DraftVocabulary(49152, 248_320, lambda: scripts), np.flatnonzero(scripts == 3)
+    assert not set(language[:-100]) & set(vocabulary.update()) and vocabulary.update() is None
+    vocabulary.observe(language[:6000:60].tolist())
+    assert {0, 248046, *language[:6000]} <= set(vocabulary.update())
 
 
 def test_penalties_count_generated_tokens(tiny):

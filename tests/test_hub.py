@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
-from helpers import CASES, TINY, TINY_FUSED, TINY_GGUF, cli, rewrite_gguf
+from helpers import CASES, DATA, MMPROJ, TINY, TINY_FUSED, TINY_GGUF, cli, rewrite_gguf
 
 import qwenlet
 from qwenlet.checkpoint.locate import locate
@@ -61,7 +61,8 @@ def hub(empty_home, monkeypatch):
             "unsloth/Qwen3.5-4B-MTP-GGUF": {
                 "Qwen3.5-4B-Q4_K_M.gguf": WEIGHTS,
                 "Qwen3.5-4B-UD-Q4_K_M.gguf": b"x",
-                "mmproj-F16.gguf": b"x",
+                "mmproj-BF16.gguf": b"x",
+                "mmproj-F16.gguf": MMPROJ.read_bytes(),
             },
             "unsloth/Qwen3.5-2B-GGUF": {
                 "Qwen3.5-2B-Q8_0.gguf": WEIGHTS,
@@ -95,6 +96,14 @@ def test_a_name_is_fetched_once_and_then_works_offline(hub, name, source, expect
     with qwenlet.load(name, source=source) as model:
         assert model.chat(CASES["fact"]["messages"], temperature=0).content == CASES["fact"]["raw"]
     assert hub.log == []
+
+
+def test_the_vision_file_is_fetched_at_the_first_image(hub):
+    content = [{"type": "image", "image": DATA / "media/red-left.png"}, "What is in the picture?"]
+    with qwenlet.load("4b") as model:
+        hub.log.clear()
+        assert "red disc" in model.chat([{"role": "user", "content": content}], temperature=0, image_tokens=16).content
+    assert [path.rpartition("/")[2] for path, _, _ in hub.log] == ["mmproj-F16.gguf"]
 
 
 def test_a_split_model_in_a_folder_of_a_repo(hub, tmp_path):

@@ -3,9 +3,12 @@
 import gguf
 import numpy as np
 import pytest
+import torch
+import transformers as hf
 from helpers import assert_close
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.functional import gelu
 
 from qwenlet.backends.native import NativeBackend, _core
 from qwenlet.core import tensors
@@ -85,17 +88,26 @@ def test_fused_products(backend):
     a, b, c = backend.matrices(stored)
     x, residual = exact_in_8_bits(rng, 11, 256) / 512, rng.standard_normal((11, 96), np.float32)
 
-    def function(ops, x, residual, panels):
+    bias = rng.standard_normal(96, np.float32)
+    vector, copy = backend.vector(bias), backend.empty_matrix(stored[1], 2)
+    backend.copy_rows(copy, [1, 0], b, [70, 3])
+
+    def function(ops, x, residual):
         return [
             *ops.linears(x, a, b, c),
             ops.swiglu(x, a, b),
             ops.linear(x, c, residual),
-            ops.linear(x, a, panels=panels),
+            ops.linear(x, copy),
+            ops.linear(x, a, bias=vector, activation="gelu"),
+            ops.linear(x, a, activation="gelu_tanh"),
+            ops.norm(residual, vector, 1e-6, vector),
         ]
 
     pa, pb, pc = (x @ w.T for w in weights)
-    expected = pa, pb, pc, silu(pa) * pb, pc + residual, np.hstack((pa[:, 64:], pa[:, :32]))
-    for actual, wanted in zip(backend.compile(function, 2, 1)([], [x, residual], [[2, 0]]), expected, strict=True):
+    expected = pa, pb, pc, silu(pa) * pb, pc + residual, pb[:, [3, 70]]
+    expected += (gelu(torch.tensor(pa + bias)).numpy(), gelu(torch.tensor(pa), approximate="tanh").numpy())
+    expected += (rms_norm(residual - residual.mean(1, keepdims=True), bias) + bias,)
+    for actual, wanted in zip(backend.compile(function, 2, 0)([], [x, residual], []), expected, strict=True):
         assert_close(actual, wanted, 1e-5)
 
 
@@ -203,9 +215,6 @@ def test_gated_delta(backend, seed, key_size, value_size, ratio, forgetting):
     st.sampled_from([0, 0.1]),
 )
 def test_sampling_follows_the_distribution_that_transformers_gives(seed, temperature, top_k, top_p, min_p):
-    import torch
-    import transformers as hf
-
     rng = np.random.default_rng(seed)
     logits, allowed = 3 * rng.standard_normal(333, np.float32), rng.random(352) < 0.8
     scores = torch.tensor(np.where(allowed[:333], logits, -np.inf))[None] / temperature

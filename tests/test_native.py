@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from helpers import need
 
+from qwenlet.backends.native import _core
+
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the cross tools run on x86-64 Linux")
 
 
@@ -36,7 +38,7 @@ def cross(system, processor, compiler):
 def test_kernels_are_clean_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     # Without inlining and unrolling, which take minutes under the sanitizers.
     program = build(tmp_path, "-DCMAKE_CXX_FLAGS=-fsanitize=address,undefined -fno-sanitize-recover=all")
-    assert "portable agrees" in run(program)
+    assert run(program).split()[::2] == _core.instruction_sets()
 
 
 def test_neon_with_and_without_dot_products(tmp_path):
@@ -48,13 +50,15 @@ def test_neon_with_and_without_dot_products(tmp_path):
     assert raspberry_pi_5.split()[:2] == ["dotprod", "agrees"]
 
 
-def test_vnni_under_emulation_and_old_processors_under_qemu(tmp_path):
+def test_vnni_under_emulation_and_an_old_processor_under_qemu(tmp_path):
     need("/usr/include/simde", "qemu-x86_64")
-    for table in ("avx512", "avxvnni"):
-        program = build(tmp_path, f"-DEMULATE={table}", "-DCMAKE_CXX_FLAGS=-O1")
-        assert "emulated agrees" in run(program)
-    program = build(tmp_path, "-DEMULATE=")
-    assert run("qemu-x86_64", "-cpu", "Nehalem", program).split() == ["portable", "agrees"]
+    for table in sorted({"avx512", "avxvnni"} - set(_core.instruction_sets())):
+        assert "emulated agrees" in run(build(tmp_path, f"-DEMULATE={table}"))
+    # Unoptimized code shares the most inline functions between tables, so a leaked instruction would show here.
+    assert run("qemu-x86_64", "-cpu", "Nehalem", build(tmp_path, "-DEMULATE="), "--quick").split() == [
+        "portable",
+        "agrees",
+    ]
 
 
 def test_the_core_builds_for_windows(tmp_path):

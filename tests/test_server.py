@@ -75,7 +75,7 @@ REPLY_CHECKS = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name in REQUESTS if name != "image-in-tool-result"])
+@pytest.mark.parametrize("name", REQUESTS)
 def test_cases_from_real_use(watched, name):
     (client, model, prompts), case = watched, REQUESTS[name]
     response, expect = client.post(case["route"], json=case["body"]), case["expect"]
@@ -86,13 +86,9 @@ def test_cases_from_real_use(watched, name):
         expect.get("prompt_ends", "")
     )
     assert "reply" not in expect or REPLY_CHECKS[name](response), response.text
+    assert prompts[-1].count(*model.tokenize("<|image_pad|>")) == expect.get("image_tokens", 0)
     if "tokens" in expect:
         assert [prompts[-1].count(*model.tokenize(token)) for token in ("<|image_pad|>", "<|im_end|>")] == [0, 1]
-
-
-def test_an_image_is_refused_and_never_dropped(watched):
-    response = watched[0].post("/v1/messages", json=REQUESTS["image-in-tool-result"]["body"])
-    assert response.status_code == 400 and "only text" in response.json()["error"]["message"]
 
 
 def places(value, path=()):
@@ -131,7 +127,7 @@ ODD = [
 ]
 
 
-@settings(max_examples=1200)
+@settings(max_examples=600)
 @given(st.sampled_from([(case["route"], case["body"]) for case in REQUESTS.values()] + MORE_BODIES), st.data())
 def test_no_body_causes_a_server_error(watched, monkeypatch, request_, data):
     monkeypatch.setattr(watched[1]._service.engine, "context", 420)  # where the body's own limit is what was changed

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import need, serving
+from helpers import DATA, need, serving
 from playwright.sync_api import expect, sync_playwright
 
 
@@ -126,3 +126,25 @@ def test_markdown_is_drawn_and_html_stays_text(page, theme, width):
         theme == "light"
     )
     photograph(page, theme)
+
+
+@pytest.mark.parametrize("how", ["pick", "drop", "paste"])
+def test_an_image_is_attached_previewed_and_kept(page, how):
+    path = DATA / "media/red-left.png"
+    if how == "pick":
+        page.locator("#picker").set_input_files(path)
+    else:
+        page.evaluate(
+            """([how, bytes]) => {
+              const data = new DataTransfer();
+              data.items.add(new File([new Uint8Array(bytes)], "red.png", { type: "image/png" }));
+              document.dispatchEvent(how === "drop" ? new DragEvent(how, { dataTransfer: data }) : new ClipboardEvent(how, { clipboardData: data }));
+            }""",
+            [how, list(path.read_bytes())],
+        )
+    expect(page.locator("#pending img")).to_be_visible()
+    expect(say(page, "What is in the picture?")).to_contain_text("A red disc at the left.")
+    expect(page.locator(".assistant")).to_contain_text("tokens/s")
+    page.reload()
+    expect(page.locator(".user img")).to_be_visible()
+    photograph(page, "image")

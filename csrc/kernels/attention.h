@@ -1,4 +1,4 @@
-// Causal attention over paged keys and values, with the norms, rotation and gate around it.
+// Attention over paged keys and values, with the norms, rotation and gate around it.
 //
 // In a block of 64 tokens, keys are [head_size, 64] and values are strips of [64, strip_width], so both
 // products stream through memory. All query heads of a KV head share one pass over it.
@@ -166,7 +166,7 @@ void attend(const Attention& op, const AttentionTask& task, const AttentionScrat
                                scratch.widened);
     }
     for (int64_t t = 0, r = 0; t < task.num_tokens; ++t) {
-      const int64_t num_visible = task.span->start + task.first_token + t + 1 - key;
+      const int64_t num_visible = task.span->start + (op.k.data ? task.first_token + t + 1 : 0) - key;
       for (int64_t head = 0; head < group; ++head, ++r)
         scratch.rescale[r] =
             weigh(scratch.scores + r * kBlockTokens, num_visible, block, softmax.largest[r], softmax.total[r]);
@@ -222,7 +222,7 @@ template <class Emit> int64_t plan_attention(const Attention& op, const Emit& em
     for (int64_t head = 0; head < op.shape.num_kv_heads; ++head) {
       for (int64_t token = 0; token < span->num_tokens; token += block_tokens) {
         const int64_t num_tokens = lesser(block_tokens, span->num_tokens - token),
-                      num_keys = span->start + token + num_tokens;
+                      num_keys = span->start + (op.k.data ? token + num_tokens : 0);
         const int64_t split_keys =
             span->num_tokens > block_tokens ? num_keys : round_up(divide_up(num_keys, 32), kPageTokens);
         const int64_t num_splits = divide_up(num_keys, split_keys);

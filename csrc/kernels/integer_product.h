@@ -180,10 +180,12 @@ QWENLET_KERNEL void integer_tile(const UnpackedPart* weights, int64_t num_parts,
 
 // Some tokens times some panels of one matrix. out is [panels, tokens, kPanelRows].
 struct PanelProduct {
-  const uint8_t* const* panels;
-  int64_t num_panels, cols, first_token, num_tokens;
+  const uint8_t* panels;
+  int64_t panel_bytes, num_panels, cols, first_token, num_tokens;
   ReadAhead* stream;
   float* out;
+
+  const uint8_t* panel(int64_t index) const { return panels + index * panel_bytes; }
 };
 
 template <class Format> void multiply_quantized(const PanelProduct& p, const ActivationRows& rows) {
@@ -191,7 +193,7 @@ template <class Format> void multiply_quantized(const PanelProduct& p, const Act
   if (rows.num_tokens <= kFewTokens) {
     return with_constant<kFewTokens>(p.num_tokens, [&](auto tokens) {
       for (int64_t i = 0; i < p.num_panels; ++i)
-        stream_panel<Format, tokens()>(p.panels[i], p.cols, rows, *p.stream, p.out + i * panel_floats);
+        stream_panel<Format, tokens()>(p.panel(i), p.cols, rows, *p.stream, p.out + i * panel_floats);
     });
   }
   constexpr int64_t kChunkBytes = Format::kPanelBytes * kChunkParts / Format::kParts;
@@ -205,12 +207,11 @@ template <class Format> void multiply_quantized(const PanelProduct& p, const Act
     const int64_t num_parts = lesser(kChunkParts, total_parts - first);
     const bool last = first + kChunkParts >= total_parts;
     for (int64_t i = 0; i < p.num_panels; ++i) {
-      const uint8_t* const chunk = p.panels[i] + first / kChunkParts * kChunkBytes;
+      const uint8_t* const chunk = p.panel(i) + first / kChunkParts * kChunkBytes;
       unpack<Format>(chunk, num_parts, unpacked);
       // After the last chunk comes, most likely, the first of the next group of panels.
-      const int64_t panel_bytes = total_parts / Format::kParts * Format::kPanelBytes;
       const uintptr_t next =
-          last ? reinterpret_cast<uintptr_t>(p.panels[i]) + static_cast<uintptr_t>(p.num_panels * panel_bytes)
+          last ? reinterpret_cast<uintptr_t>(p.panel(i)) + static_cast<uintptr_t>(p.num_panels * p.panel_bytes)
                : reinterpret_cast<uintptr_t>(chunk + kChunkBytes);
       int64_t fetched = 0;
       for (int64_t token = 0; token < p.num_tokens; token += kTileTokens) {

@@ -33,6 +33,8 @@ struct Spans {
   int64_t size;
 };
 
+enum class Activation { None, GeluTanh, Gelu };
+
 struct Linear {
   Rows x;
   int num_products;
@@ -40,7 +42,8 @@ struct Linear {
   Rows out[kMaxProducts];
   const Rows* residual;   // added to the only product
   bool swiglu;            // out[0] = silu(x W0) * (x W1)
-  const int32_t* panels;  // if set, the only product has just these panels, side by side
+  const float* bias;      // of the only product, padded to whole panels
+  Activation activation;  // after the bias, before the residual
 };
 
 enum class KvType { F32, F16, Q8 };
@@ -68,7 +71,7 @@ struct Attention {
   AttentionShape shape;
   int64_t page_offset;           // of this layer, in bytes
   const float *q_norm, *k_norm;  // [head_size] or null
-  Rows q, k, v, out;             // without q, keys and values are stored and nothing else happens
+  Rows q, k, v, out;             // without q it only stores; without k, every query sees all that its sequence holds
   Rows rotation;                 // [tokens, rotary_size]: cosines, then sines
   Spans spans;
 };
@@ -106,7 +109,8 @@ struct Kernels {
   void (*linear)(const Linear&, Workers&);
   void (*attention)(const Attention&, Workers&);
   void (*gated_delta)(const GatedDelta&, Workers&);
-  void (*norm)(const Rows& x, const float* weight, float epsilon, const Rows& out, Workers&);
+  // With a bias it is a layer norm, and otherwise an RMS norm.
+  void (*norm)(const Rows& x, const float* weight, const float* bias, float epsilon, const Rows& out, Workers&);
   void (*decode_row)(const Matrix&, int64_t row, float* out);
   // Floats to GGUF blocks. Returns false for a type that has no encoder.
   bool (*encode)(Type, const float* values, int64_t num_blocks, uint8_t* out);

@@ -27,7 +27,7 @@ template <class Element> void multiply_floats(const PanelProduct& p, const Rows&
       multiply(FloatProduct<Element>{.a = row(x, p.first_token) + col,
                                      .a_row_stride = x.stride,
                                      .a_depth_stride = 1,
-                                     .b = reinterpret_cast<const Element*>(p.panels[i]) + col * kPanelRows,
+                                     .b = reinterpret_cast<const Element*>(p.panel(i)) + col * kPanelRows,
                                      .c = p.out + i * p.num_tokens * kPanelRows,
                                      .c_stride = kPanelRows,
                                      .rows = p.num_tokens,
@@ -69,17 +69,15 @@ struct Group {
 inline void multiply_group(const Linear& op, int product, const ActivationRows& rows, const Group& group,
                            ReadAhead* stream, float* out) {
   const Matrix& matrix = op.weights[product];
-  const uint8_t* panels[kGroupPanels];
-  for (int64_t i = 0, panel = group.first_panel; i < group.num_panels; ++i, ++panel)
-    panels[i] = matrix.data + (op.panels ? op.panels[panel] : panel) * matrix.panel_bytes;
-  // Chosen panels come in runs, and what follows a run is not wanted.
-  int64_t run = 1;
-  while (op.panels && run < kGroupPanels && group.first_panel + run < op.out[0].cols / kPanelRows &&
-         op.panels[group.first_panel + run] == op.panels[group.first_panel] + run)
-    ++run;
-  stream->stop_at(op.panels ? panels[0] + run * matrix.panel_bytes
-                            : matrix.data + matrix.num_panels * matrix.panel_bytes + ReadAhead::kDistance);
-  const PanelProduct p{panels, group.num_panels, matrix.cols, group.first_token, group.num_tokens, stream, out};
+  stream->stop_at(matrix.data + matrix.num_panels * matrix.panel_bytes + ReadAhead::kDistance);
+  const PanelProduct p{matrix.data + group.first_panel * matrix.panel_bytes,
+                       matrix.panel_bytes,
+                       group.num_panels,
+                       matrix.cols,
+                       group.first_token,
+                       group.num_tokens,
+                       stream,
+                       out};
   if (!with_format(matrix.type, [&]<class Format>(Tag<Format>) { multiply_quantized<Format>(p, rows); }))
     with_element(matrix.type, [&]<class Element>(Tag<Element>) { multiply_floats<Element>(p, op.x); });
 }
@@ -93,6 +91,8 @@ inline void write_group(const Linear& op, const Group& group, const float* sums,
       const int64_t at = (col / kPanelRows * group.num_tokens + token) * kPanelRows + col % kPanelRows;
       F value = load(sums + at);
       if (op.swiglu) value = silu(value) * load(up + at);
+      if (op.bias) value = value + load(op.bias + group.first_panel * kPanelRows + col);
+      if (op.activation != Activation::None) value = op.activation == Activation::Gelu ? gelu(value) : gelu_tanh(value);
       if (residual) value = value + load(residual + col);
       store(out + col, value);
     }
@@ -112,23 +112,22 @@ void linear(const Linear& op, Workers& workers) {
   const int64_t group_floats = kGroupPanels * block_tokens * kPanelRows;
   const size_t scratch_bytes = 64 + 2 * sizeof(float) * static_cast<size_t>(group_floats);
 
-  workers.run(divide_up(op.x.rows, block_tokens) * total_panels, scratch_bytes,
-              [&](int64_t task, int64_t last, uint8_t* scratch) {
-                ReadAhead* const streams =
-                    reinterpret_cast<ReadAhead*>(scratch);  // they last from one range to the next
-                float* const sums = reinterpret_cast<float*>(scratch + 64);
-                while (task < last) {
-                  Group group{0, task % total_panels, 0, task / total_panels * block_tokens, 0};
-                  while (group.first_panel >= panels_of(group.product)) group.first_panel -= panels_of(group.product++);
-                  group.num_panels = lesser(lesser(op.panels ? 1 : kGroupPanels, last - task),
-                                            panels_of(group.product) - group.first_panel);
-                  group.num_tokens = lesser(block_tokens, op.x.rows - group.first_token);
-                  multiply_group(op, group.product, rows[group.product], group, streams, sums);
-                  if (op.swiglu) multiply_group(op, 1, rows[1], group, streams + 1, sums + group_floats);
-                  write_group(op, group, sums, sums + group_floats);
-                  task += group.num_panels;
-                }
-              });
+  workers.run(
+      divide_up(op.x.rows, block_tokens) * total_panels, scratch_bytes,
+      [&](int64_t task, int64_t last, uint8_t* scratch) {
+        ReadAhead* const streams = reinterpret_cast<ReadAhead*>(scratch);  // they last from one range to the next
+        float* const sums = reinterpret_cast<float*>(scratch + 64);
+        while (task < last) {
+          Group group{0, task % total_panels, 0, task / total_panels * block_tokens, 0};
+          while (group.first_panel >= panels_of(group.product)) group.first_panel -= panels_of(group.product++);
+          group.num_panels = lesser(lesser(kGroupPanels, last - task), panels_of(group.product) - group.first_panel);
+          group.num_tokens = lesser(block_tokens, op.x.rows - group.first_token);
+          multiply_group(op, group.product, rows[group.product], group, streams, sums);
+          if (op.swiglu) multiply_group(op, 1, rows[1], group, streams + 1, sums + group_floats);
+          write_group(op, group, sums, sums + group_floats);
+          task += group.num_panels;
+        }
+      });
 }
 
 void decode_row(const Matrix& matrix, int64_t index, float* out) {

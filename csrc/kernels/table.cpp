@@ -13,8 +13,16 @@
 namespace qwenlet {
 namespace {
 
-void norm(const Rows& x, const float* weight, float epsilon, const Rows& out, Workers& workers) {
-  for_each_row(workers, x.rows, [&](int64_t i) { rms_norm(row(out, i), row(x, i), weight, epsilon, x.cols); });
+void norm(const Rows& x, const float* weight, const float* bias, float epsilon, const Rows& out, Workers& workers) {
+  for_each_row(workers, x.rows, [&](int64_t i) {
+    if (!bias) return rms_norm(row(out, i), row(x, i), weight, epsilon, x.cols);
+    F sum = splat(0.0f);
+    for (int64_t c = 0; c < x.cols; c += kLanes) sum = sum + load(row(x, i) + c);
+    const F mean = splat(sum_of(sum) / static_cast<float>(x.cols));
+    for (int64_t c = 0; c < x.cols; c += kLanes) store(row(out, i) + c, load(row(x, i) + c) - mean);
+    rms_norm(row(out, i), row(out, i), weight, epsilon, x.cols);
+    add_scaled(row(out, i), bias, 1.0f, x.cols);
+  });
 }
 
 }  // namespace

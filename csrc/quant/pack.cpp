@@ -47,4 +47,18 @@ void pack_rows(const Matrix& matrix, int64_t first_row, int64_t num_rows, const 
   }
 }
 
+void copy_row(const Matrix& to, int64_t to_row, const Matrix& from, int64_t from_row) {
+  const BlockLayout block = layout_of(from.type);
+  const uint8_t* in = from.data + from_row / kPanelRows * from.panel_bytes;
+  uint8_t* out = to.data + to_row / kPanelRows * to.panel_bytes;
+  const auto copy_fields = [&](int count, auto size) {
+    for (int field = 0; field < count; ++field, in += kPanelRows * size(), out += kPanelRows * size())
+      std::memcpy(out + to_row % kPanelRows * size(), in + from_row % kPanelRows * size(), size());
+  };
+  for (int64_t col = 0; col < from.cols; col += block.values) {
+    copy_fields(block.num_halves, std::integral_constant<int, 2>{});
+    copy_fields(block.num_words, std::integral_constant<int, 4>{});
+  }
+}
+
 }  // namespace qwenlet

@@ -50,4 +50,7 @@ Matrix describe_matrix(Type type, int64_t rows, int64_t cols);
 // Writes whole GGUF rows into the matrix. first_row is a multiple of kPanelRows.
 void pack_rows(const Matrix& matrix, int64_t first_row, int64_t num_rows, const uint8_t* source);
 
+// Between two matrices of one type and width.
+void copy_row(const Matrix& to, int64_t to_row, const Matrix& from, int64_t from_row);
+
 }  // namespace qwenlet

@@ -40,8 +40,8 @@ Weights::Weights(Type type, int64_t rows, int64_t cols, Memory owner, size_t off
 }
 
 Rows Program::resize(Slot slot, int64_t rows, int64_t cols) {
-  if (slot >= slots_.size()) slots_.resize(slot + 1);
-  Tensor& tensor = slots_[slot];
+  if (slot >= slots_->size()) slots_->resize(slot + 1);
+  Tensor& tensor = (*slots_)[slot];
   // One spare cache line keeps rows of 4 KiB from all landing in the same cache set.
   const int64_t stride = (cols + kPanelRows - 1) / kPanelRows * kPanelRows + kWidest;
   const size_t size_bytes = sizeof(float) * static_cast<size_t>(rows * stride);
@@ -50,8 +50,8 @@ Rows Program::resize(Slot slot, int64_t rows, int64_t cols) {
 }
 
 Rows Program::read(Slot slot) const {
-  require(slot < slots_.size() && slots_[slot].memory, "a slot is read before it is written");
-  return slots_[slot].rows;
+  require(slot < slots_->size() && (*slots_)[slot].memory, "a slot is read before it is written");
+  return (*slots_)[slot].rows;
 }
 
 void Program::set_indices(Slot list, std::vector<int32_t> indices) {
@@ -59,35 +59,35 @@ void Program::set_indices(Slot list, std::vector<int32_t> indices) {
   indices_[list] = std::move(indices);
 }
 
-void Program::norm(Slot x, Memory weight, float epsilon, Slot out) {
+void Program::norm(Slot x, Memory weight, Memory bias, float epsilon, Slot out) {
   ops_.push_back([=, this] {
     const Rows in = read(x);
     require(in.cols % kWidest == 0, "unsupported width");
-    device_->kernels.norm(in, floats_of(weight, in.cols), epsilon, resize(out, in.rows, in.cols), device_->workers);
+    device_->kernels.norm(in, floats_of(weight, in.cols), floats_of(bias, in.cols), epsilon,
+                          resize(out, in.rows, in.cols), device_->workers);
   });
 }
 
-void Program::linear(Slot x, std::vector<Weights> weights, MaybeSlot residual, MaybeSlot panels,
+void Program::linear(Slot x, std::vector<Weights> weights, MaybeSlot residual, Memory bias, Activation activation,
                      std::vector<Slot> outputs) {
   const bool swiglu = weights.size() == 2 && outputs.size() == 1;
   require(!weights.empty() && weights.size() <= kMaxProducts, "too many or too few matrices");
   require(swiglu ? weights[0].matrix.rows == weights[1].matrix.rows : outputs.size() == weights.size(),
           "outputs do not match matrices");
-  require(weights.size() == 1 || !(residual || panels), "a residual or a choice of panels takes one matrix");
+  require(weights.size() == 1 || !(residual || bias), "a residual or a bias takes one matrix");
   ops_.push_back([=, this] {
-    Linear op{read(x), static_cast<int>(weights.size()), {}, {}, nullptr, swiglu, nullptr};
+    Linear op{read(x),
+              static_cast<int>(weights.size()),
+              {},
+              {},
+              nullptr,
+              swiglu,
+              floats_of(bias, weights[0].matrix.num_panels * kPanelRows),
+              activation};
     for (size_t i = 0; i < weights.size(); ++i) {
       op.weights[i] = weights[i].matrix;
       require(op.weights[i].cols == op.x.cols, "a matrix does not match its input");
-      int64_t cols = op.weights[i].rows;
-      if (panels) {
-        const auto& chosen = indices_.at(*panels);
-        for (int32_t panel : chosen) require(panel >= 0 && panel < op.weights[i].num_panels, "no such panel");
-        require(!chosen.empty(), "no panel is chosen");
-        op.panels = chosen.data();
-        cols = static_cast<int64_t>(chosen.size()) * kPanelRows;
-      }
-      if (i < outputs.size()) op.out[i] = resize(outputs[i], op.x.rows, cols);
+      if (i < outputs.size()) op.out[i] = resize(outputs[i], op.x.rows, op.weights[i].rows);
     }
     const Rows added = residual ? read(*residual) : Rows{};
     if (residual) require_shape(*(op.residual = &added), op.x.rows, op.out[0].cols);
@@ -101,8 +101,8 @@ Spans Program::spans_over(int64_t num_rows) const {
   return {spans_.data(), static_cast<int64_t>(spans_.size())};
 }
 
-void Program::attention(AttentionShape shape, int64_t page_offset, Memory q_norm, Memory k_norm, MaybeSlot q, Slot k,
-                        Slot v, Slot rotation, Slot out) {
+void Program::attention(AttentionShape shape, int64_t page_offset, Memory q_norm, Memory k_norm, MaybeSlot q,
+                        MaybeSlot k, MaybeSlot v, Slot rotation, Slot out) {
   require_head(shape.head_size);
   require(shape.num_kv_heads > 0 && shape.num_heads > 0 && shape.num_heads % shape.num_kv_heads == 0,
           "unsupported head counts");
@@ -110,11 +110,14 @@ void Program::attention(AttentionShape shape, int64_t page_offset, Memory q_norm
           "unsupported rotary size");
   require(page_offset >= 0 && page_offset % 64 == 0, "misplaced layer");
   ops_.push_back([=, this] {
-    const int64_t rows = read(k).rows, size = shape.head_size;
-    Attention op{shape,   page_offset, floats_of(q_norm, size), floats_of(k_norm, size), {}, read(k),
-                 read(v), {},          read(rotation),          spans_over(rows)};
-    require_shape(op.k, rows, shape.num_kv_heads * size);
-    require_shape(op.v, rows, shape.num_kv_heads * size);
+    const int64_t rows = read(rotation).rows, size = shape.head_size;
+    Attention op{shape, page_offset, floats_of(q_norm, size), floats_of(k_norm, size), {}, {},
+                 {},    {},          read(rotation),          spans_over(rows)};
+    if (k && v) {
+      require_shape(op.k = read(*k), rows, shape.num_kv_heads * size);
+      require_shape(op.v = read(*v), rows, shape.num_kv_heads * size);
+    }
+    require(k && v ? room_to_append_ : all_have_history_, "a page is missing");
     require_shape(op.rotation, rows, shape.rotary_size);
     require(static_cast<size_t>(page_offset + kv_layer_bytes(shape)) <= smallest_page_,
             "a page is missing or too small");
@@ -191,6 +194,7 @@ void Program::run(const std::vector<SpanRequest>& requests) {
   std::vector<std::vector<uint8_t*>> tables(requests.size());
   spans_.clear();
   smallest_page_ = smallest_state_ = SIZE_MAX;
+  room_to_append_ = all_have_history_ = true;
   int64_t first_row = 0;
   for (const SpanRequest& request : requests) {
     require(request.start >= 0 && request.num_tokens > 0 && (request.start | request.num_tokens) >> 31 == 0,
@@ -204,7 +208,9 @@ void Program::run(const std::vector<SpanRequest>& requests) {
       table.push_back(page->data());
       smallest_page_ = std::min(smallest_page_, page->size());
     }
-    if (request.start + request.num_tokens > static_cast<int64_t>(table.size()) * kPageTokens) smallest_page_ = 0;
+    const int64_t capacity = static_cast<int64_t>(table.size()) * kPageTokens;
+    room_to_append_ &= request.start + request.num_tokens <= capacity;
+    all_have_history_ &= request.start > 0 && request.start <= capacity;
     smallest_state_ = std::min(smallest_state_, request.state ? request.state->size() : 0);
     spans_.push_back({first_row, request.num_tokens, request.start, request.num_drafts, request.num_pending,
                       table.data(), request.state ? request.state->data() : nullptr});

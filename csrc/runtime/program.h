@@ -44,14 +44,22 @@ class Program {
  public:
   explicit Program(std::shared_ptr<Device> device) : device_(std::move(device)) {}
 
+  // An empty program that uses the same memory for its slots.
+  Program sibling() const {
+    Program other(device_);
+    other.slots_ = slots_;
+    return other;
+  }
+
   using Slot = size_t;
   using MaybeSlot = std::optional<Slot>;
 
-  void norm(Slot x, Memory weight, float epsilon, Slot out);
-  // With one output for two matrices this is SwiGLU. `panels` is a list of indices.
-  void linear(Slot x, std::vector<Weights> weights, MaybeSlot residual, MaybeSlot panels, std::vector<Slot> outputs);
-  void attention(AttentionShape shape, int64_t page_offset, Memory q_norm, Memory k_norm, MaybeSlot q, Slot k, Slot v,
-                 Slot rotation, Slot out);
+  void norm(Slot x, Memory weight, Memory bias, float epsilon, Slot out);
+  // With one output for two matrices this is SwiGLU.
+  void linear(Slot x, std::vector<Weights> weights, MaybeSlot residual, Memory bias, Activation activation,
+              std::vector<Slot> outputs);
+  void attention(AttentionShape shape, int64_t page_offset, Memory q_norm, Memory k_norm, MaybeSlot q, MaybeSlot k,
+                 MaybeSlot v, Slot rotation, Slot out);
   // vectors: conv, decay rate, time bias, norm. inputs: qkv, z, alpha, beta.
   void gated_delta(DeltaShape shape, int64_t state_offset, std::vector<Memory> vectors, std::vector<Slot> inputs,
                    Slot out);
@@ -63,7 +71,7 @@ class Program {
   void set_indices(Slot list, std::vector<int32_t> indices);
   void run(const std::vector<SpanRequest>& requests);
   Rows read(Slot slot) const;
-  Memory memory_of(Slot slot) const { return slots_.at(slot).memory; }
+  Memory memory_of(Slot slot) const { return slots_->at(slot).memory; }
 
  private:
   struct Tensor {
@@ -75,11 +83,12 @@ class Program {
 
   std::shared_ptr<Device> device_;
   std::vector<std::function<void()>> ops_;
-  std::vector<Tensor> slots_;
+  std::shared_ptr<std::vector<Tensor>> slots_ = std::make_shared<std::vector<Tensor>>();
   std::vector<std::vector<int32_t>> indices_;
   // Of the run in progress.
   std::vector<Span> spans_;
   size_t smallest_page_ = 0, smallest_state_ = 0;
+  bool room_to_append_ = false, all_have_history_ = false;
 };
 
 }  // namespace qwenlet

@@ -53,6 +53,17 @@ inline F exp(F x) {
 
 inline F times_sigmoid(F x, F gate) { return x / (splat(1.0f) + exp(splat(0.0f) - gate)); }
 inline F silu(F x) { return times_sigmoid(x, x); }
+inline F gelu_tanh(F x) { return times_sigmoid(x, x * mul_add(x * x, splat(0.0713548163f), splat(1.59576912f))); }
+
+// With erfc from Abramowitz and Stegun's 7.1.26, which is within 1.5e-7.
+inline F gelu(F x) {
+  const F z = abs(x) * splat(0.707106781f), t = splat(1.0f) / mul_add(z, splat(0.3275911f), splat(1.0f));
+  F series = mul_add(t, splat(1.061405429f), splat(-1.453152027f));
+  series = mul_add(series, t, splat(1.421413741f));
+  series = mul_add(series, t, splat(-0.284496736f));
+  series = mul_add(series, t, splat(0.254829592f));
+  return max(x, splat(0.0f)) - abs(x) * splat(0.5f) * series * t * exp(splat(0.0f) - z * z);
+}
 
 // In the functions below, n is a multiple of kLanes.
 

@@ -10,10 +10,12 @@ from qwenlet.backends.native import NativeBackend
 from qwenlet.cache.disk import DiskCache
 from qwenlet.cache.pool import Pool
 from qwenlet.cache.prefix import PrefixCache
+from qwenlet.chat.attachments import Attachments
 from qwenlet.chat.prompt import Prompter
 from qwenlet.chat.service import ChatService
 from qwenlet.checkpoint.base import Checkpoint
 from qwenlet.checkpoint.locate import locate, open_checkpoint
+from qwenlet.checkpoint.vision import open_vision
 from qwenlet.core.batch import pages_for
 from qwenlet.core.config import KV_TYPES, ModelConfig
 from qwenlet.core.errors import RequestError, ResourceError
@@ -23,7 +25,8 @@ from qwenlet.engine.loop import Engine
 from qwenlet.engine.sampling import require_number
 from qwenlet.engine.scheduler import CHUNK_TOKENS, Scheduler, fallback_marks
 from qwenlet.engine.speculation import Speculator
-from qwenlet.model.decoder import Decoder, sequence_bytes
+from qwenlet.model.decoder import DRAFT_HEAD_ROWS, Decoder, sequence_bytes
+from qwenlet.model.vision import VisionTower
 from qwenlet.quantize import convert
 from qwenlet.quantize.recipes import RECIPES, default_recipe
 
@@ -47,6 +50,7 @@ class Settings:
     max_streams: int = 16
     file_template: bool = False
     source: str | None = None
+    mmproj: str | PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         for name, choices in (("quant", QUANTS), ("kv_cache", KV_TYPES)):
@@ -82,6 +86,8 @@ def plan_memory(backend: NativeBackend, checkpoint: Checkpoint, kv_type: str) ->
     config = checkpoint.config
     weights = sum(t.size_bytes for name, t in checkpoint.tensors.items() if config.tied or name != "token_embd")
     activations = 4 * CHUNK_TOKENS * (6 * config.ffn_size + 8 * config.hidden_size)
+    if config.has_mtp:
+        weights += min(DRAFT_HEAD_ROWS, config.vocab_size) * checkpoint.tensors[config.head_name].row_bytes
     runtime = 90 * 10**6 + 700 * config.vocab_size + activations + backend.threads * 10**6
     return MemoryPlan(weights, runtime, *sequence_bytes(backend, config, kv_type))
 
@@ -114,6 +120,8 @@ def prepare(backend: NativeBackend, path: Path, settings: Settings, quantize: bo
 def assemble(name: str, settings: Settings) -> ChatService:
     """The engine's thread is not started yet."""
     backend = NativeBackend(settings.threads)
+    if settings.mmproj and not Path(settings.mmproj).expanduser().is_file():
+        raise RequestError(f"There is no file {settings.mmproj}. Check --mmproj.")
     path = locate(name, settings.quant, settings.source)
     if settings.quant not in (None, "none") and not path.is_dir() and str(settings.quant) not in path.name.lower():
         notice("%s runs as it is: --quant applies to safetensors.", path.name)
@@ -144,8 +152,13 @@ def assemble(name: str, settings: Settings) -> ChatService:
         disk = DiskCache(Path(settings.cache_dir).expanduser(), settings.cache_dir_size, identity, memory, hidden_size)
     cache = PrefixCache(memory, disk, settings.prefix_cache)
     num_tokens = min(tokenizer.num_tokens, config.vocab_size)
-    speculator = Speculator(decoder, num_tokens) if settings.speculate else None
+    speculator = Speculator(decoder, tokenizer.scripts) if settings.speculate else None
     scheduler = Scheduler(memory, cache, settings.max_streams)
     engine = Engine(decoder, memory, cache, scheduler, speculator, config.context, num_tokens)
     prompter = Prompter(tokenizer, config, checkpoint.chat_template, settings.file_template)
-    return ChatService(engine, prompter, checkpoint.sampling)
+
+    def load_tower() -> VisionTower:
+        mmproj = Path(settings.mmproj).expanduser() if settings.mmproj else None
+        return VisionTower(backend, open_vision(path, mmproj, config.hidden_size), exact=settings.quant == "none")
+
+    return ChatService(engine, prompter, Attachments(load_tower, config.context), checkpoint.sampling)

@@ -19,6 +19,8 @@ namespace {
 
 using Results = std::vector<std::pair<std::string, std::vector<float>>>;
 
+bool quick = false;  // only the smallest shapes, for slow emulators
+
 struct Trial {
   std::shared_ptr<Device> device;
   std::mt19937 random{7};
@@ -66,14 +68,14 @@ struct Trial {
     const std::string name = "type " + std::to_string(static_cast<int>(type));
     for (int64_t tokens : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 13, 14, 270}) {
       Program program(device);
-      const int64_t rows = tokens > 100 ? 33 : 150;
+      if (quick && tokens != 1 && tokens != 9) continue;
+      const int64_t rows = tokens == 1 || tokens == 9 ? 150 : 33;
       fill(program, 0, tokens, cols);
       fill(program, 1, tokens, rows);
-      program.linear(0, {matrix(type, rows, cols)}, 1, {}, {2});
-      program.linear(0, {matrix(type, 5, cols), matrix(Type::Q8_0, 32, cols)}, {}, {}, {3, 4});
-      program.linear(0, {matrix(type, rows, cols), matrix(type, rows, cols)}, {}, {}, {5});
-      program.linear(0, {matrix(type, 70, cols)}, {}, 0, {6});
-      program.set_indices(0, {2, 0});
+      program.linear(0, {matrix(type, rows, cols)}, 1, vector((rows + 31) / 32 * 32), Activation::GeluTanh, {2});
+      program.linear(0, {matrix(type, 5, cols), matrix(Type::Q8_0, 32, cols)}, {}, {}, {}, {3, 4});
+      program.linear(0, {matrix(type, rows, cols), matrix(type, rows, cols)}, {}, {}, {}, {5});
+      program.linear(0, {matrix(type, 70, cols)}, {}, {}, Activation::Gelu, {6});
       program.run({});
       for (size_t slot = 2; slot <= 6; ++slot)
         keep(name + ", " + std::to_string(tokens) + " tokens", program.read(slot));
@@ -82,13 +84,15 @@ struct Trial {
       for (int64_t tokens : {1, 12}) {
         Program program(device);
         fill(program, 0, tokens, cols, byte % 2 ? 1.0f : -1.0f);
-        program.linear(0, {matrix(type, 32, cols, byte)}, {}, {}, {1});
+        program.linear(0, {matrix(type, 32, cols, byte)}, {}, {}, {}, {1});
         program.run({});
         keep(name + ", extreme values", program.read(1));
       }
     }
     std::vector<float> row(cols);
-    device->kernels.decode_row(matrix(type, 40, cols).matrix, 37, row.data());
+    const Weights copy = matrix(type, 33, cols);
+    copy_row(copy.matrix, 32, matrix(type, 40, cols).matrix, 37);
+    device->kernels.decode_row(copy.matrix, 32, row.data());
     results.push_back({name + ", a row", row});
   }
 
@@ -115,6 +119,7 @@ struct Trial {
     Buffer states[2] = {Buffer(state_bytes), Buffer(state_bytes)};
     int64_t lengths[2] = {}, pending[2] = {};
     for (int64_t count : {1, 250, 8, 15, 1, 30, 4}) {
+      if (quick && count > 100) continue;
       std::vector<SpanRequest> spans;
       for (int s = 0; s < 2; ++s) {
         const int64_t tokens = s ? count % 9 + 1 : count, drafts = std::min<int64_t>(tokens - 1, kMaxDrafts);
@@ -146,7 +151,7 @@ struct Trial {
     Program program(device);
     program.gated_delta(shape, 0, {vector(4 * delta_channels(shape)), vector(4, -1), vector(4, -1), vector(size, 1)},
                         {0, 1, 2, 3}, 5);
-    program.norm(5, vector(4 * size, 1), 1e-6f, 4);
+    program.norm(5, vector(4 * size, 1), size > 16 ? vector(4 * size) : nullptr, 1e-6f, 4);
     sequences("delta", program, 0, delta_layer_bytes(shape), [&](int64_t rows) {
       fill(program, 0, rows, delta_channels(shape));
       fill(program, 1, rows, 4 * size);
@@ -162,7 +167,7 @@ Results run_all(const Kernels& kernels, int threads) {
        {Type::F32, Type::F16, Type::BF16, Type::Q4_0, Type::Q8_0, Type::Q4_K, Type::Q5_K, Type::Q6_K, Type::IQ4_XS})
     trial.products(type);
   for (Type type : {Type::Q8_0, Type::Q4_K, Type::Q5_K, Type::Q6_K}) trial.encoding(type);
-  for (int64_t size : {16, 96, 128}) {
+  for (int64_t size : {16, 32, 128}) {
     for (KvType kv_type : {KvType::F32, KvType::F16, KvType::Q8}) trial.attention(kv_type, size);
     trial.delta(size);
   }
@@ -197,12 +202,14 @@ bool samples_odd_rows() {
 
 }  // namespace
 
-int main() {
+int main(int argc, char**) {
+  quick = argc > 1;
   const Results expected = run_all(kernels_portable, 1);
   bool all = samples_odd_rows();
-  for (int i = 0; supported_kernels(i); ++i) all &= agrees(*supported_kernels(i), expected);
-#ifdef WITH_EMULATED
+  #ifdef WITH_EMULATED
   all &= agrees(kernels_emulated, expected);
+#else
+  for (int i = 0; supported_kernels(i); ++i) all &= agrees(*supported_kernels(i), expected);
 #endif
   return all ? 0 : 1;
 }

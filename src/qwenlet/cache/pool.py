@@ -49,7 +49,7 @@ class Pool:
 
     def fork(self, frozen: SequenceState, length: int) -> SequenceState:
         """A sequence that goes on from a frozen one, or without recurrent layers from any part of it."""
-        state = self.freeze(replace(frozen, length=length))
+        state = self.freeze(replace(frozen, length=length, position_shift=0))
         if length % PAGE_TOKENS:
             shared, state.pages[-1] = state.pages[-1], self.new_page()
             state.pages[-1].bytes()[:] = shared.bytes()

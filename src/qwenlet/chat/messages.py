@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from qwenlet.core.errors import RequestError
+from qwenlet.core.vision import Picture
+from qwenlet.media.sources import Attachment
 
 Json = dict[str, Any]
 Messages = str | Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any] | Callable[..., Any]]
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+SOURCE_KEYS = ("image_url", "video_url", "file_url", "image", "video", "file", "file_data", "url", "path")
 MAX_NESTING = 64
 
 
@@ -22,6 +25,7 @@ class Message:
     content: str
     reasoning: str | None = None
     calls: list[tuple[str, Json]] = field(default_factory=list)  # names and arguments
+    parts: Sequence[str | Attachment | Picture] = ()  # in place of the content, if there is more than text
 
 
 def require_shallow(value: object, what: str, depth: int = MAX_NESTING) -> None:
@@ -43,7 +47,7 @@ def read_messages(messages: Messages) -> list[Message]:
     read = [_message(index, message) for index, message in enumerate(_results_in_call_order(messages))]
     if len(read) > 1 and read[-1].role == "assistant" and not (read[-1].content.strip() or read[-1].calls):
         read.pop()  # some clients append a placeholder for the reply
-    while len(read) > 1 and read[0].role == read[1].role == "system":
+    while len(read) > 1 and read[0].role == read[1].role == "system" and not (read[0].parts or read[1].parts):
         read[:2] = [Message("system", f"{read[0].content.strip()}\n\n{read[1].content.strip()}")]
     return read
 
@@ -72,27 +76,39 @@ def _message(index: int, message: Any) -> Message:
     calls = message.get("tool_calls") or []
     if not isinstance(calls, Sequence):
         raise RequestError(f"{where}.tool_calls must be a list.")
+    content = message.get("content")
+    if not isinstance(content, Sequence | None):
+        raise RequestError(f"{where}.content must be a string or a list of parts.")
+    parts = [content] if isinstance(content, str) else [_part(where, part) for part in content or ()]
+    plain = all(isinstance(part, str) for part in parts)
+    if role == "assistant" and not plain:
+        raise RequestError(
+            f"{where} is the assistant's, and can hold only text. Move its attachments to a user message."
+        )
     return Message(
         ROLES[role],
-        _text(where, message.get("content")),
+        "".join(part for part in parts if isinstance(part, str)),
         reasoning if isinstance(reasoning, str) else None,
         [_call(where, call) for call in calls],
+        () if plain else parts,
     )
 
 
-def _text(where: str, content: Any) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    if not isinstance(content, Sequence):
-        raise RequestError(f"{where}.content must be a string or a list of parts.")
-    texts = []
-    for part in content:
-        text = part.get("text", part.get("refusal")) if isinstance(part, Mapping) else part
-        if not isinstance(text, str):
-            kind = part.get("type") if isinstance(part, Mapping) else part
-            raise RequestError(f"{where} has a part of the type {kind!r:.40}. qwenlet reads only text; leave it out.")
-        texts.append(text)
-    return "".join(texts)
+def _part(where: str, part: Any) -> str | Attachment:
+    """Takes the shapes of OpenAI's two APIs, of vLLM and of Qwen's own examples."""
+    fields = part if isinstance(part, Mapping) else {"text": part}
+    if isinstance(text := fields.get("text", fields.get("refusal")), str):
+        return text
+    name = str(fields.get("type") or next(iter(fields), ""))
+    kind, source = name.removeprefix("input_").removesuffix("_url"), part
+    for _ in range(2):
+        if isinstance(source, Mapping):
+            source = next((source[key] for key in SOURCE_KEYS if source.get(key) is not None), None)
+    if kind not in ("image", "video", "file") or source is None:
+        raise RequestError(
+            f"{where} has a {name!r:.40} part with no text, image, video or file in it. Send the content itself."
+        )
+    return Attachment(kind, source, None if fields.get("pages") is None else str(fields["pages"]))
 
 
 def _call(where: str, call: Any) -> tuple[str, Json]:

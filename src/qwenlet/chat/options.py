@@ -38,6 +38,9 @@ class Options:
     regex: str | None = None
     choices: Sequence[str] | None = None
     logprobs: int | None = None  # how many alternatives to report for each token
+    image_tokens: int | None = None
+    video_tokens: int | None = None
+    video_fps: float | None = None
     ignore_eos: bool | None = None
     continue_reply: bool | None = None  # go on from the last message, if it is the assistant's
 
@@ -48,9 +51,17 @@ class Options:
         return cls(**given)
 
     def __post_init__(self) -> None:
-        for name, low, high in (("max_tokens", 1, math.inf), ("think_budget", -1, math.inf), ("logprobs", 0, 20)):
+        for name, low, high in (
+            ("max_tokens", 1, math.inf),
+            ("think_budget", -1, math.inf),
+            ("logprobs", 0, 20),
+            ("image_tokens", 4, 16384),
+            ("video_tokens", 4, 262144),
+        ):
             if getattr(self, name) is not None:
                 require_number(name, getattr(self, name), low, high, whole=True)
+        if self.video_fps is not None:
+            require_number("video_fps", self.video_fps, 0.001, 120)
         for name in ("think", "parallel_tool_calls", "ignore_eos", "continue_reply"):
             if not isinstance(getattr(self, name), bool | None):
                 raise RequestError(f"{name} must be true or false.")

@@ -1,8 +1,9 @@
 """Messages to token ids, with the places where a later prompt is likely to branch off."""
 
+import itertools
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from qwenlet.chat import qwen_format
@@ -10,6 +11,7 @@ from qwenlet.chat.messages import Json, Message
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.config import ModelConfig
 from qwenlet.core.errors import ModelError, RequestError
+from qwenlet.core.vision import Picture
 
 SMALLEST_THINKER = 2560  # the 4B's width: it and the 9B think unless told not to
 SHORTEST_MARK = 32
@@ -21,6 +23,7 @@ class Prompt:
     marks: Sequence[int] = ()
     thinking: bool = False  # it ends inside a think block
     raw: bool = False  # the model continues it as plain text
+    pictures: Sequence[tuple[int, Picture]] = ()  # each with the index of its first token
 
 
 class Prompter:
@@ -45,25 +48,58 @@ class Prompter:
             quoted = [
                 Message(
                     m.role,
-                    quote(m.content, markup=m.role == "tool"),
+                    self._content(m),
                     self._quoted(m.reasoning),
                     [(quote(name), self._quoted(arguments)) for name, arguments in m.calls],
                 )
                 for m in messages
             ]
             if self.is_base:
-                return Prompt(self.tokenizer.encode("\n\n".join(m.content for m in quoted)), raw=True)
+                return replace(self._encode("\n\n".join(m.content for m in quoted), messages), raw=True)
             text = self._render(quoted, self._quoted(list(tools)), think)
         except TypeError as error:
             raise RequestError(f"Tools and their arguments must be plain JSON data: {error}.") from error
-        ids = self.tokenizer.encode(text)
+        prompt = self._encode(text, messages)
         replies_since_query = sum(m.role == "assistant" for m in messages[qwen_format.last_query(messages) + 1 :])
-        return Prompt(ids, self._marks(ids, replies_since_query), thinking=text.rstrip().endswith("<think>"))
+        return replace(
+            prompt, marks=self._marks(prompt, replies_since_query), thinking=text.rstrip().endswith("<think>")
+        )
 
-    def next_turn_start(self, messages: Sequence[Message], tools: Sequence[Json]) -> list[int]:
+    def next_turn_start(self, messages: Sequence[Message], tools: Sequence[Json]) -> Prompt:
         """How the prompt will begin when a user message follows these, whatever it says."""
-        ids = self.build([*messages, Message("user", "?")], tools, think=False).ids
-        return ids[: self._turn_starts(ids)[-2]] if len(self._turn_starts(ids)) > 1 else []
+        prompt = self.build([*messages, Message("user", "?")], tools, think=False)
+        return replace(prompt, ids=prompt.ids[: (self._turn_starts(prompt.ids)[-2:-1] or [0])[0]])
+
+    def _content(self, message: Message) -> str:
+        """Text is quoted, and a picture is one placeholder for now."""
+        pieces = []
+        for is_text, run in itertools.groupby(message.parts or [message.content], lambda part: isinstance(part, str)):
+            if is_text:  # joined first, so that two parts cannot spell a token between them
+                pieces.append(self.tokenizer.quote("".join(map(str, run)), markup=message.role == "tool"))
+            for picture in () if is_text else run:
+                assert isinstance(picture, Picture)
+                stamp, kind = (
+                    ("", "image") if picture.seconds is None else (f"<{picture.seconds:.1f} seconds>", "video")
+                )
+                pieces.append(f"{stamp}<|vision_start|><|{kind}_pad|><|vision_end|>")
+        return "".join(pieces)
+
+    def _encode(self, text: str, messages: Sequence[Message]) -> Prompt:
+        tokens = self.tokenizer.encode(text)
+        if not (pictures := [part for message in messages for part in message.parts if isinstance(part, Picture)]):
+            return Prompt(tokens)
+        pads = {self.tokenizer.added.get(f"<|{kind}_pad|>") for kind in ("image", "video")}
+        if sum(token in pads for token in tokens) != len(pictures):
+            raise ModelError(
+                "The model's tokenizer or chat template has no place for pictures. Use another copy of it."
+            )
+        ids: list[int] = []
+        placed: list[tuple[int, Picture]] = []
+        for token in tokens:
+            if token in pads:
+                placed.append((len(ids), pictures[len(placed)]))
+            ids += [token] * (placed[-1][1].num_tokens if token in pads else 1)
+        return Prompt(ids, pictures=placed)
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Json], think: bool) -> str:
         if not self._template:
@@ -100,11 +136,13 @@ class Prompter:
         start = self.tokenizer.added.get("<|im_start|>")
         return [index for index, token in enumerate(ids) if token == start]
 
-    def _marks(self, ids: list[int], replies_since_query: int) -> list[int]:
+    def _marks(self, prompt: Prompt, replies_since_query: int) -> list[int]:
         """Earlier replies lose their think blocks, so the next prompt leaves this one just after a reply's header:
         the last header within a tool loop, and the first since the user's query after it. Other chats leave it
-        after the system text."""
+        after the system text, and other questions after the last picture."""
+        ids = prompt.ids
+        seen = [start + picture.num_tokens + 1 for start, picture in prompt.pictures[-1:]]
         starts, header = self._turn_starts(ids), self.tokenizer.encode("<|im_start|>assistant\n")
         replies = [start + len(header) for start in starts if ids[start : start + len(header)] == header]
         system = [start for start in starts[1:2] if start >= SHORTEST_MARK and start + len(header) not in replies]
-        return sorted({*system, *replies[-1:], *replies[-1 - replies_since_query :][:1]})
+        return sorted({*system, *seen, *replies[-1:], *replies[-1 - replies_since_query :][:1]})

@@ -2,53 +2,61 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from qwenlet.chat.attachments import Attachments, require_plausible
 from qwenlet.chat.generation import Constraint, Generation, Sink
 from qwenlet.chat.messages import Json, Message, Messages, read_messages, read_tools
 from qwenlet.chat.options import Options, default_sampling
 from qwenlet.chat.prompt import Prompt, Prompter
 from qwenlet.chat.qwen_format import last_query
 from qwenlet.chat.reply import Event, Reply
-from qwenlet.core.errors import ContextError, Error, RequestError
+from qwenlet.checkpoint.tokenizer import valid_text
+from qwenlet.core.errors import Error, RequestError
 from qwenlet.engine.loop import Engine
+from qwenlet.engine.pictures import PromptPictures
 from qwenlet.engine.request import Request
 
 if TYPE_CHECKING:
     from qwenlet.chat.grammar import Grammars
 
-MOST_CHARACTERS_PER_TOKEN = 16  # over a whole prompt; prose has about 4
-
 
 class ChatService:
     """Safe from any thread. Requests are checked when they are made, and start when they are submitted."""
 
-    def __init__(self, engine: Engine, prompter: Prompter, published_sampling: Mapping[str, float]) -> None:
+    def __init__(
+        self, engine: Engine, prompter: Prompter, attachments: Attachments, published_sampling: Mapping[str, float]
+    ) -> None:
         self.engine, self.prompter, self.tokenizer = engine, prompter, prompter.tokenizer
-        self._published_sampling = published_sampling
+        self.attachments, self._published_sampling = attachments, published_sampling
         self._grammars: Grammars | None = None
 
     def thinks(self, options: Options) -> bool:
         return self.prompter.can_think and (self.prompter.thinks_by_default if options.think is None else options.think)
 
     def prompt(self, messages: Messages, options: Options) -> Prompt:
-        return self._prompt(read_messages(messages), read_tools(options.tools), options)
+        return self._prompt(
+            self.attachments.resolve(read_messages(messages), options), read_tools(options.tools), options
+        )
 
     def _prompt(self, messages: list[Message], tools: Sequence[Json], options: Options) -> Prompt:
-        self.require_plausible(sum(len(message.content) for message in messages))
         *earlier, last = messages
         if not (options.continue_reply and earlier and last.role == "assistant" and not last.calls):
             return self.prompter.build(messages, tools, self.thinks(options))
         start = self.prompter.build(earlier, tools, think=False)
-        return Prompt(start.ids + self.tokenizer.encode(self.tokenizer.quote(last.content)), start.marks, raw=not tools)
+        return replace(start, ids=start.ids + self.tokenizer.encode(self.tokenizer.quote(last.content)), raw=not tools)
 
-    def require_plausible(self, num_characters: int) -> None:
-        """Refuses a text that is far past the context without the minutes that counting its tokens could take."""
-        if num_characters > max(MOST_CHARACTERS_PER_TOKEN * self.engine.context, 1 << 20):
-            raise ContextError(num_characters // MOST_CHARACTERS_PER_TOKEN, self.engine.context, at_least=True)
+    def encode(self, text: str) -> list[int]:
+        """Text as it is, control tokens included."""
+        require_plausible([text], self.engine.context)
+        return self.tokenizer.encode(valid_text(text))
+
+    def _pictures(self, prompt: Prompt) -> PromptPictures | None:
+        return PromptPictures(self.attachments.tower(), prompt.pictures, len(prompt.ids)) if prompt.pictures else None
 
     def chat(self, messages: Messages, options: Options, sink: Sink) -> Request:
-        read, tools = read_messages(messages), read_tools(options.tools)
+        read, tools = self.attachments.resolve(read_messages(messages), options), read_tools(options.tools)
         prompt = self._prompt(read, tools, options)
         in_tool_loop = any(message.role == "assistant" for message in read[last_query(read) + 1 :])
 
@@ -75,6 +83,7 @@ class ChatService:
             keep_reply=bool(tools) or prompt.raw,
         )
         self.engine.check(request)
+        request.pictures = self._pictures(prompt)
         constraint = self._constraint(tools, options, prompt.thinking)
         parsed = [] if options.tool_choice == "none" else tools
         request.listener = Generation(self.tokenizer, prompt, parsed, options, max_tokens, constraint, sink)
@@ -103,5 +112,5 @@ class ChatService:
         """The next user message will make the template rewrite this finished tool loop, so read that while idle."""
         if self.engine.cache.enabled:
             with suppress(Error):
-                ids = self.prompter.next_turn_start([*messages, Message("assistant", reply.content)], tools)
-                self.engine.submit(Request(ids, marks=marks[:-1], idle=True))
+                start = self.prompter.next_turn_start([*messages, Message("assistant", reply.content)], tools)
+                self.engine.submit(Request(start.ids, marks=marks[:-1], pictures=self._pictures(start), idle=True))

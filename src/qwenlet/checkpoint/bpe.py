@@ -10,7 +10,8 @@ import tokenizers
 
 from qwenlet.core.errors import ModelError
 
-SHORT_TEXT = 4000  # characters, in one call
+SHORT_TEXT = 200_000  # characters, in one call
+MOST_PARTS = 500_000  # substrings of its distinct words; past this the whole model is quicker
 SHORT_CALLS = 64  # after which the model is evidently here to stay
 
 
@@ -40,6 +41,8 @@ class Bpe:
         normalizer, pre_tokenizer = self._splitter.normalizer, self._splitter.pre_tokenizer
         normal = map(normalizer.normalize_str, texts) if normalizer else texts
         words = {word for text in normal for word, _ in pre_tokenizer.pre_tokenize_str(text)}
+        if sum(len(word) * min(len(word), self._longest) for word in words) > 2 * MOST_PARTS:
+            return self._whole
         parts = (w[i:j] for w in words for i in range(len(w)) for j in range(i + 1, min(len(w), i + self._longest) + 1))
         ids = {part: self._ids[part] for part in parts if part in self._ids}
         splits = {f"{token[:at]} {token[at:]}" for token in ids for at in range(1, len(token))}

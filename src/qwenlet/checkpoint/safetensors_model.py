@@ -20,7 +20,15 @@ from qwenlet.core.errors import ModelError
 from qwenlet.core.tensors import BF16, F16, F32, StoredTensor
 
 INDEX = "model.safetensors.index.json"
-SIDE_FILES = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+SIDE_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
 ARCHITECTURES = {"qwen3_5": "qwen35", "qwen3_5_text": "qwen35", "qwen3": "qwen3", "llama": "llama"}
 MAX_HEADER_BYTES = 100 << 20
 
@@ -61,15 +69,19 @@ def shard_names(folder: Path) -> list[str]:
         return names
 
 
-def open_safetensors(folder: Path) -> Checkpoint:
-    architecture = read_architecture(folder)
+def read_shards(folder: Path) -> tuple[list[Path], dict[str, StoredTensor]]:
     paths = sorted(folder.glob("model*.safetensors"))
     if (folder / INDEX).exists() and not (folder / "model.safetensors").exists():
         paths = [folder / name for name in shard_names(folder)]
     for path in paths or [folder / "model.safetensors"]:
         if not path.exists():
             raise ModelError(f"The shard {path} is missing. Download the whole model again.")
-    stored = {name: tensor for path in paths for name, tensor in _read_shard(path).items()}
+    return paths, {name: tensor for path in paths for name, tensor in _read_shard(path).items()}
+
+
+def open_safetensors(folder: Path) -> Checkpoint:
+    architecture = read_architecture(folder)
+    paths, stored = read_shards(folder)
     embedding = next((name for name in stored if name.endswith("embed_tokens.weight") and "mtp." not in name), "")
     prefix = embedding.removesuffix("embed_tokens.weight")
     settings = read_json(folder / "config.json")

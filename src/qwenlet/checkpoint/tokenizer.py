@@ -10,6 +10,7 @@ import tokenizers
 
 from qwenlet.checkpoint.bpe import Bpe
 from qwenlet.core.errors import ModelError
+from qwenlet.core.tensors import Bytes
 
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?%s+|\p{N}%s| ?[^\s\p{L}%s\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -21,6 +22,8 @@ SPLIT_PATTERNS = {  # by GGUF's tokenizer.ggml.pre
     "smollm": r"\p{N}",  # and then GPT-2's pattern
 }
 END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|end_of_text|>")
+# Latin, Greek, Cyrillic, Armenian and Hebrew, Arabic, Indic and Thai, Vietnamese, symbols, kana, Han, Hangul, the rest
+SCRIPT_STARTS = (0xC2, 0xCE, 0xD0, 0xD4, 0xD8, 0xE0, 0xE1, 0xE2, 0xE3, 0xE4, 0xEA, 0xEE)
 CONTROL, USER_DEFINED, UNUSED = 3, 4, 5  # GGUF's token types
 
 # A lone surrogate, which no valid text has. Inside a token's name it keeps the name from being recognised.
@@ -139,6 +142,12 @@ class Tokenizer:
         """Tokens that spell just this text, with no control token. Empty if normalizing would change it."""
         ids = self.encode(self.quote(text).replace("think>", f"think{QUOTE}>"))
         return ids if self.decode(ids) == text else []
+
+    def scripts(self) -> Bytes:
+        """A small number per token that tells writing systems apart: 0 for ASCII, else by the first UTF-8 lead byte."""
+        lead = re.compile("[\xc2-\xf4]").search
+        firsts = [ord(found[0]) if (found := lead(spelling)) else 0 for spelling in self._spellings]
+        return np.searchsorted(SCRIPT_STARTS, firsts, side="right").astype(np.uint8)
 
     def token_bytes(self, token: int) -> bytes:
         if token in self._added_text:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
-from typer import Argument
+from typer import Argument, Option
 
 from qwenlet.cli.options import AsJson, ModelName, Quant, Source, model_flags, with_flags
 from qwenlet.core.report import human_bytes
@@ -21,15 +21,24 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
 
 
-def pull(name: Name = None, model: ModelName = "4b", quant: Quant = None, source: Source = None) -> None:
+def pull(
+    name: Name = None,
+    model: ModelName = "4b",
+    quant: Quant = None,
+    source: Source = None,
+    vision: Annotated[bool, Option("--vision", help="Fetch its vision file now too.")] = False,
+) -> None:
     """Download or update a model, quantize it if it needs that, and print where it is."""
     from qwenlet.backends.native import NativeBackend
     from qwenlet.checkpoint.locate import locate
+    from qwenlet.checkpoint.vision import open_vision
     from qwenlet.loading import Settings, prepare
 
     settings = Settings(quant)
     path = locate(name or model, settings.quant, source, update=True)
-    prepare(NativeBackend(), path, settings)
+    checkpoint = prepare(NativeBackend(), path, settings)
+    if vision:
+        open_vision(path, None, checkpoint.config.hidden_size)
     print(path)
 
 

@@ -47,12 +47,16 @@ def engine_flags(
         int | None, Option(parser=parse_size, metavar="SIZE", help="The most to keep there. Default: 10GB.")
     ] = None,
     file_template: Annotated[bool, Option("--file-template", help="Use the model file's own chat template.")] = False,
+    mmproj: Annotated[Path | None, Option(help="The vision file. One beside the model is found.")] = None,
 ) -> None: ...
 
 
-def thinking_flags(
+def default_flags(
     think: Annotated[bool | None, Option("--think/--no-think", help="Default: on for 4b and 9b.")] = None,
     think_budget: Annotated[int | None, Option(help="The most tokens of reasoning; -1 for no limit.")] = None,
+    image_tokens: Annotated[int | None, Option(help="The most tokens for an image or a page. Default: 1024.")] = None,
+    video_tokens: Annotated[int | None, Option(help="The most tokens for a whole video. Default: 4096.")] = None,
+    video_fps: Annotated[float | None, Option(help="Frames to take per second of video. Default: 2.")] = None,
 ) -> None: ...
 
 

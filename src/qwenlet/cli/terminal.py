@@ -10,12 +10,14 @@ from rich.live import Live
 from rich.markdown import Markdown
 
 from qwenlet.api import Model
+from qwenlet.cli.inputs import attachment
 from qwenlet.cli.output import dimmed, printable, show, summarize
 from qwenlet.core.errors import Error
 
 HELP = """\
 Enter sends. Alt+Enter, or a \\ at the end of a line, starts a new line. Up recalls earlier messages.
 Ctrl-C stops an answer. /think [on|off] switches thinking, /clear starts again, and /exit or Ctrl-D leaves.
+/image, /video and /file attach a path to the next message.
 """
 
 
@@ -64,8 +66,8 @@ class MarkdownStream:
         self._live.console.print(self._block())
 
 
-def chat(model: Model, opening: list[dict[str, Any]], documents: str, options: dict[str, Any]) -> None:
-    """`documents` go before the first message. Nothing is written to disk: what is typed here is private."""
+def chat(model: Model, opening: list[dict[str, Any]], attached: list[dict[str, Any]], options: dict[str, Any]) -> None:
+    """What is `attached` goes with the first message. Nothing is written to disk: what is typed here is private."""
     session = PromptSession[str](">>> ", multiline=True, key_bindings=_keys(), prompt_continuation="... ")
     messages, console = list(opening), Console()
     options = {"think": model.thinks} | options
@@ -83,16 +85,22 @@ def chat(model: Model, opening: list[dict[str, Any]], documents: str, options: d
             case ["/exit" | "/quit" | "/bye"]:
                 return
             case ["/clear"]:
-                messages = list(opening)
+                messages, attached = list(opening), []
                 dimmed("The conversation is cleared.\n")
             case ["/think"] | ["/think", "on" | "off"] as words:
                 options["think"] = words[1] == "on" if words[1:] else not options["think"]
                 dimmed(f"Thinking is {'on' if options['think'] else 'off'}.\n")
+            case ["/image" | "/video" | "/file" as command, _, *_]:
+                try:
+                    attached.append(attachment(command[1:], text[len(command) :].strip().strip("'\"")))
+                    dimmed("It goes with your next message.\n")
+                except Error as error:
+                    dimmed(f"Error: {error}\n")
             case [word] if word.startswith("/") and word[1:].isalpha():
                 dimmed(HELP)
             case _:
-                text = f"{documents}\n\n{text}" if documents and messages == opening else text
-                messages = _turn(model, [*messages, {"role": "user", "content": text}], options, console)
+                content, attached = [*attached, text], []
+                messages = _turn(model, [*messages, {"role": "user", "content": content}], options, console)
 
 
 def _turn(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from qwenlet.core.tensors import Bytes, Floats
+from qwenlet.core.tensors import Bytes, Floats, Ints
 
 PAGE_TOKENS = 256
 MAX_DRAFTS = 7
@@ -25,6 +25,7 @@ class SequenceState:
     recurrent: Memory | None = None  # every DeltaNet layer's state and draft log
     num_pending: int = 0  # accepted drafts that are in the log and not yet in the state
     hidden: Floats | None = None  # the model's output for the last token, for the MTP head
+    position_shift: int = 0  # a text token's position less its index, which pictures make negative
 
 
 @dataclass
@@ -35,6 +36,8 @@ class Span:
     tokens: Sequence[int]
     num_drafts: int = 0  # the last tokens, which `commit` may leave out
     num_logits: int = 0  # the last tokens, whose logits are wanted
+    positions: Ints | None = None  # [tokens, 3]: time, row and column, where they are not those of plain text
+    embeddings: Sequence[tuple[int, Floats]] = ()  # to use from these offsets on, in place of the tokens' own
 
 
 def pages_for(num_tokens: int) -> int:

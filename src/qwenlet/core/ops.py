@@ -1,6 +1,6 @@
 """The contract between the architecture and a backend."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from qwenlet.core.batch import Memory, Span
 from qwenlet.core.config import AttentionConfig, DeltaConfig
-from qwenlet.core.tensors import Floats, StoredTensor
+from qwenlet.core.tensors import Bytes, Floats, StoredTensor, TensorType
 
 # Opaque outside the backend that made them.
 Tensor: TypeAlias = Any  # [rows, width]
@@ -18,7 +18,6 @@ Matrix: TypeAlias = Any  # [out, in]
 Vector: TypeAlias = Any
 
 TokenMask = NDArray[np.uint32]  # bit i % 32 of word i // 32 allows token i
-PANEL_ROWS = 32  # an output head can be cut down in units of this many tokens
 
 
 @dataclass(frozen=True)
@@ -45,17 +44,25 @@ class DeltaLayer:
 class Ops(Protocol):
     """Fused operations on the packed rows of a batch. None changes its input tensors."""
 
-    def norm(self, x: Tensor, weight: Vector, epsilon: float) -> Tensor: ...
+    def norm(self, x: Tensor, weight: Vector, epsilon: float, bias: Vector = None) -> Tensor:
+        """An RMS norm, or with a bias a layer norm."""
 
-    def linear(self, x: Tensor, weight: Matrix, residual: Tensor = None, panels: Indices = None) -> Tensor:
-        """With `panels`, only those groups of PANEL_ROWS outputs, side by side."""
+    def linear(
+        self, x: Tensor, weight: Matrix, residual: Tensor = None, bias: Vector = None, activation: str = "none"
+    ) -> Tensor:
+        """residual + activation(x weight' + bias). The activation is none, gelu or gelu_tanh."""
 
     def linears(self, x: Tensor, *weights: Matrix) -> list[Tensor]: ...
 
     def swiglu(self, x: Tensor, gate: Matrix, up: Matrix) -> Tensor: ...
 
-    def attention(self, layer: AttentionLayer, q: Tensor | None, k: Tensor, v: Tensor, rotation: Tensor) -> Tensor:
-        """Norms and rotates, writes k and v to the spans' pages, attends and gates. Without q it only writes."""
+    def attention(
+        self, layer: AttentionLayer, q: Tensor | None, k: Tensor | None, v: Tensor | None, rotation: Tensor
+    ) -> Tensor:
+        """Norms and rotates, writes k and v to the spans' pages, attends causally and gates.
+
+        Without q it only writes. Without k and v, every query attends to all that its sequence holds.
+        """
 
     def gated_delta(self, layer: DeltaLayer, qkv: Tensor, z: Tensor, alpha: Tensor, beta: Tensor) -> Tensor:
         """Takes each span's pending drafts and then its tokens into its state, and logs its drafts."""
@@ -74,9 +81,15 @@ class Program(Protocol):
 
 
 class Backend(Protocol):
-    """Not safe for two threads at once."""
+    """Programs run on one thread at a time. Weights may be loaded on another meanwhile."""
 
     def matrices(self, stored: Sequence[StoredTensor]) -> list[Matrix]: ...
+
+    def empty_matrix(self, like: StoredTensor, num_rows: int) -> Matrix: ...
+
+    def copy_rows(self, to: Matrix, places: Sequence[int], source: Matrix, rows: Sequence[int]) -> None: ...
+
+    def encode(self, type_: TensorType, values: Floats) -> Bytes: ...
 
     def vector(self, values: Floats) -> Vector: ...
 
@@ -84,6 +97,11 @@ class Backend(Protocol):
 
     def compile(self, function: Callable[..., Sequence[Tensor]], num_tensors: int, num_indices: int) -> Program:
         """`function(ops, *tensors, *indices)` must do the same ops on every batch: it may run only once."""
+
+    def compile_family(
+        self, functions: Mapping[str, tuple[Callable[..., Sequence[Tensor]], int]]
+    ) -> dict[str, Program]:
+        """Functions with their numbers of tensors. A result is valid until any of them is called."""
 
     def allocate(self, size_bytes: int) -> Memory: ...
 

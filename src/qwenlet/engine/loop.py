@@ -10,9 +10,10 @@ from qwenlet.cache.prefix import PrefixCache
 from qwenlet.core.batch import Span
 from qwenlet.core.errors import ContextError, Error, RequestError, ResourceError
 from qwenlet.core.tensors import Floats
+from qwenlet.engine.pictures import Encoder
 from qwenlet.engine.request import Job, Request
 from qwenlet.engine.sampling import Sampler
-from qwenlet.engine.scheduler import Scheduler
+from qwenlet.engine.scheduler import CHUNK_TOKENS, Scheduler
 from qwenlet.engine.speculation import Drafts, Speculator
 from qwenlet.model.decoder import Decoder, SpanOutput
 
@@ -33,6 +34,7 @@ class Engine:
         """Only ids below `num_tokens` are sampled; the rest pad the embedding."""
         self.decoder, self.pool, self.cache, self.scheduler = decoder, pool, cache, scheduler
         self.speculator, self.context, self._num_tokens = speculator, context, num_tokens
+        self.encoder = Encoder()
         self._arrived: list[Job] = []
         self._changed = threading.Condition()
         self._closed = False
@@ -97,8 +99,26 @@ class Engine:
             self._finish(job, "error", error)
         for job, error in scheduler.admit() if scheduler.waiting else ():
             self._finish(job, "error", error)
+        self._encode_pictures()
         if plan := scheduler.plan():
             self._run(plan)
+
+    def _encode_pictures(self) -> None:
+        """A job goes on once every picture in its next chunk is encoded. The oldest that waits gets one slice."""
+        working = False
+        for job in list(self.scheduler.running):
+            if not (pictures := job.request.pictures):
+                continue
+            picture = self.encoder.missing(pictures, job.num_read, job.num_read + CHUNK_TOKENS)
+            job.blocked = picture is not None
+            if picture and not working:
+                working = True
+                try:
+                    self.encoder.work(pictures.tower, picture)
+                except Exception as error:
+                    self._finish(job, "error", error)
+        if not working:
+            self.encoder.drop()
 
     def _run(self, plan: list[tuple[Job, int]]) -> None:
         jobs = [job for job, _ in plan]
@@ -139,12 +159,15 @@ class Engine:
         guesses = drafts.tokens if drafts else []
         samples = count == job.num_unread and job.request.max_tokens > 0
         num_logits = count if job.request.score else samples
-        return Span(
+        span = Span(
             job.state,
             [*job.tokens[job.num_read : job.num_read + count], *guesses],
             len(guesses),
             num_logits + len(guesses),
         )
+        if job.request.pictures:
+            job.request.pictures.apply(span)
+        return span
 
     def _record(self, job: Job, span: Span, output: SpanOutput) -> str | None:
         """Passes on what a step gave for one job, and returns the reason if the job is over."""
@@ -181,8 +204,7 @@ class Engine:
     def _recover(self, jobs: list[Job], error: Exception) -> None:
         """The states of a failed batch are lost. Its jobs start again one at a time, to find the one at fault."""
         if len(jobs) == 1:
-            short = ResourceError("The machine ran out of memory. Close other programs, or lower --cache-memory.")
-            return self._finish(jobs[0], "error", short if isinstance(error, MemoryError) else error)
+            return self._finish(jobs[0], "error", error)
         for job in jobs:
             job.suspect = True
             self.scheduler.preempt(job, keep=False)
@@ -191,6 +213,8 @@ class Engine:
         # Without recurrent layers any start of a snapshot can be used, so the end is the place to keep.
         keep = job.request.keep_reply or not job.num_generated or not self.pool.state_bytes
         self.scheduler.remove(job, keep and error is None)
+        if isinstance(error, MemoryError):
+            error = ResourceError("The machine ran out of memory. Close other programs, or lower --cache-memory.")
         if error:  # a traceback's frames would keep pages alive, so a bug's is kept as text
             if not isinstance(error, Error):
                 error.add_note("".join(traceback.format_tb(error.__traceback__)))

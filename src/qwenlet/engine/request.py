@@ -10,6 +10,7 @@ import numpy as np
 from qwenlet.core.batch import SequenceState
 from qwenlet.core.ops import TokenMask
 from qwenlet.core.tensors import Floats, Ints
+from qwenlet.engine.pictures import PromptPictures
 from qwenlet.engine.sampling import Sampler, Sampling
 
 
@@ -48,6 +49,7 @@ class Request:
     max_tokens: int = 0
     marks: Sequence[int] = ()  # lengths at which a later prompt is likely to branch off
     keep_reply: bool = True  # whether a later prompt is likely to go on from the end of the reply
+    pictures: PromptPictures | None = None
     score: bool = False  # reads the whole prompt, cached or not, for its logits
     idle: bool = False  # runs only while nothing else wants to
     cancelled: bool = False  # set from any thread
@@ -56,7 +58,10 @@ class Request:
 class Job:
     def __init__(self, request: Request, sampler: Sampler) -> None:
         self.request, self.sampler = request, sampler
-        self.tokens = array("i", request.prompt)  # then the reply
+        self.tokens = array(
+            "i", request.pictures.distinguished(request.prompt).tobytes() if request.pictures else request.prompt
+        )  # then the reply
+        self.blocked = False  # until a picture is encoded
         self.state: SequenceState | None = None  # while it is running
         self.marks: set[int] = set()
         self.num_cached: int | None = None  # at its first start

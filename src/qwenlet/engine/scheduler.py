@@ -48,12 +48,14 @@ class Scheduler:
 
     def plan(self) -> list[tuple[Job, int]]:
         """Every generating job gets its token. Prompts share a chunk, the shortest first, and stop at their marks."""
-        generating = [job for job in self.running if job.num_unread == 1]
+        generating = [job for job in self.running if job.num_unread == 1 and not job.blocked]
         room = self._chunk_tokens
         if generating or any(job.request.idle for job in self.running):
             room = min(room, SHARED_CHUNK_TOKENS)
         plan = [(job, 1) for job in generating]
-        for job in sorted((job for job in self.running if job.num_unread > 1), key=lambda job: job.num_unread):
+        for job in sorted(
+            (job for job in self.running if job.num_unread > 1 and not job.blocked), key=lambda job: job.num_unread
+        ):
             limits = [mark - job.num_read for mark in job.marks if mark > job.num_read]
             if count := min(room, job.num_unread, *limits, SCORED_CHUNK_TOKENS if job.request.score else room):
                 plan.append((job, count))

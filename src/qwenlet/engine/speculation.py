@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from qwenlet.core.batch import MAX_DRAFTS
+from qwenlet.core.tensors import Bytes
 from qwenlet.engine.drafters import DraftVocabulary, look_up
 from qwenlet.engine.request import Job
 from qwenlet.model.decoder import Decoder
@@ -62,10 +63,14 @@ def _moved(average: float, sample: float) -> float:
 
 
 class Speculator:
-    def __init__(self, decoder: Decoder, num_tokens: int) -> None:
+    def __init__(self, decoder: Decoder, scripts: Callable[[], Bytes]) -> None:
         self.num_drafted = self.num_accepted = 0
         self._decoder = decoder
-        self.vocabulary = DraftVocabulary(num_tokens) if decoder.config.has_mtp else None
+        self.vocabulary = (
+            DraftVocabulary(len(decoder.draft_tokens), decoder.config.vocab_size, scripts)
+            if decoder.config.has_mtp
+            else None
+        )
         self._acceptance: dict[int, Acceptance] = defaultdict(Acceptance)
         self._costs: dict[int, Costs] = {}
         self._steps_without_mtp = 0
@@ -87,13 +92,13 @@ class Speculator:
             proposals[job] = Drafts(source, unchecked=following[0] if following else None)
             if depth and gain >= mtp_gain:
                 proposals[job].tokens = following[: room(job, depth)]
-            elif mtp_depth and job.num_read and room(job, mtp_depth) == mtp_depth:
+            elif mtp_depth and room(job, mtp_depth) == mtp_depth:
                 for_mtp.append(job)
         if for_mtp and self.vocabulary:
+            if (chosen := self.vocabulary.update()) is not None:
+                self._decoder.choose_draft_tokens(chosen)
             start, states = time.perf_counter(), [job.state for job in for_mtp if job.state]
-            guesses = self._decoder.draft(
-                states, [job.tokens[-1] for job in for_mtp], mtp_depth, self.vocabulary.panels()
-            )
+            guesses = self._decoder.draft(states, [job.tokens[-1] for job in for_mtp], mtp_depth)
             for job, tokens in zip(for_mtp, guesses):
                 proposals[job] = Drafts(MTP, tokens)
             if costs.plain_seconds:

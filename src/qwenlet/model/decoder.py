@@ -1,16 +1,19 @@
 """Runs batches of spans through the layers."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from qwenlet.core.batch import SequenceState, Span
 from qwenlet.core.config import ModelConfig
-from qwenlet.core.ops import PANEL_ROWS, Backend, Indices, Ops, Tensor
-from qwenlet.core.tensors import Floats, StoredTensor
+from qwenlet.core.ops import Backend, Indices, Ops, Tensor
+from qwenlet.core.tensors import Floats, Ints, StoredTensor
 from qwenlet.model.layers import Layers
 from qwenlet.model.rope import Rope
+
+DRAFT_HEAD_ROWS = 49152  # a fifth of Qwen3.5's output head
 
 
 class SpanOutput(NamedTuple):
@@ -36,6 +39,8 @@ class Decoder:
         self.weight_bytes = sum(tensor.size_bytes for tensor in stored.values())
         self._layers = layers = Layers(backend, config, stored, kv_type)
         self._rope = Rope(config.rope, config.attention.rotary_size)
+        self.draft_tokens = np.zeros(min(DRAFT_HEAD_ROWS, config.vocab_size), np.int32) - 1  # in each row of that head
+        self._draft_head = backend.empty_matrix(stored[config.head_name], len(self.draft_tokens))
         self._nothing = np.zeros(config.hidden_size, np.float32)
 
         def step(
@@ -44,30 +49,26 @@ class Decoder:
             hidden = layers.trunk(ops, x, rotation)
             if config.has_mtp:
                 layers.fill_mtp(ops, x, ops.take_rows((carried, hidden), before), rotation)
-            return [layers.head(ops, ops.take_rows((hidden,), wanted)), hidden]
+            return [ops.linear(ops.take_rows((hidden,), wanted), layers.head), hidden]
 
-        def draft(ops: Ops, x: Tensor, rotation: Tensor, previous: Tensor, panels: Indices) -> list[Tensor]:
+        def draft(ops: Ops, x: Tensor, rotation: Tensor, previous: Tensor) -> list[Tensor]:
             hidden = layers.mtp(ops, x, previous, rotation)
-            return [layers.head(ops, hidden, panels), hidden]
+            return [ops.linear(hidden, self._draft_head), hidden]
 
         self._step = backend.compile(step, 3, 2)
-        self._draft = backend.compile(draft, 3, 1) if config.has_mtp else None
+        self._draft = backend.compile(draft, 3, 0) if config.has_mtp else None
 
     def forward(self, spans: Sequence[Span]) -> list[SpanOutput]:
         """Each span must then be committed before its sequence is used again."""
-        tokens: list[int] = []
-        positions: list[int] = []
         wanted: list[int] = []
         before: list[int] = []  # each token's predecessor, among the spans' carried outputs and then this batch's
         slices = []
         for index, span in enumerate(spans):
-            first, last = len(tokens), len(tokens) + len(span.tokens)
+            first, last = len(before), len(before) + len(span.tokens)
             slices.append((slice(len(wanted), len(wanted) + span.num_logits), slice(first, last)))
-            tokens += span.tokens
-            positions += range(span.state.length, span.state.length + len(span.tokens))
             wanted += range(last - span.num_logits, last)
             before += [index, *range(len(spans) + first, len(spans) + last - 1)]
-        inputs = self.backend.embed(self._layers.embedding, tokens), self._rope(positions)
+        inputs = self._inputs(spans)
         logits, hidden = self._step(spans, (*inputs, self._carried([span.state for span in spans])), (wanted, before))
         return [SpanOutput(logits[logit_rows], hidden[rows]) for logit_rows, rows in slices]
 
@@ -79,24 +80,39 @@ class Decoder:
         if self.config.has_mtp:
             span.state.hidden = output.hidden[count - 1].copy()
 
-    def draft(
-        self, states: Sequence[SequenceState], tokens: Sequence[int], depth: int, panels: Sequence[int]
-    ) -> list[list[int]]:
-        """The MTP head's guesses at the `depth` tokens that follow each sequence's next token.
+    def choose_draft_tokens(self, tokens: Ints) -> None:
+        """Drafts come from a copy of these rows of the output head, as many as `draft_tokens` has."""
+        places, new = (
+            np.flatnonzero(~np.isin(self.draft_tokens, tokens)),
+            np.sort(tokens[~np.isin(tokens, self.draft_tokens)]),
+        )
+        self.backend.copy_rows(self._draft_head, places.tolist(), self._layers.head, new.tolist())
+        self.draft_tokens[places] = new
 
-        Guesses come from the given panels of the vocabulary. The pages need room for `depth` more tokens.
-        """
+    def draft(self, states: Sequence[SequenceState], tokens: Sequence[int], depth: int) -> list[list[int]]:
+        """The MTP head's guesses at the `depth` tokens that follow each sequence's next. Its pages need room for them."""
         assert self._draft
         previous, steps = self._carried(states), []
         for ahead in range(depth):
-            spans = [Span(SequenceState(s.length + ahead, s.pages), [token]) for s, token in zip(states, tokens)]
-            inputs = self.backend.embed(self._layers.embedding, tokens), self._rope([s.state.length for s in spans])
-            logits, hidden = self._draft(spans, (*inputs, previous), (panels,))
-            best = [divmod(int(row.argmax()), PANEL_ROWS) for row in logits]
-            tokens = [min(panels[panel] * PANEL_ROWS + row, self.config.vocab_size - 1) for panel, row in best]
-            previous = hidden.copy()
+            spans = [Span(replace(state, length=state.length + ahead), [token]) for state, token in zip(states, tokens)]
+            logits, hidden = self._draft(spans, (*self._inputs(spans), previous), ())
+            tokens, previous = [int(self.draft_tokens[row.argmax()]) for row in logits], hidden.copy()
             steps.append(tokens)
         return [list(guesses) for guesses in zip(*steps)]
+
+    def _inputs(self, spans: Sequence[Span]) -> tuple[Floats, Floats]:
+        """The embeddings and the rotation."""
+        x = self.backend.embed(self._layers.embedding, [token for span in spans for token in span.tokens])
+        positions, first = np.empty((len(x), 3), np.int32), 0
+        for span in spans:
+            start, count = span.state.length + span.state.position_shift, len(span.tokens)
+            positions[first : first + count] = (
+                np.arange(start, start + count)[:, None] if span.positions is None else span.positions
+            )
+            for offset, rows in span.embeddings:
+                x[first + offset : first + offset + len(rows)] = rows
+            first += count
+        return x, self._rope(positions)
 
     def _carried(self, states: Sequence[SequenceState]) -> Floats:
         return np.array([self._nothing if state.hidden is None else state.hidden for state in states])

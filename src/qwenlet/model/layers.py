@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from qwenlet.core.config import ModelConfig, is_matrix
-from qwenlet.core.ops import AttentionLayer, Backend, DeltaLayer, Indices, Ops, Tensor
+from qwenlet.core.ops import AttentionLayer, Backend, DeltaLayer, Ops, Tensor
 from qwenlet.core.tensors import StoredTensor
 
 
@@ -18,15 +18,13 @@ class Layers:
             names.remove("token_embd")  # only a few of its rows are ever needed, so it stays in its file
         self._weights = dict(zip(names, backend.matrices([stored[name] for name in names])))
         self._weights |= {n: backend.vector(stored[n].floats().T) for n, s in shapes.items() if not is_matrix(n, s)}
+        self.head = self._weights[config.head_name]
         self.embedding = self._weights.get("token_embd", stored["token_embd"])
 
     def trunk(self, ops: Ops, x: Tensor, rotation: Tensor) -> Tensor:
         for layer in range(self.config.num_layers):
             x = self._layer(ops, layer, x, rotation)
         return self._norm(ops, x, "output_norm")
-
-    def head(self, ops: Ops, hidden: Tensor, panels: Indices = None) -> Tensor:
-        return ops.linear(hidden, self._weights[self.config.head_name], panels=panels)
 
     def mtp(self, ops: Ops, embedded: Tensor, previous: Tensor, rotation: Tensor) -> Tensor:
         """From a token and the model's output for the token before it, a stand-in for this token's output."""

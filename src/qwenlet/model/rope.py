@@ -1,12 +1,11 @@
 """Rotary position angles."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from qwenlet.core.config import RopeConfig
-from qwenlet.core.tensors import Floats
+from qwenlet.core.tensors import Floats, Ints
 
 
 class Rope:
@@ -26,10 +25,11 @@ class Rope:
             slowed = np.clip((pairs - low) / max(high - low, 0.001), 0, 1)
             frequencies = frequencies / config.yarn_factor * slowed + frequencies * (1 - slowed)
         self._frequencies = frequencies.astype(np.float32)
+        self._axes = np.arange(len(frequencies)) % 3
 
-    def __call__(self, positions: Sequence[int]) -> Floats:
-        """[positions, rotary_size]: cosines, then sines."""
-        angles = np.array(positions, np.float32)[:, None] * self._frequencies
+    def __call__(self, positions: Ints) -> Floats:
+        """[tokens, 3] to [tokens, rotary_size]: cosines, then sines. The pairs take turns at the three axes."""
+        angles = positions.take(self._axes, axis=1).astype(np.float32) * self._frequencies
         table: Floats = np.concatenate((np.cos(angles), np.sin(angles)), axis=1)
         table *= self._amplitude
         return table

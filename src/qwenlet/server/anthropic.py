@@ -10,7 +10,7 @@ from qwenlet.chat.options import Options
 from qwenlet.chat.reply import Event, Reply, Usage
 from qwenlet.core.errors import RequestError
 from qwenlet.engine.request import Request
-from qwenlet.server.exchange import Body, Exchange, SamplingFields, Served, extras, server_sent
+from qwenlet.server.exchange import Body, Exchange, SamplingFields, Served, extras, inline, server_sent
 from qwenlet.server.openai_chat import Format
 
 SIGNATURE = "unsigned"  # clients drop a thinking block that has none
@@ -20,6 +20,8 @@ STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use"}
 class Source(Body):
     type: str = ""
     data: str = ""
+    url: str = ""
+    content: "str | list[Block]" = ""
 
 
 class Block(Body):
@@ -31,7 +33,7 @@ class Block(Body):
     input: Json = {}
     tool_use_id: str = ""
     content: "str | list[Block] | Json" = ""
-    source: Source | str = Source()
+    source: Source | str = ""
 
 
 class Turn(Body):
@@ -97,12 +99,12 @@ class MessagesBody(SamplingFields):
     def conversation(self) -> list[Json]:
         # Claude Code opens with a billing line that changes with every request, and would defeat the cache.
         system = [block for block in _blocks(self.system) if not block.text.startswith("x-anthropic-billing-header:")]
-        messages: list[Json] = [{"role": "system", "content": text}] if (text := _text(system)) else []
+        messages: list[Json] = [{"role": "system", "content": text}] if (text := _parts(system)) else []
         for turn in self.messages:
             blocks = _blocks(turn.content)
             results = [block for block in blocks if block.type == "tool_result"]
             messages += [
-                {"role": "tool", "tool_call_id": r.tool_use_id, "content": _text(_blocks(r.content))} for r in results
+                {"role": "tool", "tool_call_id": r.tool_use_id, "content": _parts(_blocks(r.content))} for r in results
             ]
             rest = [b for b in blocks if b.type not in ("tool_result", "tool_use", "thinking", "redacted_thinking")]
             calls = [
@@ -111,7 +113,7 @@ class MessagesBody(SamplingFields):
             if rest or not results:
                 reasoning = "".join(block.thinking for block in blocks)
                 messages.append(
-                    {"role": turn.role, "content": _text(rest), "reasoning": reasoning, "tool_calls": calls}
+                    {"role": turn.role, "content": _parts(rest), "reasoning": reasoning, "tool_calls": calls}
                 )
         return messages
 
@@ -122,16 +124,22 @@ def _blocks(content: str | list[Block] | Json) -> list[Block]:
     return content if isinstance(content, list) else [Block.model_validate(content)]
 
 
-def _text(blocks: Sequence[Block]) -> str:
-    texts = []
+def _parts(blocks: Sequence[Block]) -> list[str | Json]:
+    parts: list[str | Json] = []
     for block in blocks:
-        if block.type == "document" and isinstance(block.source, Source) and block.source.type == "text":
-            texts.append(block.source.data)
-        elif block.type in ("text", "search_result"):
-            texts.append(block.text or (_text(_blocks(block.content)) if block.content else ""))
+        source, kind = (
+            block.source if isinstance(block.source, Source) else Source(),
+            block.type.replace("document", "file"),
+        )
+        if kind in ("image", "video", "file") and source.type in ("base64", "url"):
+            parts.append(inline(kind, source.data) if source.type == "base64" else {"type": kind, kind: source.url})
+        elif kind in ("text", "search_result") or source.type in ("text", "content"):
+            inner = block.content or source.content
+            parts += ["\n\n"] * (bool(parts) and isinstance(parts[-1], str))
+            parts += _parts(_blocks(inner)) if inner else [block.text or source.data] * bool(block.text or source.data)
         else:
-            raise RequestError(f"A block has the type {block.type!r:.40}. qwenlet reads only text; leave it out.")
-    return "\n\n".join(texts)
+            raise RequestError(f"A block of the type {block.type!r:.40} cannot be read. Send its content itself.")
+    return parts
 
 
 def count_tokens(served: Served, body: Json) -> Json:

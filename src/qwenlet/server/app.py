@@ -44,9 +44,15 @@ GETS: dict[str, Callable[[Served], Json]] = {
     "/api/ps": ollama.tags,
     "/api/version": ollama.version,
 }
-PAGES = {"/": "text/html", "/chat.js": "text/javascript", "/markdown.js": "text/javascript", "/chat.css": "text/css"}
+PAGES = {
+    "/": "text/html",
+    "/chat.js": "text/javascript",
+    "/markdown.js": "text/javascript",
+    "/attachments.js": "text/javascript",
+    "/chat.css": "text/css",
+}
 PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'; base-uri 'none'",
+    "Content-Security-Policy": "default-src 'self'; img-src data:; media-src data:; frame-ancestors 'none'; base-uri 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }

@@ -42,7 +42,7 @@ class Body(BaseModel):
 
 
 class SamplingFields(Body):
-    """The fields that have the same names and meanings in every API, or in llama.cpp's and vLLM's."""
+    """The fields that have the same names and meanings in every API, with llama.cpp's, vLLM's and ours."""
 
     temperature: float | None = None
     top_k: int | None = None
@@ -56,6 +56,9 @@ class SamplingFields(Body):
     stop: str | list[str] | None = None
     logit_bias: dict[int, float] | None = None
     ignore_eos: bool | None = None
+    image_tokens: int | None = None
+    video_tokens: int | None = None
+    video_fps: float | None = None
 
     def sampling(self, choice: int = 0) -> Json:
         given = {name: getattr(self, name) for name in SamplingFields.model_fields if name != "repeat_penalty"}
@@ -72,6 +75,11 @@ def thinking_for(effort: str | bool | None) -> Json:
     if effort != "none" and effort not in EFFORT_BUDGETS:
         raise RequestError(f"The reasoning effort must be none or one of {', '.join(EFFORT_BUDGETS)}.")
     return {"think": effort != "none", "think_budget": EFFORT_BUDGETS.get(effort)}
+
+
+def inline(kind: str, base64: str) -> Json:
+    """A message part. The kind of file is found from its bytes."""
+    return {"type": kind, kind: base64 if base64.startswith("data:") else f"data:;base64,{base64}"}
 
 
 def extras(reply: Reply) -> Json:

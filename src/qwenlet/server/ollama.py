@@ -11,10 +11,9 @@ from qwenlet.chat.generation import Sink
 from qwenlet.chat.messages import Json
 from qwenlet.chat.options import Options
 from qwenlet.chat.reply import Event, Reply
-from qwenlet.checkpoint.tokenizer import valid_text
 from qwenlet.core.errors import RequestError
 from qwenlet.engine.request import Request
-from qwenlet.server.exchange import Body, Exchange, SamplingFields, Served, extras, thinking_for
+from qwenlet.server.exchange import Body, Exchange, SamplingFields, Served, extras, inline, thinking_for
 from qwenlet.server.openai_completions import with_suffix
 
 API_VERSION = "0.12.0"  # clients decide by it which features to use
@@ -39,8 +38,6 @@ class OllamaBody(Body):
     options: ModelOptions = ModelOptions()
 
     def chat_options(self, served: Served) -> Options:
-        if self.images or any(message.get("images") for message in self.messages):
-            raise RequestError("The request has images. qwenlet reads only text; leave them out.")
         return served.options(
             **self.options.sampling(),
             **thinking_for(self.think),
@@ -49,6 +46,19 @@ class OllamaBody(Body):
             schema={"type": "object"} if self.format == "json" else self.format or None,
             continue_reply=True,
         )
+
+
+class Images(Body):
+    images: list[str] = []
+
+
+def _message(message: Json) -> Json:
+    images = [inline("image", image) for image in Images.model_validate(message).images]
+    return (
+        message
+        | {"reasoning": message.get("thinking")}
+        | ({"content": [*images, message.get("content") or ""]} if images else {})
+    )
 
 
 def _now() -> str:
@@ -92,7 +102,12 @@ def show(served: Served, body: Json) -> Json:
     config = served.service.engine.decoder.config
     sizes = {"context_length": config.context, "embedding_length": config.hidden_size, "block_count": config.num_layers}
     facts = {"general.architecture": config.architecture} | {f"{config.architecture}.{k}": v for k, v in sizes.items()}
-    capabilities = ["completion", "tools", *["thinking"] * served.service.prompter.can_think]
+    capabilities = [
+        "completion",
+        "tools",
+        *["thinking"] * served.service.prompter.can_think,
+        *["vision"] * (config.architecture == "qwen35"),
+    ]
     return {
         "modelfile": "",
         "parameters": "",
@@ -115,7 +130,7 @@ class Chat(Exchange):
         self.stream = self.body.stream
 
     def requests(self, sink_for: Callable[[int], Sink]) -> list[Request]:
-        messages = [message | {"reasoning": message.get("thinking")} for message in self.body.messages]
+        messages = list(map(_message, self.body.messages))
         return (
             [self.served.service.chat(messages, self.body.chat_options(self.served), sink_for(0))] if messages else []
         )
@@ -172,14 +187,15 @@ class Chat(Exchange):
 class Generate(Chat):
     def requests(self, sink_for: Callable[[int], Sink]) -> list[Request]:
         body, service = self.body, self.served.service
-        if not body.prompt:
+        if not (body.prompt or body.images):
             return []
         if body.raw or body.suffix:
-            service.require_plausible(len(body.prompt + body.suffix))
-            ids = service.tokenizer.encode(with_suffix(self.served, valid_text(body.prompt), body.suffix))
+            if body.images:
+                raise RequestError("Images need the chat format. Leave out raw and suffix.")
+            ids = service.encode(with_suffix(self.served, body.prompt, body.suffix))
             return [service.complete(ids, body.chat_options(self.served), sink_for(0))]
         body.messages = [{"role": "system", "content": body.system}] * bool(body.system) + [
-            {"role": "user", "content": body.prompt}
+            {"role": "user", "content": body.prompt, "images": body.images}
         ]
         return super().requests(sink_for)
 

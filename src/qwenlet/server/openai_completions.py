@@ -8,7 +8,6 @@ from pydantic import Field, StrictInt
 from qwenlet.chat.generation import Generation, Sink
 from qwenlet.chat.messages import Json
 from qwenlet.chat.reply import Event, Reply, TokenChance
-from qwenlet.checkpoint.tokenizer import valid_text
 from qwenlet.core.errors import RequestError
 from qwenlet.engine.request import Request
 from qwenlet.server.exchange import Served, server_sent
@@ -43,9 +42,8 @@ class Completion(OpenAiExchange):
         if len(given) * body.n > MAX_COMPLETIONS:
             raise RequestError(f"One request may ask for {MAX_COMPLETIONS} completions at most. Split it.")
         for prompt in given:
-            service.require_plausible(len(prompt))
             if isinstance(prompt, str):
-                prompt = service.tokenizer.encode(with_suffix(self.served, valid_text(prompt), body.suffix))
+                prompt = service.encode(with_suffix(self.served, prompt, body.suffix))
             for choice in range(body.n):
                 options = self.served.options(
                     **body.shared(choice), max_tokens=body.max_tokens or 1, logprobs=body.logprobs
@@ -93,4 +91,4 @@ def with_suffix(served: Served, prompt: str, suffix: str) -> str:
     """Asks for the text between the two."""
     if suffix and "<|fim_middle|>" not in served.service.tokenizer.added:
         raise RequestError("This model cannot fill in the middle. Leave out suffix.")
-    return f"<|fim_prefix|>{prompt}<|fim_suffix|>{valid_text(suffix)}<|fim_middle|>" if suffix else prompt
+    return f"<|fim_prefix|>{prompt}<|fim_suffix|>{suffix}<|fim_middle|>" if suffix else prompt

@@ -1,7 +1,6 @@
 """/tokenize and /detokenize, with both llama.cpp's and vLLM's field names."""
 
 from qwenlet.chat.messages import Json
-from qwenlet.checkpoint.tokenizer import valid_text
 from qwenlet.core.errors import RequestError
 from qwenlet.server.exchange import Body, Served
 from qwenlet.server.openai_chat import ChatBody
@@ -19,8 +18,7 @@ def tokenize(served: Served, body: Json) -> Json:
         ids = served.service.prompt(chat.messages, chat.options(served)).ids
     else:
         fields = TokenBody.model_validate(body)
-        served.service.require_plausible(len(text := fields.content or fields.prompt))
-        ids = served.service.tokenizer.encode(valid_text(text))
+        ids = served.service.encode(fields.content or fields.prompt)
     return {"tokens": ids, "count": len(ids), "max_model_len": served.service.engine.context}
 
 

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,12 +12,13 @@ from qwenlet.backends.native.recorder import Recorder, Slot, attention_shape, de
 from qwenlet.core.batch import MAX_DRAFTS, PAGE_TOKENS, Span
 from qwenlet.core.config import AttentionConfig, DeltaConfig
 from qwenlet.core.errors import RequestError, ResourceError
-from qwenlet.core.ops import PANEL_ROWS, Program
+from qwenlet.core.ops import Program
 from qwenlet.core.system import default_threads
 from qwenlet.core.tensors import Bytes, Floats, StoredTensor, TensorType
 
-assert (_core.PANEL_ROWS, _core.PAGE_TOKENS, _core.MAX_DRAFTS) == (PANEL_ROWS, PAGE_TOKENS, MAX_DRAFTS)
+assert (_core.PAGE_TOKENS, _core.MAX_DRAFTS) == (PAGE_TOKENS, MAX_DRAFTS)
 
+PANEL_ROWS = _core.PANEL_ROWS
 MAX_THREADS = 512
 PIECE_VALUES = 1 << 20  # read and repacked at a time: it stays in L2, and the file is never resident
 
@@ -65,6 +66,13 @@ class NativeBackend:
             list(pool.map(lambda task: fill(*task), tasks))
         return matrices
 
+    def empty_matrix(self, like: StoredTensor, num_rows: int) -> _core.Weights:
+        memory = _core.Buffer((num_rows + PANEL_ROWS) * like.row_bytes)
+        return _core.Weights(like.type.code, num_rows, like.shape[1], memory, 0)
+
+    def copy_rows(self, to: _core.Weights, places: Sequence[int], source: _core.Weights, rows: Sequence[int]) -> None:
+        to.copy_rows(places, source, rows)
+
     def vector(self, values: Floats) -> _core.Buffer:
         buffer = _core.Buffer(4 * values.size)
         buffer.bytes().view(np.float32)[:] = values.reshape(-1)
@@ -73,8 +81,7 @@ class NativeBackend:
     def embed(self, table: _core.Weights | StoredTensor, tokens: Sequence[int]) -> Floats:
         if isinstance(table, StoredTensor):  # it stays on disk, but for these rows
             rows = np.concatenate([table.read(token, token + 1) for token in tokens])
-            memory = _core.Buffer((len(rows) + PANEL_ROWS) * table.row_bytes)
-            table, tokens = _core.Weights(table.type.code, len(rows), table.shape[1], memory, 0), range(len(rows))
+            table, tokens = self.empty_matrix(table, len(rows)), range(len(rows))
             table.pack(0, rows)
         out = np.empty((len(tokens), table.cols), np.float32)
         self._device.decode(table, tokens, out)
@@ -87,10 +94,20 @@ class NativeBackend:
         return out.reshape(len(values), -1)
 
     def compile(self, function: Callable[..., Sequence[Slot]], num_tensors: int, num_indices: int) -> Program:
-        recorder = Recorder(self._device)
+        return self._record(_core.Program(self._device), function, num_tensors, num_indices)
+
+    def compile_family(self, functions: Mapping[str, tuple[Callable[..., Sequence[Slot]], int]]) -> dict[str, Program]:
+        first = _core.Program(self._device)
+        return {
+            name: self._record(first.sibling(), function, count, 0) for name, (function, count) in functions.items()
+        }
+
+    def _record(
+        self, program: _core.Program, function: Callable[..., Sequence[Slot]], num_tensors: int, num_indices: int
+    ) -> Program:
+        recorder = Recorder(program)
         inputs = [recorder.slot() for _ in range(num_tensors)]
         outputs = [slot.number for slot in function(recorder, *inputs, *range(num_indices))]
-        program = recorder.program
 
         def run(spans: Sequence[Span], tensors: Sequence[Floats], indices: Sequence[Sequence[int]]) -> list[Floats]:
             described = [

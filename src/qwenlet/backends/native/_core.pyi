@@ -27,6 +27,7 @@ class Buffer:
 class Weights:
     cols: int
     def __init__(self, type: int, rows: int, cols: int, memory: Buffer, offset: int, /) -> None: ...
+    def copy_rows(self, places: Sequence[int], source: Weights, rows: Sequence[int], /) -> None: ...
     def pack(self, first_row: int, rows: Bytes, /) -> None: ...
 
 class Device:
@@ -35,6 +36,11 @@ class Device:
     def encode(self, type: int, values: Floats, out: Bytes) -> None: ...
     def read_memory(self, buffer: Buffer, /) -> None: ...
     def multiply_flat_out(self, num_tasks: int, /) -> int: ...
+
+class Activation(enum.Enum):
+    none = 0
+    gelu_tanh = 1
+    gelu = 2
 
 class KvType(enum.Enum):
     f32 = 0
@@ -55,9 +61,16 @@ class DeltaShape:
 
 class Program:
     def __init__(self, device: Device, /) -> None: ...
-    def norm(self, x: int, weight: Buffer, epsilon: float, out: int, /) -> None: ...
+    def sibling(self) -> Program: ...
+    def norm(self, x: int, weight: Buffer, bias: Buffer | None, epsilon: float, out: int) -> None: ...
     def linear(
-        self, x: int, weights: Sequence[Weights], residual: int | None, panels: int | None, outputs: Sequence[int]
+        self,
+        x: int,
+        weights: Sequence[Weights],
+        residual: int | None,
+        bias: Buffer | None,
+        activation: Activation,
+        outputs: Sequence[int],
     ) -> None: ...
     def attention(
         self,
@@ -66,8 +79,8 @@ class Program:
         q_norm: Buffer | None,
         k_norm: Buffer | None,
         q: int | None,
-        k: int,
-        v: int,
+        k: int | None,
+        v: int | None,
         rotation: int,
         out: int,
     ) -> None: ...

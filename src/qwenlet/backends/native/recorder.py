@@ -32,37 +32,46 @@ class Slot:
 class Recorder:
     """Implements Ops. The first slots that it hands out are the program's inputs."""
 
-    def __init__(self, device: _core.Device) -> None:
-        self.program = _core.Program(device)
+    def __init__(self, program: _core.Program) -> None:
+        self.program = program
         self._free: list[int] = []
         self._unused = itertools.count()
 
     def slot(self) -> Slot:
         return Slot(self._free.pop() if self._free else next(self._unused), self._free)
 
-    def norm(self, x: Slot, weight: _core.Buffer, epsilon: float) -> Slot:
+    def norm(self, x: Slot, weight: _core.Buffer, epsilon: float, bias: _core.Buffer | None = None) -> Slot:
         out = self.slot()
-        self.program.norm(x.number, weight, epsilon, out.number)
+        self.program.norm(x.number, weight, bias, epsilon, out.number)
         return out
 
-    def linear(self, x: Slot, weight: _core.Weights, residual: Slot | None = None, panels: int | None = None) -> Slot:
+    def linear(
+        self,
+        x: Slot,
+        weight: _core.Weights,
+        residual: Slot | None = None,
+        bias: _core.Buffer | None = None,
+        activation: str = "none",
+    ) -> Slot:
         out = self.slot()
-        self.program.linear(x.number, [weight], residual.number if residual else None, panels, [out.number])
+        self.program.linear(
+            x.number, [weight], residual.number if residual else None, bias, _core.Activation[activation], [out.number]
+        )
         return out
 
     def linears(self, x: Slot, *weights: _core.Weights) -> list[Slot]:
         outputs = [self.slot() for _ in weights]
-        self.program.linear(x.number, weights, None, None, [out.number for out in outputs])
+        self.program.linear(x.number, weights, None, None, _core.Activation.none, [out.number for out in outputs])
         return outputs
 
     def swiglu(self, x: Slot, gate: _core.Weights, up: _core.Weights) -> Slot:
         out = self.slot()
-        self.program.linear(x.number, [gate, up], None, None, [out.number])
+        self.program.linear(x.number, [gate, up], None, None, _core.Activation.none, [out.number])
         return out
 
-    def attention(self, layer: AttentionLayer, q: Slot | None, k: Slot, v: Slot, rotation: Slot) -> Slot:
+    def attention(self, layer: AttentionLayer, q: Slot | None, k: Slot | None, v: Slot | None, rotation: Slot) -> Slot:
         out, shape = self.slot(), attention_shape(layer.config, layer.kv_type, layer.epsilon)
-        slots = q.number if q else None, k.number, v.number, rotation.number, out.number
+        slots = q.number if q else None, k.number if k else None, v.number if v else None, rotation.number, out.number
         self.program.attention(shape, layer.index * shape.layer_bytes, layer.q_norm, layer.k_norm, *slots)
         return out
 

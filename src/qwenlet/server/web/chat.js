@@ -1,4 +1,5 @@
 // The web chat. Conversations live in this browser's local storage, one key each, so tabs do not overwrite each other.
+import { MAX_BYTES, asContent, forget, keep, preview } from "./attachments.js";
 import { element, markdown } from "./markdown.js";
 
 const CHAT_KEY = "qwenlet.v1.chat.";
@@ -29,6 +30,7 @@ function complain(text) {
 
 let settings = stored(SETTINGS_KEY) ?? {};
 let chat = stored(CHAT_KEY + location.hash.slice(1)) ?? newChat();
+let pending = [];  // files for the next message
 let running = null;  // the AbortController of the reply being written
 
 function save(changed) {
@@ -51,9 +53,10 @@ function open(next) {
 function drawChats() {
   const chats = Object.keys(localStorage).filter((key) => key.startsWith(CHAT_KEY)).map(stored).filter((saved) => saved?.messages?.length);
   $("chats").replaceChildren(...chats.sort((a, b) => b.time - a.time).map((saved) => {
-    const title = saved.messages[0].content.slice(0, 60);
+    const title = (saved.messages[0].content || saved.messages[0].files[0].name).slice(0, 60);
     const remove = () => {
       if (!confirm(`Delete "${title}"?`)) return;
+      saved.messages.flatMap((message) => message.files ?? []).forEach(forget);
       localStorage.removeItem(CHAT_KEY + saved.id);
       if (saved.id !== chat.id) return drawChats();
       chat.deleted = true;
@@ -69,11 +72,12 @@ function userView(message, index) {
   const article = element("article", { className: "user" });
   const edit = () => {
     const box = element("textarea", { value: message.content, ariaLabel: "Edit message" });
-    const resend = () => box.value.trim() && ask([...chat.messages.slice(0, index), { role: "user", content: box.value }]);
+    const resend = () => box.value.trim() && ask([...chat.messages.slice(0, index), { ...message, content: box.value }]);
     article.replaceChildren(box, element("footer", {}, button("Cancel", drawMessages), button("Send again", resend)));
     box.focus();
   };
-  article.append(element("div", { className: "text" }, message.content), element("footer", {}, ...(running ? [] : [button("Edit", edit)])));
+  article.append(element("div", { className: "attachments" }, ...(message.files ?? []).map(preview)));
+  article.append(element("div", { className: "text", hidden: !message.content }, message.content), element("footer", {}, ...(running ? [] : [button("Edit", edit)])));
   return article;
 }
 
@@ -118,8 +122,9 @@ async function call(path, options = {}) {
 }
 
 async function* chunks(messages, signal) {
+  const turns = await Promise.all(messages.map(async (message) => ({ role: message.role, content: await asContent(message) })));
   const body = JSON.stringify({
-    messages: [...(settings.system ? [{ role: "system", content: settings.system }] : []), ...messages.map(({ role, content }) => ({ role, content }))],
+    messages: [...(settings.system ? [{ role: "system", content: settings.system }] : []), ...turns],
     stream: true,
     stream_options: { include_usage: true },
     enable_thinking: settings.think ? settings.think === "on" : null,
@@ -127,9 +132,9 @@ async function* chunks(messages, signal) {
     max_tokens: settings.maxTokens ? Number(settings.maxTokens) : null,
   });
   const reader = (await call("v1/chat/completions", { method: "POST", body, signal })).body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let pending = "", read; !(read = await reader.read()).done;) {
-    const lines = (pending + read.value).split("\n");
-    pending = lines.pop();
+  for (let rest = "", read; !(read = await reader.read()).done;) {
+    const lines = (rest + read.value).split("\n");
+    rest = lines.pop();
     yield* lines.filter((line) => line.startsWith("data: {")).map((line) => JSON.parse(line.slice(6)));
   }
 }
@@ -167,6 +172,28 @@ async function ask(messages) {
   keepingPlace(drawMessages);
 }
 
+function showPending(files) {
+  pending = files;
+  $("pending").replaceChildren(...files.map((file) => {
+    const chip = preview(file);
+    const remove = () => (forget(file), showPending(pending.filter((other) => other !== file)));
+    chip.append(button("×", remove, { ariaLabel: `Remove ${file.name}` }));
+    return chip;
+  }));
+}
+
+async function attach(blobs) {
+  for (const blob of blobs) {
+    try {
+      if (blob.size > MAX_BYTES) throw new Error(`It is over ${MAX_BYTES / 1e6} MB. Use qwenlet run for larger files.`);
+      const file = await keep(blob);
+      showPending([...pending, file]);
+    } catch (error) {
+      complain(`${blob.name} was not attached. ${error.message}`);
+    }
+  }
+}
+
 async function applySettings() {
   document.documentElement.dataset.theme = settings.theme ?? "";
   try {
@@ -180,9 +207,18 @@ async function applySettings() {
 $("composer").onsubmit = (event) => {
   event.preventDefault();
   const content = $("input").value;
-  if (running || !content.trim()) return;
+  if (running || !(content.trim() || pending.length)) return;
   $("input").value = "";
-  ask([...chat.messages, { role: "user", content }]);
+  ask([...chat.messages, { role: "user", content, files: pending }]);
+  showPending([]);
+};
+$("attach").onclick = () => $("picker").click();
+$("picker").onchange = () => attach([...$("picker").files]).then(() => ($("picker").value = ""));
+document.ondragover = (event) => event.preventDefault();
+document.ondrop = document.onpaste = (event) => {
+  const blobs = [...(event.dataTransfer ?? event.clipboardData).files];
+  if (blobs.length) event.preventDefault();
+  attach(blobs);
 };
 $("input").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
