@@ -83,12 +83,9 @@ def main() -> None:
         )
         ours, *peer = map(statistics.median, zip(*([seconds(*command) for command in commands] for _ in range(3))))
     print(f"qwenlet {ours:.1f} s, llama.cpp {min(peer):.1f} s: {ours / min(peer):.2f} of its time")
-    print(
-        f"Relative error of the embeddings, random 0.8B tower: {error(args.mmproj, 1024, drawn.resize((1024, 768))):.2%}"
-    )
-    print(
-        f"The tiny model's trained tower: {error(TOOLS.parent / 'mmproj-tiny-qwen35-F16.gguf', 256, drawn.resize((128, 96))):.2%}"
-    )
+    random_error = error(args.mmproj, 1024, drawn.resize((1024, 768)))
+    trained_error = error(TOOLS.parent / "mmproj-tiny-qwen35-F16.gguf", 256, drawn.resize((128, 96)))
+    print(f"Relative error of the embeddings: random 0.8B tower {random_error:.2%}, tiny model's {trained_error:.2%}")
 
 
 if __name__ == "__main__":

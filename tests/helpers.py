@@ -1,3 +1,4 @@
+import http.server
 import json
 import os
 import re
@@ -5,11 +6,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import gguf
+import httpx
 import numpy as np
 import pytest
 
@@ -114,3 +117,41 @@ def wait_for(condition, seconds=60):
 def need(*tools):
     if missing := [tool for tool in tools if not (shutil.which(tool) or Path(tool).exists())]:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{missing} not installed; scripts/test installs them")
+
+
+CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Spain": "Madrid", "Egypt": "Cairo", "Peru": "Lima"}
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@contextmanager
+def relay(url, interfere=lambda number, headers, body: None):
+    """Passes requests on to a server. `interfere` may give (status, headers, text) instead. It has `url` and `seen`."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            data = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if data:
+                server.seen.append(json.loads(data))
+            if not (answer := data and interfere(len(server.seen), self.headers, json.loads(data))):
+                response = httpx.request(self.command, url + self.path, content=data, timeout=60)
+                answer = response.status_code, {}, response.text
+            self.send_response(answer[0])
+            for name, value in answer[1].items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(answer[2].encode())
+
+        do_GET = do_POST
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url, server.seen = f"http://127.0.0.1:{server.server_port}/v1", []
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        yield server
+        server.shutdown()

@@ -138,7 +138,8 @@ def test_an_image_is_attached_previewed_and_kept(page, how):
             """([how, bytes]) => {
               const data = new DataTransfer();
               data.items.add(new File([new Uint8Array(bytes)], "red.png", { type: "image/png" }));
-              document.dispatchEvent(how === "drop" ? new DragEvent(how, { dataTransfer: data }) : new ClipboardEvent(how, { clipboardData: data }));
+              const Kind = how === "drop" ? DragEvent : ClipboardEvent;
+              document.dispatchEvent(new Kind(how, { dataTransfer: data, clipboardData: data }));
             }""",
             [how, list(path.read_bytes())],
         )

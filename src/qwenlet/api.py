@@ -20,7 +20,8 @@ from qwenlet.checkpoint.locate import DEFAULT_MODEL
 from qwenlet.checkpoint.tokenizer import valid_text
 from qwenlet.core.errors import Error, RequestError
 from qwenlet.core.tensors import Floats
-from qwenlet.engine.request import Listener, Request
+from qwenlet.engine.request import Request
+from qwenlet.engine.scoring import score
 from qwenlet.loading import Settings, assemble
 
 
@@ -32,19 +33,6 @@ def load(
     if unknown := set(settings) - set(known):
         raise RequestError(f"{min(unknown)} is not a setting of load. These are: {', '.join(known)}.")
     return Model(assemble(os.fspath(model), Settings(quant, threads, **settings)))
-
-
-class _Scores(Listener):
-    def __init__(self, num_tokens: int, vocab_size: int) -> None:
-        self.logits, self._filled = np.empty((num_tokens, vocab_size), np.float32), 0
-        self.outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
-
-    def on_logits(self, logits: Floats) -> None:
-        self.logits[self._filled : self._filled + len(logits)] = logits
-        self._filled += len(logits)
-
-    def on_finish(self, reason: str, error: Exception | None) -> None:
-        self.outcome.put(Error("The model was closed.") if reason == "cancelled" else error)
 
 
 class Model:
@@ -133,16 +121,11 @@ class Model:
 
     def logits(self, ids: Sequence[int]) -> Floats:
         """[len(ids), vocab]: row i scores the token that follows ids[i]."""
-        engine, request = self._service.engine, Request(self._checked(ids), score=True)
-        engine.check(request)
-        request.listener = scores = _Scores(len(ids), engine.decoder.config.vocab_size)
-        engine.submit(request)
-        try:
-            if error := scores.outcome.get():
-                raise error
-        finally:
-            request.cancelled = True
-        return scores.logits
+        engine, checked = self._service.engine, self._checked(ids)
+        engine.check(Request(checked))
+        logits = np.empty((len(ids), engine.decoder.config.vocab_size), np.float32)
+        score(engine, checked, lambda first, rows: np.copyto(logits[first : first + len(rows)], rows))
+        return logits
 
     def _checked(self, ids: Sequence[int]) -> list[int]:
         vocab_size = self._service.engine.decoder.config.vocab_size

@@ -51,6 +51,7 @@ class Settings:
     file_template: bool = False
     source: str | None = None
     mmproj: str | PathLike[str] | None = None
+    adapter: str | PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         for name, choices in (("quant", QUANTS), ("kv_cache", KV_TYPES)):

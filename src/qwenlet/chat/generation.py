@@ -17,6 +17,7 @@ from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.ops import TokenMask
 from qwenlet.core.tensors import Floats
 from qwenlet.engine.request import Listener, Steering
+from qwenlet.engine.scoring import log_softmax
 
 CLOSING, CLOSING_TOKENS = "\n</think>\n\n", 3
 
@@ -50,9 +51,10 @@ class StopStrings:
 
 
 def token_chance(logits: Floats, token: int, num_top: int) -> TokenChance:
-    logprobs = logits - logits.max()
-    logprobs -= np.log(np.exp(logprobs).sum())
-    top = np.argpartition(-logprobs, num_top)[:num_top].tolist()
+    logprobs = log_softmax(logits)
+    top = (
+        [t for t in np.argpartition(-logprobs, num_top)[:num_top].tolist() if logprobs[t] > -np.inf] if num_top else []
+    )
     return TokenChance(
         token, float(logprobs[token]), sorted(((t, float(logprobs[t])) for t in top), key=lambda p: -p[1])
     )
@@ -113,6 +115,8 @@ class Generation(Listener):
             logits[self._leaving_ids] = -np.inf
         copying = self._parser and self._parser.in_call and self._options.presence_penalty is None
         allowed = self._constraint.allowed() if self._constraint and not self._reasoning else None
+        if allowed is not None and self._logits is not None:
+            self._logits[np.unpackbits(allowed.view(np.uint8), count=len(logits), bitorder="little") == 0] = -np.inf
         return Steering(allowed=allowed, penalize=not copying)
 
     def on_logits(self, logits: Floats) -> None:

@@ -79,7 +79,7 @@ def _message(index: int, message: Any) -> Message:
     content = message.get("content")
     if not isinstance(content, Sequence | None):
         raise RequestError(f"{where}.content must be a string or a list of parts.")
-    parts = [content] if isinstance(content, str) else [_part(where, part) for part in content or ()]
+    parts = [content] if isinstance(content, str) else [read_part(where, part) for part in content or ()]
     plain = all(isinstance(part, str) for part in parts)
     if role == "assistant" and not plain:
         raise RequestError(
@@ -94,7 +94,7 @@ def _message(index: int, message: Any) -> Message:
     )
 
 
-def _part(where: str, part: Any) -> str | Attachment:
+def read_part(where: str, part: Any) -> str | Attachment:
     """Takes the shapes of OpenAI's two APIs, of vLLM and of Qwen's own examples."""
     fields = part if isinstance(part, Mapping) else {"text": part}
     if isinstance(text := fields.get("text", fields.get("refusal")), str):

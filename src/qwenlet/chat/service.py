@@ -65,13 +65,13 @@ class ChatService:
                 self._prepare_next_turn(read, tools, item.reply, prompt.marks)
             sink(item)
 
-        return self._request(prompt, tools, options, then_prepare if in_tool_loop else sink)
+        return self.request(prompt, tools, options, then_prepare if in_tool_loop else sink)
 
     def complete(self, ids: list[int], options: Options, sink: Sink) -> Request:
         """Continues tokens as plain text."""
-        return self._request(Prompt(ids, raw=True), [], options, sink)
+        return self.request(Prompt(ids, raw=True), [], options, sink)
 
-    def _request(self, prompt: Prompt, tools: Sequence[Json], options: Options, sink: Sink) -> Request:
+    def request(self, prompt: Prompt, tools: Sequence[Json], options: Options, sink: Sink) -> Request:
         room = max(self.engine.context - len(prompt.ids), 1)
         max_tokens = min(options.max_tokens or room, room)
         defaults = default_sampling(self.engine.decoder.config, self.thinks(options), self._published_sampling)

@@ -24,13 +24,16 @@ class Checkpoint:
     chat_template: str | None  # None for a Base model
     sampling: Mapping[str, float] = field(default_factory=dict)  # what its publisher suggests
 
-    def fingerprint(self) -> str:
-        """Changes when the weights or the settings do, at the cost of reading one row of each tensor."""
-        stats = [(stat.st_size, stat.st_mtime_ns) for stat in (path.stat() for path in self.paths)]
-        digest = xxhash.xxh3_128(repr((self.config, stats)).encode())
+    def content_sample(self, *more: object) -> str:
+        """A hash of the settings and of one row of each tensor, which any training changes."""
+        digest = xxhash.xxh3_128(repr((self.config, *more)).encode())
         for name, tensor in self.tensors.items():
             digest.update(f"{name} {tensor.type.name}".encode() + tensor.read(0, 1).tobytes())
         return digest.hexdigest()
+
+    def fingerprint(self) -> str:
+        """Also changes whenever a file is written."""
+        return self.content_sample([(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, self.paths)])
 
     def without_mtp(self) -> "Checkpoint":
         config = replace(self.config, has_mtp=False)

@@ -7,15 +7,16 @@ from typing import Annotated
 import typer
 
 import qwenlet
+from qwenlet.cli.batch import batch, with_ray_address
 from qwenlet.cli.bench import bench
+from qwenlet.cli.evaluate import cost, evaluate
 from qwenlet.cli.models import info, list_models, pull
 from qwenlet.cli.run import run
 from qwenlet.cli.serve import serve
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (run, serve, bench, pull, info):
-    app.command()(command)
-app.command("list")(list_models)
+for command in (run, serve, batch, evaluate, cost, bench, pull, list_models, info):
+    app.command({"evaluate": "eval", "list_models": "list"}.get(command.__name__))(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -39,7 +40,7 @@ def main() -> None:
         if hasattr(stream, "reconfigure"):  # a pipe gets UTF-8 whatever the locale
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
     try:
-        app(prog_name="qwenlet")
+        app(with_ray_address(sys.argv[1:]), prog_name="qwenlet")
     except (qwenlet.Error, OSError) as error:
         sys.exit(f"Error: {error}")
     except MemoryError:

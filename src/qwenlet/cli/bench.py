@@ -10,7 +10,7 @@ from qwenlet.cli.options import AsJson, model_flags, with_flags
 from qwenlet.core.report import human_bytes
 
 
-@with_flags(flags=[model_flags])
+@with_flags(flags=[*model_flags])
 def bench(
     flags: dict[str, Any],
     read: Annotated[int, Option(min=2, help="Tokens in the prompt.")] = 512,

@@ -1,5 +1,6 @@
 """What the user gives a command besides its prompt."""
 
+import json
 import os
 import re
 import stat
@@ -10,7 +11,7 @@ from typing import Any
 
 from qwenlet.core.errors import RequestError
 from qwenlet.core.report import notice
-from qwenlet.media.text import read_text
+from qwenlet.media.text import read_file, read_text
 
 
 def attachment(kind: str, given: str) -> dict[str, Any]:
@@ -25,12 +26,25 @@ def attachment(kind: str, given: str) -> dict[str, Any]:
     return {"type": kind, kind: path, "pages": pages}
 
 
-def read_file(path: Path) -> str:
+def text_or_file(given: str | None) -> str | None:
+    return read_file(Path(given[1:])).strip() if given and re.fullmatch(r"@[^{}\n]+\.\w+", given) else given
+
+
+def json_or_file(given: str, what: str) -> Any:
     try:
-        with path.open("rb") as file:
-            return read_text(file, path)
-    except OSError as error:
-        raise RequestError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        return json.loads(given if given.lstrip().startswith(("{", "[")) else read_file(Path(given)))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise RequestError(f"{what} is not valid JSON: {error}.") from error
+
+
+def checked_options(options: dict[str, Any]) -> dict[str, Any]:
+    """A bad flag must not wait for a download."""
+    from qwenlet.chat.options import Options
+
+    if "schema" in options:
+        options["schema"] = json_or_file(options["schema"], "The schema")
+    Options.of(options).sampling({"temperature": 1})
+    return options
 
 
 def read_piped() -> str:

@@ -69,7 +69,7 @@ def list_models(as_json: AsJson = False) -> None:
         print("No models are downloaded. Try: qwenlet pull 4b")
 
 
-@with_flags(flags=[model_flags])
+@with_flags(flags=[*model_flags])
 def info(flags: dict[str, Any], name: Name = None, as_json: AsJson = False) -> None:
     """Describe a model, and the memory that it needs at a given --context."""
     from qwenlet.backends.native import NativeBackend

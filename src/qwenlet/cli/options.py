@@ -17,6 +17,8 @@ ModelName = Annotated[
 ]
 Quant = Annotated[str | None, Option(help="q8_0, q6_k, q4_k_m, or none for the stored precision.")]
 Source = Annotated[str | None, Option(help="Where to download from: huggingface or modelscope.")]
+System = Annotated[str | None, Option(help="Instructions for the model, or @FILE.")]
+Media = Annotated[list[str] | None, Option(help="A column that names files to attach, or none. Repeatable.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -26,14 +28,19 @@ def parse_size(text: str) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 
-def model_flags(
-    model: ModelName = "4b",
+def loading_flags(
     quant: Quant = None,
     threads: Annotated[int | None, Option(help="Default: one per physical core.")] = None,
     context: Annotated[int | None, Option(help="The most tokens in a conversation. Past 262144, YaRN is used.")] = None,
     kv_cache: Annotated[str | None, Option(help="f16 (the default), q8 for half the memory, or f32.")] = None,
     source: Source = None,
 ) -> None: ...
+
+
+def _name_flag(model: ModelName = "4b") -> None: ...
+
+
+model_flags = (_name_flag, loading_flags)
 
 
 def engine_flags(
@@ -47,6 +54,7 @@ def engine_flags(
         int | None, Option(parser=parse_size, metavar="SIZE", help="The most to keep there. Default: 10GB.")
     ] = None,
     file_template: Annotated[bool, Option("--file-template", help="Use the model file's own chat template.")] = False,
+    adapter: Annotated[Path | None, Option(help="The folder of a LoRA adapter in PEFT's format.")] = None,
     mmproj: Annotated[Path | None, Option(help="The vision file. One beside the model is found.")] = None,
 ) -> None: ...
 
@@ -58,6 +66,24 @@ def default_flags(
     video_tokens: Annotated[int | None, Option(help="The most tokens for a whole video. Default: 4096.")] = None,
     video_fps: Annotated[float | None, Option(help="Frames to take per second of video. Default: 2.")] = None,
 ) -> None: ...
+
+
+def reply_flags(
+    max_tokens: Annotated[int | None, Option(help="The most tokens in a reply, reasoning included.")] = None,
+    temperature: Annotated[float | None, Option(help="0 always takes the likeliest token.")] = None,
+    top_k: Annotated[int | None, Option(help="Sample among this many tokens; 0 for all.")] = None,
+    top_p: Annotated[float | None, Option(help="Sample among the tokens that hold this much probability.")] = None,
+    min_p: Annotated[float | None, Option(help="Skip tokens less likely than this share of the best.")] = None,
+    presence_penalty: Annotated[float | None, Option(help="Subtracted from tokens already written.")] = None,
+    frequency_penalty: Annotated[float | None, Option(help="The same, for each time written.")] = None,
+    repetition_penalty: Annotated[float | None, Option(help="Divides the scores of tokens already written.")] = None,
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, Option(help="End the answer at this text. Repeatable.")] = None,
+    schema: Annotated[str | None, Option(help="A JSON Schema, or its file, that the answer must fit.")] = None,
+) -> None: ...
+
+
+def stream_flags(max_streams: Annotated[int, Option(min=1, help="Replies generated at once.")] = 16) -> None: ...
 
 
 def with_flags(**groups: list[Command]) -> Callable[[Command], Command]:

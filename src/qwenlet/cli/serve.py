@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from qwenlet.cli.options import default_flags, engine_flags, model_flags, with_flags
+from qwenlet.cli.options import default_flags, engine_flags, model_flags, stream_flags, with_flags
 from qwenlet.core.errors import Error
 from qwenlet.core.report import notice
 
@@ -24,7 +24,7 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-@with_flags(settings=[model_flags, engine_flags], defaults=[default_flags])
+@with_flags(settings=[*model_flags, engine_flags, stream_flags], defaults=[default_flags])
 def serve(
     settings: dict[str, Any],
     defaults: dict[str, Any],
@@ -37,7 +37,6 @@ def serve(
         list[Path] | None, Option(help="A folder whose files requests may name. Repeatable.")
     ] = None,
     allow_media_urls: Annotated[bool, Option("--allow-media-urls", help="Fetch the URLs that requests name.")] = False,
-    max_streams: Annotated[int, Option(min=1, help="Replies generated at once.")] = 16,
     max_queue: Annotated[int, Option(min=1, help="Requests in progress or waiting.")] = 256,
     drain_seconds: Annotated[int, Option(min=0, help="How long replies may go on after SIGTERM.")] = 60,
 ) -> None:
@@ -55,7 +54,7 @@ def serve(
     Options.of(defaults)
     listener, model = _listen(host, port), settings.pop("model")  # a busy port must not wait for a download
     name = Path(model).resolve().name.removesuffix(".gguf") if Path(model).exists() else model
-    service = assemble(model, Settings(**settings, max_streams=max_streams))
+    service = assemble(model, Settings(**settings))
     service.attachments.access = MediaAccess(allow_media_dir or [], allow_media_urls)
     access = Access(api_key, [host, *(allow_host or [])], [origin.rstrip("/") for origin in allow_origin or []])
     app = create_app(Served(name, service, defaults), access, max_queue)

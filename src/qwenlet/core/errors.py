@@ -1,5 +1,7 @@
 """Errors that a user can mend. Each message names the cause and the mend."""
 
+from importlib.util import find_spec
+
 
 class Error(Exception):
     """The base of every error that qwenlet raises on purpose."""
@@ -30,3 +32,8 @@ class ContextError(RequestError):
 
 class ResourceError(Error):
     """Memory or disk space is short."""
+
+
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    if missing := [module for module in modules if not find_spec(module)]:
+        raise Error(f'{purpose} needs {missing[0]}. In qwenlet\'s folder, run: pip install ".[{extra}]"')

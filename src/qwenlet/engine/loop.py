@@ -158,7 +158,7 @@ class Engine:
         assert job.state
         guesses = drafts.tokens if drafts else []
         samples = count == job.num_unread and job.request.max_tokens > 0
-        num_logits = count if job.request.score else samples
+        num_logits = max(samples, min(count, job.num_read + count - job.num_scored) if job.request.score else 0)
         span = Span(
             job.state,
             [*job.tokens[job.num_read : job.num_read + count], *guesses],
@@ -176,7 +176,8 @@ class Engine:
         if first < len(request.prompt):
             scored = min(last, len(request.prompt))
             if request.score and scored > job.num_scored:  # a preempted job reads some tokens twice
-                listener.on_logits(output.logits[job.num_scored - first : scored - first])
+                top = last + span.num_drafts - span.num_logits  # the token of the first row
+                listener.on_logits(output.logits[job.num_scored - top : scored - top])
                 job.num_scored = scored
             listener.on_progress(scored, job.num_cached or 0)
         reason, num_accepted = None, 0

@@ -51,6 +51,7 @@ class Request:
     keep_reply: bool = True  # whether a later prompt is likely to go on from the end of the reply
     pictures: PromptPictures | None = None
     score: bool = False  # reads the whole prompt, cached or not, for its logits
+    score_from: int = 0  # the first token whose logits are wanted
     idle: bool = False  # runs only while nothing else wants to
     cancelled: bool = False  # set from any thread
 
@@ -65,7 +66,7 @@ class Job:
         self.state: SequenceState | None = None  # while it is running
         self.marks: set[int] = set()
         self.num_cached: int | None = None  # at its first start
-        self.num_scored = 0
+        self.num_scored = request.score_from
         self.awaited: tuple[Job, int] | None = (
             None  # another job, and the mark of that job that this one will start from
         )

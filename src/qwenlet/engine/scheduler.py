@@ -57,7 +57,8 @@ class Scheduler:
             (job for job in self.running if job.num_unread > 1 and not job.blocked), key=lambda job: job.num_unread
         ):
             limits = [mark - job.num_read for mark in job.marks if mark > job.num_read]
-            if count := min(room, job.num_unread, *limits, SCORED_CHUNK_TOKENS if job.request.score else room):
+            limits += [max(job.num_scored - job.num_read, 0) + SCORED_CHUNK_TOKENS] * job.request.score
+            if count := min(room, job.num_unread, *limits):
                 plan.append((job, count))
                 room -= count
         return plan

@@ -31,6 +31,7 @@ class MediaAccess:
 
     folders: Sequence[Path] | None = None  # None allows any path
     urls: bool = True
+    mend: str | None = None  # for a refusal, in place of the server's flags
 
 
 @contextmanager
@@ -41,9 +42,8 @@ def opened(attachment: Attachment, access: MediaAccess) -> Iterator[tuple[Binary
         source = _inline(source, name)
     elif isinstance(source, str) and source.lower().startswith(("http://", "https://")):
         if not access.urls:
-            raise RequestError(
-                "This server fetches no URLs. Send the data inline, or start it with --allow-media-urls."
-            )
+            mend = access.mend or "Send the data inline, or start the server with --allow-media-urls."
+            raise RequestError(f"URLs are not fetched. {mend}")
         source = _download(source)
     if isinstance(source, bytes):
         if not source:
@@ -75,9 +75,8 @@ def _inline(url: str, name: str) -> bytes:
 
 
 def _open_path(given: str, access: MediaAccess) -> BinaryIO:
-    refusal = RequestError(
-        "This server may not read that path. Send the data inline, or start it with --allow-media-dir."
-    )
+    mend = access.mend or "Send the data inline, or start the server with --allow-media-dir."
+    refusal = RequestError(f"That path may not be read. {mend}")
     if access.folders is not None and not access.folders:
         raise refusal
     try:

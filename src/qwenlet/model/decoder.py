@@ -90,7 +90,7 @@ class Decoder:
         self.draft_tokens[places] = new
 
     def draft(self, states: Sequence[SequenceState], tokens: Sequence[int], depth: int) -> list[list[int]]:
-        """The MTP head's guesses at the `depth` tokens that follow each sequence's next. Its pages need room for them."""
+        """The MTP head's guesses at the `depth` tokens after each sequence's next. Its pages need room for them."""
         assert self._draft
         previous, steps = self._carried(states), []
         for ahead in range(depth):

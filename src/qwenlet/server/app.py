@@ -52,7 +52,8 @@ PAGES = {
     "/chat.css": "text/css",
 }
 PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src data:; media-src data:; frame-ancestors 'none'; base-uri 'none'",
+    "Content-Security-Policy": "default-src 'self'; img-src data:; media-src data:; "
+    "frame-ancestors 'none'; base-uri 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }

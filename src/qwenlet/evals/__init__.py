@@ -1,0 +1,1 @@
+"""How good models are on the user's own tasks, and what they cost."""
