@@ -54,12 +54,16 @@ void decode(const Device& device, const Weights& weights, const std::vector<int6
   }
 }
 
-void encode(const Device& device, int type, Array<const float> values, Array<uint8_t> out) {
+void encode(const Device& device, int type, Array<const float> values, std::optional<Array<const float>> importance,
+            Array<uint8_t> out) {
   const BlockLayout block = layout_of(static_cast<Type>(type));
   require(block.values && length(values) % block.values == 0, "the values do not fill whole blocks");
   const int64_t num_blocks = length(values) / block.values;
   require(length(out) == num_blocks * block.bytes, "the output has the wrong size");
-  require(device.kernels.encode(static_cast<Type>(type), values.data(), num_blocks, out.data()),
+  const int64_t row_blocks = importance ? length(*importance) / block.values : 1;
+  require(row_blocks > 0, "the importance does not fill a block");
+  require(device.kernels.encode(static_cast<Type>(type), values.data(), num_blocks,
+                                importance ? importance->data() : nullptr, row_blocks, out.data()),
           "this type has no encoder");
 }
 
@@ -140,7 +144,7 @@ NB_MODULE(_core, m) {
       .def("__init__", [](Device* self, const std::string& name,
                           int num_threads) { new (self) Device(kernels_named(name), num_threads); })
       .def("decode", decode, "weights"_a, "rows"_a, "out"_a.noconvert())
-      .def("encode", encode, "type"_a, "values"_a, "out"_a.noconvert(), ReleaseGil())
+      .def("encode", encode, "type"_a, "values"_a, "importance"_a.none(), "out"_a.noconvert(), ReleaseGil())
       .def(
           "read_memory",
           [](Device& d, const Buffer& buffer) {
@@ -174,11 +178,11 @@ NB_MODULE(_core, m) {
       .def(nb::init<std::shared_ptr<Device>>())
       .def("sibling", &Program::sibling)
       .def("norm", &Program::norm, "x"_a, "weight"_a, "bias"_a.none(), "epsilon"_a, "out"_a)
-      .def("linear", &Program::linear, "x"_a, "weights"_a, "residual"_a.none(), "bias"_a.none(), "activation"_a,
-           "outputs"_a)
+      .def("linear", &Program::linear, "x"_a, "weights"_a, "residuals"_a, "bias"_a.none(), "activation"_a, "outputs"_a)
       .def("attention", &Program::attention, "shape"_a, "page_offset"_a, "q_norm"_a.none(), "k_norm"_a.none(),
            "q"_a.none(), "k"_a.none(), "v"_a.none(), "rotation"_a, "out"_a)
       .def("gated_delta", &Program::gated_delta)
+      .def("experts", &Program::experts)
       .def("take_rows", &Program::take_rows)
       .def("join_columns", &Program::join_columns)
       .def("run", run);

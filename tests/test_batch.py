@@ -62,7 +62,8 @@ def test_bad_rows_are_recorded_and_the_rest_go_on(tmp_path):
         '{"COUNTRY": "Italy"}',
     ]
     (source := tmp_path / "in.jsonl").write_text("\n".join(lines))
-    assert "3 failed" in batch(source, out := tmp_path / "out.jsonl", *ASK, "--context", 100).stderr
+    out = tmp_path / "out.jsonl"
+    assert "3 failed" in batch(source, out, *ASK, "--context", 100).stderr
     first, *bad, last = read_lines(out)
     assert (first["answer"], last["answer"]) == ("The capital of Peru is Lima.", "The capital of Italy is Rome.")
     for row, cause in zip(bad, ["Line 2: It is not valid JSON", "Line 3: It has no 'country'", "context holds 100"]):

@@ -40,11 +40,17 @@ struct Linear {
   int num_products;
   Matrix weights[kMaxProducts];
   Rows out[kMaxProducts];
-  const Rows* residual;   // added to the only product
+  const Rows* residual;   // added to the only product, or with swiglu one to each before they meet
   bool swiglu;            // out[0] = silu(x W0) * (x W1)
   const float* bias;      // of the only product, padded to whole panels
   Activation activation;  // after the bias, before the residual
 };
+
+// Rows of a linear op that take one matrix from each of its stacks. A matrix has as many rows as out[0] has columns.
+struct ExpertRows {
+  int64_t expert, first_row, num_rows;
+};
+constexpr int64_t kMostExpertRows = 256;
 
 enum class KvType { F32, F16, Q8 };
 
@@ -107,13 +113,16 @@ struct GatedDelta {
 struct Kernels {
   const char* name;
   void (*linear)(const Linear&, Workers&);
+  void (*linear_by_expert)(const Linear&, const ExpertRows*, int64_t count, Workers&);
   void (*attention)(const Attention&, Workers&);
   void (*gated_delta)(const GatedDelta&, Workers&);
   // With a bias it is a layer norm, and otherwise an RMS norm.
   void (*norm)(const Rows& x, const float* weight, const float* bias, float epsilon, const Rows& out, Workers&);
   void (*decode_row)(const Matrix&, int64_t row, float* out);
   // Floats to GGUF blocks. Returns false for a type that has no encoder.
-  bool (*encode)(Type, const float* values, int64_t num_blocks, uint8_t* out);
+  // `importance` is null, or has a weight for each column of a row of `row_blocks` blocks.
+  bool (*encode)(Type, const float* values, int64_t num_blocks, const float* importance, int64_t row_blocks,
+                 uint8_t* out);
   void (*read_memory)(const uint8_t* data, int64_t size_bytes, Workers&);
   int64_t (*multiply_flat_out)(int64_t num_tasks, Workers&);
 };

@@ -90,13 +90,33 @@ inline void write_group(const Linear& op, const Group& group, const float* sums,
     for (int64_t col = 0; col < group.num_panels * kPanelRows; col += kLanes) {
       const int64_t at = (col / kPanelRows * group.num_tokens + token) * kPanelRows + col % kPanelRows;
       F value = load(sums + at);
-      if (op.swiglu) value = silu(value) * load(up + at);
+      if (op.swiglu && residual) {
+        const float* const up_residual =
+            row(op.residual[1], group.first_token + token) + group.first_panel * kPanelRows;
+        value = silu(value + load(residual + col)) * (load(up + at) + load(up_residual + col));
+      } else if (op.swiglu) {
+        value = silu(value) * load(up + at);
+      }
       if (op.bias) value = value + load(op.bias + group.first_panel * kPanelRows + col);
       if (op.activation != Activation::None) value = op.activation == Activation::Gelu ? gelu(value) : gelu_tanh(value);
-      if (residual) value = value + load(residual + col);
+      if (residual && !op.swiglu) value = value + load(residual + col);
       store(out + col, value);
     }
   }
+}
+
+// A thread's scratch holds two streams, which last from one range of tasks to the next, and then two groups of sums.
+constexpr size_t group_scratch_bytes(int64_t num_tokens) {
+  return 64 + 2 * sizeof(float) * static_cast<size_t>(kGroupPanels * num_tokens * kPanelRows);
+}
+
+inline void run_group(const Linear& op, const ActivationRows* rows, const Group& group, uint8_t* scratch) {
+  ReadAhead* const streams = reinterpret_cast<ReadAhead*>(scratch);
+  float *const sums = reinterpret_cast<float*>(scratch + 64), *const up =
+                                                                  sums + kGroupPanels * group.num_tokens * kPanelRows;
+  multiply_group(op, group.product, rows[group.product], group, streams, sums);
+  if (op.swiglu) multiply_group(op, 1, rows[1], group, streams + 1, up);
+  write_group(op, group, sums, up);
 }
 
 void linear(const Linear& op, Workers& workers) {
@@ -109,25 +129,19 @@ void linear(const Linear& op, Workers& workers) {
   int64_t total_panels = 0;
   for (int i = 0; i < (op.swiglu ? 1 : op.num_products); ++i) total_panels += panels_of(i);
   const int64_t block_tokens = round_up(divide_up(op.x.rows, divide_up(op.x.rows, kGroupTokens)), kTileTokens);
-  const int64_t group_floats = kGroupPanels * block_tokens * kPanelRows;
-  const size_t scratch_bytes = 64 + 2 * sizeof(float) * static_cast<size_t>(group_floats);
 
-  workers.run(
-      divide_up(op.x.rows, block_tokens) * total_panels, scratch_bytes,
-      [&](int64_t task, int64_t last, uint8_t* scratch) {
-        ReadAhead* const streams = reinterpret_cast<ReadAhead*>(scratch);  // they last from one range to the next
-        float* const sums = reinterpret_cast<float*>(scratch + 64);
-        while (task < last) {
-          Group group{0, task % total_panels, 0, task / total_panels * block_tokens, 0};
-          while (group.first_panel >= panels_of(group.product)) group.first_panel -= panels_of(group.product++);
-          group.num_panels = lesser(lesser(kGroupPanels, last - task), panels_of(group.product) - group.first_panel);
-          group.num_tokens = lesser(block_tokens, op.x.rows - group.first_token);
-          multiply_group(op, group.product, rows[group.product], group, streams, sums);
-          if (op.swiglu) multiply_group(op, 1, rows[1], group, streams + 1, sums + group_floats);
-          write_group(op, group, sums, sums + group_floats);
-          task += group.num_panels;
-        }
-      });
+  workers.run(divide_up(op.x.rows, block_tokens) * total_panels, group_scratch_bytes(block_tokens),
+              [&](int64_t task, int64_t last, uint8_t* scratch) {
+                while (task < last) {
+                  Group group{0, task % total_panels, 0, task / total_panels * block_tokens, 0};
+                  while (group.first_panel >= panels_of(group.product)) group.first_panel -= panels_of(group.product++);
+                  group.num_panels =
+                      lesser(lesser(kGroupPanels, last - task), panels_of(group.product) - group.first_panel);
+                  group.num_tokens = lesser(block_tokens, op.x.rows - group.first_token);
+                  run_group(op, rows, group, scratch);
+                  task += group.num_panels;
+                }
+              });
 }
 
 void decode_row(const Matrix& matrix, int64_t index, float* out) {

@@ -1,5 +1,6 @@
 // Compiled once per instruction set, which QWENLET_TARGET names.
 #include "kernels/attention.h"
+#include "kernels/experts.h"
 #include "kernels/gated_delta.h"
 #include "kernels/limits.h"
 #include "kernels/linear.h"
@@ -29,6 +30,7 @@ void norm(const Rows& x, const float* weight, const float* bias, float epsilon, 
 
 extern const Kernels QWENLET_TABLE(QWENLET_TARGET) = {QWENLET_NAME(QWENLET_TARGET),
                                                       linear,
+                                                      linear_by_expert,
                                                       attention,
                                                       gated_delta,
                                                       norm,

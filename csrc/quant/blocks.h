@@ -60,6 +60,15 @@ struct Q4_0 : Block<Type::Q4_0, 4, 8> {
   I levels(int, int step) const { return split_nibbles(0, step); }
 };
 
+// A word with the fifth bit of every level, then nibbles as in Q4_0.
+struct Q5_0 : Block<Type::Q5_0, 5, 16> {
+  using Block::Block;
+  I levels(int, int step) const {
+    const I four = word_bits(word(0), 4 * step, 4), two = four | shift_left(four, 14);  // then a bit to each byte
+    return split_nibbles(1, step) | byte_bits(two | shift_left(two, 7), 0, 1, 4);
+  }
+};
+
 // Q4_K and Q5_K: 3 words of 6-bit scales and minimums, 8 words of fifth bits in Q5_K, 32 words of nibbles.
 template <Type kType, int kLevelBits> struct WithMinimums : Block<kType, kLevelBits, 0> {
   static constexpr bool kHasMinimum = true;
@@ -124,6 +133,7 @@ template <class T> struct Tag {
 template <class Body> inline bool with_format(Type type, const Body& body) {
   switch (type) {
     case Type::Q4_0: body(Tag<Q4_0>{}); return true;
+    case Type::Q5_0: body(Tag<Q5_0>{}); return true;
     case Type::Q8_0: body(Tag<Q8_0>{}); return true;
     case Type::Q4_K: body(Tag<Q4_K>{}); return true;
     case Type::Q5_K: body(Tag<Q5_K>{}); return true;

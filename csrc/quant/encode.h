@@ -1,7 +1,7 @@
 // Floats to GGUF blocks.
 //
 // A group's grid is found by trying a range of step sizes, rounding to each, and refitting the grid to that
-// rounding by least squares. Large weights count for more, because they move the output more.
+// rounding by least squares. With an importance matrix, a weight counts by the size of its inputs.
 #pragma once
 
 #include "quant/types.h"
@@ -19,6 +19,8 @@ inline int clamped(float x, int low, int high) {
   return static_cast<int>(lrintf(fminf(fmaxf(x, static_cast<float>(low)), static_cast<float>(high))));
 }
 
+inline void set(uint8_t& byte, int bits) { byte = static_cast<uint8_t>(byte | bits); }
+
 inline uint16_t put_half(uint8_t* out, float x) {
   const uint16_t half = to_half(x);
   std::memcpy(out, &half, 2);
@@ -27,11 +29,10 @@ inline uint16_t put_half(uint8_t* out, float x) {
 
 template <int kSize, int kLow, int kHigh> class GroupFit {
  public:
-  explicit GroupFit(const float* x) : x_(x) {
-    const F typical = splat(sqrtf(dot(x, x, kSize) / kSize));
+  GroupFit(const float* x, const float* by_column) : x_(x) {
     F total = splat(0.0f), weighted = total;
     for (int i = 0; i < kSize; i += kLanes) {
-      const F importance = typical + abs(load(x + i));
+      const F importance = load(by_column + i);
       store(importance_ + i, importance);
       total = total + importance;
       weighted = mul_add(importance, load(x + i), weighted);
@@ -99,19 +100,31 @@ template <int kSize, int kLow, int kHigh> class GroupFit {
   float importance_[kSize], sum_w_, sum_wx_;
 };
 
-inline void encode_q8_0(const float* x, uint8_t* out) {
+inline void encode_q8_0(const float* x, const float*, uint8_t* out) {
   const float step = from_half(put_half(out, largest_magnitude(x, 32) / 127));
   const F inverse = splat(inverse_or_zero(step));
   for (int i = 0; i < 32; i += kLanes)
     store_i8(out + 2 + i, to_nearest(min(max(load(x + i) * inverse, splat(-127.0f)), splat(127.0f))));
 }
 
-template <int kBits> void encode_with_minimums(const float* x, uint8_t* out) {
+// Q4_0 and Q5_0.
+template <int kBits> void encode_with_one_scale(const float* x, const float* importance, uint8_t* out) {
+  constexpr int kHalf = 1 << (kBits - 1);
+  const GroupFit<32, -kHalf, kHalf - 1> fit(x, importance);
+  uint8_t levels[32], *const nibbles = out + (kBits == 5 ? 6 : 2);
+  fit.levels({from_half(put_half(out, fit.best().step)), 0.0f}, levels);
+  for (int i = 0; i < 32; ++i) {
+    set(nibbles[i % 16], (levels[i] & 15) << i / 16 * 4);
+    if constexpr (kBits == 5) set(out[2 + i / 8], levels[i] >> 4 << i % 8);
+  }
+}
+
+template <int kBits> void encode_with_minimums(const float* x, const float* importance, uint8_t* out) {
   using Fit = GroupFit<32, 0, (1 << kBits) - 1>;
   Grid grids[8];
   float largest_step = 0.0f, lowest_base = 0.0f;
   for (int part = 0; part < 8; ++part) {
-    grids[part] = Fit(x + 32 * part).best();
+    grids[part] = Fit(x + 32 * part, importance + 32 * part).best();
     largest_step = fmaxf(largest_step, grids[part].step);
     lowest_base = fminf(lowest_base, grids[part].base);
   }
@@ -119,7 +132,7 @@ template <int kBits> void encode_with_minimums(const float* x, uint8_t* out) {
   uint8_t *scales = out + 4, *fifth_bits = out + 16, *nibbles = out + (kBits == 5 ? 48 : 16);
   for (int part = 0; part < 8; ++part) {
     // The 6-bit scale and minimum are each rounded whichever way suits the pair best.
-    const Fit fit(x + 32 * part);
+    const Fit fit(x + 32 * part, importance + 32 * part);
     const auto grid = [&](int s, int m) { return Grid{d * static_cast<float>(s), -dmin * static_cast<float>(m)}; };
     const int below_s = clamped(grids[part].step * inverse_or_zero(d) - 0.5f, 0, 62);
     const int below_m = clamped(-grids[part].base * inverse_or_zero(dmin) - 0.5f, 0, 62);
@@ -129,7 +142,6 @@ template <int kBits> void encode_with_minimums(const float* x, uint8_t* out) {
       const float error = fit.error(grid(below_s + other % 2, below_m + other / 2));
       if (error < least) least = error, s = below_s + other % 2, m = below_m + other / 2;
     }
-    const auto set = [](uint8_t& byte, int bits) { byte = static_cast<uint8_t>(byte | bits); };
     if (part < 4) {
       set(scales[part], s), set(scales[part + 4], m);
     } else {
@@ -145,11 +157,11 @@ template <int kBits> void encode_with_minimums(const float* x, uint8_t* out) {
   }
 }
 
-inline void encode_q6_k(const float* x, uint8_t* out) {
+inline void encode_q6_k(const float* x, const float* importance, uint8_t* out) {
   using Fit = GroupFit<16, -32, 31>;
   float steps[16], extreme = 0.0f;
   for (int group = 0; group < 16; ++group) {
-    steps[group] = Fit(x + 16 * group).best().step;
+    steps[group] = Fit(x + 16 * group, importance + 16 * group).best().step;
     if (fabsf(steps[group]) > fabsf(extreme)) extreme = steps[group];
   }
   const float d = from_half(put_half(out + 208, extreme / -128));
@@ -157,19 +169,22 @@ inline void encode_q6_k(const float* x, uint8_t* out) {
     const int s = clamped(steps[group] * inverse_or_zero(d), -128, 127), part = group / 2;
     out[192 + group] = static_cast<uint8_t>(s);
     uint8_t levels[16];
-    Fit(x + 16 * group).levels({d * static_cast<float>(s), 0.0f}, levels);
+    Fit(x + 16 * group, importance + 16 * group).levels({d * static_cast<float>(s), 0.0f}, levels);
     uint8_t *low = out + part / 4 * 64 + part % 2 * 32 + group % 2 * 16,
             *high = out + 128 + part / 4 * 32 + group % 2 * 16;
     for (int i = 0; i < 16; ++i) {
-      low[i] = static_cast<uint8_t>(low[i] | (levels[i] & 15) << part % 4 / 2 * 4);
-      high[i] = static_cast<uint8_t>(high[i] | levels[i] >> 4 << part % 4 * 2);
+      set(low[i], (levels[i] & 15) << part % 4 / 2 * 4);
+      set(high[i], levels[i] >> 4 << part % 4 * 2);
     }
   }
 }
 
-bool encode(Type type, const float* values, int64_t num_blocks, uint8_t* out) {
-  void (*encode_block)(const float*, uint8_t*);
+bool encode(Type type, const float* values, int64_t num_blocks, const float* importance, int64_t row_blocks,
+            uint8_t* out) {
+  void (*encode_block)(const float*, const float*, uint8_t*);
   switch (type) {
+    case Type::Q4_0: encode_block = encode_with_one_scale<4>; break;
+    case Type::Q5_0: encode_block = encode_with_one_scale<5>; break;
     case Type::Q8_0: encode_block = encode_q8_0; break;
     case Type::Q4_K: encode_block = encode_with_minimums<4>; break;
     case Type::Q5_K: encode_block = encode_with_minimums<5>; break;
@@ -177,9 +192,12 @@ bool encode(Type type, const float* values, int64_t num_blocks, uint8_t* out) {
     default: return false;
   }
   const BlockLayout block = layout_of(type);
+  float even[256];
+  for (float& weight : even) weight = 1.0f;
   for (int64_t i = 0; i < num_blocks; ++i) {
     std::memset(out + i * block.bytes, 0, static_cast<size_t>(block.bytes));
-    encode_block(values + i * block.values, out + i * block.bytes);
+    encode_block(values + i * block.values, importance ? importance + i % row_blocks * block.values : even,
+                 out + i * block.bytes);
   }
   return true;
 }

@@ -11,7 +11,18 @@
 namespace qwenlet {
 
 // The values are GGUF's.
-enum class Type { F32 = 0, F16 = 1, Q4_0 = 2, Q8_0 = 8, Q4_K = 12, Q5_K = 13, Q6_K = 14, IQ4_XS = 23, BF16 = 30 };
+enum class Type {
+  F32 = 0,
+  F16 = 1,
+  Q4_0 = 2,
+  Q5_0 = 6,
+  Q8_0 = 8,
+  Q4_K = 12,
+  Q5_K = 13,
+  Q6_K = 14,
+  IQ4_XS = 23,
+  BF16 = 30
+};
 
 constexpr int kPanelRows = 32;
 
@@ -27,6 +38,7 @@ static constexpr BlockLayout layout_of(Type type) {
     case Type::F16:
     case Type::BF16: return {1, 2, 0, 1, 0, 0};
     case Type::Q4_0: return {32, 18, 0, 1, 2, 4};
+    case Type::Q5_0: return {32, 22, 0, 1, 2, 5};
     case Type::Q8_0: return {32, 34, 0, 1, 2, 8};
     case Type::Q4_K: return {256, 144, 0, 2, 4, 35};
     case Type::Q5_K: return {256, 176, 0, 2, 4, 43};

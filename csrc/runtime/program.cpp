@@ -13,10 +13,6 @@ const float* floats_of(const Memory& memory, int64_t count) {
   return reinterpret_cast<const float*>(memory->data());
 }
 
-void require_shape(const Rows& x, int64_t rows, int64_t cols) {
-  require(x.rows == rows && x.cols == cols, "a tensor has the wrong shape");
-}
-
 void require_head(int64_t size) {
   require(size > 0 && size <= kLargestHead && size % kWidest == 0, "unsupported head size");
 }
@@ -29,6 +25,10 @@ void copy_floats(float* to, const float* from, int64_t count) {
 
 void require(bool condition, const char* otherwise) {
   if (!condition) throw std::invalid_argument(otherwise);
+}
+
+void require_shape(const Rows& x, int64_t rows, int64_t cols) {
+  require(x.rows == rows && x.cols == cols, "a tensor has the wrong shape");
 }
 
 Weights::Weights(Type type, int64_t rows, int64_t cols, Memory owner, size_t offset)
@@ -68,13 +68,15 @@ void Program::norm(Slot x, Memory weight, Memory bias, float epsilon, Slot out) 
   });
 }
 
-void Program::linear(Slot x, std::vector<Weights> weights, MaybeSlot residual, Memory bias, Activation activation,
-                     std::vector<Slot> outputs) {
+void Program::linear(Slot x, std::vector<Weights> weights, std::vector<Slot> residuals, Memory bias,
+                     Activation activation, std::vector<Slot> outputs) {
   const bool swiglu = weights.size() == 2 && outputs.size() == 1;
   require(!weights.empty() && weights.size() <= kMaxProducts, "too many or too few matrices");
   require(swiglu ? weights[0].matrix.rows == weights[1].matrix.rows : outputs.size() == weights.size(),
           "outputs do not match matrices");
-  require(weights.size() == 1 || !(residual || bias), "a residual or a bias takes one matrix");
+  require(weights.size() == 1 || !bias, "a bias takes one matrix");
+  require(residuals.empty() || (outputs.size() == 1 && residuals.size() == weights.size()),
+          "residuals do not match matrices");
   ops_.push_back([=, this] {
     Linear op{read(x),
               static_cast<int>(weights.size()),
@@ -89,8 +91,10 @@ void Program::linear(Slot x, std::vector<Weights> weights, MaybeSlot residual, M
       require(op.weights[i].cols == op.x.cols, "a matrix does not match its input");
       if (i < outputs.size()) op.out[i] = resize(outputs[i], op.x.rows, op.weights[i].rows);
     }
-    const Rows added = residual ? read(*residual) : Rows{};
-    if (residual) require_shape(*(op.residual = &added), op.x.rows, op.out[0].cols);
+    Rows added[2] = {};
+    for (size_t i = 0; i < residuals.size(); ++i)
+      require_shape(added[i] = read(residuals[i]), op.x.rows, op.out[0].cols);
+    if (!residuals.empty()) op.residual = added;
     device_->kernels.linear(op, device_->workers);
   });
 }

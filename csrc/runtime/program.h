@@ -18,6 +18,7 @@ namespace qwenlet {
 using Memory = std::shared_ptr<Buffer>;
 
 void require(bool condition, const char* otherwise);
+void require_shape(const Rows& x, int64_t rows, int64_t cols);
 
 struct Device {
   Device(const Kernels& table, int num_threads) : kernels(table), workers(num_threads) {}
@@ -55,14 +56,17 @@ class Program {
   using MaybeSlot = std::optional<Slot>;
 
   void norm(Slot x, Memory weight, Memory bias, float epsilon, Slot out);
-  // With one output for two matrices this is SwiGLU.
-  void linear(Slot x, std::vector<Weights> weights, MaybeSlot residual, Memory bias, Activation activation,
+  // With one output for two matrices this is SwiGLU. There is no residual, or one for each matrix.
+  void linear(Slot x, std::vector<Weights> weights, std::vector<Slot> residuals, Memory bias, Activation activation,
               std::vector<Slot> outputs);
   void attention(AttentionShape shape, int64_t page_offset, Memory q_norm, Memory k_norm, MaybeSlot q, MaybeSlot k,
                  MaybeSlot v, Slot rotation, Slot out);
   // vectors: conv, decay rate, time bias, norm. inputs: qkv, z, alpha, beta.
   void gated_delta(DeltaShape shape, int64_t state_offset, std::vector<Memory> vectors, std::vector<Slot> inputs,
                    Slot out);
+  // stacks: gate, up, down. inputs: x, the router's scores, the shared expert's output, its gate, the residual.
+  void experts(int64_t num_used, std::vector<Weights> stacks, std::vector<Slot> inputs, std::vector<Slot> spare,
+               Slot out);
   // The sources count as one tall tensor.
   void take_rows(std::vector<Slot> sources, Slot indices, Slot out);
   void join_columns(Slot left, Slot right, Slot out);

@@ -10,9 +10,9 @@ from qwenlet.backends.native import NativeBackend
 from qwenlet.cache.disk import DiskCache
 from qwenlet.cache.pool import Pool
 from qwenlet.cache.prefix import PrefixCache
-from qwenlet.chat.attachments import Attachments
 from qwenlet.chat.prompt import Prompter
 from qwenlet.chat.service import ChatService
+from qwenlet.checkpoint.adapter import Adapter, open_adapter
 from qwenlet.checkpoint.base import Checkpoint
 from qwenlet.checkpoint.locate import locate, open_checkpoint
 from qwenlet.checkpoint.vision import open_vision
@@ -21,6 +21,7 @@ from qwenlet.core.config import KV_TYPES, ModelConfig
 from qwenlet.core.errors import RequestError, ResourceError
 from qwenlet.core.report import human_bytes, notice
 from qwenlet.core.system import available_memory
+from qwenlet.core.tensors import F16, F32, StoredTensor
 from qwenlet.engine.loop import Engine
 from qwenlet.engine.sampling import require_number
 from qwenlet.engine.scheduler import CHUNK_TOKENS, Scheduler, fallback_marks
@@ -87,6 +88,8 @@ def plan_memory(backend: NativeBackend, checkpoint: Checkpoint, kv_type: str) ->
     config = checkpoint.config
     weights = sum(t.size_bytes for name, t in checkpoint.tensors.items() if config.tied or name != "token_embd")
     activations = 4 * CHUNK_TOKENS * (6 * config.ffn_size + 8 * config.hidden_size)
+    if config.experts:
+        activations += 8 * CHUNK_TOKENS * config.experts.num_used * (config.hidden_size + config.experts.ffn_size)
     if config.has_mtp:
         weights += min(DRAFT_HEAD_ROWS, config.vocab_size) * checkpoint.tensors[config.head_name].row_bytes
     runtime = 90 * 10**6 + 700 * config.vocab_size + activations + backend.threads * 10**6
@@ -105,7 +108,9 @@ def _with_context(config: ModelConfig, context: int | None) -> ModelConfig:
     return replace(config, context=context, rope=replace(config.rope, yarn_factor=factor))
 
 
-def prepare(backend: NativeBackend, path: Path, settings: Settings, quantize: bool = True) -> Checkpoint:
+def prepare(
+    backend: NativeBackend, path: Path, settings: Settings, quantize: bool = True, adapter: Adapter | None = None
+) -> Checkpoint:
     """The checkpoint as it will run. Without `quantize`, a conversion is only planned."""
     checkpoint = open_checkpoint(path)
     config = _with_context(checkpoint.config, settings.context)
@@ -115,6 +120,15 @@ def prepare(backend: NativeBackend, path: Path, settings: Settings, quantize: bo
         recipe = settings.quant or default_recipe(config)
         checkpoint = (convert.cached if quantize else convert.planned)(backend, checkpoint, recipe)
     checkpoint = replace(checkpoint, config=config)
+    if adapter and adapter.mtp_head:
+        checkpoint = adapter.with_mtp_head(checkpoint)
+        if settings.quant != "none":
+            head = {
+                n: t
+                for n, t in convert.planned(backend, checkpoint, "q8_0").tensors.items()
+                if n.startswith(f"blk.{config.num_layers}.")
+            }
+            checkpoint = replace(checkpoint, tensors={**checkpoint.tensors, **head})
     return checkpoint if settings.speculate else checkpoint.without_mtp()
 
 
@@ -123,10 +137,19 @@ def assemble(name: str, settings: Settings) -> ChatService:
     backend = NativeBackend(settings.threads)
     if settings.mmproj and not Path(settings.mmproj).expanduser().is_file():
         raise RequestError(f"There is no file {settings.mmproj}. Check --mmproj.")
+    adapter = open_adapter(Path(settings.adapter)) if settings.adapter else None
     path = locate(name, settings.quant, settings.source)
     if settings.quant not in (None, "none") and not path.is_dir() and str(settings.quant) not in path.name.lower():
         notice("%s runs as it is: --quant applies to safetensors.", path.name)
-    checkpoint = prepare(backend, path, settings)
+    checkpoint = prepare(backend, path, settings, adapter=adapter)
+    precision = F32 if settings.quant == "none" else F16
+    low_rank = {
+        name: (
+            convert.converted(backend, name, StoredTensor.of(a), precision),
+            convert.converted(backend, name, StoredTensor.of(b), precision),
+        )
+        for name, (a, b) in (adapter.for_text(checkpoint.config) if adapter else {}).items()
+    }
     config, plan, available = checkpoint.config, plan_memory(backend, checkpoint, settings.kv_type), available_memory()
     needed = plan.weights + plan.runtime + plan.sequence(1)
     too_large = ResourceError(
@@ -137,7 +160,7 @@ def assemble(name: str, settings: Settings) -> ChatService:
         raise too_large
     try:
         with ThreadPoolExecutor(1) as pool:  # reading weights releases the GIL, which the tokenizer needs
-            building = pool.submit(Decoder, backend, config, checkpoint.tensors, settings.kv_type)
+            building = pool.submit(Decoder, backend, config, checkpoint.tensors, settings.kv_type, low_rank)
             tokenizer = checkpoint.load_tokenizer()
             decoder = building.result()
     except MemoryError:
@@ -149,6 +172,7 @@ def assemble(name: str, settings: Settings) -> ChatService:
     disk = None
     if settings.cache_dir and settings.prefix_cache:
         identity = f"{replace(checkpoint, config=replace(config, context=1)).fingerprint()} {settings.kv_type}"
+        identity += f" {adapter.fingerprint}" if adapter else ""
         hidden_size = config.hidden_size if config.has_mtp else 0
         disk = DiskCache(Path(settings.cache_dir).expanduser(), settings.cache_dir_size, identity, memory, hidden_size)
     cache = PrefixCache(memory, disk, settings.prefix_cache)
@@ -160,6 +184,7 @@ def assemble(name: str, settings: Settings) -> ChatService:
 
     def load_tower() -> VisionTower:
         mmproj = Path(settings.mmproj).expanduser() if settings.mmproj else None
-        return VisionTower(backend, open_vision(path, mmproj, config.hidden_size), exact=settings.quant == "none")
+        tower = open_vision(path, mmproj, config.hidden_size)
+        return VisionTower(backend, adapter.with_vision_merged(tower) if adapter else tower, settings.quant == "none")
 
-    return ChatService(engine, prompter, Attachments(load_tower, config.context), checkpoint.sampling)
+    return ChatService(engine, prompter, load_tower, checkpoint.sampling)

@@ -69,10 +69,15 @@ def measure(
     bandwidth, multiply_adds = backend.measure_limits()
 
     shapes = config.tensor_shapes().items()
-    layer_weights = sum(math.prod(shape) for name, shape in shapes if name.startswith("blk") and is_matrix(name, shape))
+    layer_weights = sum(
+        math.prod(shape) * config.share_used(name)
+        for name, shape in shapes
+        if name.startswith("blk") and is_matrix(name, shape)
+    )
     delta = config.delta
     state_bytes = 4 * sum(config.recurrent) * delta.value_width * delta.key_size if delta else 0
-    step_bytes = plan.weights + streams * (state_bytes + (depth + generate / 2) * plan.page / PAGE_TOKENS)
+    idle_bytes = sum(t.size_bytes * (1 - config.share_used(name)) ** streams for name, t in checkpoint.tensors.items())
+    step_bytes = plan.weights - idle_bytes + streams * (state_bytes + (depth + generate / 2) * plan.page / PAGE_TOKENS)
     return {
         "threads": backend.threads,
         "kernels": backend.instruction_set,

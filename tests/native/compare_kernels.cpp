@@ -72,12 +72,21 @@ struct Trial {
       const int64_t rows = tokens == 1 || tokens == 9 ? 150 : 33;
       fill(program, 0, tokens, cols);
       fill(program, 1, tokens, rows);
-      program.linear(0, {matrix(type, rows, cols)}, 1, vector((rows + 31) / 32 * 32), Activation::GeluTanh, {2});
+      program.linear(0, {matrix(type, rows, cols)}, {1}, vector((rows + 31) / 32 * 32), Activation::GeluTanh, {2});
       program.linear(0, {matrix(type, 5, cols), matrix(Type::Q8_0, 32, cols)}, {}, {}, {}, {3, 4});
       program.linear(0, {matrix(type, rows, cols), matrix(type, rows, cols)}, {}, {}, {}, {5});
       program.linear(0, {matrix(type, 70, cols)}, {}, {}, Activation::Gelu, {6});
+      program.linear(0, {matrix(type, rows, cols), matrix(type, rows, cols)}, {1, 1}, {}, {}, {7});
+      if (tokens < 4 || tokens == 14) {
+        fill(program, 9, tokens, 3);
+        fill(program, 10, tokens, 1);
+        const std::vector stacks{matrix(type, 96, cols), matrix(Type::Q8_0, 96, cols), matrix(Type::F16, 3 * cols, 32)};
+        program.experts(2, stacks, {0, 9, 0, 10, 0}, {11, 12}, 8);
+      } else {
+        fill(program, 8, 1, 1);
+      }
       program.run({});
-      for (size_t slot = 2; slot <= 6; ++slot)
+      for (size_t slot = 2; slot <= 8; ++slot)
         keep(name + ", " + std::to_string(tokens) + " tokens", program.read(slot));
     }
     for (int byte : {0x00, 0x7f, 0x80, 0xff}) {
@@ -102,7 +111,7 @@ struct Trial {
     for (size_t i = 256; i < values.size(); ++i) values[i] = uniform();
     const BlockLayout block = layout_of(type);
     std::vector<uint8_t> bytes(values.size() / block.values * block.bytes);
-    device->kernels.encode(type, values.data(), values.size() / block.values, bytes.data());
+    device->kernels.encode(type, values.data(), values.size() / block.values, nullptr, 1, bytes.data());
     const Weights weights = matrix(type, 1, 4096);
     pack_rows(weights.matrix, 0, 1, bytes.data());
     device->kernels.decode_row(weights.matrix, 0, decoded.data());
@@ -164,9 +173,9 @@ struct Trial {
 Results run_all(const Kernels& kernels, int threads) {
   Trial trial{std::make_shared<Device>(kernels, threads), std::mt19937(7), {}};
   for (Type type :
-       {Type::F32, Type::F16, Type::BF16, Type::Q4_0, Type::Q8_0, Type::Q4_K, Type::Q5_K, Type::Q6_K, Type::IQ4_XS})
+       {Type::F32, Type::F16, Type::BF16, Type::Q4_0, Type::Q5_0, Type::Q8_0, Type::Q4_K, Type::Q5_K, Type::Q6_K, Type::IQ4_XS})
     trial.products(type);
-  for (Type type : {Type::Q8_0, Type::Q4_K, Type::Q5_K, Type::Q6_K}) trial.encoding(type);
+  for (Type type : {Type::Q4_0, Type::Q5_0, Type::Q8_0, Type::Q4_K, Type::Q5_K, Type::Q6_K}) trial.encoding(type);
   for (int64_t size : {16, 32, 128}) {
     for (KvType kv_type : {KvType::F32, KvType::F16, KvType::Q8}) trial.attention(kv_type, size);
     trial.delta(size);
@@ -206,7 +215,7 @@ int main(int argc, char**) {
   quick = argc > 1;
   const Results expected = run_all(kernels_portable, 1);
   bool all = samples_odd_rows();
-  #ifdef WITH_EMULATED
+#ifdef WITH_EMULATED
   all &= agrees(kernels_emulated, expected);
 #else
   for (int i = 0; supported_kernels(i); ++i) all &= agrees(*supported_kernels(i), expected);

@@ -10,11 +10,10 @@ from qwenlet.chat.messages import Message
 from qwenlet.chat.options import Options
 from qwenlet.core.errors import ContextError
 from qwenlet.core.recent import Recent
-from qwenlet.core.vision import Picture
+from qwenlet.core.vision import Picture, VisionCheckpoint
 from qwenlet.media.sizing import Limits
 from qwenlet.media.sources import Attachment, MediaAccess, opened
 from qwenlet.media.text import read_text
-from qwenlet.model.vision import VisionTower
 
 KEPT_BYTES = 128 << 20  # of decoded attachments, since a chat sends them again with every turn
 MOST_CHARACTERS_PER_TOKEN = 16  # over a whole prompt; prose has about 4
@@ -31,17 +30,12 @@ def require_plausible(parts: Sequence[object], context: int) -> None:
 
 
 class Attachments:
-    def __init__(self, load_tower: Callable[[], VisionTower], context: int) -> None:
+    def __init__(self, open_tower: Callable[[], VisionCheckpoint], context: int) -> None:
+        """The tower, which says how large pictures are made, is opened at the first of them."""
         self.access = MediaAccess()
-        self._load_tower, self._context = load_tower, context
-        self._tower: VisionTower | None = None
-        self._loading, self._decoding = threading.Lock(), threading.Semaphore(2)  # a decoder can take 500 MB
+        self._open_tower, self._context = open_tower, context
+        self._decoding = threading.Semaphore(2)  # a decoder can take 500 MB
         self._decoded = Recent[object, Parts](KEPT_BYTES)
-
-    def tower(self) -> VisionTower:
-        with self._loading:
-            self._tower = self._tower or self._load_tower()
-            return self._tower
 
     def resolve(self, messages: Sequence[Message], options: Options) -> list[Message]:
         resolved, everything = [], list[object]()
@@ -63,7 +57,7 @@ class Attachments:
         chosen = options.image_tokens, options.video_tokens, options.video_fps
 
         def limits() -> Limits:
-            return Limits.of(self.tower().checkpoint, *chosen)
+            return Limits.of(self._open_tower(), *chosen)
 
         if hasattr(attachment.source, "getexif"):  # a Pillow image
             from qwenlet.media.images import read_image

@@ -43,17 +43,8 @@ class Prompter:
         self._template_has_tools = hybrid
 
     def build(self, messages: Sequence[Message], tools: Sequence[Json], think: bool) -> Prompt:
-        quote = self.tokenizer.quote
         try:
-            quoted = [
-                Message(
-                    m.role,
-                    self._content(m),
-                    self._quoted(m.reasoning),
-                    [(quote(name), self._quoted(arguments)) for name, arguments in m.calls],
-                )
-                for m in messages
-            ]
+            quoted = list(map(self._quoted_message, messages))
             if self.is_base:
                 return replace(self._encode("\n\n".join(m.content for m in quoted), messages), raw=True)
             text = self._render(quoted, self._quoted(list(tools)), think)
@@ -69,6 +60,17 @@ class Prompter:
         """How the prompt will begin when a user message follows these, whatever it says."""
         prompt = self.build([*messages, Message("user", "?")], tools, think=False)
         return replace(prompt, ids=prompt.ids[: (self._turn_starts(prompt.ids)[-2:-1] or [0])[0]])
+
+    def reply_ids(self, prompt: Prompt, reply: Message) -> list[int]:
+        """What the model would have to generate after this prompt to give this reply, with its end token."""
+        quoted = self._quoted_message(reply)
+        thought = f"{(quoted.reasoning or '').strip()}\n</think>\n\n" if prompt.thinking else "\n\n" * prompt.raw
+        ending = "<|im_end|>" if "<|im_end|>" in self.tokenizer.added and not prompt.raw else self.tokenizer.eos
+        return self.tokenizer.encode(thought + qwen_format.with_tools_as_text([quoted], [])[0].content + ending)
+
+    def _quoted_message(self, message: Message) -> Message:
+        calls = [(self.tokenizer.quote(name), self._quoted(arguments)) for name, arguments in message.calls]
+        return Message(message.role, self._content(message), self._quoted(message.reasoning), calls)
 
     def _content(self, message: Message) -> str:
         """Text is quoted, and a picture is one placeholder for now."""

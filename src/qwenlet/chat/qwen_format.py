@@ -70,7 +70,7 @@ def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Json]) -> li
 
 
 def render(messages: Sequence[Message], tools: Sequence[Json], think: bool) -> str:
-    turns = with_tools_as_text([_reasoning_apart(message) for message in messages], tools)
+    turns = with_tools_as_text([reasoning_apart(message) for message in messages], tools)
     query, text = last_query(turns), []
     for index, turn in enumerate(turns):
         keeps_thought = turn.role == "assistant" and index > query
@@ -79,7 +79,7 @@ def render(messages: Sequence[Message], tools: Sequence[Json], think: bool) -> s
     return "".join(text) + "<|im_start|>assistant\n" + ("<think>\n" if think else "<think>\n\n</think>\n\n")
 
 
-def _reasoning_apart(message: Message) -> Message:
+def reasoning_apart(message: Message) -> Message:
     if message.role != "assistant" or message.reasoning is not None or "</think>" not in message.content:
         return message
     first, *_, last = message.content.split("</think>")

@@ -1,6 +1,7 @@
 """The chat layer's one entry: messages and options in, an engine request out."""
 
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -17,6 +18,7 @@ from qwenlet.core.errors import Error, RequestError
 from qwenlet.engine.loop import Engine
 from qwenlet.engine.pictures import PromptPictures
 from qwenlet.engine.request import Request
+from qwenlet.model.vision import VisionTower
 
 if TYPE_CHECKING:
     from qwenlet.chat.grammar import Grammars
@@ -26,11 +28,22 @@ class ChatService:
     """Safe from any thread. Requests are checked when they are made, and start when they are submitted."""
 
     def __init__(
-        self, engine: Engine, prompter: Prompter, attachments: Attachments, published_sampling: Mapping[str, float]
+        self,
+        engine: Engine,
+        prompter: Prompter,
+        load_tower: Callable[[], VisionTower],
+        published_sampling: Mapping[str, float],
     ) -> None:
         self.engine, self.prompter, self.tokenizer = engine, prompter, prompter.tokenizer
-        self.attachments, self._published_sampling = attachments, published_sampling
+        self.attachments = Attachments(lambda: self.tower().checkpoint, engine.context)
+        self._published_sampling, self._load_tower, self._loading = published_sampling, load_tower, threading.Lock()
+        self._tower: VisionTower | None = None
         self._grammars: Grammars | None = None
+
+    def tower(self) -> VisionTower:
+        with self._loading:
+            self._tower = self._tower or self._load_tower()
+            return self._tower
 
     def thinks(self, options: Options) -> bool:
         return self.prompter.can_think and (self.prompter.thinks_by_default if options.think is None else options.think)
@@ -52,8 +65,8 @@ class ChatService:
         require_plausible([text], self.engine.context)
         return self.tokenizer.encode(valid_text(text))
 
-    def _pictures(self, prompt: Prompt) -> PromptPictures | None:
-        return PromptPictures(self.attachments.tower(), prompt.pictures, len(prompt.ids)) if prompt.pictures else None
+    def pictures(self, prompt: Prompt) -> PromptPictures | None:
+        return PromptPictures(self.tower(), prompt.pictures, len(prompt.ids)) if prompt.pictures else None
 
     def chat(self, messages: Messages, options: Options, sink: Sink) -> Request:
         read, tools = self.attachments.resolve(read_messages(messages), options), read_tools(options.tools)
@@ -83,7 +96,7 @@ class ChatService:
             keep_reply=bool(tools) or prompt.raw,
         )
         self.engine.check(request)
-        request.pictures = self._pictures(prompt)
+        request.pictures = self.pictures(prompt)
         constraint = self._constraint(tools, options, prompt.thinking)
         parsed = [] if options.tool_choice == "none" else tools
         request.listener = Generation(self.tokenizer, prompt, parsed, options, max_tokens, constraint, sink)
@@ -113,4 +126,4 @@ class ChatService:
         if self.engine.cache.enabled:
             with suppress(Error):
                 start = self.prompter.next_turn_start([*messages, Message("assistant", reply.content)], tools)
-                self.engine.submit(Request(start.ids, marks=marks[:-1], pictures=self._pictures(start), idle=True))
+                self.engine.submit(Request(start.ids, marks=marks[:-1], pictures=self.pictures(start), idle=True))

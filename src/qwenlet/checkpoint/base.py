@@ -1,5 +1,6 @@
 """A model as its files describe it, in one shape for every format."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -42,7 +43,7 @@ class Checkpoint:
 
 def foreign(source: Path, architecture: object) -> ModelError:
     return ModelError(
-        f"{source} holds a model of the kind {architecture!r:.60}. qwenlet runs dense Qwen3.5, Qwen3 and Llama "
+        f"{source} holds a model of the kind {architecture!r:.60}. qwenlet runs Qwen3.5, Qwen3 and Llama "
         "models; try `-m 4b`."
     )
 
@@ -50,11 +51,9 @@ def foreign(source: Path, architecture: object) -> ModelError:
 def require_shape(source: Path, name: str, tensor: StoredTensor | None, shape: tuple[int, ...]) -> StoredTensor:
     if tensor is None:
         raise ModelError(f"{source} lacks the tensor {name}. Download the whole model again.")
-    if tensor.shape != shape:
-        raise ModelError(
-            f"In {source}, {name} has the shape {tensor.shape} and should have {shape}. Download it again."
-        )
-    return tensor
+    if tensor.shape[-1] == shape[-1] and tensor.num_rows == math.prod(shape[:-1]):
+        return replace(tensor, shape=shape)  # a stack of experts, or a matrix of one row saved as a vector
+    raise ModelError(f"In {source}, {name} has the shape {tensor.shape} and should have {shape}. Download it again.")
 
 
 def layer_count(value: object) -> int:

@@ -21,7 +21,7 @@ class Bpe:
 
     def __init__(self, splitter: Any, ids: dict[str, int], merges: Sequence[str], whole_words: bool) -> None:
         """`splitter` is a Tokenizer with a normalizer and a pre-tokenizer. A merge is two tokens with a space."""
-        self._splitter, self._ids, self._merges, self._whole_words = splitter, ids, merges, whole_words
+        self.splitter, self._ids, self.merges, self._whole_words = splitter, ids, merges, whole_words
         self._calls = itertools.count()
 
     def encode(self, texts: list[str]) -> list[list[int]]:
@@ -31,14 +31,14 @@ class Bpe:
 
     @cached_property
     def _whole(self) -> Any:
-        return self._tokenizer(self._ids, self._merges)
+        return self._tokenizer(self._ids, self.merges)
 
     @cached_property
     def _longest(self) -> int:
         return max(map(len, self._ids), default=0)
 
     def _just_for(self, texts: list[str]) -> Any:
-        normalizer, pre_tokenizer = self._splitter.normalizer, self._splitter.pre_tokenizer
+        normalizer, pre_tokenizer = self.splitter.normalizer, self.splitter.pre_tokenizer
         normal = map(normalizer.normalize_str, texts) if normalizer else texts
         words = {word for text in normal for word, _ in pre_tokenizer.pre_tokenize_str(text)}
         if sum(len(word) * min(len(word), self._longest) for word in words) > 2 * MOST_PARTS:
@@ -46,12 +46,12 @@ class Bpe:
         parts = (w[i:j] for w in words for i in range(len(w)) for j in range(i + 1, min(len(w), i + self._longest) + 1))
         ids = {part: self._ids[part] for part in parts if part in self._ids}
         splits = {f"{token[:at]} {token[at:]}" for token in ids for at in range(1, len(token))}
-        return self._tokenizer(ids, filter(splits.__contains__, self._merges))
+        return self._tokenizer(ids, filter(splits.__contains__, self.merges))
 
     def _tokenizer(self, ids: dict[str, int], merges: Iterable[str]) -> Any:
         pairs = [merge.partition(" ")[::2] for merge in merges]
         if not all(left in ids and right in ids and left + right in ids for left, right in pairs):
             raise ModelError("The model's merges do not fit its vocabulary. Download it again.")
-        tokenizer = copy.copy(self._splitter)
+        tokenizer = copy.copy(self.splitter)
         tokenizer.model = tokenizers.models.BPE(ids, pairs, ignore_merges=self._whole_words)
         return tokenizer

@@ -7,9 +7,9 @@ import numpy as np
 
 from qwenlet.checkpoint.base import Checkpoint, foreign, layer_count, reading_settings, require_shape
 from qwenlet.checkpoint.gguf_file import read_gguf
-from qwenlet.checkpoint.names import from_release, release_name
+from qwenlet.checkpoint.names import from_release, gate_and_up, release_name
 from qwenlet.checkpoint.tokenizer import Tokenizer
-from qwenlet.core.config import AttentionConfig, DeltaConfig, ModelConfig, RopeConfig
+from qwenlet.core.config import AttentionConfig, DeltaConfig, ExpertConfig, ModelConfig, RopeConfig
 from qwenlet.core.errors import ModelError
 from qwenlet.core.tensors import StoredTensor
 
@@ -21,14 +21,15 @@ def open_gguf(path: Path) -> Checkpoint:
         architecture = metadata["general.architecture"]
         if architecture == "clip":
             raise ModelError(f"{path} holds only a vision tower. Name the model's main GGUF file.")
-        if architecture not in ("qwen35", "qwen3", "llama"):
+        if architecture not in ("qwen35", "qwen35moe", "qwen3", "llama"):
             raise foreign(path, architecture)
         stored = {name.removesuffix(".weight"): tensor for name, tensor in file.tensors.items()}
         stored = {
             name.replace("ssm_dt.bias", "ssm_dt").replace("ffn_norm", "post_attention_norm"): tensor
             for name, tensor in stored.items()
         }
-        if unknown := [n for n in stored if n.startswith("blk.") and n.endswith((".bias", "_exps"))]:
+        unsupported = (".bias",) if architecture == "qwen35moe" else (".bias", "_exps")
+        if unknown := [n for n in stored if n.startswith("blk.") and n.endswith(unsupported)]:
             raise foreign(path, f"{architecture} with {unknown[0]}")
         config = _config(architecture, metadata, stored)
         shapes = config.tensor_shapes()
@@ -42,7 +43,7 @@ def open_gguf(path: Path) -> Checkpoint:
         base = "base" in f"{metadata.get('general.name')} {metadata.get('general.finetune')} {path.name}".lower()
         ends_turns = metadata["tokenizer.ggml.tokens"][metadata["tokenizer.ggml.eos_token_id"]] != "<|endoftext|>"
         if not isinstance(template, str):  # Ollama's files have none, and this family's format is built in
-            template = "" if architecture == "qwen35" else None
+            template = "" if config.architecture == "qwen35" else None
 
     def load_tokenizer() -> Tokenizer:
         with reading_settings(path):
@@ -55,14 +56,17 @@ def _config(architecture: str, metadata: dict[str, Any], stored: dict[str, Store
     keys = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
     num_layers = layer_count(keys["block_count"] - keys.get("nextn_predict_layers", 0))
     width, num_heads = keys["embedding_length"], int(np.max(keys["attention.head_count"]))
-    head_size, hybrid = keys.get("attention.key_length", width // num_heads), architecture == "qwen35"
-    delta = None
+    head_size, hybrid = keys.get("attention.key_length", width // num_heads), architecture.startswith("qwen35")
+    delta = experts = None
     if hybrid:
         value_heads = keys["ssm.time_step_rank"]
         sizes = keys["ssm.state_size"], keys["ssm.inner_size"] // value_heads
         delta = DeltaConfig(keys["ssm.group_count"], value_heads, *sizes, keys["ssm.conv_kernel"])
         if value_heads > delta.num_key_heads and not keys.get("ssm.v_head_reordered", True):
             raise ValueError("value heads that are not in llama.cpp's order")
+    if architecture == "qwen35moe":
+        inner = int(np.max(keys["expert_feed_forward_length"]))
+        experts = ExpertConfig(keys["expert_count"], keys["expert_used_count"], inner)
     rotary_size = keys.get("rope.dimension_count", head_size)
     scaling = keys.get("rope.scaling.type", "none")
     if scaling not in ("none", "yarn"):
@@ -75,10 +79,10 @@ def _config(architecture: str, metadata: dict[str, Any], stored: dict[str, Store
     )
     kv_heads = int(np.max(keys.get("attention.head_count_kv", num_heads)))  # Ollama lists one per layer
     return ModelConfig(
-        architecture=architecture,
+        architecture=architecture.removesuffix("moe"),
         vocab_size=stored["token_embd"].shape[0],
         hidden_size=width,
-        ffn_size=int(np.max(keys["feed_forward_length"])),
+        ffn_size=stored["blk.0.ffn_up_shexp"].shape[0] if experts else int(np.max(keys["feed_forward_length"])),
         context=keys["context_length"],
         epsilon=float(keys["attention.layer_norm_rms_epsilon"]),
         recurrent=tuple(hybrid and f"blk.{layer}.ssm_conv1d" in stored for layer in range(num_layers)),
@@ -86,7 +90,8 @@ def _config(architecture: str, metadata: dict[str, Any], stored: dict[str, Store
         delta=delta,
         rope=rope,
         tied="output" not in stored,
-        has_mtp=hybrid and (f"blk.{num_layers}.nextn.eh_proj" in stored or "mtp.fc" in stored),
+        has_mtp=hybrid and (f"blk.{num_layers}.nextn.eh_proj" in stored or ("mtp.fc" in stored and not experts)),
+        experts=experts,
     )
 
 
@@ -95,6 +100,9 @@ def _split_fused(
 ) -> None:
     for layer in range(config.num_layers + config.has_mtp):
         at = f"blk.{layer}."
+        if config.experts and (name := at + "ffn_gate_up_exps") in stored:
+            both = require_shape(path, name, stored[name], (2 * shapes[at + "ffn_up_exps"][0], config.hidden_size))
+            stored[at + "ffn_gate_exps"], stored[at + "ffn_up_exps"] = gate_and_up(both, config.experts.ffn_size)
         for fused, parts in (
             ("attn_qkv_gate", ("attn_qkv", "attn_gate")),
             ("ssm_beta_alpha", ("ssm_beta", "ssm_alpha")),

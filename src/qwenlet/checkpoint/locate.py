@@ -38,6 +38,11 @@ def locate(name: str, quant: str | None = None, source: str | None = None, updat
     )
 
 
+def locate_original(name: str, source: str | None = None) -> Path:
+    """For work that needs full precision, a size means the release's safetensors."""
+    return locate(name, "none", source) if name.lower() in SIZES else locate(name, None, source)
+
+
 def _existing(name: str) -> Path | None:
     try:
         return path if (path := Path(name).expanduser()).exists() else None

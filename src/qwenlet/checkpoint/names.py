@@ -12,6 +12,10 @@ IN_LAYER = {
     "ffn_gate": "mlp.gate_proj.weight",
     "ffn_up": "mlp.up_proj.weight",
     "ffn_down": "mlp.down_proj.weight",
+    "ffn_gate_inp": "mlp.gate.weight",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate.weight",
+    **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj.weight" for part in ("gate", "up", "down")},
+    **{f"ffn_{part}_exps": f"mlp.experts.{part}_proj" for part in ("gate", "up", "down")},
     "attn_q": "self_attn.q_proj.weight",
     "attn_k": "self_attn.k_proj.weight",
     "attn_v": "self_attn.v_proj.weight",
@@ -45,6 +49,12 @@ def release_name(config: ModelConfig, name: str, prefix: str) -> str:
     if int(layer) == config.num_layers:
         return AROUND_MTP.get(part) or f"mtp.layers.0.{IN_LAYER[part]}"
     return f"{prefix}layers.{layer}.{IN_LAYER[part]}"
+
+
+def gate_and_up(fused: StoredTensor, size: int) -> list[StoredTensor]:
+    """Each expert has `size` rows of one and then of the other."""
+    rows = np.arange(fused.num_rows).reshape(-1, 2, size)
+    return [fused.take(rows[:, half].reshape(-1)) for half in range(2)]
 
 
 def _tiled(delta: DeltaConfig, size: int, after: int = 0) -> NDArray[np.integer]:

@@ -5,6 +5,7 @@ The safetensors package maps whole files, which keeps them resident; the header 
 
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from qwenlet.checkpoint.base import Checkpoint, foreign, layer_count, reading_settings, require_shape
-from qwenlet.checkpoint.names import from_release, release_name
+from qwenlet.checkpoint.names import from_release, gate_and_up, release_name
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.checkpoint.weight_file import WeightFile
-from qwenlet.core.config import AttentionConfig, DeltaConfig, ModelConfig, RopeConfig
+from qwenlet.core.config import AttentionConfig, DeltaConfig, ExpertConfig, ModelConfig, RopeConfig
 from qwenlet.core.errors import ModelError
 from qwenlet.core.tensors import BF16, F16, F32, StoredTensor
 
@@ -29,7 +30,8 @@ SIDE_FILES = (
     "preprocessor_config.json",
     "video_preprocessor_config.json",
 )
-ARCHITECTURES = {"qwen3_5": "qwen35", "qwen3_5_text": "qwen35", "qwen3": "qwen3", "llama": "llama"}
+ARCHITECTURES = dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), "qwen35")
+ARCHITECTURES |= {"qwen3": "qwen3", "llama": "llama"}
 MAX_HEADER_BYTES = 100 << 20
 
 
@@ -76,23 +78,25 @@ def read_shards(folder: Path) -> tuple[list[Path], dict[str, StoredTensor]]:
     for path in paths or [folder / "model.safetensors"]:
         if not path.exists():
             raise ModelError(f"The shard {path} is missing. Download the whole model again.")
-    return paths, {name: tensor for path in paths for name, tensor in _read_shard(path).items()}
+    return paths, {name: tensor for path in paths for name, tensor in read_shard(path).items()}
+
+
+def text_prefix(names: Iterable[str]) -> str:
+    embedding = next((name for name in names if name.endswith("embed_tokens.weight") and "mtp." not in name), "")
+    return embedding.removesuffix("embed_tokens.weight")
 
 
 def open_safetensors(folder: Path) -> Checkpoint:
     architecture = read_architecture(folder)
     paths, stored = read_shards(folder)
-    embedding = next((name for name in stored if name.endswith("embed_tokens.weight") and "mtp." not in name), "")
-    prefix = embedding.removesuffix("embed_tokens.weight")
+    prefix = text_prefix(stored)
     settings = read_json(folder / "config.json")
     with reading_settings(folder / "config.json"):
         config = _config(folder, architecture, settings, stored)
     tensors = {}
     for name, shape in config.tensor_shapes().items():
         source = release_name(config, name, prefix)
-        tensor = stored.get(source)
-        if tensor and tensor.shape == (shape[0], 1, shape[-1]):  # the convolution
-            tensor = replace(tensor, shape=shape)
+        tensor = _experts(folder, config.experts, source, shape, stored) if "_exps" in name else stored.get(source)
         tensors[name] = from_release(config, name, require_shape(folder, source, tensor, shape))
 
     words = read_json(folder / "tokenizer_config.json", optional=True)
@@ -114,6 +118,27 @@ def open_safetensors(folder: Path) -> Checkpoint:
     return Checkpoint(config, tensors, paths, load_tokenizer, template, sampling)
 
 
+def _experts(
+    folder: Path, config: ExpertConfig | None, name: str, shape: tuple[int, ...], stored: dict[str, StoredTensor]
+) -> StoredTensor:
+    """They are saved as stacks, with gate and up fused, or one by one."""
+    assert config
+    module, part = name.rsplit(".", 1)
+    if name in stored:
+        return stored[name]
+    if (fused := f"{module}.gate_up_proj") in stored:
+        both = require_shape(folder, fused, stored[fused], (2 * shape[0], shape[1]))
+        return gate_and_up(both, config.ffn_size)[part == "up_proj"]
+    names, each = (
+        [f"{module}.{index}.{part}.weight" for index in range(config.num_experts)],
+        shape[0] // config.num_experts,
+    )
+    parts = [require_shape(folder, one, stored.get(one), (each, shape[1])) for one in names]
+    if len({one.type for one in parts}) > 1:
+        raise ModelError(f"In {folder}, the experts of {module} differ in type. Save the model again.")
+    return StoredTensor.stacked(parts)
+
+
 def _chat_template(folder: Path, words: dict[str, Any], architecture: str, eos: str | None) -> str | None:
     if (folder / "chat_template.jinja").exists():
         return read_text(folder / "chat_template.jinja")
@@ -125,7 +150,7 @@ def _chat_template(folder: Path, words: dict[str, Any], architecture: str, eos: 
     return None if template is None else str(template)
 
 
-def _read_shard(path: Path) -> dict[str, StoredTensor]:
+def read_shard(path: Path) -> dict[str, StoredTensor]:
     file = WeightFile(path)
     header_bytes = int.from_bytes(file.read(0, 8).tobytes(), "little")
     if header_bytes > min(MAX_HEADER_BYTES, file.size_bytes - 8):
@@ -170,11 +195,17 @@ def _config(folder: Path, architecture: str, top: dict[str, Any], stored: dict[s
     kv_heads = text.get("num_key_value_heads") or num_heads
     attention = AttentionConfig(num_heads, kv_heads, head_size, rotary_size, hybrid, architecture != "llama")
     rope_config = _rope(rope, rotary_size)
+    sparse = "num_experts" in text
+    experts = (
+        ExpertConfig(text["num_experts"], text["num_experts_per_tok"], text["moe_intermediate_size"])
+        if sparse
+        else None
+    )
     return ModelConfig(
         architecture=architecture,
         vocab_size=text["vocab_size"],
         hidden_size=width,
-        ffn_size=text["intermediate_size"],
+        ffn_size=text["shared_expert_intermediate_size" if sparse else "intermediate_size"],
         context=max(text["max_position_embeddings"], int(rope_config.trained_context * rope_config.yarn_factor)),
         epsilon=float(text["rms_norm_eps"]),
         recurrent=tuple(recurrent),
@@ -183,6 +214,7 @@ def _config(folder: Path, architecture: str, top: dict[str, Any], stored: dict[s
         rope=rope_config,
         tied=bool(top.get("tie_word_embeddings", text.get("tie_word_embeddings", "lm_head.weight" not in stored))),
         has_mtp=hybrid and "mtp.fc.weight" in stored,
+        experts=experts,
     )
 
 

@@ -24,7 +24,7 @@ SPLIT_PATTERNS = {  # by GGUF's tokenizer.ggml.pre
 END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|end_of_text|>")
 # Latin, Greek, Cyrillic, Armenian and Hebrew, Arabic, Indic and Thai, Vietnamese, symbols, kana, Han, Hangul, the rest
 SCRIPT_STARTS = (0xC2, 0xCE, 0xD0, 0xD4, 0xD8, 0xE0, 0xE1, 0xE2, 0xE3, 0xE4, 0xEA, 0xEE)
-CONTROL, USER_DEFINED, UNUSED = 3, 4, 5  # GGUF's token types
+NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5  # GGUF's token types
 
 # A lone surrogate, which no valid text has. Inside a token's name it keeps the name from being recognised.
 QUOTE = "\ud800"
@@ -111,7 +111,7 @@ class Tokenizer:
     @classmethod
     def from_gguf(cls, metadata: Mapping[str, Any]) -> "Tokenizer":
         keys = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
-        splitting = "qwen35" if metadata["general.architecture"] == "qwen35" else keys.get("pre")
+        splitting = "qwen35" if metadata["general.architecture"].startswith("qwen35") else keys.get("pre")
         if keys["model"] != "gpt2" or splitting not in SPLIT_PATTERNS:
             raise _unsupported(f"{keys['model']}, {splitting}")
         tokens, kinds = keys["tokens"], np.asarray(keys["token_type"])
@@ -124,6 +124,30 @@ class Tokenizer:
         bos = tokens[keys["bos_token_id"]] if "bos_token_id" in keys else None
         control = [text for text, token in added.items() if kinds[token] == CONTROL]
         return cls(bpe, tokens[:num_tokens], added, control, bos, tokens[keys["eos_token_id"]], ends)
+
+    def same_words(self, other: "Tokenizer") -> bool:
+        """Whether an id means the same to both. One may list more added tokens."""
+        words = [[s for i, s in enumerate(one._spellings) if i not in one._added_text] for one in (self, other)]
+        return words[0] == words[1] and all(other._added_text.get(i, s) == s for i, s in self._added_text.items())
+
+    def gguf_settings(self, vocab_size: int) -> dict[str, Any]:
+        """Under `tokenizer.ggml.`."""
+        rules = json.loads(self._bpe.splitter.to_str())
+        described = json.dumps(rules["pre_tokenizer"])
+        splitting = next((n for n, pattern in SPLIT_PATTERNS.items() if json.dumps(pattern) in described), None)
+        if not (splitting := splitting or ("smollm" if "Digits" in described else None)):
+            raise _unsupported(described)
+        tokens = [*self._spellings[:vocab_size], *(f"[PAD{i}]" for i in range(len(self._spellings), vocab_size))]
+        kinds = [NORMAL if i < len(self._spellings) else UNUSED for i in range(vocab_size)]
+        for text, token in self.added.items():
+            if token < vocab_size:
+                tokens[token], kinds[token] = text, CONTROL if token in self.control_ids else USER_DEFINED
+        roles = {"bos": self.bos, "eos": self.eos, "padding": "<|endoftext|>"}
+        settings: dict[str, Any] = {"model": "gpt2", "pre": splitting, "tokens": tokens, "token_type": kinds}
+        settings |= {"merges": list(self._bpe.merges), "add_bos_token": splitting == "llama-bpe"}
+        settings |= {"normalizer.nfc": True} if rules["normalizer"] == {"type": "NFC"} else {}
+        ids = {f"{role}_token_id": self.added[text] for role, text in roles.items() if text in self.added}
+        return settings | {"eos_token_id": min(self.end_ids, default=0)} | ids
 
     def quote(self, text: str, markup: bool = False) -> str:
         """Marks the control tokens in this text, or with `markup` all added tokens, to be encoded as plain text."""

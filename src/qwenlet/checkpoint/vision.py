@@ -34,15 +34,31 @@ RENAMED = {  # the release's and Ollama's words, to llama.cpp's
 PATCH_VALUES = 3 * 2 * PATCH * PATCH
 
 
+class NoVisionTower(RequestError):
+    pass
+
+
+def renamed(name: str) -> str:
+    for theirs, ours in RENAMED.items():
+        name = name.replace(theirs, ours)
+    return name
+
+
 def open_vision(model: Path, mmproj: Path | None, text_width: int) -> VisionCheckpoint:
     if mmproj or not model.is_dir():
         file = read_gguf(mmproj or model)
         if not (mmproj or any(name.startswith("v.") for name in file.tensors)):
             file = _find_mmproj(model, text_width)
-        heads = file.metadata.get("clip.vision.attention.head_count") or file.metadata.get(
-            "qwen35.vision.attention.head_count"
-        )
-        return _checkpoint(file.paths[0], {n.removeprefix("v."): t for n, t in file.tensors.items()}, heads, text_width)
+        keys = {key.partition(".vision.")[2]: value for key, value in file.metadata.items()}
+        with reading_settings(file.paths[0]):
+            bounds = {f"{k}_pixels": [f"{k}_min_pixels", f"{k}_max_pixels"] for k in ("image", "video")}
+            limits = {
+                name: (int(keys[low]), int(keys[high]))
+                for name, (low, high) in bounds.items()
+                if {low, high} <= set(keys)
+            }
+        stored = {name.removeprefix("v."): tensor for name, tensor in file.tensors.items()}
+        return _checkpoint(file.paths[0], stored, keys.get("attention.head_count"), text_width, **limits)
     stored = {name.split("visual.")[1]: tensor for name, tensor in read_shards(model)[1].items() if "visual." in name}
     if not stored:
         raise _blind(model, "Use a Qwen3.5 model that has one, or name an mmproj file with --mmproj.")
@@ -59,8 +75,8 @@ def open_vision(model: Path, mmproj: Path | None, text_width: int) -> VisionChec
         )
 
 
-def _blind(model: Path, mend: str) -> RequestError:
-    return RequestError(f"{model.name} has no vision tower, so it cannot see images, video or scanned pages. {mend}")
+def _blind(model: Path, mend: str) -> NoVisionTower:
+    return NoVisionTower(f"{model.name} has no vision tower, so it cannot see images, video or scanned pages. {mend}")
 
 
 def _find_mmproj(model: Path, text_width: int) -> GgufFile:
@@ -87,11 +103,7 @@ def _find_mmproj(model: Path, text_width: int) -> GgufFile:
 def _checkpoint(
     source: Path, given: Mapping[str, StoredTensor], num_heads: Any, text_width: int, **limits: tuple[int, int]
 ) -> VisionCheckpoint:
-    stored = {}
-    for name, tensor in given.items():
-        for theirs, ours in RENAMED.items():
-            name = name.replace(theirs, ours)
-        stored[name] = tensor
+    stored = {renamed(name): tensor for name, tensor in given.items()}
     with reading_settings(source):
         ffn_size, width = stored["blk.0.ffn_up.weight"].shape
         num_layers = layer_count(sum(name.endswith("ln1.weight") for name in stored))

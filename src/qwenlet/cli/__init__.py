@@ -9,13 +9,15 @@ import typer
 import qwenlet
 from qwenlet.cli.batch import batch, with_ray_address
 from qwenlet.cli.bench import bench
+from qwenlet.cli.convert import export, quantize
 from qwenlet.cli.evaluate import cost, evaluate
 from qwenlet.cli.models import info, list_models, pull
 from qwenlet.cli.run import run
 from qwenlet.cli.serve import serve
+from qwenlet.cli.train import distill, finetune
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (run, serve, batch, evaluate, cost, bench, pull, list_models, info):
+for command in (run, serve, batch, evaluate, cost, bench, quantize, finetune, distill, export, pull, list_models, info):
     app.command({"evaluate": "eval", "list_models": "list"}.get(command.__name__))(command)
 
 

@@ -15,10 +15,11 @@ Command = Callable[..., None]
 ModelName = Annotated[
     str, Option("--model", "-m", help="0.8b, 2b, 4b, 9b, smollm2, a Hub repo, repo:Q4_K_M, a folder or a GGUF file.")
 ]
-Quant = Annotated[str | None, Option(help="q8_0, q6_k, q4_k_m, or none for the stored precision.")]
+Quant = Annotated[str | None, Option(help="q8_0, q6_k, q5_k_m, q4_k_m, q4_0, or none for the stored precision.")]
 Source = Annotated[str | None, Option(help="Where to download from: huggingface or modelscope.")]
 System = Annotated[str | None, Option(help="Instructions for the model, or @FILE.")]
 Media = Annotated[list[str] | None, Option(help="A column that names files to attach, or none. Repeatable.")]
+Threads = Annotated[int | None, Option(help="Default: one per physical core.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
@@ -30,7 +31,7 @@ def parse_size(text: str) -> int:
 
 def loading_flags(
     quant: Quant = None,
-    threads: Annotated[int | None, Option(help="Default: one per physical core.")] = None,
+    threads: Threads = None,
     context: Annotated[int | None, Option(help="The most tokens in a conversation. Past 262144, YaRN is used.")] = None,
     kv_cache: Annotated[str | None, Option(help="f16 (the default), q8 for half the memory, or f32.")] = None,
     source: Source = None,

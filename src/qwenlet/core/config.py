@@ -58,6 +58,18 @@ class DeltaConfig:
 
 
 @dataclass(frozen=True)
+class ExpertConfig:
+    num_experts: int
+    num_used: int  # by each token, beside the shared one
+    ffn_size: int
+
+    def __post_init__(self) -> None:
+        _check_sizes(self, ())
+        if self.num_used > self.num_experts or self.ffn_size % 32:
+            raise ModelError(f"The model's experts do not fit together ({self}); their width must be a multiple of 32.")
+
+
+@dataclass(frozen=True)
 class RopeConfig:
     base: float
     trained_context: int
@@ -84,11 +96,12 @@ class ModelConfig:
     rope: RopeConfig
     tied: bool
     has_mtp: bool
+    experts: ExpertConfig | None = None  # then `ffn_size` is the shared expert's
 
     def __post_init__(self) -> None:
         _check_sizes(self, ())
-        if self.hidden_size % 16:
-            raise ModelError(f"The model's width is {self.hidden_size}; qwenlet runs multiples of 16.")
+        if self.hidden_size % (unit := 32 if self.experts else 16):
+            raise ModelError(f"The model's width is {self.hidden_size}; qwenlet runs multiples of {unit}.")
         if not self.recurrent or not 0 < self.epsilon < 1:
             raise ModelError("The model's number of layers or its norm epsilon cannot be right. Download it again.")
 
@@ -99,6 +112,14 @@ class ModelConfig:
     @property
     def head_name(self) -> str:
         return "token_embd" if self.tied else "output"
+
+    @property
+    def ffn_ending(self) -> str:
+        return "_shexp" if self.experts else ""
+
+    def share_used(self, name: str) -> float:
+        """How much of a tensor one token's products touch."""
+        return self.experts.num_used / self.experts.num_experts if self.experts and name.endswith("_exps") else 1
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor in the order of use, by its GGUF name without `.weight`. The MTP layer follows the last."""
@@ -128,8 +149,16 @@ class ModelConfig:
             shapes |= {"attn_v": (keys, width), "attn_output": (width, queries)}
             if attention.qk_norm:
                 shapes |= {"attn_q_norm": (attention.head_size,), "attn_k_norm": (attention.head_size,)}
-        shapes |= {"post_attention_norm": (width,), "ffn_gate": (self.ffn_size, width)}
-        shapes |= {"ffn_up": (self.ffn_size, width), "ffn_down": (width, self.ffn_size)}
+        shapes["post_attention_norm"] = (width,)
+        if self.experts:
+            count, inner = self.experts.num_experts, self.experts.ffn_size
+            shapes |= {"ffn_gate_inp": (count, width), "ffn_gate_inp_shexp": (1, width)}
+        end = self.ffn_ending
+        shapes |= {f"ffn_gate{end}": (self.ffn_size, width), f"ffn_up{end}": (self.ffn_size, width)}
+        shapes[f"ffn_down{end}"] = (width, self.ffn_size)
+        if self.experts:
+            shapes |= {"ffn_gate_exps": (count * inner, width), "ffn_up_exps": (count * inner, width)}
+            shapes["ffn_down_exps"] = (count * width, inner)
         return {f"blk.{index}.{name}": shape for name, shape in shapes.items()}
 
 

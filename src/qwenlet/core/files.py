@@ -10,6 +10,8 @@ from pathlib import Path
 from qwenlet.core.errors import ResourceError
 from qwenlet.core.report import human_bytes
 
+OTHER_HOME = "set QWENLET_HOME to a folder on another disk"
+
 
 def home() -> Path:
     if chosen := os.environ.get("QWENLET_HOME"):
@@ -20,7 +22,7 @@ def home() -> Path:
 
 
 @contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
+def writing_to(folder: Path, mend: str = OTHER_HOME) -> Iterator[None]:
     """Makes the folder, and explains a failure to write in it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -28,16 +30,16 @@ def writing_to(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise ResourceError(
             f"Cannot write in {folder}: {error.strerror or error}. Free some space there, check its permissions, "
-            "or set QWENLET_HOME to another folder."
+            f"or {mend}."
         ) from error
 
 
-def require_space(folder: Path, size_bytes: int) -> None:
+def require_space(folder: Path, size_bytes: int, mend: str = OTHER_HOME) -> None:
     free = shutil.disk_usage(folder).free
     if size_bytes > free:
         raise ResourceError(
             f"{human_bytes(size_bytes)} are needed in {folder}, and {human_bytes(free)} are free. "
-            "Free some space, or set QWENLET_HOME to a folder on another disk."
+            f"Free some space, or {mend}."
         )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qwenlet.core.batch import Memory, Span
-from qwenlet.core.config import AttentionConfig, DeltaConfig
+from qwenlet.core.config import AttentionConfig, DeltaConfig, ExpertConfig
 from qwenlet.core.tensors import Bytes, Floats, StoredTensor, TensorType
 
 # Opaque outside the backend that made them.
@@ -41,6 +41,14 @@ class DeltaLayer:
     norm: Vector
 
 
+@dataclass(frozen=True)
+class ExpertLayer:
+    config: ExpertConfig
+    gate: Matrix  # every expert's, one above the other
+    up: Matrix
+    down: Matrix
+
+
 class Ops(Protocol):
     """Fused operations on the packed rows of a batch. None changes its input tensors."""
 
@@ -54,7 +62,13 @@ class Ops(Protocol):
 
     def linears(self, x: Tensor, *weights: Matrix) -> list[Tensor]: ...
 
-    def swiglu(self, x: Tensor, gate: Matrix, up: Matrix) -> Tensor: ...
+    def swiglu(self, x: Tensor, gate: Matrix, up: Matrix, residuals: Sequence[Tensor] = ()) -> Tensor:
+        """silu(x gate') * (x up'). Two residuals are added to the two products first."""
+
+    def experts(
+        self, layer: ExpertLayer, x: Tensor, scores: Tensor, shared: Tensor, shared_gate: Tensor, residual: Tensor
+    ) -> Tensor:
+        """residual + sigmoid(shared_gate) * shared + the best-scoring experts, weighted by a softmax over those."""
 
     def attention(
         self, layer: AttentionLayer, q: Tensor | None, k: Tensor | None, v: Tensor | None, rotation: Tensor
@@ -89,7 +103,7 @@ class Backend(Protocol):
 
     def copy_rows(self, to: Matrix, places: Sequence[int], source: Matrix, rows: Sequence[int]) -> None: ...
 
-    def encode(self, type_: TensorType, values: Floats) -> Bytes: ...
+    def encode(self, type_: TensorType, values: Floats, importance: Floats | None = None) -> Bytes: ...
 
     def vector(self, values: Floats) -> Vector: ...
 

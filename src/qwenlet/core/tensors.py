@@ -1,7 +1,7 @@
 """Tensors that are still in their files, read some rows at a time."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,9 +22,10 @@ class TensorType:
 
 F32, F16, BF16 = TensorType("F32", 0, 1, 4), TensorType("F16", 1, 1, 2), TensorType("BF16", 30, 1, 2)
 Q4_0, Q8_0 = TensorType("Q4_0", 2, 32, 18), TensorType("Q8_0", 8, 32, 34)
+Q5_0 = TensorType("Q5_0", 6, 32, 22)
 Q4_K, Q5_K = TensorType("Q4_K", 12, 256, 144), TensorType("Q5_K", 13, 256, 176)
 Q6_K, IQ4_XS = TensorType("Q6_K", 14, 256, 210), TensorType("IQ4_XS", 23, 256, 136)
-TUNED_TYPES = (F32, F16, BF16, Q4_0, Q8_0, Q4_K, Q5_K, Q6_K, IQ4_XS)
+TUNED_TYPES = (F32, F16, BF16, Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K, IQ4_XS)
 
 
 def to_floats(rows: Bytes, type_: TensorType) -> Floats:
@@ -37,9 +38,18 @@ def to_floats(rows: Bytes, type_: TensorType) -> Floats:
     return gguf.dequantize(rows, gguf.GGMLQuantizationType(type_.code)).astype(np.float32, copy=False)
 
 
+def from_floats(values: Floats, type_: TensorType) -> Bytes:
+    """For the types without blocks. It rounds to the nearest, and a tie to the even one."""
+    values = np.ascontiguousarray(values, np.float32)
+    if type_ == BF16:
+        bits = values.view(np.uint32)
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2").view(np.uint8)
+    return (values if type_ == F32 else values.clip(-65504, 65504).astype("<f2")).view(np.uint8)
+
+
 @dataclass(frozen=True)
 class StoredTensor:
-    """A row is everything under one index of the first axis; a vector is a single row."""
+    """Rows run along the last axis."""
 
     type: TensorType
     shape: tuple[int, ...]
@@ -47,12 +57,12 @@ class StoredTensor:
 
     @staticmethod
     def of(values: Floats) -> "StoredTensor":
-        rows = np.ascontiguousarray(values, np.float32).reshape(len(values) if values.ndim > 1 else 1, -1)
+        rows = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1])
         return StoredTensor(F32, values.shape, lambda first, last: rows[first:last].view(np.uint8))
 
     @property
     def num_rows(self) -> int:
-        return self.shape[0] if len(self.shape) > 1 else 1
+        return math.prod(self.shape[:-1])
 
     @property
     def size_bytes(self) -> int:
@@ -78,7 +88,18 @@ class StoredTensor:
             runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
             return np.concatenate([self.read(int(run[0]), int(run[-1]) + 1) for run in runs])
 
-        return StoredTensor(self.type, (len(order), *self.shape[1:]), read)
+        return StoredTensor(self.type, (len(order), self.shape[-1]), read)
+
+    @staticmethod
+    def stacked(parts: "Sequence[StoredTensor]") -> "StoredTensor":
+        """Matrices of one type and shape, one above the other."""
+        size, width = parts[0].shape
+
+        def read(first: int, last: int) -> Bytes:
+            starts = range(first // size * size, last, size)
+            return np.concatenate([parts[at // size].read(max(first - at, 0), min(last - at, size)) for at in starts])
+
+        return StoredTensor(parts[0].type, (len(parts) * size, width), read)
 
     def mapped(self, type_: TensorType, change: Callable[[Bytes], Bytes]) -> "StoredTensor":
         return replace(self, type=type_, read=lambda first, last: change(self.read(first, last)))

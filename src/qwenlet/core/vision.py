@@ -1,11 +1,13 @@
 """Pictures as the model sees them, and the vision tower's dimensions."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from qwenlet.core.tensors import Bytes, Floats
+import numpy as np
+
+from qwenlet.core.tensors import Bytes, Floats, Ints
 
 PATCH = 16  # pixels on a side
 TOKEN_SIDE = 2 * PATCH  # a token is 2 x 2 patches
@@ -26,9 +28,28 @@ class Picture:
     def num_tokens(self) -> int:
         return self.grid[0] * self.grid[1]
 
+    def patches(self) -> Bytes:
+        """[4 x tokens, 1536]: token by token, and within a token row by row. A still image fills both frames."""
+        (rows, cols), frames = self.grid, np.broadcast_to(self.pixels, (2, *self.pixels.shape[1:]))
+        blocks = frames.reshape(2, rows, 2, PATCH, cols, 2, PATCH, 3)
+        return blocks.transpose(1, 4, 2, 5, 7, 0, 3, 6).reshape(4 * rows * cols, -1)
+
     @cached_property
     def key(self) -> bytes:
         return hashlib.sha256(repr(self.pixels.shape).encode() + self.pixels.tobytes()).digest()
+
+
+def positions_around(placed: Sequence[tuple[int, Picture]], length: int) -> tuple[Ints, int]:
+    """[length, 3], and by how much later positions differ from their indices. Each picture has its first token's index.
+
+    A picture's tokens have a position each for time, row and column, and the text after it goes on from the largest."""
+    positions, shift = np.arange(length, dtype=np.int32)[:, None].repeat(3, 1), 0
+    for (start, picture), following in zip(placed, [*(start for start, _ in placed[1:]), length]):
+        end = start + picture.num_tokens
+        positions[start:end] = start + shift + np.indices((1, *picture.grid)).reshape(3, -1).T
+        shift += max(picture.grid) - picture.num_tokens
+        positions[end:following] += shift
+    return positions, shift
 
 
 @dataclass(frozen=True)

@@ -9,25 +9,18 @@ import numpy as np
 from qwenlet.core.batch import Span
 from qwenlet.core.recent import Recent
 from qwenlet.core.tensors import Floats, Ints
-from qwenlet.core.vision import Picture
+from qwenlet.core.vision import Picture, positions_around
 from qwenlet.model.vision import VisionTower
 
 KEPT_BYTES = 128 << 20  # of embeddings, for a picture that comes again after another prefix
 
 
 class PromptPictures:
-    """A picture's tokens have a position each for time, row and column, and the text after it goes on from the
-    largest. So from there on, positions are smaller than indices."""
-
     def __init__(self, tower: VisionTower, placed: Sequence[tuple[int, Picture]], length: int) -> None:
         self.tower, self._placed = tower, placed
         self._ends = [start + picture.num_tokens for start, picture in placed]
         self.embeddings: dict[Picture, Floats] = {}  # of the pictures about to be read
-        self._positions, self.shift = np.arange(length, dtype=np.int32)[:, None].repeat(3, 1), 0
-        for (start, picture), end, following in zip(placed, self._ends, [*(start for start, _ in placed[1:]), length]):
-            self._positions[start:end] = start + self.shift + np.indices((1, *picture.grid)).reshape(3, -1).T
-            self.shift += max(picture.grid) - picture.num_tokens
-            self._positions[end:following] += self.shift
+        self._positions, self.shift = positions_around(placed, length)
 
     def distinguished(self, prompt: Sequence[int]) -> Ints:
         """The prompt with each placeholder replaced by a negative number drawn from its picture's hash, so that

@@ -10,9 +10,9 @@ from typing import Any
 
 from qwenlet.chat.messages import Json, read_messages, read_tools
 from qwenlet.core.errors import RequestError
-from qwenlet.evals.graders import Key, check_key, parsed, suited_grader
+from qwenlet.evals.graders import Key, check_key, suited_grader
 from qwenlet.jobs.answers import Task
-from qwenlet.jobs.prompts import RowPrompt, as_text, columns_in, with_files_from
+from qwenlet.jobs.prompts import RowPrompt, as_text, columns_in, structured, with_files_from
 from qwenlet.jobs.tables import Row, open_table, refuse_bad_rows
 
 QUESTION_COLUMNS = ("prompt", "question", "input", "instruction", "problem", "text")
@@ -62,13 +62,13 @@ def read_tasks(path: Path, given: TaskFormat, options: Json) -> list[Labelled]:
     )
 
     def labelled(row: Row) -> Labelled:
-        choices, tools, label = _choices(row), parsed(row.get("tools")) or given.tools, row.get(expected)
+        choices, tools, label = _choices(row), structured(row.get("tools"), "tools") or given.tools, row.get(expected)
         if prompt:
             listed = "".join(f"\n{letter}. {choice}" for letter, choice in zip(string.ascii_uppercase, choices))
             asks = given.prompt is None and choices
             messages = prompt.messages(row, f"\n{listed}\n\nAnswer with the letter only." if asks else "")
         else:
-            read_messages(messages := parsed(row.get("messages")))
+            read_messages(messages := structured(row.get("messages"), "messages"))
             opening = [{"role": "system", "content": given.system}] if given.system else []
             messages = opening + with_files_from(table.folder, messages)
         grader = as_text(row.get("grader")).lower() or given.grader or suited_grader(label, bool(choices), bool(tools))
@@ -82,7 +82,7 @@ def _choices(row: Row) -> list[str]:
     """A list under `choices` or `options`, or columns named A, B and so on."""
     listed = row.get("choices", "options")
     if isinstance(listed, str) and listed:
-        listed = parsed(listed) if listed.lstrip().startswith("[") else listed.split("|")
+        listed = structured(listed, "choices") if listed.lstrip().startswith("[") else listed.split("|")
     if not listed:
         listed = []
         while len(listed) < 26 and as_text(choice := row.get(string.ascii_uppercase[len(listed)])):

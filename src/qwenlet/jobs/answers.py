@@ -16,6 +16,7 @@ from qwenlet.chat.generation import Sink
 from qwenlet.chat.messages import Json
 from qwenlet.chat.options import Options
 from qwenlet.chat.reply import Event, Reply
+from qwenlet.checkpoint.adapter import open_adapter
 from qwenlet.checkpoint.locate import locate, open_checkpoint
 from qwenlet.core.errors import Error
 from qwenlet.core.tensors import Ints
@@ -123,8 +124,6 @@ def identity(settings: Json) -> Json:
     checked = Settings(**given)
     weights = open_checkpoint(locate(settings["model"], checked.quant, checked.source)).content_sample()
     if checked.adapter:
-        from qwenlet.checkpoint.adapter import open_adapter
-
         given["adapter"] = open_adapter(Path(checked.adapter)).fingerprint
     return {"model": weights} | {name: str(value) for name, value in given.items() if name not in SPEED_ONLY}
 
@@ -134,9 +133,9 @@ class Local:
 
     def __init__(self, settings: Json, access: MediaAccess | None = None) -> None:
         chosen = Settings(**{name: value for name, value in settings.items() if name != "model"})
-        self._name, self._service = Path(settings["model"]).name, assemble(settings["model"], chosen)
-        self._service.attachments.access = access or MediaAccess(urls=False, mend="Name a file instead.")
-        self._model, self.width = Model(self._service), chosen.max_streams + 4
+        self._name, self.service = Path(settings["model"]).name, assemble(settings["model"], chosen)
+        self.service.attachments.access = access or MediaAccess(urls=False, mend="Name a file instead.")
+        self._model, self.width = Model(self.service), chosen.max_streams + 4
         self._shared: Ints | None = None  # the start of every prompt so far
         self._sharing = threading.Lock()
 
@@ -145,18 +144,16 @@ class Local:
 
     def check(self, options: Json) -> None:
         """Raises what would make every task with these options fail, such as a schema that has no grammar."""
-        self._service.chat("?", Options.of(options), lambda _: None)
+        self.service.chat("?", Options.of(options), lambda _: None)
 
     def answer(self, task: Task) -> Answer:
         try:
             if task.route:
                 return self._respond(task.route, task.options)
             options = Options.of({"temperature": 0, "presence_penalty": 0} | task.options)
-            most = MAX_TOKENS_THINKING if self._service.thinks(options) else MAX_TOKENS
+            most = MAX_TOKENS_THINKING if self.service.thinks(options) else MAX_TOKENS
             options = replace(options, max_tokens=options.max_tokens or most)
-            return self._described(
-                self._run(lambda sink_for: [self._service.chat(task.messages, options, sink_for(0))])
-            )
+            return self._described(self._run(lambda sink_for: [self.service.chat(task.messages, options, sink_for(0))]))
         except Error as error:
             return Answer(error=str(error))
 
@@ -170,7 +167,7 @@ class Local:
         if route not in (routes := [name for name in GENERATING if name.startswith("/v1/")]):
             return Answer(error=f"Its url is {route!r:.60}. Use one of {', '.join(routes)}.")
         try:
-            exchange = GENERATING[route](Served(self._name, self._service, {}), body | {"stream": False})
+            exchange = GENERATING[route](Served(self._name, self.service, {}), body | {"stream": False})
             replies = self._run(exchange.requests)
         except ValidationError as error:
             return Answer(error=describe(route, error)[1]["error"]["message"])
@@ -182,7 +179,7 @@ class Local:
                 request.marks, request.keep_reply = self._marks(request), False
             return requests
 
-        return replies_to(self._service.engine, marked)
+        return replies_to(self.service.engine, marked)
 
     def _marks(self, request: Request) -> list[int]:
         """No row is continued, so the only state worth keeping is the one after the instruction."""
@@ -193,7 +190,7 @@ class Local:
             return [] if before is None or len(self._shared) < WORTH_A_SNAPSHOT else [len(self._shared)]
 
     def _described(self, replies: list[Reply]) -> Answer:
-        reply, spelling = replies[0], self._service.tokenizer.token_bytes
+        reply, spelling = replies[0], self.service.tokenizer.token_bytes
         counts = {name: count for name, count in asdict(reply.usage).items() if name.endswith("_tokens")}
         calls = [{"name": call.name, "arguments": call.arguments} for call in reply.tool_calls]
         # Punctuation and spacing can be spelled in many ways without any doubt about the answer.

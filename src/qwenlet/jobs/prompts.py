@@ -26,6 +26,16 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
 
 
+def structured(value: Any, what: str) -> Any:
+    """A table's cell holds as text what JSON Lines hold as it is."""
+    try:
+        return json.loads(value) if isinstance(value, str) and value else value
+    except (ValueError, RecursionError) as error:
+        raise RequestError(
+            f"There is no valid JSON for its {what}: {getattr(error, 'msg', error)}. Mend it."
+        ) from error
+
+
 def media_part(folder: Path, name: str) -> Json:
     path = folder / name
     if "\\" in name and not _is_file(path):  # a table made on Windows

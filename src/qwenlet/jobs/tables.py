@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 from qwenlet.chat.messages import Json, require_shallow
 from qwenlet.core.errors import Error, RequestError
+from qwenlet.core.report import notice
 from qwenlet.jobs.delimited import MAX_RECORD_CHARACTERS, SEPARATORS, Record, declared_separator, records
 from qwenlet.media.text import encoding_of, read_text
 
@@ -105,8 +106,8 @@ def open_table(path: Path, likely_columns: Collection[str], skip: Callable[[Path
     return table
 
 
-def refuse_bad_rows(table: Table, read: Callable[[Row], Value]) -> list[Value]:
-    """What `read` makes of every row, or one error that lists the bad ones."""
+def refuse_bad_rows(table: Table, read: Callable[[Row], Value], skip: bool = False) -> list[Value]:
+    """What `read` makes of every row, or one error that lists the bad ones. With `skip`, that is a notice."""
     good, bad = [], []
     for row in table.rows():
         try:
@@ -117,9 +118,10 @@ def refuse_bad_rows(table: Table, read: Callable[[Row], Value]) -> list[Value]:
             bad.append(f"\n  {row.place}: {error}")
     if bad:
         more = f"\n  and {len(bad) - 20:,} more" if bad[20:] else ""
-        raise RequestError(
-            f"{table.path} has bad rows ({len(bad):,} of {len(bad) + len(good):,}):{''.join(bad[:20])}{more}"
-        )
+        report = f"{table.path} has bad rows ({len(bad):,} of {len(bad) + len(good):,}):{''.join(bad[:20])}{more}"
+        if not (skip and good):
+            raise RequestError(report)
+        notice("%s", report)
     return good
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from qwenlet.core.config import ModelConfig
 from qwenlet.core.ops import Backend, Indices, Ops, Tensor
 from qwenlet.core.tensors import Floats, Ints, StoredTensor
 from qwenlet.model.layers import Layers
+from qwenlet.model.lora import AdaptedOps
 from qwenlet.model.rope import Rope
 
 DRAFT_HEAD_ROWS = 49152  # a fifth of Qwen3.5's output head
@@ -33,7 +34,15 @@ class Decoder:
     """The MTP layer keeps the pair (output for token p - 1, token p) at position p, so that a page depends
     on no later token and can be shared like any other."""
 
-    def __init__(self, backend: Backend, config: ModelConfig, stored: Mapping[str, StoredTensor], kv_type: str) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        config: ModelConfig,
+        stored: Mapping[str, StoredTensor],
+        kv_type: str,
+        low_rank: Mapping[str, tuple[StoredTensor, StoredTensor]] | None = None,
+    ) -> None:
+        """`low_rank` has, for some matrices, two more whose product is added."""
         self.backend, self.config = backend, config
         self.page_bytes, self.state_bytes = sequence_bytes(backend, config, kv_type)
         self.weight_bytes = sum(tensor.size_bytes for tensor in stored.values())
@@ -42,10 +51,13 @@ class Decoder:
         self.draft_tokens = np.zeros(min(DRAFT_HEAD_ROWS, config.vocab_size), np.int32) - 1  # in each row of that head
         self._draft_head = backend.empty_matrix(stored[config.head_name], len(self.draft_tokens))
         self._nothing = np.zeros(config.hidden_size, np.float32)
+        pairs = iter(backend.matrices([t for pair in low_rank.values() for t in pair]) if low_rank else ())
+        changes = {id(layers.matrix(name)): (next(pairs), next(pairs)) for name in low_rank or ()}
 
         def step(
             ops: Ops, x: Tensor, rotation: Tensor, carried: Tensor, wanted: Indices, before: Indices
         ) -> list[Tensor]:
+            ops = cast(Ops, AdaptedOps(ops, changes)) if changes else ops
             hidden = layers.trunk(ops, x, rotation)
             if config.has_mtp:
                 layers.fill_mtp(ops, x, ops.take_rows((carried, hidden), before), rotation)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from qwenlet.core.config import ModelConfig, is_matrix
-from qwenlet.core.ops import AttentionLayer, Backend, DeltaLayer, Ops, Tensor
+from qwenlet.core.ops import AttentionLayer, Backend, DeltaLayer, ExpertLayer, Matrix, Ops, Tensor
 from qwenlet.core.tensors import StoredTensor
 
 
@@ -20,6 +20,9 @@ class Layers:
         self._weights |= {n: backend.vector(stored[n].floats().T) for n, s in shapes.items() if not is_matrix(n, s)}
         self.head = self._weights[config.head_name]
         self.embedding = self._weights.get("token_embd", stored["token_embd"])
+
+    def matrix(self, name: str) -> Matrix:
+        return self._weights.get(name)
 
     def trunk(self, ops: Ops, x: Tensor, rotation: Tensor) -> Tensor:
         for layer in range(self.config.num_layers):
@@ -59,7 +62,12 @@ class Layers:
             attended = ops.attention(self._attention_layer(layer), q, k, v, rotation)
             x = ops.linear(attended, w[at + "attn_output"], residual=x)
         normed = self._norm(ops, x, at + "post_attention_norm")
-        return ops.linear(ops.swiglu(normed, w[at + "ffn_gate"], w[at + "ffn_up"]), w[at + "ffn_down"], residual=x)
+        gate, up, down = (w[f"{at}ffn_{part}{config.ffn_ending}"] for part in ("gate", "up", "down"))
+        if not config.experts:
+            return ops.linear(ops.swiglu(normed, gate, up), down, residual=x)
+        scores, shared_gate = ops.linears(normed, w[at + "ffn_gate_inp"], w[at + "ffn_gate_inp_shexp"])
+        experts = ExpertLayer(config.experts, *(w[f"{at}ffn_{part}_exps"] for part in ("gate", "up", "down")))
+        return ops.experts(experts, normed, scores, ops.linear(ops.swiglu(normed, gate, up), down), shared_gate, x)
 
     def _attention_layer(self, layer: int) -> AttentionLayer:
         config = self.config

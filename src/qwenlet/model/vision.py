@@ -11,7 +11,7 @@ from qwenlet.core.config import AttentionConfig
 from qwenlet.core.errors import ModelError
 from qwenlet.core.ops import AttentionLayer, Backend, Matrix, Ops, Tensor, Vector
 from qwenlet.core.tensors import Q8_0, Floats, StoredTensor
-from qwenlet.core.vision import PATCH, Picture, VisionCheckpoint
+from qwenlet.core.vision import Picture, VisionCheckpoint
 
 EPSILON = 1e-6
 TABLE_SIDE = 48
@@ -100,13 +100,7 @@ class VisionTower:
     def encode(self, picture: Picture) -> Generator[None, None, Floats]:
         """Pauses after each slice of work, and returns [tokens, text width]. Memory is linear in the patches."""
         rows, cols = picture.grid
-        # Patches go token by token, and within a token row by row.
-        frames = np.broadcast_to(picture.pixels, (2, *picture.pixels.shape[1:]))
-        patches = (
-            frames.reshape(2, rows, 2, PATCH, cols, 2, PATCH, 3)
-            .transpose(1, 4, 2, 5, 7, 0, 3, 6)
-            .reshape(4 * rows * cols, -1)
-        )
+        patches = picture.patches()
         places = np.indices((2 * rows, 2 * cols)).reshape(2, rows, 2, cols, 2).transpose(1, 3, 2, 4, 0).reshape(-1, 2)
         frequencies = (10000.0 ** -(np.arange(self._head_size // 4) * 4 / self._head_size)).astype(np.float32)
         angles = (places[:, :, None].astype(np.float32) * frequencies).reshape(len(places), -1)

@@ -1,9 +1,7 @@
 """Quantizes a checkpoint a few rows at a time: into the cache once, or on the way into memory."""
 
 import os
-from collections import deque
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,24 +15,26 @@ from qwenlet.checkpoint.gguf_file import read_gguf
 from qwenlet.core.config import is_matrix
 from qwenlet.core.errors import ModelError
 from qwenlet.core.files import home, replacing, require_space, writing_to
-from qwenlet.core.report import human_bytes, notice, progress
-from qwenlet.core.tensors import F32, Q8_0, TUNED_TYPES, Bytes, StoredTensor, TensorType, to_floats
+from qwenlet.core.report import human_bytes, notice
+from qwenlet.core.tensors import Q8_0, TUNED_TYPES, Bytes, Floats, StoredTensor, TensorType, to_floats
 from qwenlet.quantize.recipes import type_for
+from qwenlet.quantize.writing import size_of, write_gguf
 
 CACHE_VERSION = 1
-PIECE_VALUES = 1 << 20
 
 
 def cache_folder() -> Path:
     return home() / f"quantized-v{CACHE_VERSION}"
 
 
-def _converted(backend: NativeBackend, name: str, tensor: StoredTensor, type_: TensorType) -> StoredTensor:
+def converted(
+    backend: NativeBackend, name: str, tensor: StoredTensor, type_: TensorType, importance: Floats | None = None
+) -> StoredTensor:
     def convert(rows: Bytes) -> Bytes:
         values = to_floats(rows, tensor.type)
         if not np.isfinite(values).all():
             raise ModelError(f"The tensor {name} has values that are not finite. Download or export the model again.")
-        return values.view(np.uint8) if type_ == F32 else backend.encode(type_, values)
+        return backend.encode(type_, values, importance)
 
     return tensor.mapped(type_, convert)
 
@@ -45,14 +45,21 @@ def with_tuned_types(backend: NativeBackend, checkpoint: Checkpoint) -> Checkpoi
     if odd:
         types = ", ".join(sorted({tensor.type.name for tensor in odd.values()}))
         notice("%d tensors are %s, which has no tuned kernel. They run as Q8_0, in more memory.", len(odd), types)
-    converted = {name: _converted(backend, name, tensor, Q8_0) for name, tensor in odd.items()}
-    return replace(checkpoint, tensors={**checkpoint.tensors, **converted})
+    changed = {name: converted(backend, name, tensor, Q8_0) for name, tensor in odd.items()}
+    return replace(checkpoint, tensors={**checkpoint.tensors, **changed})
 
 
-def planned(backend: NativeBackend, checkpoint: Checkpoint, recipe: str) -> Checkpoint:
+def planned(
+    backend: NativeBackend, checkpoint: Checkpoint, recipe: str, importance: Mapping[str, Floats] | None = None
+) -> Checkpoint:
     """The checkpoint in the recipe's types. Nothing is computed until its tensors are read."""
     types = {name: type_for(recipe, checkpoint.config, name, t.shape) for name, t in checkpoint.tensors.items()}
-    return replace(checkpoint, tensors={n: _converted(backend, n, t, types[n]) for n, t in checkpoint.tensors.items()})
+    return replace(
+        checkpoint,
+        tensors={
+            n: converted(backend, n, t, types[n], (importance or {}).get(n)) for n, t in checkpoint.tensors.items()
+        },
+    )
 
 
 def cached(backend: NativeBackend, checkpoint: Checkpoint, recipe: str) -> Checkpoint:
@@ -78,41 +85,11 @@ def cached(backend: NativeBackend, checkpoint: Checkpoint, recipe: str) -> Check
         for old in path.parent.iterdir():
             if old.name.startswith(f"{stem}-"):
                 old.unlink()
-        size_bytes = sum(tensor.size_bytes for tensor in plan.values())
+        size_bytes = size_of(plan)
         require_space(path.parent, size_bytes)
         with replacing(path) as temporary:
-            _write(temporary, plan, backend.threads, f"Quantizing to {recipe} ({human_bytes(size_bytes)}), once")
+            settings = {"general.architecture": "qwenlet-weights"}  # the rest stays with the source
+            write_gguf(
+                temporary, settings, plan, backend.threads, f"Quantizing to {recipe} ({human_bytes(size_bytes)}), once"
+            )
     return read()
-
-
-def _write(path: Path, tensors: Mapping[str, StoredTensor], threads: int, label: str) -> None:
-    import gguf
-
-    writer = gguf.GGUFWriter(path, "qwenlet-weights")  # the settings and the tokenizer stay with the source
-    for name, tensor in tensors.items():
-        kind = gguf.GGMLQuantizationType(tensor.type.code)
-        writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), tensor.size_bytes, kind)
-    try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-    finally:
-        writer.close()
-    total = sum(tensor.size_bytes for tensor in tensors.values())
-    with path.open("ab") as out, ThreadPoolExecutor(threads) as pool, progress(label, total) as show:
-        for tensor in tensors.values():
-            out.write(bytes(-out.tell() % writer.data_alignment))
-            for rows in _in_order(pool, tensor, 2 * threads):
-                out.write(rows.data)
-                show(out.tell())
-        out.flush()
-        os.fsync(out.fileno())
-
-
-def _in_order(pool: ThreadPoolExecutor, tensor: StoredTensor, ahead: int) -> Iterator[Bytes]:
-    pending: deque[Future[Bytes]] = deque()
-    for first, last in tensor.pieces(PIECE_VALUES):
-        pending.append(pool.submit(tensor.read, first, last))
-        if len(pending) > ahead:
-            yield pending.popleft().result()
-    yield from (future.result() for future in pending)

@@ -14,7 +14,7 @@ from qwenlet.core.config import AttentionConfig, DeltaConfig
 from qwenlet.core.errors import RequestError, ResourceError
 from qwenlet.core.ops import Program
 from qwenlet.core.system import default_threads
-from qwenlet.core.tensors import Bytes, Floats, StoredTensor, TensorType
+from qwenlet.core.tensors import Bytes, Floats, StoredTensor, TensorType, from_floats
 
 assert (_core.PAGE_TOKENS, _core.MAX_DRAFTS) == (PAGE_TOKENS, MAX_DRAFTS)
 
@@ -87,10 +87,12 @@ class NativeBackend:
         self._device.decode(table, tokens, out)
         return out
 
-    def encode(self, type_: TensorType, values: Floats) -> Bytes:
+    def encode(self, type_: TensorType, values: Floats, importance: Floats | None = None) -> Bytes:
         """Rows of floats to rows of GGUF blocks. Safe from many threads, and runs without the GIL."""
+        if type_.block_values == 1:
+            return from_floats(values, type_)
         out = np.empty(values.size // type_.block_values * type_.block_bytes, np.uint8)
-        self._device.encode(type_.code, values.reshape(-1), out)
+        self._device.encode(type_.code, values.reshape(-1), importance, out)
         return out.reshape(len(values), -1)
 
     def compile(self, function: Callable[..., Sequence[Slot]], num_tensors: int, num_indices: int) -> Program:

@@ -6,7 +6,7 @@ from dataclasses import astuple
 
 from qwenlet.backends.native import _core
 from qwenlet.core.config import AttentionConfig, DeltaConfig
-from qwenlet.core.ops import AttentionLayer, DeltaLayer
+from qwenlet.core.ops import AttentionLayer, DeltaLayer, ExpertLayer
 
 
 def attention_shape(config: AttentionConfig, kv_type: str, epsilon: float = 0.0) -> _core.AttentionShape:
@@ -55,18 +55,20 @@ class Recorder:
     ) -> Slot:
         out = self.slot()
         self.program.linear(
-            x.number, [weight], residual.number if residual else None, bias, _core.Activation[activation], [out.number]
+            x.number, [weight], [residual.number] if residual else [], bias, _core.Activation[activation], [out.number]
         )
         return out
 
     def linears(self, x: Slot, *weights: _core.Weights) -> list[Slot]:
         outputs = [self.slot() for _ in weights]
-        self.program.linear(x.number, weights, None, None, _core.Activation.none, [out.number for out in outputs])
+        self.program.linear(x.number, weights, [], None, _core.Activation.none, [out.number for out in outputs])
         return outputs
 
-    def swiglu(self, x: Slot, gate: _core.Weights, up: _core.Weights) -> Slot:
+    def swiglu(self, x: Slot, gate: _core.Weights, up: _core.Weights, residuals: Sequence[Slot] = ()) -> Slot:
         out = self.slot()
-        self.program.linear(x.number, [gate, up], None, None, _core.Activation.none, [out.number])
+        self.program.linear(
+            x.number, [gate, up], [slot.number for slot in residuals], None, _core.Activation.none, [out.number]
+        )
         return out
 
     def attention(self, layer: AttentionLayer, q: Slot | None, k: Slot | None, v: Slot | None, rotation: Slot) -> Slot:
@@ -80,6 +82,15 @@ class Recorder:
         vectors = layer.conv, layer.decay_rate, layer.time_bias, layer.norm
         inputs = qkv.number, z.number, alpha.number, beta.number
         self.program.gated_delta(shape, layer.index * shape.layer_bytes, vectors, inputs, out.number)
+        return out
+
+    def experts(
+        self, layer: ExpertLayer, x: Slot, scores: Slot, shared: Slot, shared_gate: Slot, residual: Slot
+    ) -> Slot:
+        out, spare = self.slot(), (self.slot(), self.slot())
+        inputs = [slot.number for slot in (x, scores, shared, shared_gate, residual)]
+        stacks = layer.gate, layer.up, layer.down
+        self.program.experts(layer.config.num_used, stacks, inputs, [slot.number for slot in spare], out.number)
         return out
 
     def take_rows(self, sources: Sequence[Slot], indices: int) -> Slot:
