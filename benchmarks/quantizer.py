@@ -57,9 +57,8 @@ def main() -> None:
                 errors = [np.linalg.norm(copy - values) for copy in copies]
                 ratios.setdefault(tensor.type.name, {})[name] = errors[0] / errors[1]
     for kind, found in ratios.items():
-        print(
-            f"{kind}: the error is {min(found.values()):.4f} to {max(found.values()):.4f} of theirs, in {len(found)} tensors"
-        )
+        low, high = min(found.values()), max(found.values())
+        print(f"{kind}: the error is {low:.4f} to {high:.4f} of theirs, in {len(found)} tensors")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,14 @@
 import os
+from pathlib import Path
 
 import pytest
 from helpers import TINY, serving
 from hypothesis import HealthCheck, settings
 
 import qwenlet
+
+if not Path("/dev/nvidiactl").exists():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -155,3 +155,18 @@ def relay(url, interfere=lambda number, headers, body: None):
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         yield server
         server.shutdown()
+
+
+def random_experts(folder):
+    """A small `qwen3_5_moe` with random weights, saved by transformers, with the tiny model's tokenizer."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    text = json.loads((TINY / "config.json").read_text())["text_config"]
+    text |= {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "initializer_range": 0.08}
+    text |= {"shared_expert_intermediate_size": 32, "model_type": "qwen3_5_moe_text", "tie_word_embeddings": False}
+    transformers.Qwen3_5MoeForCausalLM(transformers.Qwen3_5MoeTextConfig(**text)).save_pretrained(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        shutil.copy(TINY / name, folder)
+    return folder

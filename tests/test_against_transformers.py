@@ -38,7 +38,7 @@ def reference_logits(folder, ids, **overrides):
         setattr(config.get_text_config(), name, value)
     kind = (
         transformers.AutoModelForImageTextToText
-        if config.model_type == "qwen3_5"
+        if hasattr(config, "vision_config")
         else transformers.AutoModelForCausalLM
     )
     with torch.no_grad():

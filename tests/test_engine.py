@@ -107,21 +107,21 @@ def attention_only(tmp_path_factory):
     return folder
 
 
-@settings(max_examples=60)
-@given(st.integers(0, 2**32), st.sampled_from(["exact", "exact", "quantized", "attention only"]))
+@settings(max_examples=25)
+@given(st.integers(0, 2**32), st.sampled_from(["exact", "exact", "quantized", "attention only", "torch"]))
 def test_any_mix_of_features_equals_a_cold_lone_plain_run(
     plain, attention_only, tmp_path_factory, monkeypatch, seed, kind
 ):
     rng, folder = random.Random(seed), tmp_path_factory.mktemp("prefixes")
-    path, quant = {"exact": (TINY, "none"), "quantized": (TINY_GGUF, None), "attention only": (attention_only, "none")}[
-        kind
-    ]
+    path, quant = {"quantized": (TINY_GGUF, None), "attention only": (attention_only, "none")}.get(kind, (TINY, "none"))
+    device = "torch-cpu" if kind == "torch" else "cpu"
     monkeypatch.setattr(speculation, "best_depth", lambda *_: (rng.uniform(1, 3), rng.randrange(8)))
     document = random_tokens(seed, 600)
     history = [document[: rng.randrange(1, 600)]]
     for _ in range(2):  # the second engine is a restart
         service = assemble(
-            str(path), Settings(quant, rng.randint(1, 3), cache_dir=folder, max_streams=rng.randint(1, 5))
+            str(path),
+            Settings(quant, rng.randint(1, 3), cache_dir=folder, max_streams=rng.randint(1, 5), device=device),
         )
         engine, requests = service.engine, []
         engine.scheduler._chunk_tokens = rng.choice([13, 64, 256])

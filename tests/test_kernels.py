@@ -1,4 +1,9 @@
-"""Each kernel, on every instruction set that this processor has, against slow and obvious numpy."""
+"""Each op, on every instruction set and device that this machine has, against slow and obvious numpy."""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
 
 import gguf
 import numpy as np
@@ -10,19 +15,34 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import gelu
 
+from qwenlet.backends.devices import open_backend
 from qwenlet.backends.native import NativeBackend, _core
 from qwenlet.core import tensors
 from qwenlet.core.batch import MAX_DRAFTS, SequenceState, Span
-from qwenlet.core.config import AttentionConfig, DeltaConfig
-from qwenlet.core.ops import AttentionLayer, DeltaLayer
+from qwenlet.core.config import AttentionConfig, DeltaConfig, ExpertConfig
+from qwenlet.core.ops import AttentionLayer, DeltaLayer, ExpertLayer
 
 seeds = st.integers(0, 2**32)
 each_type = pytest.mark.parametrize("type_", tensors.TUNED_TYPES, ids=lambda type_: type_.name)
 
 
-@pytest.fixture(scope="module", params=_core.instruction_sets())
+GPUS = ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available()
+INTERPRETED = ["triton"] if find_spec("triton") and "cuda" not in GPUS else []
+
+
+@pytest.fixture(scope="module", params=[*_core.instruction_sets(), "torch-cpu", *GPUS, *INTERPRETED])
 def backend(request):
-    return NativeBackend(3, request.param)
+    if request.param in _core.instruction_sets():
+        return NativeBackend(3, request.param)
+    backend = open_backend("torch-cpu" if request.param == "triton" else request.param, 1)
+    if request.param == "triton":
+        backend.use_triton()
+    return backend
+
+
+def rounding(backend):
+    """A GPU multiplies with 10 bits of precision."""
+    return 2e-3 if backend.description.endswith(("cuda", "mps")) else 0
 
 
 def decoded(rows, type_):
@@ -63,12 +83,15 @@ def product(backend, stored, x):
 @settings(max_examples=12)
 @given(seeds, st.integers(1, 20) | st.just(300), st.integers(1, 170), st.integers(1, 3))
 def test_products_and_rows(backend, type_, seed, num_tokens, num_rows, width):
+    if backend.description == "Triton on cpu":  # its interpreter is slow
+        num_tokens, num_rows, width = min(num_tokens, 70), num_rows % 40, min(width, 2)
     rng, num_cols = np.random.default_rng(seed), width * (256 if type_.block_values == 256 else 96)
     stored, weights = random_matrix(rng, type_, num_rows + 1, num_cols)
     x = exact_in_8_bits(rng, num_tokens, num_cols)
     result = product(backend, stored, x)
-    assert np.abs(result - x @ weights.T).max() <= 1e-6 * (np.abs(x) @ np.abs(weights).T).max()
-    assert np.array_equal(product(backend, stored, x[-1:]), result[-1:]), "a token's result depends on its batch"
+    assert np.abs(result - x @ weights.T).max() <= (1e-6 + rounding(backend)) * (np.abs(x) @ np.abs(weights).T).max()
+    if isinstance(backend, NativeBackend):
+        assert np.array_equal(product(backend, stored, x[-1:]), result[-1:]), "a token's result depends on its batch"
     for table in (stored, *backend.matrices([stored])):
         assert_close(backend.embed(table, [num_rows, 0]), weights[[num_rows, 0]], 1e-6)
 
@@ -96,6 +119,7 @@ def test_fused_products(backend):
         return [
             *ops.linears(x, a, b, c),
             ops.swiglu(x, a, b),
+            ops.swiglu(x, a, b, (residual, ops.linear(x, c))),
             ops.linear(x, c, residual),
             ops.linear(x, copy),
             ops.linear(x, a, bias=vector, activation="gelu"),
@@ -104,19 +128,25 @@ def test_fused_products(backend):
         ]
 
     pa, pb, pc = (x @ w.T for w in weights)
-    expected = pa, pb, pc, silu(pa) * pb, pc + residual, pb[:, [3, 70]]
+    expected = pa, pb, pc, silu(pa) * pb, silu(pa + residual) * (pb + pc), pc + residual, pb[:, [3, 70]]
     expected += (gelu(torch.tensor(pa + bias)).numpy(), gelu(torch.tensor(pa), approximate="tanh").numpy())
     expected += (rms_norm(residual - residual.mean(1, keepdims=True), bias) + bias,)
     for actual, wanted in zip(backend.compile(function, 2, 0)([], [x, residual], []), expected, strict=True):
-        assert_close(actual, wanted, 1e-5)
+        assert_close(actual, wanted, 1e-5 + rounding(backend))
 
 
-@pytest.mark.parametrize("type_, bound", [("Q8_0", 0.00534), ("Q6_K", 0.01765), ("Q5_K", 0.03586), ("Q4_K", 0.07125)])
+@pytest.mark.parametrize(
+    "type_, bound",
+    [("Q8_0", 0.00534), ("Q6_K", 0.01765), ("Q5_K", 0.03586), ("Q4_K", 0.07125), ("Q5_0", 0.0426), ("Q4_0", 0.0858)],
+)
 def test_encoders_write_what_the_gguf_package_reads(backend, type_, bound):
     """The bounds are the errors of llama.cpp's encoders on the same values."""
     type_ = getattr(tensors, type_)
     values = np.random.default_rng(0).standard_normal((64, 512), np.float32)
     assert np.std(decoded(backend.encode(type_, values), type_) - values) < bound
+    important = np.arange(512) % 16 == 3
+    weighted = backend.encode(type_, values, np.where(important, 100, 1).astype(np.float32))
+    assert type_ == tensors.Q8_0 or np.std((decoded(weighted, type_) - values)[:, important]) < 0.7 * bound
     awkward = np.array(
         [np.zeros(256), np.full(256, 0.5), np.full(256, -3), np.eye(256)[7], np.full(256, 1e-35)], np.float32
     )
@@ -169,7 +199,7 @@ def test_attention(backend, seed, size, group, gated, kv_type):
     program = backend.compile(lambda ops, *inputs: [ops.attention(layer, *inputs)], 4, 0)
     state = SequenceState(pages=[backend.allocate(2 * backend.attention_bytes(config, kv_type)) for _ in range(3)])
     inputs = [x.reshape(length, -1) for x in (q, k, v, np.concatenate((np.cos(angles), np.sin(angles)), -1))]
-    tolerance = {"f32": 1e-5, "f16": 1e-3, "q8": 2e-2}[kv_type]
+    tolerance = {"f32": 1e-5, "f16": 1e-3, "q8": 2e-2}[kv_type] + rounding(backend)
     assert_close(in_random_spans(rng, program, state, inputs), expected.reshape(length, -1), tolerance)
 
 
@@ -203,7 +233,63 @@ def test_gated_delta(backend, seed, key_size, value_size, ratio, forgetting):
     layer = DeltaLayer(config, 1e-6, 1, *map(backend.vector, (conv, rate, bias, norm)))
     program = backend.compile(lambda ops, *inputs: [ops.gated_delta(layer, *inputs)], 4, 0)
     sequence = SequenceState(recurrent=backend.allocate(2 * backend.delta_bytes(config)))
-    assert_close(in_random_spans(rng, program, sequence, inputs), np.reshape(expected, (length, -1)), 1e-4)
+    assert_close(
+        in_random_spans(rng, program, sequence, inputs),
+        np.reshape(expected, (length, -1)),
+        1e-4 + 10 * rounding(backend),
+    )
+
+
+@settings(max_examples=6)
+@given(seeds, st.sampled_from([1, 2, 9, 300]), st.integers(1, 3), st.sampled_from([tensors.F32, tensors.Q8_0]))
+def test_experts(backend, seed, num_tokens, num_used, type_):
+    num_tokens = min(num_tokens, 20) if backend.description == "Triton on cpu" else num_tokens
+    rng, config = np.random.default_rng(seed), ExpertConfig(5, num_used, 32)
+    stored, weights = zip(*(random_matrix(rng, type_, *shape) for shape in ((160, 64), (160, 64), (320, 32))))
+    gate, up, down = (matrix.reshape(5, -1, matrix.shape[1]) for matrix in weights)
+    x = exact_in_8_bits(rng, num_tokens, 64)
+    scores, shared, shared_gate, residual = (rng.standard_normal((num_tokens, n), np.float32) for n in (5, 64, 1, 64))
+    scores[:, 3] += 2  # one expert gets nearly every token, and another none
+    scores[:, 1] -= 50
+    size = np.abs(down).mean() * np.abs(gate).mean() ** 2 * 100
+    shared, residual = np.float32(size) * shared, np.float32(size) * residual
+    expected = (residual + shared / (1 + np.exp(-shared_gate))).astype(np.float64)
+    for t in range(num_tokens):
+        chosen = np.argsort(-scores[t])[:num_used]
+        for e, share in zip(chosen, np.exp(scores[t, chosen]) / np.exp(scores[t, chosen]).sum()):
+            expected[t] += (
+                share * down[e] @ (torch.nn.functional.silu(torch.tensor(gate[e] @ x[t])).numpy() * (up[e] @ x[t]))
+            )
+    layer = ExpertLayer(config, *backend.matrices(stored))
+    program = backend.compile(lambda ops, *inputs: [ops.experts(layer, *inputs)], 5, 0)
+    rounded = type_ == tensors.Q8_0 and isinstance(backend, NativeBackend)  # the middle goes to 8 bits
+    assert_close(
+        program([], [x, scores, shared, shared_gate, residual], [])[0],
+        expected,
+        1e-5 + 0.01 * rounded + rounding(backend),
+    )
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="there is no Triton, or a GPU has run them")
+def test_the_triton_kernel_compiles_for_an_rtx_3060(tmp_path):
+    script = """
+import triton
+from triton.backends.compiler import GPUTarget
+from qwenlet.backends.torch import kernels
+from qwenlet.core.tensors import TUNED_TYPES
+for index, t in enumerate(TUNED_TYPES):
+    given = dict(COLS=2560, TYPE=t.code, BLOCK_VALUES=t.block_values, BLOCK_BYTES=t.block_bytes, STACKED=index % 2 == 0)
+    given |= dict(TOKENS=(1, 16, 64)[index % 3], ROWS=kernels.TILE_ROWS, STEP=kernels.TILE_COLS)
+    kinds = ["*fp32", "*u8", "*fp32", "*i64", "*fp32", "i32", "i32", *["constexpr"] * len(given)]
+    kernel = kernels.product_kernel
+    source = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, kinds)), given)
+    assert triton.compile(source, GPUTarget("cuda", 86, 32)).metadata.shared < 99 * 1024
+"""
+    subprocess.run(
+        [sys.executable, "-c", script],
+        check=True,
+        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
+    )
 
 
 @settings(max_examples=40)

@@ -59,8 +59,6 @@ template <class Format> inline Dot<Format::kBits> start_dot(const Activations& x
   return {splat_word(Format::kHasMinimum ? kMagicBits : x.correction[group])};
 }
 
-inline I four_levels(const Activations& x, int step) { return splat_word(read_as<uint32_t>(x.levels + 4 * step)); }
-
 // `bias` is -kMagic * scale, which is exact: a scale has at most 19 significant bits.
 template <class Format> inline F add_group(F sum, I total, F scale, F bias, F minimum, const Activations& x) {
   sum = mul_add(fused_mul_add(as_float(total), scale, bias), splat(x.scale), sum);
@@ -150,32 +148,43 @@ template <class Format, int kTokens>
 QWENLET_KERNEL void integer_tile(const UnpackedPart* weights, int64_t num_parts, int lane, const Activations* x,
                                  float* out, const uint8_t* ahead, int64_t ahead_bytes) {
   constexpr int kSteps = kPartSteps / Format::kGroups;
+  constexpr bool kHoldsSums = kAccumulators > 12;  // with 16 registers they are better off in L1
   F sums[kTokens][kTileVectors];
-  UNROLLED(t, kTokens)
-    UNROLLED(v, kTileVectors) sums[t][v] = load(out + t * kPanelRows + lane + v * kLanes);
-  for (int64_t part = 0; part < num_parts; ++part, ++weights, ++x) {
+  out += lane;
+  UNROLLED(t, kHoldsSums ? kTokens : 0)
+    UNROLLED(v, kTileVectors) sums[t][v] = load(out + t * kPanelRows + v * kLanes);
+  // Every array of a part has 4 bytes a row, so one pointer with constant offsets reaches these lanes in all.
+  const uint8_t* mine = reinterpret_cast<const uint8_t*>(weights) + 4 * lane;
+  const auto floats = [&](size_t array, int group, int v) {
+    return load(reinterpret_cast<const float*>(mine + array) + group * kPanelRows + v * kLanes);
+  };
+  for (int64_t part = 0; part < num_parts; ++part, mine += sizeof(UnpackedPart), ++x) {
     prefetch_bytes(ahead, part * ahead_bytes, ahead_bytes);
     UNROLLED(group, Format::kGroups) {
       Dot<Format::kBits> dots[kTokens][kTileVectors];
       UNROLLED(t, kTokens)
         UNROLLED(v, kTileVectors) dots[t][v] = start_dot<Format>(x[t * kChunkParts], group);
       UNROLLED(step, kSteps)
-        UNROLLED(t, kTokens)
+        UNROLLED(t, kTokens) {
+          const I four = splat_bytes(x[t * kChunkParts].levels + 4 * (group * kSteps + step));
           UNROLLED(v, kTileVectors) {
-            const I levels = load_words(weights->levels[group * kSteps + step][lane + v * kLanes]);
-            dots[t][v].add(levels, four_levels(x[t * kChunkParts], group * kSteps + step), step, kSteps);
+            const I levels = load_words(mine + offsetof(UnpackedPart, levels) +
+                                        4 * ((group * kSteps + step) * kPanelRows + v * kLanes));
+            dots[t][v].add(levels, four, step, kSteps);
           }
+        }
       UNROLLED(v, kTileVectors)
         UNROLLED(t, kTokens) {
-          const int first = lane + v * kLanes;
-          sums[t][v] =
-              add_group<Format>(sums[t][v], dots[t][v].total, load(weights->scale[group] + first),
-                                load(weights->bias[group] + first), load(weights->minimum + first), x[t * kChunkParts]);
+          if constexpr (!kHoldsSums) sums[t][v] = load(out + t * kPanelRows + v * kLanes);
+          sums[t][v] = add_group<Format>(sums[t][v], dots[t][v].total, floats(offsetof(UnpackedPart, scale), group, v),
+                                         floats(offsetof(UnpackedPart, bias), group, v),
+                                         floats(offsetof(UnpackedPart, minimum), 0, v), x[t * kChunkParts]);
+          if constexpr (!kHoldsSums) store(out + t * kPanelRows + v * kLanes, sums[t][v]);
         }
     }
   }
-  UNROLLED(t, kTokens)
-    UNROLLED(v, kTileVectors) store(out + t * kPanelRows + lane + v * kLanes, sums[t][v]);
+  UNROLLED(t, kHoldsSums ? kTokens : 0)
+    UNROLLED(v, kTileVectors) store(out + t * kPanelRows + v * kLanes, sums[t][v]);
 }
 
 // Some tokens times some panels of one matrix. out is [panels, tokens, kPanelRows].

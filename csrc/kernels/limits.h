@@ -29,11 +29,13 @@ QWENLET_KERNEL void multiply_bytes(const uint8_t* scratch, int64_t rounds) {
   for (int64_t round = 0; round < rounds; ++round) {
     const uint8_t* const bytes = scratch + round % 2 * 4096;
     UNROLLED(step, 8)
-      UNROLLED(t, kTileTokens)
+      UNROLLED(t, kTileTokens) {
+        const I four = splat_bytes(reinterpret_cast<const int8_t*>(bytes) + 2048 + t * 32 + step * 4);
         UNROLLED(v, kTileVectors) {
           const I levels = load_words(bytes + (step * kTileVectors + v) * 64);
-          dots[t][v].add(levels, splat_word(read_as<uint32_t>(bytes + 2048 + t * 32 + step * 4)), step, 8);
+          dots[t][v].add(levels, four, step, 8);
         }
+      }
   }
   UNROLLED(t, kTileTokens)
     UNROLLED(v, kTileVectors) observe(to_float(dots[t][v].total));

@@ -67,6 +67,13 @@ template <int kBits> struct Dot {
 
 constexpr int kByteOffset = 0;
 
+// Integer sums may be reordered, and GCC would do all of a tile's products first and keep them on the stack.
+inline void settle([[maybe_unused]] __m256i& sum) {
+#if defined(__GNUC__) && !defined(QWENLET_EMULATE)
+  __asm__ volatile("" : "+x"(sum));
+#endif
+}
+
 template <int kBits> struct Dot {
   // Steps whose pair sums fit 16 bits together: 8 x 2 x 15 x 127, 4 x 2 x 31 x 127, 2 x 2 x 63 x 127, 2 x 128 x 127.
   static constexpr int kRun = kBits == 8 ? 1 : 128 >> kBits;
@@ -80,8 +87,11 @@ template <int kBits> struct Dot {
     }
     const __m256i pairs = _mm256_maddubs_epi16(weights.v, activations.v);
     shorts = step % kRun == 0 ? pairs : _mm256_add_epi16(shorts, pairs);
-    if (step % kRun == kRun - 1 || step == num_steps - 1)
+    settle(shorts);
+    if (step % kRun == kRun - 1 || step == num_steps - 1) {
       total.v = _mm256_add_epi32(total.v, _mm256_madd_epi16(shorts, _mm256_set1_epi16(1)));
+      settle(total.v);
+    }
   }
 };
 

@@ -18,6 +18,17 @@ namespace {
 constexpr float kMagic = 12582912.0f;
 constexpr uint32_t kMagicBits = 0x4b400000;
 
+// Four bytes in every lane.
+inline I splat_bytes(const int8_t* bytes) {
+#if defined(QWENLET_AVX2) && defined(__GNUC__) && !defined(QWENLET_EMULATE)
+  I out;  // the integer broadcast, which a compiler would pick, also takes an arithmetic port on Zen
+  __asm__ volatile("vbroadcastss %1, %0" : "=x"(out.v) : "m"(*reinterpret_cast<const int8_t (*)[4]>(bytes)));
+  return out;
+#else
+  return splat_word(read_as<uint32_t>(bytes));
+#endif
+}
+
 // Dot::add for four activations that are used only this once.
 template <int kBits>
 inline void add_once(Dot<kBits>& dot, I weights, const int8_t* activations, [[maybe_unused]] int step,
@@ -28,7 +39,7 @@ inline void add_once(Dot<kBits>& dot, I weights, const int8_t* activations, [[ma
           : "+v"(dot.total.v)
           : "v"(weights.v), "m"(*reinterpret_cast<const int8_t (*)[4]>(activations)));
 #else
-  dot.add(weights, splat_word(read_as<uint32_t>(activations)), step, num_steps);
+  dot.add(weights, splat_bytes(activations), step, num_steps);
 #endif
 }
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 
-from qwenlet.backends.native import NativeBackend
+from qwenlet.backends.devices import open_backend
 from qwenlet.cache.disk import DiskCache
 from qwenlet.cache.pool import Pool
 from qwenlet.cache.prefix import PrefixCache
@@ -19,8 +19,8 @@ from qwenlet.checkpoint.vision import open_vision
 from qwenlet.core.batch import pages_for
 from qwenlet.core.config import KV_TYPES, ModelConfig
 from qwenlet.core.errors import RequestError, ResourceError
+from qwenlet.core.ops import Backend
 from qwenlet.core.report import human_bytes, notice
-from qwenlet.core.system import available_memory
 from qwenlet.core.tensors import F16, F32, StoredTensor
 from qwenlet.engine.loop import Engine
 from qwenlet.engine.sampling import require_number
@@ -53,6 +53,7 @@ class Settings:
     source: str | None = None
     mmproj: str | PathLike[str] | None = None
     adapter: str | PathLike[str] | None = None
+    device: str | None = None
 
     def __post_init__(self) -> None:
         for name, choices in (("quant", QUANTS), ("kv_cache", KV_TYPES)):
@@ -84,7 +85,7 @@ class MemoryPlan:
         return self.state * (2 + len(fallback_marks(0, num_tokens)))
 
 
-def plan_memory(backend: NativeBackend, checkpoint: Checkpoint, kv_type: str) -> MemoryPlan:
+def plan_memory(backend: Backend, checkpoint: Checkpoint, kv_type: str) -> MemoryPlan:
     config = checkpoint.config
     weights = sum(t.size_bytes for name, t in checkpoint.tensors.items() if config.tied or name != "token_embd")
     activations = 4 * CHUNK_TOKENS * (6 * config.ffn_size + 8 * config.hidden_size)
@@ -109,7 +110,7 @@ def _with_context(config: ModelConfig, context: int | None) -> ModelConfig:
 
 
 def prepare(
-    backend: NativeBackend, path: Path, settings: Settings, quantize: bool = True, adapter: Adapter | None = None
+    backend: Backend, path: Path, settings: Settings, quantize: bool = True, adapter: Adapter | None = None
 ) -> Checkpoint:
     """The checkpoint as it will run. Without `quantize`, a conversion is only planned."""
     checkpoint = open_checkpoint(path)
@@ -134,7 +135,7 @@ def prepare(
 
 def assemble(name: str, settings: Settings) -> ChatService:
     """The engine's thread is not started yet."""
-    backend = NativeBackend(settings.threads)
+    backend = open_backend(settings.device, settings.threads)
     if settings.mmproj and not Path(settings.mmproj).expanduser().is_file():
         raise RequestError(f"There is no file {settings.mmproj}. Check --mmproj.")
     adapter = open_adapter(Path(settings.adapter)) if settings.adapter else None
@@ -150,11 +151,17 @@ def assemble(name: str, settings: Settings) -> ChatService:
         )
         for name, (a, b) in (adapter.for_text(checkpoint.config) if adapter else {}).items()
     }
-    config, plan, available = checkpoint.config, plan_memory(backend, checkpoint, settings.kv_type), available_memory()
+    config, plan, available = (
+        checkpoint.config,
+        plan_memory(backend, checkpoint, settings.kv_type),
+        backend.free_bytes(),
+    )
     needed = plan.weights + plan.runtime + plan.sequence(1)
+    on_gpu = backend.description.endswith(("cuda", "mps"))
+    where = "the GPU's " * on_gpu
     too_large = ResourceError(
-        f"The model needs {human_bytes(needed)} of memory, and {human_bytes(available)} are free. "
-        "Close other programs, or choose a smaller size or --quant q4_k_m."
+        f"The model needs {human_bytes(needed)} of {where}memory, and {human_bytes(available)} are free. "
+        f"Close other programs, or choose a smaller size or --quant q4_k_m{' or --device cpu' * on_gpu}."
     )
     if needed > available:
         raise too_large
@@ -172,6 +179,7 @@ def assemble(name: str, settings: Settings) -> ChatService:
     disk = None
     if settings.cache_dir and settings.prefix_cache:
         identity = f"{replace(checkpoint, config=replace(config, context=1)).fingerprint()} {settings.kv_type}"
+        identity += f" {backend.layout}"
         identity += f" {adapter.fingerprint}" if adapter else ""
         hidden_size = config.hidden_size if config.has_mtp else 0
         disk = DiskCache(Path(settings.cache_dir).expanduser(), settings.cache_dir_size, identity, memory, hidden_size)

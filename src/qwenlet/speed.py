@@ -8,7 +8,6 @@ import time
 from typing import Any
 
 from qwenlet.api import Model
-from qwenlet.backends.native import NativeBackend
 from qwenlet.chat.options import Options
 from qwenlet.chat.reply import Event
 from qwenlet.chat.service import ChatService
@@ -23,7 +22,6 @@ from qwenlet.loading import Settings, assemble, plan_memory, prepare
 def timed_run(service: ChatService, prompts: list[list[int]], num_tokens: int) -> tuple[float, float, float]:
     """Seconds until every prompt is read, seconds from then to the end, and how many of those were in kernels."""
     backend, finished = service.engine.decoder.backend, queue.SimpleQueue[Event | Exception]()
-    assert isinstance(backend, NativeBackend)
     clocks = {}
 
     def sink(item: Event | Exception) -> None:
@@ -52,7 +50,6 @@ def measure(
     settings = Settings(**flags, speculate=False, prefix_cache=depth > 0, max_streams=streams)
     service, rng = assemble(name, settings), random.Random(0)
     config, backend = service.engine.decoder.config, service.engine.decoder.backend
-    assert isinstance(backend, NativeBackend)
     checkpoint = prepare(backend, locate(name, settings.quant, settings.source), settings, quantize=False)
 
     def tokens(count: int) -> list[int]:
@@ -80,7 +77,7 @@ def measure(
     step_bytes = plan.weights - idle_bytes + streams * (state_bytes + (depth + generate / 2) * plan.page / PAGE_TOKENS)
     return {
         "threads": backend.threads,
-        "kernels": backend.instruction_set,
+        "kernels": backend.description,
         "read": read / statistics.median(reading),
         "read_limit": multiply_adds / layer_weights,
         "generate": streams * generate / statistics.median(run[1] for run in runs),

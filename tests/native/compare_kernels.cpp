@@ -172,8 +172,8 @@ struct Trial {
 
 Results run_all(const Kernels& kernels, int threads) {
   Trial trial{std::make_shared<Device>(kernels, threads), std::mt19937(7), {}};
-  for (Type type :
-       {Type::F32, Type::F16, Type::BF16, Type::Q4_0, Type::Q5_0, Type::Q8_0, Type::Q4_K, Type::Q5_K, Type::Q6_K, Type::IQ4_XS})
+  for (Type type : {Type::F32, Type::F16, Type::BF16, Type::Q4_0, Type::Q5_0, Type::Q8_0, Type::Q4_K, Type::Q5_K,
+                    Type::Q6_K, Type::IQ4_XS})
     trial.products(type);
   for (Type type : {Type::Q4_0, Type::Q5_0, Type::Q8_0, Type::Q4_K, Type::Q5_K, Type::Q6_K}) trial.encoding(type);
   for (int64_t size : {16, 32, 128}) {

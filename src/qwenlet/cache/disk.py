@@ -98,14 +98,17 @@ class DiskCache:
     def _read_snapshot(self, name: str, tokens: Ints) -> SequenceState | None:
         state, num_pending = self._pool.new_sequence(), np.zeros(1, np.uint8)
         state.hidden = np.empty(self._hidden_size, np.float32) if self._hidden_size else None
-        if not self._read(name, self._state_parts(state, num_pending)):
+        if not self._read(name, parts := self._state_parts(state, num_pending)):
             return None
+        if state.recurrent:
+            self._pool.fill(state.recurrent, parts[-1])
         state.length, state.num_pending = len(tokens), int(num_pending[0])
         for page_name in self._page_names(tokens):
             if (page := self._pages.get(page_name)) is None:
                 page = self._pool.new_page()
-                if not self._read(page_name, [page.bytes()]):
+                if not self._read(page_name, [data := page.bytes()]):
                     return None
+                self._pool.fill(page, data)
                 self._pages[page_name] = page
             state.pages.append(page)
         return state

@@ -18,7 +18,7 @@ class Pool:
     def __init__(self, backend: Backend, page_bytes: int, state_bytes: int, budget_bytes: int) -> None:
         self.page_bytes, self.state_bytes, self.budget_bytes = page_bytes, state_bytes, budget_bytes
         self.reclaim: Callable[[], bool] = lambda: False  # lets go of something, or says that it cannot
-        self._backend = backend
+        self._backend, self.fill = backend, backend.fill
         self._pages: WeakSet[Memory] = WeakSet()
         self._states: WeakSet[Memory] = WeakSet()
 
@@ -44,7 +44,7 @@ class Pool:
         what the sequence adds there lies past the copy's length."""
         frozen = replace(state, pages=state.pages[: pages_for(state.length)], recurrent=self.new_sequence().recurrent)
         if state.recurrent and frozen.recurrent:
-            frozen.recurrent.bytes()[:] = state.recurrent.bytes()
+            self.fill(frozen.recurrent, state.recurrent)
         return frozen
 
     def fork(self, frozen: SequenceState, length: int) -> SequenceState:
@@ -52,7 +52,7 @@ class Pool:
         state = self.freeze(replace(frozen, length=length, position_shift=0))
         if length % PAGE_TOKENS:
             shared, state.pages[-1] = state.pages[-1], self.new_page()
-            state.pages[-1].bytes()[:] = shared.bytes()
+            self.fill(state.pages[-1], shared)
         return state
 
     def _allocate(self, live: WeakSet[Memory], size_bytes: int) -> Memory:

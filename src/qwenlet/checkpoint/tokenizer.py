@@ -141,7 +141,8 @@ class Tokenizer:
         kinds = [NORMAL if i < len(self._spellings) else UNUSED for i in range(vocab_size)]
         for text, token in self.added.items():
             if token < vocab_size:
-                tokens[token], kinds[token] = text, CONTROL if token in self.control_ids else USER_DEFINED
+                control = token in self.control_ids or text.startswith("<|")  # as llama.cpp's converter has it
+                tokens[token], kinds[token] = text, CONTROL if control else USER_DEFINED
         roles = {"bos": self.bos, "eos": self.eos, "padding": "<|endoftext|>"}
         settings: dict[str, Any] = {"model": "gpt2", "pre": splitting, "tokens": tokens, "token_type": kinds}
         settings |= {"merges": list(self._bpe.merges), "add_bos_token": splitting == "llama-bpe"}

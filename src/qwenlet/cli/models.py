@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from qwenlet.cli.options import AsJson, ModelName, Quant, Source, model_flags, with_flags
+from qwenlet.core.errors import Error
 from qwenlet.core.report import human_bytes
 
 Name = Annotated[str | None, Argument(help="The same as --model.", show_default=False)]
@@ -69,17 +70,54 @@ def list_models(as_json: AsJson = False) -> None:
         print("No models are downloaded. Try: qwenlet pull 4b")
 
 
+def _verify(name: str, flags: dict[str, Any], as_json: bool) -> None:
+    from qwenlet.verify import QUESTIONS, TOLERANCE, verify
+
+    report = verify(name, flags)
+    versions = ", ".join(f"{package} {version}" for package, version in report["versions"].items())
+    rows = [
+        ("Model", report["model"]),
+        ("Versions", versions),
+        ("Machine", f"{report['platform']}, {report['backend']}"),
+    ]
+    for kind, check in report["checks"].items():
+        if kind == "mtp":
+            found = f"{check['accepted']} of {check['drafts']} first drafts right"
+            found += f" ({check['accepted'] / check['drafts']:.0%})"
+        else:
+            found = (
+                f"{check['tokens']} tokens, {'the same as' if check['same_tokens'] else 'NOT those of'} transformers"
+            )
+            found += f"; logits off by {check['error']:.1e} of their range (limit {TOLERANCE:g})"
+        rows.append(
+            ("MTP" if kind == "mtp" else kind.capitalize(), f"{'ok' if check['passed'] else 'FAILED'}: {found}")
+        )
+    rows.append(("Sample", f"{QUESTIONS[0]} {report['reply']!r:.200}"))
+    print(json.dumps(report)) if as_json else print_table(rows)
+    if not report["passed"]:
+        raise Error("A check failed. Please paste this report into a bug report.")
+
+
 @with_flags(flags=[*model_flags])
-def info(flags: dict[str, Any], name: Name = None, as_json: AsJson = False) -> None:
+def info(
+    flags: dict[str, Any],
+    name: Name = None,
+    verify: Annotated[bool, Option("--verify", help="Compare it with transformers, and print a report.")] = False,
+    as_json: AsJson = False,
+) -> None:
     """Describe a model, and the memory that it needs at a given --context."""
-    from qwenlet.backends.native import NativeBackend
+    from qwenlet.backends.devices import open_backend
     from qwenlet.checkpoint.locate import locate
-    from qwenlet.core.system import available_memory
     from qwenlet.loading import Settings, plan_memory, prepare
 
     model = flags.pop("model")
+    if verify:
+        return _verify(name or model, flags, as_json)
     settings = Settings(**flags)
-    backend, path = NativeBackend(settings.threads), locate(name or model, settings.quant, settings.source)
+    backend, path = (
+        open_backend(settings.device, settings.threads),
+        locate(name or model, settings.quant, settings.source),
+    )
     checkpoint = prepare(backend, path, settings, quantize=False)
     config, plan = checkpoint.config, plan_memory(backend, checkpoint, settings.kv_type)
     types = Counter[str]()
@@ -101,8 +139,8 @@ def info(flags: dict[str, Any], name: Name = None, as_json: AsJson = False) -> N
         "type_bytes": dict(types.most_common()),
         "kv_cache": settings.kv_type,
         "memory_bytes": memory,
-        "available_bytes": available_memory(),
-        "kernels": backend.instruction_set,
+        "available_bytes": backend.free_bytes(),
+        "kernels": backend.description,
         "threads": backend.threads,
     }
     if as_json:
@@ -120,7 +158,7 @@ def info(flags: dict[str, Any], name: Name = None, as_json: AsJson = False) -> N
             *((f"Memory at {n:,} tokens", human_bytes(size)) for n, size in memory.items()),
             (
                 "This machine",
-                f"{human_bytes(available_memory())} free, {backend.threads} threads, {backend.instruction_set} kernels",
+                f"{human_bytes(backend.free_bytes())} free, {backend.threads} threads, {backend.description} kernels",
             ),
         ]
     )

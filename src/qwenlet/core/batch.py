@@ -13,7 +13,8 @@ MAX_DRAFTS = 7
 class Memory(Protocol):
     """A backend's buffer, zeroed at first. It is freed with its last reference."""
 
-    def bytes(self) -> Bytes: ...
+    def bytes(self) -> Bytes:
+        """It may be a copy, so changes count only through `Backend.fill`."""
 
 
 @dataclass

@@ -97,13 +97,25 @@ class Program(Protocol):
 class Backend(Protocol):
     """Programs run on one thread at a time. Weights may be loaded on another meanwhile."""
 
+    threads: int
+    description: str  # of what does the arithmetic, for people
+    layout: str  # the bytes of a page or a state mean the same to backends with the same layout
+    kernel_seconds: float  # spent in programs so far
+
+    def free_bytes(self) -> int:
+        """Of the memory that weights and pages go into."""
+
+    def measure_limits(self) -> tuple[float, float]:
+        """The most bytes read from memory, and multiply-adds, in a second."""
+
     def matrices(self, stored: Sequence[StoredTensor]) -> list[Matrix]: ...
 
     def empty_matrix(self, like: StoredTensor, num_rows: int) -> Matrix: ...
 
     def copy_rows(self, to: Matrix, places: Sequence[int], source: Matrix, rows: Sequence[int]) -> None: ...
 
-    def encode(self, type_: TensorType, values: Floats, importance: Floats | None = None) -> Bytes: ...
+    def encode(self, type_: TensorType, values: Floats, importance: Floats | None = None) -> Bytes:
+        """Rows of floats to rows of GGUF blocks. `importance` weighs each column's error."""
 
     def vector(self, values: Floats) -> Vector: ...
 
@@ -118,6 +130,8 @@ class Backend(Protocol):
         """Functions with their numbers of tensors. A result is valid until any of them is called."""
 
     def allocate(self, size_bytes: int) -> Memory: ...
+
+    def fill(self, to: Memory, source: Memory | Bytes) -> None: ...
 
     def attention_bytes(self, config: AttentionConfig, kv_type: str) -> int:
         """One layer's share of a page."""

@@ -29,7 +29,16 @@ from qwenlet.loading import Settings, assemble
 from qwenlet.media.sources import MediaAccess
 
 MAX_TOKENS, MAX_TOKENS_THINKING = 2048, 16384  # a row that runs on must not hold a job up for hours
-SPEED_ONLY = ("threads", "speculate", "prefix_cache", "cache_memory", "cache_dir", "cache_dir_size", "max_streams")
+SPEED_ONLY = (
+    "threads",
+    "device",
+    "speculate",
+    "prefix_cache",
+    "cache_memory",
+    "cache_dir",
+    "cache_dir_size",
+    "max_streams",
+)
 
 MakeRequests = Callable[[Callable[[int], Sink]], list[Request]]
 Item = TypeVar("Item")

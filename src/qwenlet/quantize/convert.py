@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from qwenlet.backends.native import NativeBackend
 from qwenlet.checkpoint.base import Checkpoint
 from qwenlet.checkpoint.gguf_file import read_gguf
 from qwenlet.core.config import is_matrix
 from qwenlet.core.errors import ModelError
 from qwenlet.core.files import home, replacing, require_space, writing_to
+from qwenlet.core.ops import Backend
 from qwenlet.core.report import human_bytes, notice
 from qwenlet.core.tensors import Q8_0, TUNED_TYPES, Bytes, Floats, StoredTensor, TensorType, to_floats
 from qwenlet.quantize.recipes import type_for
@@ -28,7 +28,7 @@ def cache_folder() -> Path:
 
 
 def converted(
-    backend: NativeBackend, name: str, tensor: StoredTensor, type_: TensorType, importance: Floats | None = None
+    backend: Backend, name: str, tensor: StoredTensor, type_: TensorType, importance: Floats | None = None
 ) -> StoredTensor:
     def convert(rows: Bytes) -> Bytes:
         values = to_floats(rows, tensor.type)
@@ -39,7 +39,7 @@ def converted(
     return tensor.mapped(type_, convert)
 
 
-def with_tuned_types(backend: NativeBackend, checkpoint: Checkpoint) -> Checkpoint:
+def with_tuned_types(backend: Backend, checkpoint: Checkpoint) -> Checkpoint:
     """Matrices of a type that has no kernel become Q8_0 as they are read."""
     odd = {n: t for n, t in checkpoint.tensors.items() if t.type not in TUNED_TYPES and is_matrix(n, t.shape)}
     if odd:
@@ -50,7 +50,7 @@ def with_tuned_types(backend: NativeBackend, checkpoint: Checkpoint) -> Checkpoi
 
 
 def planned(
-    backend: NativeBackend, checkpoint: Checkpoint, recipe: str, importance: Mapping[str, Floats] | None = None
+    backend: Backend, checkpoint: Checkpoint, recipe: str, importance: Mapping[str, Floats] | None = None
 ) -> Checkpoint:
     """The checkpoint in the recipe's types. Nothing is computed until its tensors are read."""
     types = {name: type_for(recipe, checkpoint.config, name, t.shape) for name, t in checkpoint.tensors.items()}
@@ -62,7 +62,7 @@ def planned(
     )
 
 
-def cached(backend: NativeBackend, checkpoint: Checkpoint, recipe: str) -> Checkpoint:
+def cached(backend: Backend, checkpoint: Checkpoint, recipe: str) -> Checkpoint:
     """The same from the cache, which is filled at first use. A copy of weights that have since changed is replaced."""
     folder = checkpoint.paths[0].parent.resolve()
     stem = f"{folder.name[:80]}-{recipe}-{xxhash.xxh3_64_hexdigest(os.fsencode(folder))[:8]}"

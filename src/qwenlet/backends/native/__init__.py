@@ -9,11 +9,11 @@ import numpy as np
 
 from qwenlet.backends.native import _core
 from qwenlet.backends.native.recorder import Recorder, Slot, attention_shape, delta_shape
-from qwenlet.core.batch import MAX_DRAFTS, PAGE_TOKENS, Span
+from qwenlet.core.batch import MAX_DRAFTS, PAGE_TOKENS, Memory, Span
 from qwenlet.core.config import AttentionConfig, DeltaConfig
 from qwenlet.core.errors import RequestError, ResourceError
 from qwenlet.core.ops import Program
-from qwenlet.core.system import default_threads
+from qwenlet.core.system import available_memory, default_threads
 from qwenlet.core.tensors import Bytes, Floats, StoredTensor, TensorType, from_floats
 
 assert (_core.PAGE_TOKENS, _core.MAX_DRAFTS) == (PAGE_TOKENS, MAX_DRAFTS)
@@ -30,6 +30,8 @@ def _packed_bytes(tensor: StoredTensor) -> int:
 class NativeBackend:
     """Implements Backend. QWENLET_KERNELS names an instruction set to use in place of the best one."""
 
+    layout = "native"
+
     def __init__(self, threads: int | None = None, instruction_set: str | None = None) -> None:
         supported = _core.instruction_sets()
         self.instruction_set = instruction_set or os.environ.get("QWENLET_KERNELS") or supported[0]
@@ -44,7 +46,10 @@ class NativeBackend:
             self._device = _core.Device(self.instruction_set, self.threads)
         except RuntimeError as error:
             raise ResourceError(f"Cannot start {self.threads} threads ({error}). Lower --threads.") from error
-        self.kernel_seconds = 0.0
+        self.description, self.kernel_seconds = self.instruction_set, 0.0
+
+    def free_bytes(self) -> int:
+        return available_memory()
 
     def matrices(self, stored: Sequence[StoredTensor]) -> list[_core.Weights]:
         """One buffer holds them all in order, so a step streams through it from end to end."""
@@ -88,7 +93,7 @@ class NativeBackend:
         return out
 
     def encode(self, type_: TensorType, values: Floats, importance: Floats | None = None) -> Bytes:
-        """Rows of floats to rows of GGUF blocks. Safe from many threads, and runs without the GIL."""
+        """Safe from many threads, and runs without the GIL."""
         if type_.block_values == 1:
             return from_floats(values, type_)
         out = np.empty(values.size // type_.block_values * type_.block_bytes, np.uint8)
@@ -125,6 +130,9 @@ class NativeBackend:
 
     def allocate(self, size_bytes: int) -> _core.Buffer:
         return _core.Buffer(size_bytes)
+
+    def fill(self, to: Memory, source: Memory | Bytes) -> None:
+        to.bytes()[:] = source if isinstance(source, np.ndarray) else source.bytes()  # numpy skips a copy onto itself
 
     def attention_bytes(self, config: AttentionConfig, kv_type: str) -> int:
         return attention_shape(config, kv_type).layer_bytes
