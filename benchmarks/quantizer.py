@@ -7,6 +7,7 @@ matrices come from other topics of Python's documentation. This needs llama-quan
 """
 
 import argparse
+import logging
 import subprocess
 import tempfile
 from pathlib import Path
@@ -30,17 +31,25 @@ def main() -> None:
     parser.add_argument("f16", type=Path)
     parser.add_argument("--recipes", nargs="+", default=RECIPES)
     args, backend, ratios = parser.parse_args(), NativeBackend(), {}
+    logging.getLogger("qwenlet").setLevel(logging.ERROR)
     source, temporary = open_checkpoint(args.f16), tempfile.TemporaryDirectory()
     text, other, imatrix, file = (Path(temporary.name, name) for name in ("text", "other", "imatrix.gguf", "m.gguf"))
     text.write_text(sample_text())
-    other.write_text("\n".join(topics[name] for name in ("compound", "debugger", "formatstrings"))[:36000])
-    windows = measure.read_windows(text, source, measure.CHECK_WINDOWS)
+    other.write_text("\n".join(topics[name] for name in ("compound", "debugger", "formatstrings"))[:18000])
+    windows = measure.read_windows(text, source, 8)
 
     def peer(tool: str, *arguments: object) -> None:
         subprocess.run([args.bin_dir / tool, *arguments], check=True, capture_output=True)
 
+    def logprobs(path: Path) -> np.ndarray:
+        return np.vstack(
+            [rows for rows, _ in measure.scored(backend, open_checkpoint(path), "f16", windows, path.name)]
+        )
+
+    wanted = logprobs(args.f16)
+
     def cells() -> str:
-        divergence = measure.compare(backend, source, open_checkpoint(file), windows, file.parent)["kl_divergence"]
+        divergence = (np.exp(wanted) * (wanted - logprobs(file))).sum(1, dtype=np.float64).mean()
         return f"{file.stat().st_size / 1e6:.2f} | {divergence:.4f}"
 
     peer("llama-imatrix", "-m", args.f16, "-f", other, "-o", imatrix)

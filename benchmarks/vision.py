@@ -49,6 +49,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     for name in ("llama", "models", "mmproj"):
         parser.add_argument(name, type=Path)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     drawn = Image.open(TOOLS.parent / "media/blue-bottom.jpg").convert("RGB")
     with tempfile.TemporaryDirectory() as folder:
@@ -81,7 +82,9 @@ def main() -> None:
             [*theirs, "-fa", "on"],
             [*theirs, "-fa", "off"],
         )
-        ours, *peer = map(statistics.median, zip(*([seconds(*command) for command in commands] for _ in range(3))))
+        ours, *peer = map(
+            statistics.median, zip(*([seconds(*command) for command in commands] for _ in range(args.rounds)))
+        )
     print(f"qwenlet {ours:.1f} s, llama.cpp {min(peer):.1f} s: {ours / min(peer):.2f} of its time")
     random_error = error(args.mmproj, 1024, drawn.resize((1024, 768)))
     trained_error = error(TOOLS.parent / "mmproj-tiny-qwen35-F16.gguf", 256, drawn.resize((128, 96)))

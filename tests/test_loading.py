@@ -182,7 +182,7 @@ def with_setting(**changes):
         ),
         (lambda f: with_index(f, "model-2.safetensors"), r"shard .*model-2\.safetensors is missing"),
         (lambda f: with_index(f, "../other.safetensors"), "outside the folder"),
-        (lambda f: (f / "config.json").write_text('{"model_type": "bert"}'), "'bert'.*runs dense Qwen3.5"),
+        (lambda f: (f / "config.json").write_text('{"model_type": "bert"}'), "'bert'.*runs Qwen3.5"),
         (lambda f: (f / "config.json").write_text("{"), "not a JSON object"),
         (lambda f: (f / "config.json").unlink(), "no config.json"),
         (lambda f: (f / "tokenizer.json").unlink(), "Cannot read .*tokenizer.json"),
@@ -228,7 +228,7 @@ def test_a_fuzzed_gguf_file_runs_or_gives_a_clear_error(tmp_path, edits, cut):
 
 
 def test_a_model_too_large_for_memory(monkeypatch):
-    monkeypatch.setattr("qwenlet.loading.available_memory", lambda: 50 * 10**6)
+    monkeypatch.setattr("qwenlet.backends.native.available_memory", lambda: 50 * 10**6)
     with pytest.raises(qwenlet.Error, match=r"needs \d+ MB of memory, and 50 MB are free"):
         qwenlet.load(TINY_GGUF)
 

@@ -119,7 +119,8 @@ def verify(name: str, flags: dict[str, Any]) -> dict[str, Any]:
     sees = any("visual." in tensor for tensor in read_shards(folder)[1])
     conversations, service = _conversations(sees), assemble(str(folder), replace(Settings(**flags), quant="none"))
     notice("Running qwenlet ...")
-    replies = [_greedy(service, question) for question in QUESTIONS]
+    has_mtp = service.engine.decoder.config.has_mtp
+    replies = [_greedy(service, question) for question in QUESTIONS[: 3 if has_mtp else 1]]
     with Model(service):
         ours = {kind: _logits(service, messages) for kind, messages in conversations.items()}
     report: dict[str, Any] = {"model": Path(name).name, "reply": service.tokenizer.decode(replies[0][0])}

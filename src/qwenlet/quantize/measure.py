@@ -92,7 +92,7 @@ def importance_matrix(backend: NativeBackend, checkpoint: Checkpoint, windows: W
     }
 
 
-def _scored(
+def scored(
     backend: NativeBackend, checkpoint: Checkpoint, kv_type: str, windows: Windows, label: str
 ) -> Iterator[tuple[Floats, Sequence[int]]]:
     """Log-probabilities over the second half of each window, where there is context, with the tokens that followed."""
@@ -116,11 +116,11 @@ def compare(
     count = same = 0
     source_loss = loss = divergence = 0.0
     with tempfile.TemporaryFile(dir=folder) as file:
-        for logprobs, following in _scored(backend, source, "f32", windows, "Running the source"):
+        for logprobs, following in scored(backend, source, "f32", windows, "Running the source"):
             source_loss -= float(logprobs[np.arange(len(following)), following].sum())
             np.save(file, (logprobs - logprobs.max(1, keepdims=True)).astype(np.float16))  # exact near the top
         file.seek(0)
-        for logprobs, following in _scored(backend, copy, "f16", windows, "Running the quantized model"):
+        for logprobs, following in scored(backend, copy, "f16", windows, "Running the quantized model"):
             wanted = log_softmax(np.load(file).astype(np.float32))
             loss -= float(logprobs[np.arange(len(following)), following].sum())
             divergence += float((np.exp(wanted) * (wanted - logprobs)).sum(dtype=np.float64))

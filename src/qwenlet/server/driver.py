@@ -98,6 +98,7 @@ class Driver:
                 nonlocal silent_until
                 silent_until = clock() + KEEP_ALIVE_SECONDS
                 await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+                await asyncio.sleep(0)  # with events queued, nothing else would let a disconnect be noticed
 
         headers = [
             (b"content-type", exchange.media_type.encode()),
