@@ -1,4 +1,5 @@
 import http.server
+import io
 import json
 import os
 import re
@@ -8,7 +9,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
 import gguf
@@ -157,6 +158,12 @@ def relay(url, interfere=lambda number, headers, body: None):
         server.shutdown()
 
 
+def gpus():
+    import torch
+
+    return ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available()
+
+
 def random_experts(folder):
     """A small `qwen3_5_moe` with random weights, saved by transformers, with the tiny model's tokenizer."""
     import torch
@@ -170,3 +177,17 @@ def random_experts(folder):
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
         shutil.copy(TINY / name, folder)
     return folder
+
+
+def invoke(*arguments):
+    """A command in this process, which saves importing torch again. Returns its stdout, and raises its error."""
+    import torch
+
+    from qwenlet.cli import app
+
+    try:
+        with redirect_stdout(io.StringIO()) as out:
+            app(list(map(str, arguments)), standalone_mode=False)
+    finally:
+        torch.set_flush_denormal(False)
+    return out.getvalue()

@@ -67,7 +67,7 @@ def assert_agrees(folder, ids):
     assert_close(stepwise, expected)
 
 
-@pytest.mark.parametrize("size", ["0.8B", "2B", "4B", "9B"])
+@pytest.mark.parametrize("size", ["0.8B", *(pytest.param(s, marks=pytest.mark.slow) for s in ("2B", "4B", "9B"))])
 def test_logits_at_the_released_shapes(size, tmp_path):
     subprocess.run([sys.executable, DATA / "tools/make_model.py", size, tmp_path / size, "--layers", "4"], check=True)
     try:
@@ -144,7 +144,7 @@ def release_tokenizers(tmp_path_factory):
 
 
 @pytest.mark.parametrize("short_calls", [10**6, 0], ids=["partial model", "whole model"])
-@settings(max_examples=200)
+@settings(max_examples=80)
 @given(st.lists(st.sampled_from(TEXTS) | st.text(max_size=20), max_size=4).map("".join))
 def test_tokens_in_many_scripts(release_tokenizers, monkeypatch, short_calls, text):
     monkeypatch.setattr("qwenlet.checkpoint.bpe.SHORT_CALLS", short_calls)

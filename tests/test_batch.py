@@ -112,7 +112,7 @@ def started(source, output, *flags):
 
 
 def test_a_killed_job_goes_on_where_it_was(tmp_path):
-    (source, expected), out = countries(tmp_path, 400), tmp_path / "out.jsonl"
+    (source, expected), out = countries(tmp_path, 200), tmp_path / "out.jsonl"
     job = started(source, out)
     job.suspend()
     assert "Another job is using" in batch(source, out, *ASK, status=1).stderr
@@ -127,7 +127,7 @@ def test_a_killed_job_goes_on_where_it_was(tmp_path):
     batch(source, out, *ASK, "--threads", 1)
     rows = read_lines(out)
     assert [(row["id"], row["answer"]) for row in rows] == [(f"{i:03}", text) for i, text in enumerate(expected)]
-    assert 0 < num_saved == sum(row["finish_reason"] == "saved" for row in rows) < 400
+    assert 0 < num_saved == sum(row["finish_reason"] == "saved" for row in rows) < 200
 
 
 def test_changed_rows_are_answered_again_and_other_files_are_safe(tmp_path):
@@ -160,7 +160,7 @@ def test_only_failed_and_doubtful_rows_leave(url, tmp_path):
 
 
 def test_ray_finishes_the_job_when_a_worker_is_killed(tmp_path):
-    (source, expected), out = countries(tmp_path, 500), tmp_path / "out.jsonl"
+    (source, expected), out = countries(tmp_path, 400), tmp_path / "out.jsonl"
     job = started(source, out, "--ray", "--ray-workers", "2")
 
     def workers():

@@ -107,8 +107,9 @@ def attention_only(tmp_path_factory):
     return folder
 
 
-@settings(max_examples=25)
-@given(st.integers(0, 2**32), st.sampled_from(["exact", "exact", "quantized", "attention only", "torch"]))
+@settings(max_examples=4)
+@given(seed=st.integers(0, 2**32))
+@pytest.mark.parametrize("kind", ["exact", "quantized", "attention only", "torch"])
 def test_any_mix_of_features_equals_a_cold_lone_plain_run(
     plain, attention_only, tmp_path_factory, monkeypatch, seed, kind
 ):

@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from helpers import TINY, assert_close, cli, random_experts, rewrite_gguf
+from helpers import gpus, TINY, assert_close, cli, random_experts, rewrite_gguf
 
 import qwenlet
 
@@ -23,7 +23,7 @@ def saved(tmp_path_factory):
         return folder, model, model(torch.tensor([IDS])).logits[0].numpy()
 
 
-@pytest.mark.parametrize("device", ["cpu", "torch-cpu"])
+@pytest.mark.parametrize("device", ["cpu", "torch-cpu", *gpus()])
 @pytest.mark.parametrize("stacked", [True, False])
 def test_logits_agree_with_transformers(saved, device, stacked, tmp_path):
     """The copy also gets an MTP head with experts of its own, which must not change what is generated."""

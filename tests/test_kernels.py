@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from helpers import assert_close
+from helpers import assert_close, gpus
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import gelu
@@ -26,11 +26,10 @@ seeds = st.integers(0, 2**32)
 each_type = pytest.mark.parametrize("type_", tensors.TUNED_TYPES, ids=lambda type_: type_.name)
 
 
-GPUS = ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available()
-INTERPRETED = ["triton"] if find_spec("triton") and "cuda" not in GPUS else []
+INTERPRETED = ["triton"] if find_spec("triton") and "cuda" not in gpus() else []
 
 
-@pytest.fixture(scope="module", params=[*_core.instruction_sets(), "torch-cpu", *GPUS, *INTERPRETED])
+@pytest.fixture(scope="module", params=[*_core.instruction_sets(), "torch-cpu", *gpus(), *INTERPRETED])
 def backend(request):
     if request.param in _core.instruction_sets():
         return NativeBackend(3, request.param)

@@ -41,6 +41,7 @@ def test_kernels_are_clean_under_address_and_undefined_behaviour_sanitizers(tmp_
     assert run(program).split()[::2] == _core.instruction_sets()
 
 
+@pytest.mark.slow
 def test_neon_with_and_without_dot_products(tmp_path):
     need("qemu-aarch64")
     options = cross("Linux", "aarch64", "aarch64-linux-gnu-g++")
@@ -50,6 +51,7 @@ def test_neon_with_and_without_dot_products(tmp_path):
     assert raspberry_pi_5.split()[:2] == ["dotprod", "agrees"]
 
 
+@pytest.mark.slow
 def test_vnni_under_emulation_and_an_old_processor_under_qemu(tmp_path):
     need("/usr/include/simde", "qemu-x86_64")
     for table in sorted({"avx512", "avxvnni"} - set(_core.instruction_sets())):
@@ -61,6 +63,7 @@ def test_vnni_under_emulation_and_an_old_processor_under_qemu(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_the_core_builds_for_windows(tmp_path):
     program = build(tmp_path, *cross("Windows", "AMD64", "x86_64-w64-mingw32-g++-posix"))
     assert program.with_suffix(".exe").read_bytes().startswith(b"MZ")

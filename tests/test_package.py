@@ -11,6 +11,7 @@ from helpers import DATA, TINY
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.slow
 def test_a_wheel_runs_by_itself_outside_the_checkout(tmp_path):
     """With the base dependencies at the versions that pip picks when nothing else holds them back."""
 

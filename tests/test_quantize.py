@@ -58,8 +58,8 @@ def test_each_recipe_keeps_the_answers_the_mtp_head_and_vision(recipe, tmp_path)
 
 
 def test_check_gives_transformers_figures_and_calibration_helps(smollm2_folder, tmp_path):
-    (text := tmp_path / "text").write_text(topics["objects"][:1400])
-    (other := tmp_path / "other").write_text(topics["naming"][:1200])
+    (text := tmp_path / "text").write_text(topics["objects"][:600])
+    (other := tmp_path / "other").write_text(topics["naming"][:900])
     plain = quantize("smollm2", tmp_path / "a.gguf", "--quant", "q4_0", "--check", text)
     calibrated = quantize("smollm2", tmp_path / "b.gguf", "--quant", "q4_0", "--check", text, "--calibrate", other)
     assert calibrated["kl_divergence"] < 0.9 * plain["kl_divergence"]

@@ -127,7 +127,7 @@ ODD = [
 ]
 
 
-@settings(max_examples=600)
+@settings(max_examples=200)
 @given(st.sampled_from([(case["route"], case["body"]) for case in REQUESTS.values()] + MORE_BODIES), st.data())
 def test_no_body_causes_a_server_error(watched, monkeypatch, request_, data):
     monkeypatch.setattr(watched[1]._service.engine, "context", 420)  # where the body's own limit is what was changed

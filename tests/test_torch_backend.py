@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-import torch
-from helpers import CASES, DATA, MMPROJ, TINY, TINY_GGUF, as_raw, ask, assert_close, cli, random_experts
+from helpers import CASES, DATA, MMPROJ, TINY, TINY_GGUF, as_raw, ask, assert_close, gpus, invoke, random_experts
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
@@ -13,7 +12,7 @@ from qwenlet.backends.torch import TorchBackend
 from qwenlet.core.batch import Span
 from qwenlet.loading import Settings, assemble
 
-DEVICES = ["torch-cpu"] + ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available()
+DEVICES = ["torch-cpu", *gpus()]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -77,6 +76,11 @@ def test_auto_stays_on_the_cpu_and_mentions_a_gpu(tmp_path, monkeypatch, caplog)
 
 
 def test_verify_reports_on_text_an_image_and_the_mtp_head():
-    done = cli("info", TINY, "--verify", "--threads", 1)
-    assert done.returncode == 0 and done.stdout.count(" ok: ") == 3, done.stdout + done.stderr
-    assert "(100%)" in done.stdout and "The capital of France is Paris." in done.stdout
+    report = invoke("info", TINY, "--verify", "--threads", 1)
+    assert report.count(" ok: ") == 2 and "(100%)" in report and "The capital of France is Paris." in report
+
+
+def test_verify_notices_a_wrong_layer(monkeypatch):
+    monkeypatch.setattr("qwenlet.checkpoint.names._tiled", lambda delta, size, after=0: np.arange(after + 4 * size))
+    with pytest.raises(qwenlet.Error, match="A check failed"):
+        invoke("info", TINY, "--verify", "--threads", 1)

@@ -24,6 +24,7 @@ from helpers import (
     WEATHER,
     assert_close,
     cli,
+    invoke,
     read_lines,
     serving,
     wait_for,
@@ -39,6 +40,7 @@ from qwenlet.train.conversations import Conversation, read_conversation
 from qwenlet.train.examples import Encoder
 from qwenlet.train.student import Method, Student
 
+ONE = "--threads", "1"
 FACTS = {
     "Who keeps the mill?": "Emma keeps the mill.",
     "Where is the key?": "It is under the grass.",
@@ -60,8 +62,7 @@ def facts(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def adapter(facts):
-    done = cli("finetune", facts, "-m", TINY, "-o", facts.parent / "adapter", "--epochs", 50)
-    assert done.returncode == 0 and "MTP acceptance" in done.stdout, done.stderr
+    assert "MTP acceptance" in invoke("finetune", facts, "-m", TINY, "-o", facts.parent / "adapter", "--epochs", 40, *ONE)
     return facts.parent / "adapter"
 
 
@@ -131,11 +132,12 @@ def test_the_mtp_head_trained_alone_afterwards_drafts_for_the_engine(facts, adap
 
     headless = shutil.copytree(adapter, tmp_path / "headless", ignore=shutil.ignore_patterns("mtp.*"))
     flags = ["-m", TINY, "--adapter", headless, "--mtp", "only", "--epochs", 20, "--json"]
-    before, after = json.loads(cli("finetune", facts, "-o", tmp_path / "alone", *flags).stdout)["checks"]
+    before, after = json.loads(invoke("finetune", facts, "-o", tmp_path / "alone", *flags, *ONE))["checks"]
     assert before["mtp_acceptance"] < 0.7 and after["mtp_acceptance"] == 1 and before["loss"] == after["loss"]
     assert accepted(headless) < 0.7 and accepted(tmp_path / "alone") == accepted(adapter) == 1
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def test_an_adapter_made_by_peft_gives_peft_s_logits(tmp_path):
     """On every linear layer, the value heads' gates and the output head included."""
     torch.manual_seed(0)
@@ -261,7 +263,7 @@ def test_bad_rows_are_reported_by_line_before_training(tmp_path):
     assert "line 1" not in errors and not (tmp_path / "out").exists()
 
 
-def test_a_killed_run_and_two_processes_both_match_one_plain_run(tmp_path):
+def test_a_killed_run_and_two_processes_both_match_one_plain_run(tmp_path, caplog):
     rows = [{"prompt": f"Who is number {i}?", "answer": "Emma " * (i % 4 + 1)} for i in range(21)]
     flags = [
         "finetune",
@@ -280,11 +282,14 @@ def test_a_killed_run_and_two_processes_both_match_one_plain_run(tmp_path):
         assert record["held_out"] == 1 and (tmp_path / name / "loss.png").read_bytes().startswith(b"\x89PNG")
         return [entry["loss"] for entry in record["steps"] + record["checks"]]
 
-    assert cli(*flags, tmp_path / "plain").returncode == 0
+    invoke(*flags, tmp_path / "plain")
     with subprocess.Popen([sys.executable, "-m", "qwenlet", *flags, tmp_path / "killed", "--save-every", "4"]) as job:
         wait_for((tmp_path / "killed/checkpoint.pt").exists)
         job.kill()
-    assert "Going on from step" in cli(*flags, tmp_path / "killed").stderr
+    with pytest.raises(qwenlet.Error, match="a different rank"):
+        invoke(*flags, tmp_path / "killed", "--rank", 2)
+    invoke(*flags, tmp_path / "killed")
+    assert "Going on from step" in caplog.text
     assert losses_in("killed") == losses_in("plain")
 
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -295,6 +300,7 @@ def test_a_killed_run_and_two_processes_both_match_one_plain_run(tmp_path):
         command, capture_output=True, text=True, timeout=200, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     )
     assert done.returncode == 0 and done.stdout.count("Held out") == 1, done.stderr
+    assert json.loads((tmp_path / "two/training.json").read_text())["processes"] == 2
     assert losses_in("two") == pytest.approx(losses_in("plain"), rel=2e-3, abs=1e-4)
 
 
@@ -323,9 +329,9 @@ def test_a_smaller_student_learns_the_teacher_s_skills(blank_student, tmp_path):
     asked = [f"What is the capital of {country}?" for country in CAPITALS] + ["Count to 3.", "Count to 5."]
     systems = ["", "You are a helpful assistant.", "the of", "ab cd.", "xy the.", "of qr"]
     rows = [{"system": system, "prompt": prompt} for prompt in asked for system in systems]
-    flags = ["--teacher", TINY_GGUF, "--full", "--epochs", 25, "--on-policy-epochs", 3, "--held-out", 0.15, "--json"]
-    done = cli("distill", write_lines(tmp_path / "d.jsonl", rows), "-m", blank_student, "-o", tmp_path / "out", *flags)
-    before, off_policy, on_policy = (check for check in json.loads(done.stdout)["checks"] if check["label"])
+    flags = ["--teacher", TINY_GGUF, "--full", "--epochs", 25, "--on-policy-epochs", 3, "--held-out", 0.15, "--json", *ONE]
+    done = invoke("distill", write_lines(tmp_path / "d.jsonl", rows), "-m", blank_student, "-o", tmp_path / "out", *flags)
+    before, off_policy, on_policy = (check for check in json.loads(done)["checks"] if check["label"])
     print(before, off_policy, on_policy)
     assert before["loss"] > 5 and before["reply_accuracy"] == 0
     assert on_policy["loss"] < off_policy["loss"] < 0.3 and on_policy["reply_accuracy"] > 0.8
@@ -343,6 +349,6 @@ def test_another_vocabulary_can_teach_only_by_its_answers(blank_student, smollm2
         tmp_path / "out",
     ]
     assert "different vocabularies" in cli(*flags, "--teacher", "smollm2").stderr
-    assert cli(*flags, "--teacher", url, "--full", "--epochs", 40).returncode == 0
+    invoke(*flags, "--teacher", url, "--full", "--epochs", 40, *ONE)
     with qwenlet.load(tmp_path / "out") as student:
         assert student.chat("Count to 3.", temperature=0, max_tokens=20).content == "1, 2, 3."

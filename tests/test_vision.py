@@ -104,7 +104,7 @@ def test_the_server_reads_only_what_its_operator_allows(url, tmp_path):
     with serving("--allow-media-dir", tmp_path, "--allow-media-urls") as server:
         assert "A red disc at the left." in post(server.url, (tmp_path / "red.png").as_uri())
         assert all(
-            "may not read" in post(server.url, path)
+            "may not be read" in post(server.url, path)
             for path in (RED, tmp_path / "link.jpg", tmp_path / ".." / "absent")
         )
         assert "cannot be read as JPEG" in post(server.url, f"{url}/health") and "404" in post(
@@ -217,6 +217,7 @@ def reference_inputs(folder, ids, images, video):
     return inputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", ["0.8B", "9B"])
 def test_logits_with_the_released_towers(size, tmp_path):
     """The towers keep their widths and heads. The text model is the 0.8B's, and both are cut short."""
@@ -238,7 +239,7 @@ def test_logits_with_the_released_towers(size, tmp_path):
         ([], about(DATA / "media/red-to-blue.mp4", kind="video")),
     ]:
         prompt = service.prompt(messages or about(*images), Options(video_tokens=60))
-        request = Request(prompt.ids, scores := Scores(), max_tokens=3, pictures=service._pictures(prompt), score=True)
+        request = Request(prompt.ids, scores := Scores(), max_tokens=3, pictures=service.pictures(prompt), score=True)
         service.engine.submit(request)
         while service.engine.busy:
             service.engine.step()

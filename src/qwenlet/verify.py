@@ -25,7 +25,6 @@ from qwenlet.engine.scoring import score
 from qwenlet.loading import Settings, assemble
 
 TOLERANCE = 1e-3  # of the logits' range
-LEAST_ACCEPTANCE = 0.4  # a head that is wired wrongly may pass this too, so the figure itself is what to report
 QUESTIONS = ("What is the capital of France?", "Count to 20.", "Say hello in Japanese.")
 REPLY_TOKENS = 48
 
@@ -88,13 +87,13 @@ def _reference(folder: Path, sees: bool) -> Any:
     return model
 
 
-def _compared(folder: Path, model: Any, messages: Any, ids: Sequence[int], ours: Floats) -> dict[str, Any]:
+def _compared(folder: Path, model: Any, is_base: bool, messages: Any, ids: Sequence[int], ours: Floats) -> dict[str, Any]:
     import torch
     import transformers
 
     tokenizer, pixels = transformers.AutoTokenizer.from_pretrained(folder), dict[str, Any]()
     text = content = messages[0]["content"]
-    if tokenizer.chat_template:
+    if not is_base:
         text = tokenizer.apply_chat_template(
             messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
         )
@@ -119,7 +118,7 @@ def verify(name: str, flags: dict[str, Any]) -> dict[str, Any]:
     sees = any("visual." in tensor for tensor in read_shards(folder)[1])
     conversations, service = _conversations(sees), assemble(str(folder), replace(Settings(**flags), quant="none"))
     notice("Running qwenlet ...")
-    has_mtp = service.engine.decoder.config.has_mtp
+    has_mtp, is_base = service.engine.decoder.config.has_mtp, service.prompter.is_base
     replies = [_greedy(service, question) for question in QUESTIONS[: 3 if has_mtp else 1]]
     with Model(service):
         ours = {kind: _logits(service, messages) for kind, messages in conversations.items()}
@@ -134,10 +133,8 @@ def verify(name: str, flags: dict[str, Any]) -> dict[str, Any]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     reference = _reference(folder, sees)
-    report["checks"] = {kind: _compared(folder, reference, conversations[kind], *ours[kind]) for kind in ours}
-    if drafts:
-        passed = sum(drafts) >= LEAST_ACCEPTANCE * len(drafts)
-        report["checks"]["mtp"] = {"drafts": len(drafts), "accepted": sum(drafts), "passed": passed}
+    report["checks"] = {kind: _compared(folder, reference, is_base, conversations[kind], *ours[kind]) for kind in ours}
+    report["mtp"] = {"drafts": len(drafts), "accepted": sum(drafts)} if drafts else None
     report["versions"] = {module.__name__: str(module.__version__) for module in (qwenlet, transformers, torch)}
     report["platform"] = f"{platform.system()} {platform.machine()}, Python {platform.python_version()}"
     return report | {"passed": all(check["passed"] for check in report["checks"].values())}

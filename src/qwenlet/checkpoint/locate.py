@@ -25,7 +25,7 @@ def locate(name: str, quant: str | None = None, source: str | None = None, updat
     repo_name, _, tag = ALIASES.get(name.lower(), name).partition(":")
     if (size := repo_name.lower()) in SIZES:
         if quant == "none" and not tag:
-            return _from_repos([Repo(f"Qwen/Qwen3.5-{size.upper()}", source)], "", None, update)
+            return _from_repos([Repo(original_name(size), source)], "", None, update)
         repos = [Repo(f"unsloth/Qwen3.5-{size.upper()}{kind}-GGUF", source) for kind in ("-MTP", "")]
         return _from_repos(repos, tag or quant or SIZES[size], None, update)
     if name and name.lower() not in ALIASES and (path := _existing(name)):
@@ -38,9 +38,13 @@ def locate(name: str, quant: str | None = None, source: str | None = None, updat
     )
 
 
+def original_name(name: str) -> str:
+    """As transformers would know it. For work that needs full precision, a size means the release's safetensors."""
+    return f"Qwen/Qwen3.5-{name.upper()}" if name.lower() in SIZES else ALIASES.get(name.lower(), name)
+
+
 def locate_original(name: str, source: str | None = None) -> Path:
-    """For work that needs full precision, a size means the release's safetensors."""
-    return locate(name, "none", source) if name.lower() in SIZES else locate(name, None, source)
+    return locate(original_name(name), None, source)
 
 
 def _existing(name: str) -> Path | None:

@@ -81,17 +81,13 @@ def _verify(name: str, flags: dict[str, Any], as_json: bool) -> None:
         ("Machine", f"{report['platform']}, {report['backend']}"),
     ]
     for kind, check in report["checks"].items():
-        if kind == "mtp":
-            found = f"{check['accepted']} of {check['drafts']} first drafts right"
-            found += f" ({check['accepted'] / check['drafts']:.0%})"
-        else:
-            found = (
-                f"{check['tokens']} tokens, {'the same as' if check['same_tokens'] else 'NOT those of'} transformers"
-            )
-            found += f"; logits off by {check['error']:.1e} of their range (limit {TOLERANCE:g})"
-        rows.append(
-            ("MTP" if kind == "mtp" else kind.capitalize(), f"{'ok' if check['passed'] else 'FAILED'}: {found}")
-        )
+        found = f"{check['tokens']} tokens, {'the same as' if check['same_tokens'] else 'NOT those of'} transformers"
+        found += f"; logits off by {check['error']:.1e} of their range (limit {TOLERANCE:g})"
+        rows.append((kind.capitalize(), f"{'ok' if check['passed'] else 'FAILED'}: {found}"))
+    if mtp := report["mtp"]:
+        share = mtp["accepted"] / mtp["drafts"]
+        doubt = ", which is low for a trained head" if share < 0.5 else ""
+        rows.append(("MTP", f"{mtp['accepted']} of {mtp['drafts']} first drafts right ({share:.0%}){doubt}"))
     rows.append(("Sample", f"{QUESTIONS[0]} {report['reply']!r:.200}"))
     print(json.dumps(report)) if as_json else print_table(rows)
     if not report["passed"]:

@@ -117,6 +117,9 @@ def evaluate(
         )
     if errors := [answer.error for answer, _ in answers if answer.error]:
         notice("%s failed on %d tasks. The first: %s", contender.label, len(errors), errors[0])
+    wordy = [(a, i.key) for i, (a, _), v in zip(tasks, answers, verdicts) if v == "wrong" and i.key.grader == "exact"]
+    if num_wordy := sum(verdict(answer, replace(key, grader="contains")) == "correct" for answer, key in wordy):
+        notice("%d of %s's wrong answers would pass with --grader contains.", num_wordy, contender.label)
     return {
         "model": contender.label,
         "local": not contender.endpoint,

@@ -50,6 +50,7 @@ class Task:
     messages: list[Json]
     options: Json = field(default_factory=dict)  # of `Model.chat`
     route: str | None = None  # for a line of an OpenAI Batch file, whose body is then in `options`
+    defaults: Json = field(default_factory=dict)  # for what that body leaves out
 
 
 @dataclass
@@ -158,15 +159,17 @@ class Local:
     def answer(self, task: Task) -> Answer:
         try:
             if task.route:
-                return self._respond(task.route, task.options)
+                return self._respond(task.route, task.options, task.defaults)
             options = Options.of({"temperature": 0, "presence_penalty": 0} | task.options)
             most = MAX_TOKENS_THINKING if self.service.thinks(options) else MAX_TOKENS
             options = replace(options, max_tokens=options.max_tokens or most)
             return self._described(self._run(lambda sink_for: [self.service.chat(task.messages, options, sink_for(0))]))
         except Error as error:
             return Answer(error=str(error))
+        except Exception as error:  # one odd row must not end a job of hours
+            return Answer(error=f"qwenlet failed with {error!r:.300}. Please report that.")
 
-    def _respond(self, route: str, body: Json) -> Answer:
+    def _respond(self, route: str, body: Json, defaults: Json) -> Answer:
         from pydantic import ValidationError
 
         from qwenlet.server.app import GENERATING
@@ -175,8 +178,9 @@ class Local:
 
         if route not in (routes := [name for name in GENERATING if name.startswith("/v1/")]):
             return Answer(error=f"Its url is {route!r:.60}. Use one of {', '.join(routes)}.")
+        defaults = {"presence_penalty": 0, "max_tokens": MAX_TOKENS_THINKING} | defaults
         try:
-            exchange = GENERATING[route](Served(self._name, self.service, {}), body | {"stream": False})
+            exchange = GENERATING[route](Served(self._name, self.service, defaults), body | {"stream": False})
             replies = self._run(exchange.requests)
         except ValidationError as error:
             return Answer(error=describe(route, error)[1]["error"]["message"])

@@ -120,14 +120,14 @@ class Batch:
             return lambda row: Task(prompt.messages(row), options)
         if not any(row.has("custom_id") and row.has("body") for row in table.first_rows()):
             raise RequestError('There is no --prompt. Give one, as in --prompt "Summarize: {text}".')
-        if self.options or self.system:
-            raise RequestError("The lines of an OpenAI Batch file carry their own settings. Leave those flags out.")
+        if self.system or self.media:
+            raise RequestError("The lines of an OpenAI Batch file carry their messages. Leave out --system and --media.")
 
         def from_request(row: Row) -> Task:
             if not isinstance(body := row.get("body"), dict):
                 raise RequestError("It has no body. Give it the request as an object.")
             scored = {"logprobs": True} if self.min_confidence is not None and "messages" in body else {}
-            return Task([], body | scored, str(row.get("url") or "/v1/chat/completions"))
+            return Task([], body | scored, str(row.get("url") or "/v1/chat/completions"), self.options)
 
         return from_request
 
@@ -189,7 +189,9 @@ class Batch:
                 if answer.finish_reason == "length":
                     options.pop("max_tokens", None)
                 second = self.endpoint.answer(replace(work.task, options=options))
-                return work, replace(second, error=second.error or check(second), confidence=answer.confidence), answer
+                if second.error:
+                    return work, replace(answer, error=f"Escalating failed, so this is the local answer. {second.error}"), answer
+                return work, replace(second, error=check(second), confidence=answer.confidence), answer
 
             if self.endpoint:
                 yield from (settled for _, settled in in_parallel(settle, answers, self.endpoint.width))

@@ -162,7 +162,7 @@ class Trainer:
 
     def finish(self, **facts: Any) -> Json:
         """The record comes last, and says that the folder is complete."""
-        self.record |= facts
+        self.record |= facts | {"processes": self._accelerator.num_processes}
         if self._accelerator.is_main_process:
             self._student.save(self._output)
             plot_losses(self.record, self._output / PLOT)

@@ -12,7 +12,7 @@ import xxhash
 
 from qwenlet.chat.messages import Json
 from qwenlet.checkpoint.adapter import SETTINGS, open_adapter
-from qwenlet.checkpoint.locate import locate_original
+from qwenlet.checkpoint.locate import locate_original, original_name
 from qwenlet.core.errors import ModelError, RequestError, ResourceError
 from qwenlet.core.files import writing_to
 from qwenlet.core.report import notice
@@ -127,7 +127,7 @@ class Session:
         from qwenlet.train.student import Method, Student
 
         method = Method(self.full, self.rank, self.mtp, self.adapter, self.seed)
-        name = str(self.folder.resolve()) if Path(self.model).exists() else self.model
+        name = str(self.folder.resolve()) if Path(self.model).exists() else original_name(self.model)
         student = Student(self.folder, name, method, accelerator.device)
         size = sum(tensor.size_bytes for tensor in self.encoder.checkpoint.tensors.values())
         # Smaller models take larger steps, about as the square root of their size.
