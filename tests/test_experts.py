@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from helpers import gpus, TINY, assert_close, cli, random_experts, rewrite_gguf
+from helpers import TINY, assert_close, cli, gpus, random_experts, rewrite_gguf
 
 import qwenlet
 

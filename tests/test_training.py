@@ -62,7 +62,9 @@ def facts(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def adapter(facts):
-    assert "MTP acceptance" in invoke("finetune", facts, "-m", TINY, "-o", facts.parent / "adapter", "--epochs", 40, *ONE)
+    assert "MTP acceptance" in invoke(
+        "finetune", facts, "-m", TINY, "-o", facts.parent / "adapter", "--epochs", 40, *ONE
+    )
     return facts.parent / "adapter"
 
 
@@ -329,8 +331,22 @@ def test_a_smaller_student_learns_the_teacher_s_skills(blank_student, tmp_path):
     asked = [f"What is the capital of {country}?" for country in CAPITALS] + ["Count to 3.", "Count to 5."]
     systems = ["", "You are a helpful assistant.", "the of", "ab cd.", "xy the.", "of qr"]
     rows = [{"system": system, "prompt": prompt} for prompt in asked for system in systems]
-    flags = ["--teacher", TINY_GGUF, "--full", "--epochs", 25, "--on-policy-epochs", 3, "--held-out", 0.15, "--json", *ONE]
-    done = invoke("distill", write_lines(tmp_path / "d.jsonl", rows), "-m", blank_student, "-o", tmp_path / "out", *flags)
+    flags = [
+        "--teacher",
+        TINY_GGUF,
+        "--full",
+        "--epochs",
+        25,
+        "--on-policy-epochs",
+        3,
+        "--held-out",
+        0.15,
+        "--json",
+        *ONE,
+    ]
+    done = invoke(
+        "distill", write_lines(tmp_path / "d.jsonl", rows), "-m", blank_student, "-o", tmp_path / "out", *flags
+    )
     before, off_policy, on_policy = (check for check in json.loads(done)["checks"] if check["label"])
     print(before, off_policy, on_policy)
     assert before["loss"] > 5 and before["reply_accuracy"] == 0

@@ -87,7 +87,9 @@ def _reference(folder: Path, sees: bool) -> Any:
     return model
 
 
-def _compared(folder: Path, model: Any, is_base: bool, messages: Any, ids: Sequence[int], ours: Floats) -> dict[str, Any]:
+def _compared(
+    folder: Path, model: Any, is_base: bool, messages: Any, ids: Sequence[int], ours: Floats
+) -> dict[str, Any]:
     import torch
     import transformers
 

@@ -121,7 +121,9 @@ class Batch:
         if not any(row.has("custom_id") and row.has("body") for row in table.first_rows()):
             raise RequestError('There is no --prompt. Give one, as in --prompt "Summarize: {text}".')
         if self.system or self.media:
-            raise RequestError("The lines of an OpenAI Batch file carry their messages. Leave out --system and --media.")
+            raise RequestError(
+                "The lines of an OpenAI Batch file carry their messages. Leave out --system and --media."
+            )
 
         def from_request(row: Row) -> Task:
             if not isinstance(body := row.get("body"), dict):
@@ -190,7 +192,11 @@ class Batch:
                     options.pop("max_tokens", None)
                 second = self.endpoint.answer(replace(work.task, options=options))
                 if second.error:
-                    return work, replace(answer, error=f"Escalating failed, so this is the local answer. {second.error}"), answer
+                    return (
+                        work,
+                        replace(answer, error=f"Escalating failed, so this is the local answer. {second.error}"),
+                        answer,
+                    )
                 return work, replace(second, error=check(second), confidence=answer.confidence), answer
 
             if self.endpoint:
