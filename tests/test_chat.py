@@ -150,6 +150,21 @@ def test_formats_apply_to_the_answer_and_not_the_reasoning(tiny, think):
     assert re.fullmatch(r"\d{2}/[a-c]", tiny.chat(FRANCE, regex=r"^\d{2}/[a-c]$", **options).content)
 
 
+@pytest.mark.parametrize(
+    "more, allowed",
+    [
+        ({}, False),
+        ({"additionalProperties": True}, True),
+        ({"required": ["country", "capital"]}, True),
+        ({"allOf": [{"properties": {"capital": {"type": "string"}}}]}, True),
+    ],
+)
+def test_an_object_gets_keys_that_it_does_not_list_only_when_it_asks(tiny, more, allowed):
+    schema = {"type": "object", "properties": {"country": {"type": "string"}}} | more
+    answer = json.loads(tiny.chat("Give Peru as JSON.", schema=schema, temperature=0, max_tokens=100).content)
+    assert list(answer) == ["country"] + ["capital"] * allowed
+
+
 SCHEMAS = [
     Country.model_json_schema(),
     {"type": "array", "items": {"type": "integer", "minimum": -5, "maximum": 99}, "minItems": 2, "maxItems": 4},
@@ -175,7 +190,7 @@ SCHEMAS = [
 
 def test_200_sampled_answers_from_a_real_model_fit_their_schemas(smollm2):
     def sample(seed):
-        schema = SCHEMAS[seed % 4] | ({"additionalProperties": False} if seed % 4 == 0 else {})
+        schema = SCHEMAS[seed % 4]
         reply = smollm2.chat("Reply in JSON about Peru.", schema=schema, temperature=1, seed=seed, max_tokens=200)
         assert reply.finish_reason == "stop"
         jsonschema.validate(json.loads(reply.content), schema)

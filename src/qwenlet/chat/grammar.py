@@ -10,7 +10,7 @@ import numpy as np
 
 from qwenlet.chat.messages import Json, require_shallow
 from qwenlet.chat.options import Options
-from qwenlet.chat.values import allowed_types, referenced
+from qwenlet.chat.values import allowed_types, referenced, without_other_keys
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.errors import RequestError
 from qwenlet.core.ops import TokenMask
@@ -39,7 +39,7 @@ def _regex(pattern: str) -> str:
 
 
 def _json(schema: Json, lenient: bool) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': JSON_STYLE | {'lenient': lenient}})}"
+    return f"%json {json.dumps(without_other_keys(schema) | {'x-guidance': JSON_STYLE | {'lenient': lenient}})}"
 
 
 class _Rules:

@@ -1,11 +1,13 @@
-"""Gives a tool call's argument its type. The model writes every value as bare text."""
+"""What schemas say about values. A tool call's arguments are bare text, and get their types here."""
 
 import ast
+import copy
 import json
 import math
+from collections.abc import Iterator
 from typing import Any
 
-from qwenlet.chat.messages import require_shallow
+from qwenlet.chat.messages import Json, require_shallow
 
 ALL_TYPES = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 PYTHON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
@@ -75,3 +77,34 @@ def _python_container(word: str) -> Any:
     if not word.startswith(("[", "{")):
         raise ValueError
     return ast.literal_eval(word)
+
+
+def _subschemas(schema: Any) -> Iterator[Json]:
+    if isinstance(schema, list):
+        for item in schema:
+            yield from _subschemas(item)
+    elif isinstance(schema, dict):
+        yield schema
+        for key, value in schema.items():
+            if key in ("properties", "$defs", "definitions") and isinstance(value, dict):
+                yield from _subschemas(list(value.values()))
+            elif key in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"):
+                yield from _subschemas(value)
+
+
+def without_other_keys(schema: Json) -> Json:
+    """An object that lists its properties gets no others unless it says so: a small model would invent them for ever.
+
+    A schema that merges objects stays as it is, since each would then rule out the other's properties."""
+    parts = list(_subschemas(schema := copy.deepcopy(schema)))
+    for part in parts:
+        joined = [key for key in ("properties", "required", "$ref", "anyOf", "oneOf") if key in part]
+        if "allOf" in part or (len(joined) > 1 and joined != ["properties", "required"]):
+            return schema
+    for part in parts:
+        listed, required = part.get("properties"), part.get("required", [])
+        if listed and isinstance(listed, dict) and isinstance(required, list):
+            wants_more = part.keys() & {"patternProperties", "minProperties"}
+            if not wants_more and all(isinstance(key, str) and key in listed for key in required):
+                part.setdefault("additionalProperties", False)
+    return schema
