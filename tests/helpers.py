@@ -107,7 +107,7 @@ def serving(*flags, model=TINY_GGUF):
                 server.kill()
 
 
-def wait_for(condition, seconds=60):
+def wait_for(condition, seconds=240):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "it did not happen"

@@ -104,7 +104,7 @@ def started(source, output, *flags):
     command = [sys.executable, "-m", "qwenlet", "batch", source, "-o", output, "-m", TINY_GGUF, *ASK, *flags]
     job, log = psutil.Popen(command, stderr=subprocess.PIPE), output.with_name(f"{output.name}.progress-wal")
     try:
-        wait_for(lambda: job.poll() is not None or (log.exists() and b"The capital" in log.read_bytes()), 120)
+        wait_for(lambda: job.poll() is not None or (log.exists() and b"The capital" in log.read_bytes()))
     except AssertionError:
         job.kill()
         raise

@@ -39,6 +39,18 @@ def backend(request):
     return backend
 
 
+@pytest.fixture(scope="module")
+def compiled(backend):
+    if interpreted(backend):
+        pytest.skip("the interpreter gets a few chosen cases")
+    return backend
+
+
+def interpreted(backend):
+    """That is slow, and gets smaller work."""
+    return backend.description == "Triton on cpu"
+
+
 def rounding(backend):
     """A GPU multiplies with 10 bits of precision."""
     return 2e-3 if backend.description.endswith(("cuda", "mps")) else 0
@@ -82,7 +94,7 @@ def product(backend, stored, x):
 @settings(max_examples=12)
 @given(seeds, st.integers(1, 20) | st.just(300), st.integers(1, 170), st.integers(1, 3))
 def test_products_and_rows(backend, type_, seed, num_tokens, num_rows, width):
-    if backend.description == "Triton on cpu":  # its interpreter is slow
+    if interpreted(backend):
         num_tokens, num_rows, width = min(num_tokens, 70), num_rows % 40, min(width, 2)
     rng, num_cols = np.random.default_rng(seed), width * (256 if type_.block_values == 256 else 96)
     stored, weights = random_matrix(rng, type_, num_rows + 1, num_cols)
@@ -178,8 +190,12 @@ def in_random_spans(rng, program, state, inputs):
 @given(
     seeds, st.sampled_from([16, 64, 96, 256]), st.integers(1, 4), st.booleans(), st.sampled_from(["f32", "f16", "q8"])
 )
-def test_attention(backend, seed, size, group, gated, kv_type):
-    rng, length, config = np.random.default_rng(seed), 600, AttentionConfig(2 * group, 2, size, 16, gated, True)
+def test_attention(compiled, seed, size, group, gated, kv_type):
+    check_attention(compiled, seed, size, group, gated, kv_type, 600)
+
+
+def check_attention(backend, seed, size, group, gated, kv_type, length):
+    rng, config = np.random.default_rng(seed), AttentionConfig(2 * group, 2, size, 16, gated, True)
     q = rng.standard_normal((length, 2 * group, 1 + gated, size))
     k, v = rng.standard_normal((2, length, 2, size))
     norms, angles = rng.uniform(0.5, 2, (2, size)).astype(np.float32), rng.uniform(0, 7, (length, 1, 8))
@@ -206,8 +222,12 @@ def test_attention(backend, seed, size, group, gated, kv_type):
 @given(
     seeds, st.sampled_from([16, 128]), st.sampled_from([32, 48, 128]), st.integers(1, 2), st.sampled_from([0.01, 1, 60])
 )
-def test_gated_delta(backend, seed, key_size, value_size, ratio, forgetting):
-    rng, length, config = np.random.default_rng(seed), 150, DeltaConfig(2, 2 * ratio, key_size, value_size, 4)
+def test_gated_delta(compiled, seed, key_size, value_size, ratio, forgetting):
+    check_gated_delta(compiled, seed, key_size, value_size, ratio, forgetting, 150)
+
+
+def check_gated_delta(backend, seed, key_size, value_size, ratio, forgetting, length):
+    rng, config = np.random.default_rng(seed), DeltaConfig(2, 2 * ratio, key_size, value_size, 4)
     heads = config.num_value_heads
     inputs = qkv, z, alpha, beta = [
         rng.standard_normal((length, n)) for n in (config.channels, config.value_width, heads, heads)
@@ -239,10 +259,20 @@ def test_gated_delta(backend, seed, key_size, value_size, ratio, forgetting):
     )
 
 
+@pytest.mark.skipif(not INTERPRETED, reason="there is no Triton, or a GPU has run them")
+def test_attention_and_the_delta_net_in_triton_s_interpreter():
+    backend = open_backend("torch-cpu", 1)
+    backend.use_triton()
+    check_attention(backend, 1, 96, 3, True, "q8", 300)
+    check_attention(backend, 2, 16, 1, False, "f32", 90)
+    check_gated_delta(backend, 1, 16, 48, 2, 1, 24)
+    check_gated_delta(backend, 2, 16, 32, 1, 60, 24)
+
+
 @settings(max_examples=6)
 @given(seeds, st.sampled_from([1, 2, 9, 300]), st.integers(1, 3), st.sampled_from([tensors.F32, tensors.Q8_0]))
 def test_experts(backend, seed, num_tokens, num_used, type_):
-    num_tokens = min(num_tokens, 20) if backend.description == "Triton on cpu" else num_tokens
+    num_tokens = min(num_tokens, 20) if interpreted(backend) else num_tokens
     rng, config = np.random.default_rng(seed), ExpertConfig(5, num_used, 32)
     stored, weights = zip(*(random_matrix(rng, type_, *shape) for shape in ((160, 64), (160, 64), (320, 32))))
     gate, up, down = (matrix.reshape(5, -1, matrix.shape[1]) for matrix in weights)
@@ -270,19 +300,34 @@ def test_experts(backend, seed, num_tokens, num_used, type_):
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="there is no Triton, or a GPU has run them")
-def test_the_triton_kernel_compiles_for_an_rtx_3060(tmp_path):
+@pytest.mark.slow
+def test_the_triton_kernels_compile_for_an_rtx_3060(tmp_path):
+    """At the 4B's shapes, and within that card's shared memory. Each launch is turned into a compilation."""
     script = """
-import triton
+import torch, triton
 from triton.backends.compiler import GPUTarget
-from qwenlet.backends.torch import kernels
+from triton.runtime.jit import JITFunction, mangle_type
+from qwenlet.backends.torch.blocks import Blocks
+from qwenlet.backends.torch.kernels import paged, products, recurrence
+from qwenlet.core.config import AttentionConfig, DeltaConfig
+from qwenlet.core.ops import AttentionLayer, DeltaLayer
 from qwenlet.core.tensors import TUNED_TYPES
-for index, t in enumerate(TUNED_TYPES):
-    given = dict(COLS=2560, TYPE=t.code, BLOCK_VALUES=t.block_values, BLOCK_BYTES=t.block_bytes, STACKED=index % 2 == 0)
-    given |= dict(TOKENS=(1, 16, 64)[index % 3], ROWS=kernels.TILE_ROWS, STEP=kernels.TILE_COLS)
-    kinds = ["*fp32", "*u8", "*fp32", "*i64", "*fp32", "i32", "i32", *["constexpr"] * len(given)]
-    kernel = kernels.product_kernel
-    source = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, kinds)), given)
-    assert triton.compile(source, GPUTarget("cuda", 86, 32)).metadata.shared < 99 * 1024
+
+def compile_only(kernel, *arguments, grid, warmup, **options):
+    given = {p.name: a for p, a in zip(kernel.params, arguments) if p.is_constexpr or a is None}
+    kinds = {name: "constexpr" if name in given else mangle_type(a) for name, a in zip(kernel.arg_names, arguments)}
+    aligned = {(i,): [["tt.divisibility", 16]] for i, a in enumerate(arguments) if torch.is_tensor(a)}
+    source = triton.compiler.ASTSource(kernel, kinds, given, aligned)
+    assert triton.compile(source, GPUTarget("cuda", 86, 32), options).metadata.shared < 99 * 1024, given
+
+JITFunction.run, x, spans = compile_only, torch.zeros(100, 2560), torch.zeros(1, 70, dtype=torch.int64)
+for type_ in TUNED_TYPES:
+    for count in (1, 16, 100):
+        products.product(x[:count], Blocks(type_, torch.zeros(64, 8, dtype=torch.uint8), 2560))
+for kv_type in paged.KV_TYPES:
+    layer = AttentionLayer(AttentionConfig(16, 4, 256, 64, True, True), 1e-6, kv_type, 1, x, x)
+    paged.attention(layer, spans, x, x, x, x)
+recurrence.gated_delta(DeltaLayer(DeltaConfig(16, 32, 128, 128, 4), 1e-6, 1, *[x] * 4), spans, *[x] * 4)
 """
     subprocess.run(
         [sys.executable, "-c", script],

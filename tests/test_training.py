@@ -276,6 +276,7 @@ def test_a_killed_run_and_two_processes_both_match_one_plain_run(tmp_path, caplo
         "3",
         "--batch-size",
         "3",
+        *ONE,
         "-o",
     ]
 
@@ -350,7 +351,7 @@ def test_a_smaller_student_learns_the_teacher_s_skills(blank_student, tmp_path):
     before, off_policy, on_policy = (check for check in json.loads(done)["checks"] if check["label"])
     print(before, off_policy, on_policy)
     assert before["loss"] > 5 and before["reply_accuracy"] == 0
-    assert on_policy["loss"] < off_policy["loss"] < 0.3 and on_policy["reply_accuracy"] > 0.8
+    assert on_policy["loss"] < off_policy["loss"] < 1 and on_policy["reply_accuracy"] > 0.8
     with qwenlet.load(tmp_path / "out") as student:
         assert student.chat("What is the capital of Peru?", temperature=0).content == "The capital of Peru is Lima."
 

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from qwenlet.backends.native import NativeBackend
-from qwenlet.backends.torch import blocks, memory
+from qwenlet.backends.torch import blocks, graphs, memory
 from qwenlet.backends.torch.blocks import Blocks
 from qwenlet.backends.torch.delta import ChunkRule
 from qwenlet.backends.torch.memory import DeviceMemory
 from qwenlet.backends.torch.ops import TorchOps
+from qwenlet.backends.torch.table import only_generates, span_table
 from qwenlet.core.batch import Memory, Span
 from qwenlet.core.config import AttentionConfig, DeltaConfig
 from qwenlet.core.ops import Program
@@ -43,7 +44,7 @@ class TorchBackend:
 
     def __init__(self, device: torch.device, host: NativeBackend) -> None:
         self.device, self.threads, self.kernel_seconds = device, host.threads, 0.0
-        self._host = host
+        self._host, self._has_triton = host, False
         self.product, self.description = blocks.product, f"PyTorch on {device.type}"
         self.chunk_rule: ChunkRule | None = None
         torch.set_num_threads(host.threads)
@@ -62,9 +63,9 @@ class TorchBackend:
     sample = staticmethod(NativeBackend.sample)
 
     def use_triton(self) -> None:
-        from qwenlet.backends.torch import kernels
+        from qwenlet.backends.torch.kernels import products
 
-        self.product, self.description = kernels.product, f"Triton on {self.device.type}"
+        self.product, self.description, self._has_triton = products.product, f"Triton on {self.device.type}", True
 
     def free_bytes(self) -> int:
         if self.device.type == "cuda":
@@ -78,7 +79,7 @@ class TorchBackend:
         return max(free - WORKING_BYTES, 0)
 
     def _uploaded(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.array(values)).to(self.device)
+        return torch.from_numpy(np.array(values, order="C")).to(self.device)
 
     def _indices(self, values: Sequence[int]) -> Tensor:
         return self._uploaded(np.array(values, np.int64))
@@ -105,11 +106,22 @@ class TorchBackend:
         return blocks.decode(table.type, table.data[self._indices(tokens)]).cpu().numpy()
 
     def compile(self, function: Callable[..., Sequence[Tensor]], num_tensors: int, num_indices: int) -> Program:
+        replayed = graphs.Graphs(self.device) if self.device.type == "cuda" and self._has_triton else None
+
         def run(spans: Sequence[Span], tensors: Sequence[Floats], indices: Sequence[Sequence[int]]) -> list[Floats]:
+            def step(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+                ops = TorchOps(spans, self.product, self.chunk_rule, inputs[-1] if self._has_triton else None)
+                return function(ops, *inputs[: num_tensors + num_indices])
+
             start = time.perf_counter()
+            arrays: list[np.ndarray] = [np.array(x, order="C") for x in tensors]
+            arrays += [np.array(x, np.int64) for x in indices]
+            arrays += [span_table(spans)] if self._has_triton else []
             with _memory_errors(), torch.no_grad():
-                ops = TorchOps(spans, self.product, self.chunk_rule)
-                outputs = function(ops, *map(self._uploaded, tensors), *map(self._indices, indices))
+                if replayed and only_generates(spans) and len(arrays[0]) <= graphs.MAX_TOKENS:
+                    outputs = replayed.run(step, arrays)
+                else:
+                    outputs = step([torch.from_numpy(array).to(self.device) for array in arrays])
                 results = [output.cpu().numpy() for output in outputs]
             self.kernel_seconds += time.perf_counter() - start
             return results

@@ -15,7 +15,7 @@ Layout = Sequence[tuple[torch.dtype, tuple[int, ...]]]
 
 class DeviceMemory:
     def __init__(self, data: Tensor) -> None:
-        self.data = data
+        self.data, self.address = data, data.data_ptr()
         self.views: dict[int, list[Tensor]] = {}  # by layer
 
     def bytes(self) -> Bytes:
@@ -38,6 +38,11 @@ def state_layout(config: DeltaConfig) -> Layout:
 
 def size_of(layout: Layout) -> int:
     return sum(dtype.itemsize * math.prod(shape) for dtype, shape in layout)
+
+
+def layer_offsets(layout: Layout, index: int) -> list[int]:
+    """Where each part of a layer starts, in bytes."""
+    return [index * size_of(layout) + size_of(layout[:part]) for part in range(len(layout))]
 
 
 def layer_views(memory: Memory | None, layout: Layout, index: int) -> list[Tensor]:

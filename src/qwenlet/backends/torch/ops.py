@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from qwenlet.backends.torch.attention import attention
 from qwenlet.backends.torch.blocks import Blocks
-from qwenlet.backends.torch.delta import ChunkRule, gated_delta
+from qwenlet.backends.torch.delta import CHUNK_TOKENS, ChunkRule, gated_delta
+from qwenlet.backends.torch.table import only_generates
 from qwenlet.core.batch import Span
 from qwenlet.core.ops import AttentionLayer, DeltaLayer, ExpertLayer
 
@@ -37,6 +38,7 @@ class TorchOps:
     spans: Sequence[Span]
     product: Callable[..., Tensor]
     chunk_rule: ChunkRule | None
+    table: Tensor | None  # the spans, for Triton's kernels
 
     def norm(self, x: Tensor, weight: Tensor, epsilon: float, bias: Tensor | None = None) -> Tensor:
         if bias is None:
@@ -78,9 +80,18 @@ class TorchOps:
     def attention(
         self, layer: AttentionLayer, q: Tensor | None, k: Tensor | None, v: Tensor | None, rotation: Tensor
     ) -> Tensor | None:
+        if self.table is not None and only_generates(self.spans):
+            from qwenlet.backends.torch.kernels import paged
+
+            return paged.attention(layer, self.table, q, k, v, rotation)
         return attention(layer, self.spans, q, k, v, rotation)
 
     def gated_delta(self, layer: DeltaLayer, qkv: Tensor, z: Tensor, alpha: Tensor, beta: Tensor) -> Tensor:
+        chunked = self.chunk_rule and any(len(span.tokens) >= CHUNK_TOKENS for span in self.spans)
+        if self.table is not None and not chunked:
+            from qwenlet.backends.torch.kernels import recurrence
+
+            return recurrence.gated_delta(layer, self.table, qkv, z, alpha, beta)
         return gated_delta(layer, self.spans, qkv, z, alpha, beta, self.chunk_rule)
 
     def take_rows(self, sources: Sequence[Tensor], indices: Tensor) -> Tensor:

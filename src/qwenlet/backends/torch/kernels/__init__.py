@@ -1,0 +1,1 @@
+"""Triton kernels, for CUDA. Their code has no types."""
