@@ -20,6 +20,7 @@ from qwenlet.backends.native import NativeBackend
 from qwenlet.checkpoint.locate import open_checkpoint
 from qwenlet.core.tensors import to_floats
 from qwenlet.quantize import measure
+from qwenlet.quantize.convert import with_tuned_types
 from qwenlet.quantize.export import export_gguf
 
 RECIPES = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0")
@@ -42,15 +43,14 @@ def main() -> None:
         subprocess.run([args.bin_dir / tool, *arguments], check=True, capture_output=True)
 
     def logprobs(path: Path) -> np.ndarray:
-        return np.vstack(
-            [rows for rows, _ in measure.scored(backend, open_checkpoint(path), "f16", windows, path.name)]
-        )
+        runnable = with_tuned_types(backend, open_checkpoint(path))
+        return np.vstack([rows for rows, _ in measure.scored(backend, runnable, "f16", windows, path.name)])
 
     wanted = logprobs(args.f16)
 
     def cells() -> str:
         divergence = (np.exp(wanted) * (wanted - logprobs(file))).sum(1, dtype=np.float64).mean()
-        return f"{file.stat().st_size / 1e6:.2f} | {divergence:.4f}"
+        return f"{file.stat().st_size / 1e6:.2f} | {divergence:.5f}"
 
     peer("llama-imatrix", "-m", args.f16, "-f", other, "-o", imatrix)
     print("| Recipe | qwenlet: MB | KL | llama-quantize: MB | KL |\n| --- | --- | --- | --- | --- |")
@@ -61,8 +61,8 @@ def main() -> None:
         print(f"| `{recipe}`{', calibrated' * calibrated} | {ours} | {cells()} |", flush=True)
         for name, tensor in {} if calibrated else open_checkpoint(file).tensors.items():
             if tensor.type.name in ("Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K"):
-                values = source.tensors[name].floats()
-                copies = to_floats(backend.encode(tensor.type, values), tensor.type), tensor.floats()
+                values, even = source.tensors[name].floats(), np.ones(tensor.shape[1], np.float32)
+                copies = to_floats(backend.encode(tensor.type, values, even), tensor.type), tensor.floats()
                 errors = [np.linalg.norm(copy - values) for copy in copies]
                 ratios.setdefault(tensor.type.name, {})[name] = errors[0] / errors[1]
     for kind, found in ratios.items():

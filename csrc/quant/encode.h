@@ -107,12 +107,33 @@ inline void encode_q8_0(const float* x, const float*, uint8_t* out) {
     store_i8(out + 2 + i, to_nearest(min(max(load(x + i) * inverse, splat(-127.0f)), splat(127.0f))));
 }
 
+// A tenth less error than plain rounding, in ten times the time.
+inline void fit_q8_0(const float* x, const float* importance, uint8_t* out) {
+  const GroupFit<32, -127, 127> fit(x, importance);
+  const float largest = largest_magnitude(x, 32);
+  float best = largest / 127, least = INFINITY;
+  for (int trial = 0; trial < 16; ++trial) {
+    const float step = from_half(to_half(largest / (127.2f - 0.35f * static_cast<float>(trial))));
+    if (const float error = fit.error({step, 0.0f}); error < least) least = error, best = step;
+  }
+  const F inverse = splat(inverse_or_zero(from_half(put_half(out, best))));
+  for (int i = 0; i < 32; i += kLanes)
+    store_i8(out + 2 + i, to_nearest(min(max(load(x + i) * inverse, splat(-127.0f)), splat(127.0f))));
+}
+
 // Q4_0 and Q5_0.
 template <int kBits> void encode_with_one_scale(const float* x, const float* importance, uint8_t* out) {
   constexpr int kHalf = 1 << (kBits - 1);
   const GroupFit<32, -kHalf, kHalf - 1> fit(x, importance);
   uint8_t levels[32], *const nibbles = out + (kBits == 5 ? 6 : 2);
-  fit.levels({from_half(put_half(out, fit.best().step)), 0.0f}, levels);
+  fit.levels(fit.best(), levels);
+  // Least squares shrinks every weight a little, which adds up over the layers. This step keeps their size.
+  float squares = 0.0f, products = 0.0f;
+  for (int i = 0; i < 32; ++i) {
+    squares += importance[i] * x[i] * x[i];
+    products += importance[i] * x[i] * static_cast<float>(levels[i] - kHalf);
+  }
+  put_half(out, squares * inverse_or_zero(products));
   for (int i = 0; i < 32; ++i) {
     set(nibbles[i % 16], (levels[i] & 15) << i / 16 * 4);
     if constexpr (kBits == 5) set(out[2 + i / 8], levels[i] >> 4 << i % 8);
@@ -166,10 +187,19 @@ inline void encode_q6_k(const float* x, const float* importance, uint8_t* out) {
   }
   const float d = from_half(put_half(out + 208, extreme / -128));
   for (int group = 0; group < 16; ++group) {
-    const int s = clamped(steps[group] * inverse_or_zero(d), -128, 127), part = group / 2;
+    // The scale is rounded too, so its neighbours are judged as they will be stored.
+    const Fit fit(x + 16 * group, importance + 16 * group);
+    const int rounded = clamped(steps[group] * inverse_or_zero(d), -128, 127), part = group / 2;
+    int s = rounded;
+    float least = fit.error({d * static_cast<float>(s), 0.0f});
+    for (int trial = 0; trial < 22; ++trial) {
+      const int other = (rounded + trial / 2 - 5) * (trial % 2 ? -1 : 1);
+      if (other < -128 || other > 127) continue;
+      if (const float error = fit.error({d * static_cast<float>(other), 0.0f}); error < least) least = error, s = other;
+    }
     out[192 + group] = static_cast<uint8_t>(s);
     uint8_t levels[16];
-    Fit(x + 16 * group, importance + 16 * group).levels({d * static_cast<float>(s), 0.0f}, levels);
+    fit.levels({d * static_cast<float>(s), 0.0f}, levels);
     uint8_t *low = out + part / 4 * 64 + part % 2 * 32 + group % 2 * 16,
             *high = out + 128 + part / 4 * 32 + group % 2 * 16;
     for (int i = 0; i < 16; ++i) {
@@ -185,7 +215,7 @@ bool encode(Type type, const float* values, int64_t num_blocks, const float* imp
   switch (type) {
     case Type::Q4_0: encode_block = encode_with_one_scale<4>; break;
     case Type::Q5_0: encode_block = encode_with_one_scale<5>; break;
-    case Type::Q8_0: encode_block = encode_q8_0; break;
+    case Type::Q8_0: encode_block = importance ? fit_q8_0 : encode_q8_0; break;
     case Type::Q4_K: encode_block = encode_with_minimums<4>; break;
     case Type::Q5_K: encode_block = encode_with_minimums<5>; break;
     case Type::Q6_K: encode_block = encode_q6_k; break;

@@ -115,7 +115,7 @@ class Backend(Protocol):
     def copy_rows(self, to: Matrix, places: Sequence[int], source: Matrix, rows: Sequence[int]) -> None: ...
 
     def encode(self, type_: TensorType, values: Floats, importance: Floats | None = None) -> Bytes:
-        """Rows of floats to rows of GGUF blocks. `importance` weighs each column's error."""
+        """Rows of floats to rows of GGUF blocks. `importance` weighs each column's error; without it, Q8_0 is hasty."""
 
     def vector(self, values: Floats) -> Vector: ...
 

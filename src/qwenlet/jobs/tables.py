@@ -160,6 +160,8 @@ def _source(path: Path, likely: set[str]) -> Callable[[], Iterator[Row]]:
                 yield line.removeprefix("\ufeff").removesuffix("\x1a")
 
     first = next((line for line in lines() if line.strip()), "").strip()
+    if re.fullmatch(r"```\w*", first):
+        raise RequestError(f"{path} starts with a Markdown fence. Delete the ``` lines at its start and its end.")
     if first.startswith("{") or path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
         return (lambda: _json_array(path)) if first.startswith("[") or first == "{" else lambda: _json_lines(lines())
 

@@ -54,12 +54,11 @@ def planned(
 ) -> Checkpoint:
     """The checkpoint in the recipe's types. Nothing is computed until its tensors are read."""
     types = {name: type_for(recipe, checkpoint.config, name, t.shape) for name, t in checkpoint.tensors.items()}
-    return replace(
-        checkpoint,
-        tensors={
-            n: converted(backend, n, t, types[n], (importance or {}).get(n)) for n, t in checkpoint.tensors.items()
-        },
-    )
+    tensors = {
+        name: converted(backend, name, t, types[name], (importance or {}).get(name, np.ones(t.shape[-1], np.float32)))
+        for name, t in checkpoint.tensors.items()
+    }
+    return replace(checkpoint, tensors=tensors)
 
 
 def cached(backend: Backend, checkpoint: Checkpoint, recipe: str) -> Checkpoint:

@@ -37,6 +37,8 @@ def type_for(recipe: str, config: ModelConfig, name: str, shape: tuple[int, ...]
         chosen = Q6_K
     elif part in ("attn_qkv", "ssm_out"):
         chosen = recurrent
+    elif usual == Q5_K and part in ("attn_k", "attn_v"):
+        chosen = sensitive
     elif part.startswith(("ffn_down", "attn_v")):  # the first and last eighth of the layers, and every third between
         layer, eighth = int(name.split(".")[1]), config.num_layers // 8
         if not eighth <= layer < config.num_layers - eighth or (layer - eighth) % 3 == 2:
