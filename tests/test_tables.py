@@ -101,6 +101,7 @@ def test_one_column_keeps_its_commas(tmp_path):
     ("data", "message"),
     [
         (b"", "no rows"),
+        (b"```csv\na,b\n1,2\n```\n", "Markdown fence"),
         (b"id,text\n", "no rows"),
         (b"PK\x03\x04 cut off", "damaged"),
         (b"PAR1 cut off", "damaged"),
@@ -108,7 +109,7 @@ def test_one_column_keeps_its_commas(tmp_path):
         (bytes(range(256)), "neither text"),
         (b'{"a":' * 100_000, "line 1: It is not valid JSON"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_file_that_is_no_table_is_named_as_such(data, message, tmp_path):
     (path := tmp_path / "rows.csv").write_bytes(data)
