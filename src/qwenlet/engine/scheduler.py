@@ -17,7 +17,7 @@ def fallback_marks(start: int, length: int) -> set[int]:
 
     A prompt that differs only in its last n tokens then reads about 4n of them again at most.
     """
-    return {length - back for back in (64 * 4**i for i in range(8)) if length - back - start >= 256}
+    return {length - back for back in (32 * 4**i for i in range(8)) if length - back - start >= 256}
 
 
 class Scheduler:
