@@ -25,7 +25,7 @@ def main() -> None:
     )
     device = args.device.removeprefix("torch-")
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.folder, dtype=dtype).to(device)
+    model = transformers.AutoModelForCausalLM.from_pretrained(args.folder, dtype=dtype, use_kernels=False).to(device)
 
     def seconds(num_read: int, num_generated: int) -> float:
         ids, times = torch.randint(1000, (1, num_read), device=device), []

@@ -10,6 +10,7 @@ import qwenlet
 
 # A run in the background ignores Ctrl-C, and so would the commands that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+os.environ |= {"QWENLET_DEVICE": "cpu", "USE_HUB_KERNELS": "0"}  # tests name the GPUs that they want
 if not Path("/dev/nvidiactl").exists():
     os.environ["TRITON_INTERPRET"] = "1"
 

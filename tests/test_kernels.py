@@ -113,7 +113,7 @@ def test_integer_sums_do_not_overflow_at_their_extremes(backend, type_, byte):
     stored, weights = random_matrix(np.random.default_rng(byte), type_, 32, 512, byte)
     for num_tokens in (2, 14):
         x = np.ones((num_tokens, 512), np.float32) * np.resize([1, -1], (num_tokens, 1)).astype(np.float32)
-        assert_close(product(backend, stored, x), x @ weights.T, 1e-5)
+        assert_close(product(backend, stored, x), x @ weights.T, 1e-5 + rounding(backend))
 
 
 def test_fused_products(backend):

@@ -1,5 +1,7 @@
 """The whole engine on the PyTorch backend. Its ops are tested with the others, in test_kernels.py."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from helpers import CASES, DATA, MMPROJ, TINY, TINY_GGUF, as_raw, ask, assert_close, gpus, invoke, random_experts
@@ -50,7 +52,7 @@ def test_a_rule_with_flash_linear_attention_s_signature_takes_long_spans():
         lengths.append(q.shape[1])
         return torch_chunk_gated_delta_rule(q, *others, **more)
 
-    with qwenlet.load(TINY, quant="none", device="torch-cpu") as model:
+    with qwenlet.load(TINY, device="torch-cpu") as model:
         expected, model._service.engine.decoder.backend.chunk_rule = model.logits(ids), rule
         assert_close(model.logits(ids), expected, 0.01)
     assert set(lengths) == {64} and np.ptp(expected) > 10
@@ -66,13 +68,31 @@ def test_a_device_that_is_missing_or_small_is_explained(monkeypatch):
         qwenlet.load(TINY, device="torch-cpu")
 
 
-def test_auto_stays_on_the_cpu_and_mentions_a_gpu(tmp_path, monkeypatch, caplog):
+def test_auto_takes_cuda_if_it_works_and_otherwise_mentions_a_gpu(tmp_path, monkeypatch, caplog):
     (tmp_path / "dev").mkdir()
     (tmp_path / "dev/nvidiactl").touch()
-    found = devices.likely_gpu(tmp_path)
+    found, works = devices.likely_gpu(tmp_path), "cuda" in DEVICES
     monkeypatch.setattr(devices, "likely_gpu", lambda: found)
     devices._mention.cache_clear()
-    assert devices.open_backend("auto", 1).layout == "native" and "--device cuda could be tried" in caplog.text
+    assert devices.open_backend("auto", 1).layout == ("torch" if works else "native")
+    assert ("--device cuda could be tried" in caplog.text) != works
+
+
+def test_auto_leaves_a_gpu_that_is_too_small(monkeypatch, caplog):
+    monkeypatch.setattr(devices, "_automatic", lambda: "torch-cpu")
+    monkeypatch.setattr(TorchBackend, "free_bytes", lambda self: 10**6)
+    with qwenlet.load(TINY, device="auto") as model:
+        assert model.chat("What is the capital of Peru?", temperature=0).content == "The capital of Peru is Lima."
+    assert "the GPU has 1 MB free" in caplog.text
+
+
+@pytest.mark.parametrize("device", gpus())
+def test_many_streams_on_a_gpu_give_the_lone_replies(device):
+    """Their steps have many shapes, so graphs are captured, replayed and dropped."""
+    cases = list(CASES.values()) * 3
+    with qwenlet.load(TINY, device=device, max_streams=6) as model, ThreadPoolExecutor(6) as pool:
+        replies = list(pool.map(lambda case: as_raw(ask(model, case)).strip(), cases))
+    assert replies == [case["raw"].strip() for case in cases]
 
 
 def test_verify_reports_on_text_an_image_and_the_mtp_head():

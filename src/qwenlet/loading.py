@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 
-from qwenlet.backends.devices import open_backend
+from qwenlet.backends.devices import asked_for, open_backend
 from qwenlet.cache.disk import DiskCache
 from qwenlet.cache.pool import Pool
 from qwenlet.cache.prefix import PrefixCache
@@ -163,6 +163,11 @@ def assemble(name: str, settings: Settings) -> ChatService:
         f"The model needs {human_bytes(needed)} of {where}memory, and {human_bytes(available)} are free. "
         f"Close other programs, or choose a smaller size or --quant q4_k_m{' or --device cpu' * on_gpu}."
     )
+    if needed > available and backend.layout != "native" and asked_for(settings.device) == "auto":
+        notice(
+            "Running on the CPU: the model needs %s, and the GPU has %s free.", *map(human_bytes, (needed, available))
+        )
+        return assemble(name, replace(settings, device="cpu"))
     if needed > available:
         raise too_large
     try:

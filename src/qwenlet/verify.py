@@ -70,7 +70,7 @@ def _reference(folder: Path, sees: bool) -> Any:
     stored = {short_name(name): tensor for name, tensor in read_shards(folder)[1].items()}
     dtype = {BF16: torch.bfloat16, F16: torch.float16, F32: torch.float32}[stored["embed_tokens.weight"].type]
     kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-    model = kind.from_pretrained(folder, dtype=dtype)
+    model = kind.from_pretrained(folder, dtype=dtype, use_kernels=False)
     model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: output.float())
 
     def cast(module: Any, to: torch.dtype) -> None:

@@ -3,6 +3,7 @@
 import os
 import platform
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     import torch
 
 DEVICES = ("auto", "cpu", "cuda", "mps", "torch-cpu")
+OLDEST_CUDA = (8, 0)  # the RTX 30 series, the first with TF32
 
 
 def likely_gpu(root: Path = Path("/")) -> str | None:
@@ -25,18 +27,31 @@ def likely_gpu(root: Path = Path("/")) -> str | None:
 
 
 @cache
-def _mention(kind: str) -> None:
-    notice("Running on the CPU. --device %s could be tried, though it is untested; --device cpu hides this note.", kind)
+def _mention(kind: str, reason: str) -> None:
+    notice("Running on the CPU. --device %s could be tried, %s; --device cpu hides this note.", kind, reason)
+
+
+def _automatic() -> str:
+    """Only a kind of device that the tests have been run on."""
+    if (kind := likely_gpu()) == "cuda" and find_spec("torch") and find_spec("triton"):
+        import torch
+
+        if torch.version.cuda and torch.cuda.is_available() and torch.cuda.get_device_capability() >= OLDEST_CUDA:
+            return "cuda"
+    if kind:
+        _mention(kind, "though it is untested here" if find_spec("torch") else "with the `gpu` extra")
+    return "cpu"
+
+
+def asked_for(device: str | None) -> str:
+    return device or os.environ.get("QWENLET_DEVICE") or "auto"
 
 
 def open_backend(device: str | None, threads: int | None) -> Backend:
-    """`auto` is the CPU, the only kind of device that the tests have been run on."""
-    device, host = device or os.environ.get("QWENLET_DEVICE") or "auto", NativeBackend(threads)
+    device, host = asked_for(device), NativeBackend(threads)
     if device not in DEVICES:
         raise RequestError(f"The device must be one of {', '.join(DEVICES)}, not {device!r}.")
-    if device == "auto" and (kind := likely_gpu()):
-        _mention(kind)
-    if device in ("auto", "cpu"):
+    if (device := _automatic() if device == "auto" else device) == "cpu":
         return host
     found = torch_device(device)
     from qwenlet.backends.torch import TorchBackend

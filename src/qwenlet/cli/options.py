@@ -34,7 +34,7 @@ def loading_flags(
     threads: Threads = None,
     context: Annotated[int | None, Option(help="The most tokens in a conversation. Past 262144, YaRN is used.")] = None,
     kv_cache: Annotated[str | None, Option(help="f16 (the default), q8 for half the memory, or f32.")] = None,
-    device: Annotated[str | None, Option(help="auto (the default, which is the CPU), cpu, cuda or mps.")] = None,
+    device: Annotated[str | None, Option(help="auto (the default), cpu, cuda or mps.")] = None,
     source: Source = None,
 ) -> None: ...
 

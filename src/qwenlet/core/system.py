@@ -1,7 +1,9 @@
 """What this machine, or the container on it, lets the process use."""
 
+import ctypes
 import math
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -49,6 +51,12 @@ def available_memory(root: Path = Path("/")) -> int:
             if limit.isdigit():  # the page cache counts against the limit too, but gives way
                 available = min(available, int(limit) - int(dict(zip(stat[::2], stat[1::2])).get(held, 0)))
     return max(int(available), 0)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed blocks of up to 32 MB, and a model's activations leave gigabytes of holes between them."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-3, 8 << 20)  # M_MMAP_THRESHOLD
 
 
 def peak_memory() -> int:

@@ -19,7 +19,7 @@ from qwenlet.checkpoint.safetensors_model import open_safetensors, read_shards
 from qwenlet.core.errors import RequestError, ResourceError
 from qwenlet.core.files import replacing
 from qwenlet.core.report import human_bytes, notice
-from qwenlet.core.system import available_memory
+from qwenlet.core.system import available_memory, return_freed_memory
 from qwenlet.core.tensors import BF16, StoredTensor
 from qwenlet.core.vision import positions_around
 from qwenlet.quantize.convert import converted
@@ -65,7 +65,9 @@ class Student:
         transformers.logging.disable_progress_bar()
         sees = any("visual." in name for name in stored)
         kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-        model = kind.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa").requires_grad_(False)
+        # Its kernels are code that it would fetch from the Hub.
+        model = kind.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa", use_kernels=False)
+        model.requires_grad_(False)
         self._text: Any = model.model.language_model if sees else model.model
         self._visual: Any = model.model.visual if sees else None
         self.head, self._peft = model.lm_head, None
@@ -84,6 +86,7 @@ class Student:
             self._peft.peft_config["default"].base_model_name_or_path = name
         if size > SMALL_MODEL:
             model.gradient_checkpointing_enable({"use_reentrant": False})
+            return_freed_memory()
         self._model, self.mtp = model.to(device), None
         self._kept_head = dict(earlier.mtp_head) if earlier else {}
         if method.mtp != "off" and (self._kept_head or checkpoint.config.has_mtp) and not checkpoint.config.experts:

@@ -47,6 +47,7 @@ class TorchBackend:
         self._host, self._has_triton = host, False
         self.product, self.description = blocks.product, f"PyTorch on {device.type}"
         self.chunk_rule: ChunkRule | None = None
+        self._quantized = False  # that rule works in 16 bits, which only quantized weights excuse
         torch.set_num_threads(host.threads)
         if device.type == "cuda" and find_spec("triton"):
             self.use_triton()
@@ -85,6 +86,7 @@ class TorchBackend:
         return self._uploaded(np.array(values, np.int64))
 
     def matrices(self, stored: Sequence[StoredTensor]) -> list[Blocks]:
+        self._quantized |= any(tensor.type.block_values > 1 for tensor in stored)
         matrices = [self.empty_matrix(tensor, tensor.num_rows) for tensor in stored]
         for matrix, tensor in zip(matrices, stored):
             for first, last in tensor.pieces(blocks.PIECE_VALUES):
@@ -110,7 +112,8 @@ class TorchBackend:
 
         def run(spans: Sequence[Span], tensors: Sequence[Floats], indices: Sequence[Sequence[int]]) -> list[Floats]:
             def step(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-                ops = TorchOps(spans, self.product, self.chunk_rule, inputs[-1] if self._has_triton else None)
+                rule = self.chunk_rule if self._quantized else None
+                ops = TorchOps(spans, self.product, rule, inputs[-1] if self._has_triton else None)
                 return function(ops, *inputs[: num_tensors + num_indices])
 
             start = time.perf_counter()

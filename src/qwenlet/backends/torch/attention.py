@@ -5,10 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from qwenlet.backends.torch.memory import layer_views, page_layout
 from qwenlet.core.batch import PAGE_TOKENS, Span, pages_for
 from qwenlet.core.ops import AttentionLayer
+
+# Not cuDNN's, which makes a plan for each new length.
+ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def _prepared(layer: AttentionLayer, x: Tensor, norm: Tensor | None, rotation: Tensor) -> Tensor:
@@ -39,11 +43,9 @@ def _attend(pages: list[list[Tensor]], length: int, q: Tensor, causal: bool) -> 
     if causal and count > 1:
         mask = torch.ones(count, length, dtype=torch.bool, device=q.device).tril(length - count)
         mask = mask.repeat(num_heads // keys.shape[1], 1)
-    return (
-        functional.scaled_dot_product_attention(rows, keys, values, mask)
-        .reshape(num_heads, count, size)
-        .transpose(0, 1)
-    )
+    with sdpa_kernel(ANY_LENGTH):
+        attended = functional.scaled_dot_product_attention(rows, keys, values, mask)
+    return attended.reshape(num_heads, count, size).transpose(0, 1)
 
 
 def attention(

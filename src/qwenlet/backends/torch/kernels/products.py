@@ -8,7 +8,7 @@ import triton.language as tl
 from qwenlet.backends.torch.blocks import Blocks, iq4_levels
 
 FEW_TOKENS = 4  # up to here each token streams the matrix by itself, since a dot needs 16 rows
-TILES = {1: (8, 512, 4), 16: (16, 256, 4), 128: (64, 64, 8)}  # by tokens: rows and columns of the matrix, and warps
+TILES = {1: (8, 512, 4), 16: (16, 128, 2), 128: (64, 64, 8)}  # by tokens: rows and columns of the matrix, and warps
 
 
 @triton.jit
