@@ -72,6 +72,7 @@ def test_openai_parallel_calls_stream_their_arguments(gpt):
 def test_openai_choices_logprobs_and_formats(gpt):
     assert [model.id for model in gpt.models.list()] == [gpt.models.retrieve("x").id] == ["tiny-qwen35-Q4_K_M"]
     request = {"model": "m", "messages": COUNT, "n": 3, "seed": 1, "temperature": 9, "max_completion_tokens": 9}
+    request["logit_bias"] = dict.fromkeys(("16", "17", "18"), 100)  # among many near ties, rounding would decide
     first, second = ([c.message.content for c in gpt.chat.completions.create(**request).choices] for _ in range(2))
     assert first == second and len(set(first)) == 3
     request = {"model": "m", "messages": FRANCE, "temperature": 0, "logprobs": True, "top_logprobs": 2}

@@ -393,7 +393,8 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced(tmp_path, kind, damage):
     data = path.read_bytes()
     changed = {"flip": data[:999] + bytes([data[999] ^ 1]) + data[1000:], "cut": data[:-1], "swap": other.read_bytes()}
     path.unlink() if damage == "remove" else path.write_bytes(changed.get(damage, data[:7] + b"\x09" + data[8:]))
-    assert cached_tokens(tmp_path / "a", prompt) == (0, expected)
+    earlier = 268 if kind.endswith("state") else 0  # another snapshot, which shares that page
+    assert cached_tokens(tmp_path / "a", prompt) == (earlier, expected)
     assert cached_tokens(tmp_path / "a", prompt) == (296, expected)
 
 

@@ -54,7 +54,7 @@ def test_a_rule_with_flash_linear_attention_s_signature_takes_long_spans():
 
     with qwenlet.load(TINY, device="torch-cpu") as model:
         expected, model._service.engine.decoder.backend.chunk_rule = model.logits(ids), rule
-        assert_close(model.logits(ids), expected, 0.01)
+        assert_close(model.logits(ids), expected, 0.02)  # its inputs have 8 bits of precision
     assert set(lengths) == {64} and np.ptp(expected) > 10
 
 

@@ -10,6 +10,7 @@ CHUNK_TOKENS = 256  # of prompts in one step; more gains nothing
 SHARED_CHUNK_TOKENS = 48  # while somebody is waiting for a next token, or may be about to
 SCORED_CHUNK_TOKENS = 64  # each has a megabyte of logits
 WORTH_A_SNAPSHOT = 32  # tokens; reading fewer again costs about what the extra step and copy would
+WORTH_MOVING = 8  # tokens between a snapshot and a later branch, which every prompt that follows would read again
 
 
 def fallback_marks(start: int, length: int) -> set[int]:
@@ -117,7 +118,8 @@ class Scheduler:
         job.state, job.awaited, job.marks = state, None, set()
         if caches and pool.state_bytes:
             job.marks = {*job.request.marks, *fallback_marks(state.length, len(ids))}
-            if all(abs(match.shared - mark) >= WORTH_A_SNAPSHOT for mark in (state.length, *job.request.marks)):
+            beyond = match.shared - state.length >= (WORTH_MOVING if state.length else WORTH_A_SNAPSHOT)
+            if beyond and all(abs(match.shared - mark) >= WORTH_A_SNAPSHOT for mark in job.request.marks):
                 job.marks.add(match.shared)  # prompts have been seen to branch here
         if job.num_cached is None:
             job.num_cached = state.length
@@ -133,7 +135,7 @@ class Scheduler:
                 continue
             match.shared = max(match.shared, shared)
             if shared > other.num_read:
-                near = [mark for mark in other.marks if max(other.num_read, shared - WORTH_A_SNAPSHOT) < mark <= shared]
+                near = [mark for mark in other.marks if max(other.num_read, shared - WORTH_MOVING) < mark <= shared]
                 mark = max(near, default=shared)
                 other.marks.add(mark)
                 job.awaited = other, mark
