@@ -80,6 +80,10 @@ class MemoryPlan:
     def sequence(self, num_tokens: int) -> int:
         return self.state + pages_for(num_tokens) * self.page
 
+    def conversation(self, num_tokens: int) -> int:
+        """Everything, for one prompt of this length. The allocator keeps what tokenizing it took, 600 bytes a token."""
+        return self.weights + self.runtime + self.sequence(num_tokens) + self.snapshots(num_tokens) + 600 * num_tokens
+
     def snapshots(self, num_tokens: int) -> int:
         """What the prefix cache adds when one prompt of this length is read."""
         return self.state * (2 + len(fallback_marks(0, num_tokens)))

@@ -122,7 +122,7 @@ def info(
     contexts = (
         [config.context] if settings.context else sorted({min(n, config.context) for n in (4096, 32768, 1 << 30)})
     )
-    memory = {n: plan.weights + plan.runtime + plan.sequence(n) + plan.snapshots(n) for n in contexts}
+    memory = {n: plan.conversation(n) for n in contexts}
     parameters = sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values())
     facts = {
         "path": str(path),
