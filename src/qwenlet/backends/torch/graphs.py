@@ -1,4 +1,4 @@
-"""Steps that generate, as CUDA graphs. Launching their kernels from Python takes several times as long as they do."""
+"""Steps that generate, as CUDA graphs. A step is hundreds of short kernels, which Python is slow to launch."""
 
 from collections.abc import Callable, Sequence
 
