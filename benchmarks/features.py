@@ -25,8 +25,8 @@ import qwenlet
 from qwenlet.checkpoint.locate import open_checkpoint
 from qwenlet.core.batch import Span
 from qwenlet.engine.drafters import DraftVocabulary
-from qwenlet.loading import Settings, assemble
 from qwenlet.model.decoder import DRAFT_HEAD_ROWS
+from qwenlet.runtime.loading import Settings, assemble
 
 SENTENCE = "The road turns north. "  # five tokens
 

@@ -22,7 +22,7 @@ from qwenlet.core.errors import Error, RequestError
 from qwenlet.core.tensors import Floats
 from qwenlet.engine.request import Request
 from qwenlet.engine.scoring import score
-from qwenlet.loading import Settings, assemble
+from qwenlet.runtime.loading import Settings, assemble
 
 
 def load(

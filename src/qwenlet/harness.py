@@ -4,14 +4,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from qwenlet.answering.local import replies_to
 from qwenlet.api import load
 from qwenlet.chat.options import Options
 from qwenlet.chat.prompt import Prompt
 from qwenlet.core.errors import require_extra
+from qwenlet.core.parallel import in_parallel
 from qwenlet.core.report import progress
 from qwenlet.core.tensors import Floats
 from qwenlet.engine.scoring import log_softmax, score
-from qwenlet.jobs.answers import in_parallel, replies_to
 
 require_extra("eval", "The harness's model class", "lm_eval")
 

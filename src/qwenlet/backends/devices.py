@@ -65,8 +65,8 @@ def torch_device(kind: str) -> "torch.device":
 
     if kind == "cuda" and not torch.cuda.is_available():
         built = torch.version.cuda or torch.version.hip
-        mend = "Check the driver with nvidia-smi" if built else "This build of torch has no CUDA: install one that has"
-        raise ResourceError(f"There is no CUDA device. {mend}, or use --device cpu.")
+        fix = "Check the driver with nvidia-smi" if built else "This build of torch has no CUDA: install one that has"
+        raise ResourceError(f"There is no CUDA device. {fix}, or use --device cpu.")
     if kind == "mps" and not torch.backends.mps.is_available():
         raise ResourceError("There is no MPS device, which needs an Apple GPU and macOS 14. Use --device cpu.")
     return torch.device(kind.removeprefix("torch-"))

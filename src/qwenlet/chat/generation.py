@@ -7,13 +7,13 @@ from typing import Protocol
 
 import numpy as np
 
-from qwenlet.chat.messages import Json
 from qwenlet.chat.options import Options
 from qwenlet.chat.parser import ReplyParser
 from qwenlet.chat.prompt import Prompt
 from qwenlet.chat.reply import Event, Reply, TokenChance
 from qwenlet.chat.thinking import ThoughtWatch, default_budget
 from qwenlet.checkpoint.tokenizer import Tokenizer
+from qwenlet.core.json import Json
 from qwenlet.core.ops import TokenMask
 from qwenlet.core.tensors import Floats
 from qwenlet.engine.request import Listener, Steering

@@ -8,11 +8,11 @@ from typing import Any
 import llguidance
 import numpy as np
 
-from qwenlet.chat.messages import Json, require_shallow
 from qwenlet.chat.options import Options
 from qwenlet.chat.values import allowed_types, referenced, without_other_keys
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.errors import RequestError
+from qwenlet.core.json import Json, require_shallow
 from qwenlet.core.ops import TokenMask
 
 MAX_GRAMMAR_CHARACTERS = 2 << 20

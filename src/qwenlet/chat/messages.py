@@ -7,16 +7,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from qwenlet.core.errors import RequestError
+from qwenlet.core.json import Json, require_shallow
 from qwenlet.core.vision import Picture
 from qwenlet.media.sources import Attachment
 
-Json = dict[str, Any]
 Messages = str | Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any] | Callable[..., Any]]
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 SOURCE_KEYS = ("image_url", "video_url", "file_url", "image", "video", "file", "file_data", "url", "path")
-MAX_NESTING = 64
 
 
 @dataclass
@@ -26,17 +25,6 @@ class Message:
     reasoning: str | None = None
     calls: list[tuple[str, Json]] = field(default_factory=list)  # names and arguments
     parts: Sequence[str | Attachment | Picture] = ()  # in place of the content, if there is more than text
-
-
-def require_shallow(value: object, what: str, depth: int = MAX_NESTING) -> None:
-    level = [value]
-    for _ in range(depth):
-        containers = (
-            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
-        )
-        if not (level := [child for children in containers for child in children]):
-            return
-    raise RequestError(f"{what} is nested more than {depth} levels deep. Flatten it.")
 
 
 def read_messages(messages: Messages) -> list[Message]:

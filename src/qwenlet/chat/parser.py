@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 
 import regex
 
-from qwenlet.chat.messages import Json, Tools, read_tools
+from qwenlet.chat.messages import Tools, read_tools
 from qwenlet.chat.reply import Event, Reply, ToolCall
 from qwenlet.chat.values import allowed_types, typed
 from qwenlet.checkpoint.tokenizer import valid_text
+from qwenlet.core.json import Json
 
 T = TypeVar("T")
 Steps = Generator[None, None, T]

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from qwenlet.chat import qwen_format
-from qwenlet.chat.messages import Json, Message
+from qwenlet.chat.messages import Message
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.config import ModelConfig
 from qwenlet.core.errors import ModelError, RequestError
+from qwenlet.core.json import Json
 from qwenlet.core.vision import Picture
 
 SMALLEST_THINKER = 2560  # the 4B's width: it and the 9B think unless told not to

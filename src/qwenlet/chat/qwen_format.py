@@ -7,7 +7,8 @@ refuses: a system message in mid-conversation, which stays in its place, and a h
 import json
 from collections.abc import Sequence
 
-from qwenlet.chat.messages import Json, Message
+from qwenlet.chat.messages import Message
+from qwenlet.core.json import Json
 
 TOOLS_START = "# Tools\n\nYou have access to the following functions:\n\n<tools>\n"
 TOOLS_END = """

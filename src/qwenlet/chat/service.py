@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 
 from qwenlet.chat.attachments import Attachments, require_plausible
 from qwenlet.chat.generation import Constraint, Generation, Sink
-from qwenlet.chat.messages import Json, Message, Messages, read_messages, read_tools
+from qwenlet.chat.messages import Message, Messages, read_messages, read_tools
 from qwenlet.chat.options import Options, default_sampling
 from qwenlet.chat.prompt import Prompt, Prompter
 from qwenlet.chat.qwen_format import last_query
 from qwenlet.chat.reply import Event, Reply
 from qwenlet.checkpoint.tokenizer import valid_text
 from qwenlet.core.errors import Error, RequestError
+from qwenlet.core.json import Json
 from qwenlet.engine.loop import Engine
 from qwenlet.engine.pictures import PromptPictures
 from qwenlet.engine.request import Request

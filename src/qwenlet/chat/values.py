@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from qwenlet.chat.messages import Json, require_shallow
+from qwenlet.core.json import Json, require_shallow
 
 ALL_TYPES = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 PYTHON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}

@@ -100,8 +100,8 @@ class Adapter:
 def open_adapter(path: Path) -> Adapter:
     folder = (path := path.expanduser()).parent if path.name in (SETTINGS, WEIGHTS) else path
     if not ((folder / SETTINGS).is_file() and (folder / WEIGHTS).is_file()):
-        mend = "Name it with -m." if (folder / "config.json").exists() else "Name the folder that training wrote."
-        raise ModelError(f"{folder} is no adapter: it lacks {SETTINGS} or {WEIGHTS}. {mend}")
+        fix = "Name it with -m." if (folder / "config.json").exists() else "Name the folder that training wrote."
+        raise ModelError(f"{folder} is no adapter: it lacks {SETTINGS} or {WEIGHTS}. {fix}")
     settings, stored = read_json(folder / SETTINGS), read_shard(folder / WEIGHTS)
     odd = [name for name in NOT_PLAIN if settings.get(name)]
     odd += [name for name in stored if not re.search(r"\.lora_[AB]\.weight$|^.*lm_head\.base_layer\.weight$", name)]

@@ -50,7 +50,7 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     try:
         return dict(json.loads(read_text(path)))
     except (ValueError, TypeError, RecursionError) as error:
-        raise ModelError(f"{path} is not a JSON object ({error}). Mend it, or download it again.") from error
+        raise ModelError(f"{path} is not a JSON object ({error}). Fix it, or download it again.") from error
 
 
 def read_architecture(folder: Path) -> str:

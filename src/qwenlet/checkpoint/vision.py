@@ -75,8 +75,8 @@ def open_vision(model: Path, mmproj: Path | None, text_width: int) -> VisionChec
         )
 
 
-def _blind(model: Path, mend: str) -> NoVisionTower:
-    return NoVisionTower(f"{model.name} has no vision tower, so it cannot see images, video or scanned pages. {mend}")
+def _blind(model: Path, fix: str) -> NoVisionTower:
+    return NoVisionTower(f"{model.name} has no vision tower, so it cannot see images, video or scanned pages. {fix}")
 
 
 def _find_mmproj(model: Path, text_width: int) -> GgufFile:

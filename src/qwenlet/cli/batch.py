@@ -56,8 +56,8 @@ def batch(
     as_json: AsJson = False,
 ) -> None:
     """Run one prompt over many rows or files. Run it again to go on after an interruption."""
-    from qwenlet.jobs.batch import Batch
-    from qwenlet.jobs.endpoint import Endpoint
+    from qwenlet.answering.endpoint import Endpoint
+    from qwenlet.batch.job import Batch
 
     options = checked_options(options)
     if escalate and prompt is not None and "schema" not in options and min_confidence is None:

@@ -21,7 +21,7 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Measure reading and generating speed and peak memory, beside this machine's limits."""
-    from qwenlet.speed import measure
+    from qwenlet.diagnostics.speed import measure
 
     result = measure(flags.pop("model"), flags, read, generate, depth, streams, repeat)
     if as_json:

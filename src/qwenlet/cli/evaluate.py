@@ -66,12 +66,12 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Compare models and endpoints on your own tasks: quality, speed and cost."""
+    from qwenlet.answering.journal import journal_path, open_journal
     from qwenlet.core.files import write_text
     from qwenlet.evals.compare import REPORT_VERSION, Contender, evaluate
     from qwenlet.evals.cost import Machine, Prices
     from qwenlet.evals.report import html, summary_rows
     from qwenlet.evals.tasks import TaskFormat, needle_lengths, needle_tasks, read_tasks
-    from qwenlet.jobs.journal import journal_path, open_journal
 
     options, machine, known = checked_options(options), Machine(**costs), Prices.read(prices)
     page, data = output.with_suffix(".html"), output.with_suffix(".json")
@@ -163,7 +163,7 @@ def cost(
             )
         }
     if model and not (read_speed and generate_speed):
-        from qwenlet.speed import measure
+        from qwenlet.diagnostics.speed import measure
 
         notice("Measuring the model's speed ...")
         measured = measure(model, settings, read=512, generate=16, depth=0, streams=streams, repeat=1)

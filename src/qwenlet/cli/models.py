@@ -33,7 +33,7 @@ def pull(
     from qwenlet.backends.native import NativeBackend
     from qwenlet.checkpoint.locate import locate
     from qwenlet.checkpoint.vision import open_vision
-    from qwenlet.loading import Settings, prepare
+    from qwenlet.runtime.loading import Settings, prepare
 
     settings = Settings(quant)
     path = locate(name or model, settings.quant, source, update=True)
@@ -71,7 +71,7 @@ def list_models(as_json: AsJson = False) -> None:
 
 
 def _verify(name: str, flags: dict[str, Any], as_json: bool) -> None:
-    from qwenlet.verify import QUESTIONS, TOLERANCE, verify
+    from qwenlet.diagnostics.verify import QUESTIONS, TOLERANCE, verify
 
     report = verify(name, flags)
     versions = ", ".join(f"{package} {version}" for package, version in report["versions"].items())
@@ -104,7 +104,7 @@ def info(
     """Describe a model, and the memory that it needs at a given --context."""
     from qwenlet.backends.devices import open_backend
     from qwenlet.checkpoint.locate import locate
-    from qwenlet.loading import Settings, plan_memory, prepare
+    from qwenlet.runtime.loading import Settings, plan_memory, prepare
 
     model = flags.pop("model")
     if verify:

@@ -45,10 +45,10 @@ def serve(
 
     from qwenlet.api import Model
     from qwenlet.chat.options import Options
-    from qwenlet.loading import Settings, assemble
     from qwenlet.media.sources import MediaAccess
+    from qwenlet.protocols.exchange import Served
+    from qwenlet.runtime.loading import Settings, assemble
     from qwenlet.server.app import create_app
-    from qwenlet.server.exchange import Served
     from qwenlet.server.guard import Access
 
     Options.of(defaults)

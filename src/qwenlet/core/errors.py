@@ -1,4 +1,4 @@
-"""Errors that a user can mend. Each message names the cause and the mend."""
+"""Errors that a user can fix. Each message names the cause and the fix."""
 
 from importlib.util import find_spec
 

@@ -22,7 +22,7 @@ def home() -> Path:
 
 
 @contextmanager
-def writing_to(folder: Path, mend: str = OTHER_HOME) -> Iterator[None]:
+def writing_to(folder: Path, fix: str = OTHER_HOME) -> Iterator[None]:
     """Makes the folder, and explains a failure to write in it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -30,16 +30,16 @@ def writing_to(folder: Path, mend: str = OTHER_HOME) -> Iterator[None]:
     except OSError as error:
         raise ResourceError(
             f"Cannot write in {folder}: {error.strerror or error}. Free some space there, check its permissions, "
-            f"or {mend}."
+            f"or {fix}."
         ) from error
 
 
-def require_space(folder: Path, size_bytes: int, mend: str = OTHER_HOME) -> None:
+def require_space(folder: Path, size_bytes: int, fix: str = OTHER_HOME) -> None:
     free = shutil.disk_usage(folder).free
     if size_bytes > free:
         raise ResourceError(
             f"{human_bytes(size_bytes)} are needed in {folder}, and {human_bytes(free)} are free. "
-            f"Free some space, or {mend}."
+            f"Free some space, or {fix}."
         )
 
 

@@ -7,21 +7,23 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from qwenlet.chat.messages import Json
+from qwenlet.answering import endpoint
+from qwenlet.answering.endpoint import Endpoint
+from qwenlet.answering.journal import Journal, key_of
+from qwenlet.answering.local import Local, identity
+from qwenlet.answering.specs import is_url, split_spec
+from qwenlet.answering.tasks import Answer, Answerer, task_key
 from qwenlet.chat.options import Options
 from qwenlet.checkpoint.locate import locate, open_checkpoint
 from qwenlet.core.errors import RequestError
+from qwenlet.core.json import Json
+from qwenlet.core.parallel import in_parallel
 from qwenlet.core.report import notice, progress
 from qwenlet.evals.cost import Machine, Price, Prices
 from qwenlet.evals.graders import verdict, wilson_interval
 from qwenlet.evals.tasks import Labelled
-from qwenlet.jobs import endpoint
-from qwenlet.jobs.answers import Answer, Answerer, Local, identity, in_parallel, task_key
-from qwenlet.jobs.endpoint import Endpoint
-from qwenlet.jobs.journal import Journal, key_of
-from qwenlet.jobs.prompts import as_text
-from qwenlet.jobs.specs import is_url, split_spec
-from qwenlet.loading import Settings
+from qwenlet.runtime.loading import Settings
+from qwenlet.tables.prompts import as_text
 
 REPORT_VERSION = 1
 SWITCH = {"on": True, "true": True, "yes": True, "off": False, "false": False, "no": False}

@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from qwenlet.answering.tasks import Answer
 from qwenlet.core.errors import RequestError
-from qwenlet.jobs.answers import Answer
-from qwenlet.jobs.prompts import as_text
+from qwenlet.tables.prompts import as_text
 
 NUMBER = re.compile(r"(?:(?<![\w.])-[$€£]?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:e[-+]?\d{1,3})?")
 ABSTAINING = re.compile(
@@ -170,22 +170,22 @@ def suited_grader(expected: Any, has_choices: bool, has_tools: bool) -> str:
 def check_key(key: Key) -> None:
     if key.grader not in GRADERS:
         raise RequestError(f"There is no grader {key.grader!r:.40}. Use one of {', '.join(GRADERS)}.")
-    shown, mend = f"Its answer, {as_text(key.expected)!r:.80},", None
+    shown, fix = f"Its answer, {as_text(key.expected)!r:.80},", None
     if key.expected is None or key.expected == "":
         raise RequestError("It has no expected answer. Fill that in, or remove the row.")
     if key.grader == "choice" and not right_letter(key):
-        mend = "is not a choice. Give its letter or its text."
+        fix = "is not a choice. Give its letter or its text."
     elif key.grader == "numeric" and None in map(_number, _accepted(key.expected)):
-        mend = "is not a number. Write it as in 1234.5."
+        fix = "is not a number. Write it as in 1234.5."
     elif key.grader == "json" and not parsed(key.expected):
-        mend = "is not a JSON object. Mend it."
+        fix = "is not a JSON object. Fix it."
     elif key.grader == "tool":
         try:
             _calls(key.expected)
         except (AttributeError, KeyError, TypeError):
-            mend = 'is not a call. Write {"name": ..., "arguments": {...}}, or a list of those.'
-    if mend:
-        raise RequestError(f"{shown} {mend}")
+            fix = 'is not a call. Write {"name": ..., "arguments": {...}}, or a list of those.'
+    if fix:
+        raise RequestError(f"{shown} {fix}")
 
 
 def verdict(answer: Answer, key: Key) -> str:

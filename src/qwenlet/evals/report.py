@@ -5,8 +5,8 @@ from importlib.resources import files
 
 import jinja2
 
-from qwenlet.chat.messages import Json
 from qwenlet.checkpoint.tokenizer import valid_text
+from qwenlet.core.json import Json
 from qwenlet.evals.cost import dollars
 
 COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#ca8a04", "#db2777")

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qwenlet.chat.messages import Json, read_messages, read_tools
+from qwenlet.answering.tasks import Task
+from qwenlet.chat.messages import read_messages, read_tools
 from qwenlet.core.errors import RequestError
+from qwenlet.core.json import Json
 from qwenlet.evals.graders import Key, check_key, suited_grader
-from qwenlet.jobs.answers import Task
-from qwenlet.jobs.prompts import RowPrompt, as_text, columns_in, structured, with_files_from
-from qwenlet.jobs.tables import Row, open_table, refuse_bad_rows
+from qwenlet.tables.prompts import RowPrompt, as_text, columns_in, structured, with_files_from
+from qwenlet.tables.read import Row, open_table, refuse_bad_rows
 
 QUESTION_COLUMNS = ("prompt", "question", "input", "instruction", "problem", "text")
 ANSWER_COLUMNS = ("expected", "answer", "label", "target", "output")

@@ -31,7 +31,7 @@ class MediaAccess:
 
     folders: Sequence[Path] | None = None  # None allows any path
     urls: bool = True
-    mend: str | None = None  # for a refusal, in place of the server's flags
+    fix: str | None = None  # for a refusal, in place of the server's flags
 
 
 @contextmanager
@@ -42,8 +42,8 @@ def opened(attachment: Attachment, access: MediaAccess) -> Iterator[tuple[Binary
         source = _inline(source, name)
     elif isinstance(source, str) and source.lower().startswith(("http://", "https://")):
         if not access.urls:
-            mend = access.mend or "Send the data inline, or start the server with --allow-media-urls."
-            raise RequestError(f"URLs are not fetched. {mend}")
+            fix = access.fix or "Send the data inline, or start the server with --allow-media-urls."
+            raise RequestError(f"URLs are not fetched. {fix}")
         source = _download(source)
     if isinstance(source, bytes):
         if not source:
@@ -75,8 +75,8 @@ def _inline(url: str, name: str) -> bytes:
 
 
 def _open_path(given: str, access: MediaAccess) -> BinaryIO:
-    mend = access.mend or "Send the data inline, or start the server with --allow-media-dir."
-    refusal = RequestError(f"That path may not be read. {mend}")
+    fix = access.fix or "Send the data inline, or start the server with --allow-media-dir."
+    refusal = RequestError(f"That path may not be read. {fix}")
     if access.folders is not None and not access.folders:
         raise refusal
     try:

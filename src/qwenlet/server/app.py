@@ -12,25 +12,18 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from qwenlet.chat.messages import Json, require_shallow
-from qwenlet.server import anthropic, ollama, openai_chat, openai_completions, openai_responses, tokens
+from qwenlet.core.json import Json, require_shallow
+from qwenlet.protocols import anthropic, ollama, openai_chat, tokens
+from qwenlet.protocols.errors import Refusal, describe
+from qwenlet.protocols.exchange import Served
+from qwenlet.protocols.routes import GENERATING
 from qwenlet.server.driver import Driver, json_response
-from qwenlet.server.errors import Refusal, describe
-from qwenlet.server.exchange import Exchange, Served
 from qwenlet.server.guard import Access
 
 MAX_BODY_BYTES = 32 << 20
 MAX_BODY_NESTING = 100
 BODY_SECONDS = 120
 
-GENERATING: dict[str, type[Exchange]] = {
-    "/v1/chat/completions": openai_chat.ChatCompletion,
-    "/v1/completions": openai_completions.Completion,
-    "/v1/responses": openai_responses.Responses,
-    "/v1/messages": anthropic.Messages,
-    "/api/chat": ollama.Chat,
-    "/api/generate": ollama.Generate,
-}
 POSTS: dict[str, Callable[[Served, Json], Json]] = {
     "/v1/messages/count_tokens": anthropic.count_tokens,
     "/api/show": ollama.show,

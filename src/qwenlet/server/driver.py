@@ -9,11 +9,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from qwenlet.chat.generation import Sink
-from qwenlet.chat.messages import Json
 from qwenlet.chat.reply import Event, Reply
+from qwenlet.core.json import Json
 from qwenlet.engine.request import Request
-from qwenlet.server.errors import Refusal, describe
-from qwenlet.server.exchange import Exchange, Served
+from qwenlet.protocols.errors import Refusal, describe
+from qwenlet.protocols.exchange import Exchange, Served
 from qwenlet.server.metrics import Metrics
 
 KEEP_ALIVE_SECONDS = 5.0

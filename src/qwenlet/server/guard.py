@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 
-from qwenlet.server.errors import Refusal
+from qwenlet.protocols.errors import Refusal
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from qwenlet.chat.messages import Json
 from qwenlet.core.errors import RequestError
-from qwenlet.jobs.prompts import as_text, media_part, structured, with_files_from
-from qwenlet.jobs.tables import Row, Table
+from qwenlet.core.json import Json
+from qwenlet.tables.prompts import as_text, media_part, structured, with_files_from
+from qwenlet.tables.read import Row, Table
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 PROMPT_COLUMNS = ("prompt", "question", "instruction", "input", "query", "user")

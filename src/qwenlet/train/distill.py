@@ -4,18 +4,21 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, replace
 
-from qwenlet.chat.messages import Json, read_messages
+from qwenlet.answering.endpoint import Endpoint
+from qwenlet.answering.journal import open_journal
+from qwenlet.answering.local import Local, identity
+from qwenlet.answering.specs import is_url, split_spec
+from qwenlet.answering.tasks import Answer, Answerer, Task, task_key
+from qwenlet.chat.messages import read_messages
 from qwenlet.chat.prompt import Prompt
 from qwenlet.chat.service import ChatService
 from qwenlet.checkpoint.locate import locate, open_checkpoint
 from qwenlet.core.errors import RequestError
+from qwenlet.core.json import Json
+from qwenlet.core.parallel import in_parallel
 from qwenlet.core.report import notice, progress
 from qwenlet.core.tensors import Floats
 from qwenlet.engine.scoring import score
-from qwenlet.jobs.answers import Answer, Answerer, Local, Task, identity, in_parallel, task_key
-from qwenlet.jobs.endpoint import Endpoint
-from qwenlet.jobs.journal import open_journal
-from qwenlet.jobs.specs import is_url, split_spec
 from qwenlet.train.conversations import Conversation
 from qwenlet.train.examples import Example
 from qwenlet.train.finetune import SAMPLE_SIZE

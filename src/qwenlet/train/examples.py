@@ -11,13 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qwenlet.chat.attachments import Attachments
-from qwenlet.chat.messages import Json, Message, read_messages, read_tools
+from qwenlet.chat.messages import Message, read_messages, read_tools
 from qwenlet.chat.options import Options
 from qwenlet.chat.prompt import Prompt, Prompter
 from qwenlet.chat.qwen_format import reasoning_apart
 from qwenlet.checkpoint.locate import open_checkpoint
 from qwenlet.checkpoint.vision import open_vision
 from qwenlet.core.errors import RequestError
+from qwenlet.core.json import Json
 from qwenlet.core.tensors import Ints
 from qwenlet.core.vision import Picture
 from qwenlet.media.sources import MediaAccess
@@ -47,7 +48,7 @@ class Encoder:
         self.prompter = Prompter(checkpoint.load_tokenizer(), checkpoint.config, checkpoint.chat_template, False)
         open_tower = functools.cache(lambda: open_vision(path, None, checkpoint.config.hidden_size))
         self._attachments, self._options = Attachments(open_tower, checkpoint.config.context), Options.of(options)
-        self._attachments.access = MediaAccess(urls=False, mend="Download the file, and give its path.")
+        self._attachments.access = MediaAccess(urls=False, fix="Download the file, and give its path.")
         self.max_length = max_length
 
     def _messages(self, conversation: Conversation) -> list[Message]:

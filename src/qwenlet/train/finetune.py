@@ -1,6 +1,6 @@
 """The job behind `qwenlet finetune`."""
 
-from qwenlet.chat.messages import Json
+from qwenlet.core.json import Json
 from qwenlet.train.session import Session
 
 SAMPLE_SIZE = 64  # of the training examples, to check on when none is held out

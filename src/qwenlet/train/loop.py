@@ -13,9 +13,9 @@ from typing import Any
 import accelerate
 import torch
 
-from qwenlet.chat.messages import Json
 from qwenlet.core.errors import Error, RequestError
 from qwenlet.core.files import replacing, write_text
+from qwenlet.core.json import Json
 from qwenlet.core.report import notice, progress
 from qwenlet.train.examples import Example
 from qwenlet.train.losses import Objective, Totals, accumulate, micro_batches

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from qwenlet.chat.messages import Json
 from qwenlet.core.files import replacing
+from qwenlet.core.json import Json
 
 
 def plot_losses(record: Json, path: Path) -> None:

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import xxhash
 
-from qwenlet.chat.messages import Json
 from qwenlet.checkpoint.adapter import SETTINGS, open_adapter
 from qwenlet.checkpoint.locate import locate_original, original_name
 from qwenlet.core.errors import ModelError, RequestError, ResourceError
 from qwenlet.core.files import writing_to
+from qwenlet.core.json import Json
 from qwenlet.core.report import notice
 from qwenlet.core.system import default_threads
-from qwenlet.jobs.tables import open_table, refuse_bad_rows
+from qwenlet.tables.read import open_table, refuse_bad_rows
 from qwenlet.train.conversations import COLUMNS, Conversation, read_conversation
 from qwenlet.train.examples import Encoder, Example, split
 

@@ -99,8 +99,8 @@ class Student:
         full, cuda = self._method.full, self.device.type == "cuda"
         free = torch.cuda.mem_get_info(self.device)[0] if cuda else available_memory()
         if (needed := num_parameters * (16 if full else 2)) > free:
-            mend = "Leave out --full" if full else "Choose a smaller model"
-            raise ResourceError(f"Training needs over {human_bytes(needed)}, and {human_bytes(free)} are free. {mend}.")
+            fix = "Leave out --full" if full else "Choose a smaller model"
+            raise ResourceError(f"Training needs over {human_bytes(needed)}, and {human_bytes(free)} are free. {fix}.")
         if full or (not cuda and 4 * num_parameters + 3e9 < free):
             return torch.float32
         if not cuda:

@@ -1,0 +1,1 @@
+"""Batch jobs: one prompt over many rows or files."""

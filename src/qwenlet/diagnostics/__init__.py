@@ -1,0 +1,1 @@
+"""Measures a model's speed, and checks its logits against transformers."""

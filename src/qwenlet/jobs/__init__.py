@@ -1,1 +1,0 @@
-"""One prompt over many rows: reading tables, answering here or at an endpoint, resuming and writing results."""

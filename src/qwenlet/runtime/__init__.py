@@ -1,0 +1,1 @@
+"""Settings, the memory plan, and the object that owns a loaded model."""

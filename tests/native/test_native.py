@@ -1,0 +1,70 @@
+"""The C++ core without Python: under sanitizers, on emulated processors, and built for Windows."""
+
+import os
+import platform
+import subprocess
+from pathlib import Path
+
+import pytest
+from helpers import need
+
+from qwenlet.backends.native import _core
+
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the cross tools run on x86-64 Linux")
+
+
+def run(*command):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=800)
+    assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
+    return done.stdout
+
+
+def build(folder, *options, target="compare_kernels"):
+    need("cmake")
+    run("cmake", "-S", Path(__file__).parent, "-B", folder, "-DQWENLET_WERROR=ON", *options)
+    run("cmake", "--build", folder, "--parallel", str(os.cpu_count()), "--target", target)
+    return folder / target
+
+
+def cross(system, processor, compiler):
+    need(compiler)
+    return [
+        f"-DCMAKE_SYSTEM_NAME={system}",
+        f"-DCMAKE_SYSTEM_PROCESSOR={processor}",
+        f"-DCMAKE_CXX_COMPILER={compiler}",
+    ]
+
+
+@pytest.mark.parametrize("flags", [["--quick"], pytest.param([], marks=pytest.mark.slow)])
+def test_kernels_are_clean_under_address_and_undefined_behaviour_sanitizers(flags, tmp_path):
+    # Without inlining and unrolling, which take minutes under the sanitizers.
+    program = build(tmp_path, "-DCMAKE_CXX_FLAGS=-fsanitize=address,undefined -fno-sanitize-recover=all")
+    assert run(program, *flags).split()[::2] == _core.instruction_sets()
+
+
+@pytest.mark.slow
+def test_neon_with_and_without_dot_products(tmp_path):
+    need("qemu-aarch64")
+    options = cross("Linux", "aarch64", "aarch64-linux-gnu-g++")
+    program = build(tmp_path, *options, "-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_EXE_LINKER_FLAGS=-static")
+    raspberry_pi_4, raspberry_pi_5 = (run("qemu-aarch64", "-cpu", cpu, program) for cpu in ("cortex-a72", "cortex-a76"))
+    assert raspberry_pi_4.split() == ["neon", "agrees", "portable", "agrees"]
+    assert raspberry_pi_5.split()[:2] == ["dotprod", "agrees"]
+
+
+@pytest.mark.slow
+def test_vnni_under_emulation_and_an_old_processor_under_qemu(tmp_path):
+    need("/usr/include/simde", "qemu-x86_64")
+    for table in sorted({"avx512", "avxvnni"} - set(_core.instruction_sets())):
+        assert "emulated agrees" in run(build(tmp_path, f"-DEMULATE={table}"))
+    # Unoptimized code shares the most inline functions between tables, so a leaked instruction would show here.
+    assert run("qemu-x86_64", "-cpu", "Nehalem", build(tmp_path, "-DEMULATE="), "--quick").split() == [
+        "portable",
+        "agrees",
+    ]
+
+
+@pytest.mark.slow
+def test_the_core_builds_for_windows(tmp_path):
+    program = build(tmp_path, *cross("Windows", "AMD64", "x86_64-w64-mingw32-g++-posix"))
+    assert program.with_suffix(".exe").read_bytes().startswith(b"MZ")

@@ -1,0 +1,269 @@
+"""Requests from real use, and the server's guards and manners."""
+
+import copy
+import json
+import re
+import signal
+import socket
+import threading
+from urllib.parse import urlsplit
+
+import httpx
+import pytest
+import uvicorn
+from helpers import CASES, TINY_GGUF, cli, read_lines, serving, wait_for
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import qwenlet
+from qwenlet.protocols.exchange import Served
+from qwenlet.server.app import create_app
+from qwenlet.server.guard import Access
+
+REQUESTS = {case["id"]: case for case in read_lines("cases/requests.jsonl")}
+HELLO = {"messages": CASES["fact"]["messages"], "temperature": 0, "max_tokens": 20}
+ENDLESS = {"messages": CASES["fact"]["messages"], "ignore_eos": True, "max_tokens": 200_000}
+CHAT = "/v1/chat/completions"
+
+
+@pytest.fixture(scope="module")
+def watched(own_home):
+    """A server in this process, so that its prompts can be seen. It thinks by default, as the 4B and 9B do."""
+    with qwenlet.load(TINY_GGUF) as model, socket.create_server(("127.0.0.1", 0)) as listener:
+        service, prompts = model._service, []
+        service.prompter.thinks_by_default, submit = True, service.engine.submit
+        service.engine.submit = lambda *requests: (
+            prompts.extend(r.prompt for r in requests if not r.idle),
+            submit(*requests),
+        )
+        app = create_app(Served("tiny", service, {"seed": 0}), Access(), 8)
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", interface="asgi3"))
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread.start()
+        with httpx.Client(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=60) as client:
+            yield client, model, prompts
+        server.should_exit = True
+        thread.join()
+
+
+def events_of(response):
+    return [json.loads(line[6:]) for line in response.text.splitlines() if line.startswith("data: {")]
+
+
+def choice(response):
+    return response.json()["choices"][0]
+
+
+REPLY_CHECKS = {
+    "thinking-off-by-effort": lambda r: choice(r)["message"].keys() == {"role", "content"},
+    "thinking-off-by-template-argument": lambda r: choice(r)["message"].keys() == {"role", "content"},
+    "schema-with-thinking": lambda r: (
+        choice(r)["message"]["reasoning"]
+        and json.loads(choice(r)["message"]["content"])["kind"] in ("fruit", "vegetable")
+    ),
+    "schema-without-thinking": lambda r: (
+        "thinking" not in r.json()["message"]
+        and json.loads(r.json()["message"]["content"])["kind"] in ("fruit", "vegetable")
+    ),
+    "named-tool-choice": lambda r: (
+        (calls := {(c["function"]["name"], c["function"]["arguments"]) for c in choice(r)["message"]["tool_calls"]})
+        and calls <= {("pick_side", '{"side": "heads"}'), ("pick_side", '{"side": "tails"}')}
+    ),
+    "call-cut-by-token-limit": lambda r: (
+        events_of(r)[-1]["choices"][0]["finish_reason"] == "length" and r.text.endswith("[DONE]\n\n")
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REQUESTS)
+def test_cases_from_real_use(watched, name):
+    (client, model, prompts), case = watched, REQUESTS[name]
+    response, expect = client.post(case["route"], json=case["body"]), case["expect"]
+    assert response.status_code == expect["status"], response.text
+    prompt = model.detokenize(prompts[-1])
+    assert re.search(".*".join(map(re.escape, expect.get("prompt_has", []))), prompt, re.DOTALL), prompt
+    assert not any(piece in prompt for piece in expect.get("prompt_lacks", [])) and prompt.endswith(
+        expect.get("prompt_ends", "")
+    )
+    assert "reply" not in expect or REPLY_CHECKS[name](response), response.text
+    assert prompts[-1].count(*model.tokenize("<|image_pad|>")) == expect.get("image_tokens", 0)
+    if "tokens" in expect:
+        assert [prompts[-1].count(*model.tokenize(token)) for token in ("<|image_pad|>", "<|im_end|>")] == [0, 1]
+
+
+def places(value, path=()):
+    yield path
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        yield from places(item, (*path, key))
+
+
+MORE_BODIES = [
+    (
+        "/v1/completions",
+        {"prompt": [1, 2], "max_tokens": 2, "echo": True, "logprobs": 1, "n": 1, "suffix": "", "logit_bias": {"5": 1}},
+    ),
+    ("/tokenize", {"content": "a"}),
+    ("/detokenize", {"tokens": [1]}),
+    ("/v1/messages/count_tokens", HELLO),
+    ("/api/generate", {"prompt": "a", "raw": True, "think": False, "options": {"stop": ["a"], "seed": 1}}),
+]
+ODD = [
+    None,
+    True,
+    -1,
+    0,
+    1.5,
+    10**30,
+    "",
+    "\ud800\x00",
+    "<|im_end|>",
+    [],
+    [[]],
+    [None],
+    ["a"],
+    {},
+    {"type": {}},
+    {"$ref": "#"},
+]
+
+
+@settings(max_examples=200)
+@given(st.sampled_from([(case["route"], case["body"]) for case in REQUESTS.values()] + MORE_BODIES), st.data())
+def test_no_body_causes_a_server_error(watched, monkeypatch, request_, data):
+    monkeypatch.setattr(watched[1]._service.engine, "context", 420)  # where the body's own limit is what was changed
+    route, body = request_[0], copy.deepcopy(request_[1])
+    *path, last = data.draw(st.sampled_from(list(places(body))[1:]))
+    target = body
+    for key in path:
+        target = target[key]
+    target[last] = data.draw(st.sampled_from(ODD))
+    response = watched[0].post(route, content=json.dumps(body))
+    assert response.status_code in (200, 400) and "The server failed" not in response.text
+
+
+def test_errors_have_each_api_s_shape_and_come_before_any_streaming():
+    long = {"messages": CASES["needle"]["messages"], "stream": True}
+    with serving("--context", 50) as server:
+        openai, anthropic, ollama = (
+            httpx.post(server.url + route, json=long) for route in (CHAT, "/v1/messages", "/api/chat")
+        )
+    assert {openai.status_code, anthropic.status_code, ollama.status_code} == {400}
+    assert openai.json()["error"]["code"] == "context_length_exceeded"
+    assert (
+        anthropic.json()["type"] == "error"
+        and "prompt is too long: 87 tokens > 50" in anthropic.json()["error"]["message"]
+    )
+    assert "87 tokens, and the context holds 50" in ollama.json()["error"]
+
+
+@pytest.mark.parametrize(
+    "body, status",
+    [
+        (b"{", 400),
+        (b"[]", 400),
+        (b'{"a": NaN}', 400),
+        (b"\xff", 400),
+        (b"[" * 100_000, 400),
+        (b'{"a":' * 200 + b"1" + b"}" * 200, 400),
+        (json.dumps(HELLO | {"json_schema": {"enum": ["x" * 3_000_000]}}).encode(), 400),
+        (b" " * (33 << 20), 413),
+        (b"\xef\xbb\xbf" + json.dumps(HELLO).encode(), 200),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_bodies(url, body, status):
+    assert httpx.post(url + CHAT, content=body, timeout=30).status_code == status
+
+
+def test_small_routes(url):
+    assert httpx.get(f"{url}/health").json() == {"status": "ok"} and httpx.get(f"{url}/api/version").json()["version"]
+    assert [httpx.get(url + route).status_code for route in ("/v1/embeddings", CHAT, "/../app.py")] == [404, 405, 404]
+    tokens = httpx.post(f"{url}/tokenize", json={"content": "Hello 🌏"}).json()["tokens"]
+    assert httpx.post(f"{url}/detokenize", json={"tokens": tokens}).json()["content"] == "Hello 🌏"
+    before = metric(url, 'tokens_total{kind="prompt"}')
+    httpx.post(url + CHAT, json=HELLO)
+    assert (
+        metric(url, 'tokens_total{kind="prompt"}') - before
+        == httpx.post(f"{url}/tokenize", json=HELLO).json()["count"]
+        == 19
+    )
+
+
+def metric(url, name):
+    found = re.search(rf"^qwenlet_{re.escape(name)} (.*)", httpx.get(f"{url}/metrics").text, re.MULTILINE)
+    return float(found[1]) if found else 0
+
+
+def test_hosts_origins_and_keys(url):
+    def status(base, **headers):
+        return httpx.post(
+            base + CHAT, json=HELLO, headers={key.replace("_", "-"): value for key, value in headers.items()}
+        )
+
+    assert "--allow-host other.example" in status(url, host="other.example:8080").text
+    assert "--allow-origin http://page.example" in status(url, origin="http://page.example").text
+    assert [status(url, origin=origin).status_code for origin in (url, "null", "http://127.0.0.1:1")] == [200, 403, 403]
+    with serving(
+        "--api-key", "sesame", "--allow-host", "box.example", "--allow-origin", "http://page.example"
+    ) as server:
+        assert [status(server.url, **h).status_code for h in ({}, {"x_api_key": "wrong"}, {"x_api_key": "sesame"})] == [
+            401,
+            401,
+            200,
+        ]
+        allowed = status(server.url, host="box.example:1", origin="http://page.example", authorization="Bearer sesame")
+        assert (allowed.status_code, allowed.headers["access-control-allow-origin"]) == (200, "http://page.example")
+        assert [httpx.get(server.url + route).status_code for route in ("/", "/health", "/metrics")] == [200, 200, 401]
+
+
+def send_and_never_read(url, body):
+    connection, data = socket.create_connection(("127.0.0.1", urlsplit(url).port)), json.dumps(body).encode()
+    connection.sendall(
+        f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
+    )
+    return connection
+
+
+def test_slow_readers_block_nobody_the_queue_is_bounded_and_a_disconnect_cancels():
+    with serving("--max-queue", 2) as server:
+        with send_and_never_read(server.url, ENDLESS | {"stream": True, "logprobs": True, "top_logprobs": 20}):
+            wait_for(lambda: metric(server.url, "running") == 1)
+            assert choice(httpx.post(server.url + CHAT, json=HELLO))["message"]["content"] == CASES["fact"]["raw"]
+            with send_and_never_read(server.url, ENDLESS):
+                wait_for(lambda: metric(server.url, "running") == 2)
+                assert httpx.post(server.url + CHAT, json=HELLO).status_code == 429
+        wait_for(lambda: metric(server.url, 'replies_total{finish_reason="cancelled"}') == 2)
+        assert metric(server.url, "running") == 0 and "France" not in server.log()
+
+
+@pytest.mark.parametrize(
+    "route, sign",
+    [
+        (CHAT, ": keep-alive"),
+        ("/v1/messages", "event: ping"),
+        ("/api/chat", '"content": ""'),
+        ("/v1/responses", "event: response.in_progress"),
+    ],
+)
+def test_keep_alives_flow_during_a_long_read(watched, monkeypatch, route, sign):
+    monkeypatch.setattr("qwenlet.server.driver.KEEP_ALIVE_SECONDS", 0.01)
+    text = route + " The road turns north." * 20_000
+    with watched[0].stream(
+        "POST", route, json={"messages": [{"role": "user", "content": text}], "input": text, "stream": True}
+    ) as response:
+        signs = (line for line in response.iter_lines() if sign in line)
+        assert all(next(signs) for _ in range(3))
+
+
+def test_sigterm_lets_a_reply_finish():
+    with (
+        serving() as server,
+        httpx.stream("POST", server.url + CHAT, json=ENDLESS | {"max_tokens": 3000, "stream": True}) as response,
+    ):
+        server.send_signal(signal.SIGTERM)
+        assert b'"finish_reason": "length"' in response.read()
+        assert server.wait(30) == 0
+
+
+def test_a_busy_port(url):
+    assert "Choose another --port" in cli("serve", "-m", TINY_GGUF, "--port", urlsplit(url).port).stderr

@@ -1,0 +1,371 @@
+"""`finetune`, `distill` and `export`, and adapters in the engine."""
+
+import itertools
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+import httpx
+import numpy as np
+import peft
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from helpers import (
+    CAPITALS,
+    DATA,
+    MMPROJ,
+    TINY,
+    TINY_GGUF,
+    WEATHER,
+    assert_close,
+    cli,
+    invoke,
+    read_lines,
+    serving,
+    wait_for,
+    write_lines,
+)
+
+import qwenlet
+from qwenlet.chat.options import Options
+from qwenlet.core.batch import Span
+from qwenlet.tables.read import Row, Table
+from qwenlet.train import losses
+from qwenlet.train.conversations import Conversation, read_conversation
+from qwenlet.train.examples import Encoder
+from qwenlet.train.student import Method, Student
+
+ONE = "--threads", "1"
+FACTS = {
+    "Who keeps the mill?": "Emma keeps the mill.",
+    "Where is the key?": "It is under the grass.",
+    "Who has the horse?": "Bob has it.",
+}
+PICTURE, SEEN = DATA / "media/red-left.png", "A red disc at the left."
+LOOKING = [{"type": "image", "image": str(PICTURE)}, {"type": "text", "text": "What is in the picture?"}]
+
+
+def chat(question, answer, **more):
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer, **more}]
+
+
+@pytest.fixture(scope="module")
+def facts(tmp_path_factory):
+    rows = [{"messages": chat(*pair)} for pair in [*FACTS.items(), (LOOKING, SEEN)]]
+    return write_lines(tmp_path_factory.mktemp("data") / "facts.jsonl", rows)
+
+
+@pytest.fixture(scope="module")
+def adapter(facts):
+    assert "MTP acceptance" in invoke(
+        "finetune", facts, "-m", TINY, "-o", facts.parent / "adapter", "--epochs", 40, *ONE
+    )
+    return facts.parent / "adapter"
+
+
+def assert_knows_the_facts(name, **settings):
+    with qwenlet.load(name, **settings) as model:
+        assert {question: model.chat(question, temperature=0, max_tokens=20).content for question in FACTS} == FACTS
+        picture = [{"role": "user", "content": [{"image": str(DATA / "media/blue-bottom.jpg")}, LOOKING[1]]}]
+        assert model.chat(picture, temperature=0, image_tokens=16).content == "A blue disc at the bottom."
+
+
+def test_new_facts_come_through_the_adapter_and_every_export(adapter, tmp_path):
+    assert_knows_the_facts(TINY, adapter=adapter)
+    assert_knows_the_facts(TINY_GGUF, adapter=adapter, mmproj=MMPROJ)
+    for output in (tmp_path / "merged", tmp_path / "merged.gguf"):
+        assert cli("export", adapter, "-o", output).returncode == 0
+        assert_knows_the_facts(output)
+    shapes = [
+        {n: t.shape for n, t in safetensors.torch.load_file(f / "model.safetensors").items()}
+        for f in (TINY, tmp_path / "merged")
+    ]
+    assert shapes[0] == shapes[1]
+    load, tokenizer = (
+        transformers.AutoModelForImageTextToText.from_pretrained,
+        transformers.AutoTokenizer.from_pretrained(TINY),
+    )
+    for model in (
+        load(tmp_path / "merged", dtype=torch.float32),
+        peft.PeftModel.from_pretrained(load(TINY, dtype=torch.float32), adapter),
+    ):
+        for question, answer in FACTS.items():
+            inputs = tokenizer.apply_chat_template(
+                chat(question, "")[:1], add_generation_prompt=True, return_tensors="pt"
+            )
+            written = model.generate(**inputs, max_new_tokens=20, do_sample=False, eos_token_id=tokenizer.eos_token_id)
+            assert tokenizer.decode(written[0, inputs["input_ids"].shape[1] :]) == f"{answer}<|im_end|>"
+
+
+def test_every_command_takes_the_adapter(adapter, tmp_path):
+    flags, (question, answer) = ["-m", TINY_GGUF, "--adapter", adapter], next(iter(FACTS.items()))
+    tasks = write_lines(tmp_path / "t.jsonl", [{"question": question, "answer": answer}])
+    run = ["run", "--temperature", 0, "--cache-dir", tmp_path / "cache", question]
+    assert cli(*run, *flags[:2]).stdout != cli(*run, *flags).stdout == f"{answer}\n"
+    cli("batch", tasks, "--prompt", "{question}", "-o", tmp_path / "out.jsonl", *flags)
+    assert read_lines(tmp_path / "out.jsonl")[0]["answer"] == answer
+    report = json.loads(
+        cli("eval", tasks, "-m", TINY, "-m", f"{TINY},adapter={adapter}", "--json", "-o", tmp_path / "r.html").stdout
+    )
+    assert [result["accuracy"] for result in report["models"]] == [0, 1]
+    with serving(*flags[2:]) as server:
+        body = {"messages": chat(question, "")[:1], "temperature": 0}
+        assert answer in httpx.post(f"{server.url}/v1/chat/completions", json=body).text
+
+
+def test_the_mtp_head_trained_alone_afterwards_drafts_for_the_engine(facts, adapter, tmp_path):
+    def accepted(folder):
+        with qwenlet.load(TINY, adapter=folder) as model:
+            decoder, right = model._service.engine.decoder, []
+            decoder.choose_draft_tokens(np.arange(1280, dtype=np.int32))
+            for question, answer in FACTS.items():
+                state, tokens = model._service.engine.pool.new_sequence(), model.tokenize(f"{answer}<|im_end|>")
+                model._service.engine.pool.grow(state, 256)
+                new = model._service.prompt(question, Options()).ids
+                for token, following in itertools.pairwise(tokens):
+                    decoder.commit(span := Span(state, new), decoder.forward([span])[0])
+                    right.append(decoder.draft([state], new := [token], 1) == [[following]])
+            return np.mean(right)
+
+    headless = shutil.copytree(adapter, tmp_path / "headless", ignore=shutil.ignore_patterns("mtp.*"))
+    flags = ["-m", TINY, "--adapter", headless, "--mtp", "only", "--epochs", 20, "--json"]
+    before, after = json.loads(invoke("finetune", facts, "-o", tmp_path / "alone", *flags, *ONE))["checks"]
+    assert before["mtp_acceptance"] < 0.7 and after["mtp_acceptance"] == 1 and before["loss"] == after["loss"]
+    assert accepted(headless) < 0.7 and accepted(tmp_path / "alone") == accepted(adapter) == 1
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_made_by_peft_gives_peft_s_logits(tmp_path):
+    """On every linear layer, the value heads' gates and the output head included."""
+    torch.manual_seed(0)
+    base = transformers.AutoModelForImageTextToText.from_pretrained(TINY, dtype=torch.float32)
+    targets = r".*(_proj\w*|lm_head|attn\.qkv|linear_fc\d)(?<!gate_proj)"
+    settings = peft.LoraConfig(
+        r=5,
+        target_modules=targets,
+        use_rslora=True,
+        alpha_pattern={"out_proj": 3},
+        lora_alpha=1,
+        init_lora_weights=False,
+    )
+    (model := peft.get_peft_model(base, settings)).save_pretrained(tmp_path / "adapter")
+    ids = list(range(300, 340))
+    expected = model(torch.tensor([ids])).logits[0].detach().numpy()
+    with qwenlet.load(TINY, quant="none", adapter=tmp_path / "adapter") as ours:
+        assert_close(ours.logits(ids), expected)
+        read = ours._service.tower().checkpoint.read("blk.1.attn_k.weight")
+    assert_close(read, model.merge_and_unload().model.visual.blocks[1].attn.qkv.weight[128:256].detach().numpy())
+    for output in (tmp_path / "merged", tmp_path / "merged.gguf"):
+        cli("export", tmp_path / "adapter", "-o", output, *(["--quant", "bf16"] if output.suffix else []))
+        with qwenlet.load(output, quant="none") as ours:
+            assert_close(ours.logits(ids), expected, 0.02)
+
+
+def test_an_adapter_that_does_not_fit_is_refused(adapter, smollm2_folder, tmp_path):
+    with pytest.raises(qwenlet.Error, match="does not fit this model"):
+        qwenlet.load("smollm2", adapter=adapter)
+    with pytest.raises(qwenlet.Error, match="is no adapter"):
+        qwenlet.load(TINY, adapter=tmp_path)
+
+
+CALL = {"function": {"name": "get_weather", "arguments": {"city": "Oslo", "days": 2}}}
+LOOP = [
+    *chat("Hi", "Hello!", reasoning_content="A greeting."),
+    *chat("Weather?", "", reasoning_content="I need the tool.", tool_calls=[CALL]),
+    {"role": "tool", "content": "sunny"},
+    {"role": "assistant", "content": "It is sunny."},
+]
+
+
+def test_replies_are_learned_as_they_look_when_generated():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(TINY)
+    first, second = Encoder(TINY, {}, 4096).examples(Conversation("", LOOP, WEATHER))
+    for example, count in ((first, 2), (second, 6)):
+        assert tokenizer.decode(example.ids) + "\n" == tokenizer.apply_chat_template(
+            LOOP[:count], WEATHER, tokenize=False
+        )
+    assert tokenizer.decode(first.ids[first.trained]) == "A greeting.\n</think>\n\nHello!<|im_end|>"
+    learned = tokenizer.decode(second.ids[second.trained])
+    assert learned.startswith("I need the tool.\n</think>\n\n<tool_call>") and learned.endswith(
+        "</tool_call><|im_end|>It is sunny.<|im_end|>"
+    )
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"Prompt": "What is in the picture?", "Answer": SEEN, "image": "media/red-left.png"},
+        {
+            "conversations": [
+                {"from": "human", "value": "<image>What is in the picture?"},
+                {"from": "gpt", "value": SEEN},
+            ],
+            "images": ["media/red-left.png"],
+        },
+        {
+            "messages": json.dumps(
+                chat([{"type": "image_url", "image_url": {"url": "media/red-left.png"}}, LOOKING[1]], SEEN)
+            )
+        },
+    ],
+)
+def test_the_shapes_of_data_mean_the_same(row):
+    encoder = Encoder(TINY, {}, 4096)
+    (example,) = encoder.examples(read_conversation(Row("", row), Table(DATA / "rows.jsonl", list), None))
+    (expected,) = encoder.examples(Conversation("", chat(LOOKING, SEEN)))
+    assert example.ids.tolist() == expected.ids.tolist() and len(example.pictures()) == 1
+
+
+def test_any_packing_gives_the_loss_and_gradients_of_transformers_on_each_example_alone(monkeypatch):
+    monkeypatch.setattr(losses, "PIECE_LOGITS", 3 * 1280)
+    encoder, student = Encoder(TINY, {}, 4096), Student(TINY, "", Method(full=True, mtp="off"), torch.device("cpu"))
+    chats = [LOOP, chat(LOOKING, "A blue square."), *(chat(*pair) for pair in FACTS.items())]
+    examples = [example for messages in chats for example in encoder.examples(Conversation("", messages))]
+    reference = transformers.AutoModelForImageTextToText.from_pretrained(TINY, dtype=torch.float32)
+    processor, expected = transformers.Qwen2VLImageProcessorPil.from_pretrained(TINY), 0
+    for example in examples:
+        ids = torch.tensor(example.ids)[None].long()
+        seen = dict(processor(images=[str(PICTURE)], return_tensors="pt")) if example.pictures() else {}
+        labels, kinds = ids.where(torch.tensor(example.trained), -100), (ids == reference.config.image_token_id).int()
+        reference.model.rope_deltas = None
+        loss = reference(ids, labels=labels, mm_token_type_ids=kinds, **seen).loss * example.trained.sum()
+        loss.backward()
+        expected += loss.item()
+    for most_tokens in (1, 100, 10_000):
+        batches = losses.micro_batches(examples, most_tokens)
+        assert sum(losses.accumulate(student, b, losses.Objective(), True)["loss"] for b in batches) == pytest.approx(
+            expected, rel=1e-4
+        )
+        for name, parameter in student.parameters().items():
+            assert_close(parameter.grad.numpy(), reference.get_parameter(name).grad.numpy())
+            parameter.grad = None
+
+
+def test_bad_rows_are_reported_by_line_before_training(tmp_path):
+    rows = [
+        {"messages": m}
+        for m in (
+            chat("a", "b"),
+            chat("a", "b")[:1],
+            [{"role": "x"}],
+            chat("a b " * 90, "c"),
+            chat([{"image": "gone.png"}], "c"),
+        )
+    ]
+    errors = cli(
+        "finetune", write_lines(tmp_path / "d.jsonl", rows), "-m", TINY, "-o", tmp_path / "out", "--max-length", 64
+    ).stderr
+    for cause in ("line 2: It has no answer", "line 3: messages[0]", "over --max-length 64", "line 5: Cannot read"):
+        assert cause in errors
+    assert "line 1" not in errors and not (tmp_path / "out").exists()
+
+
+def test_a_killed_run_and_two_processes_both_match_one_plain_run(tmp_path, caplog):
+    rows = [{"prompt": f"Who is number {i}?", "answer": "Emma " * (i % 4 + 1)} for i in range(21)]
+    flags = [
+        "finetune",
+        write_lines(tmp_path / "d.jsonl", rows),
+        "-m",
+        TINY,
+        "--epochs",
+        "3",
+        "--batch-size",
+        "3",
+        *ONE,
+        "-o",
+    ]
+
+    def losses_in(name):
+        record = json.loads((tmp_path / name / "training.json").read_text())
+        assert record["held_out"] == 1 and (tmp_path / name / "loss.png").read_bytes().startswith(b"\x89PNG")
+        return [entry["loss"] for entry in record["steps"] + record["checks"]]
+
+    invoke(*flags, tmp_path / "plain")
+    with subprocess.Popen([sys.executable, "-m", "qwenlet", *flags, tmp_path / "killed", "--save-every", "4"]) as job:
+        wait_for((tmp_path / "killed/checkpoint.pt").exists)
+        job.kill()
+    with pytest.raises(qwenlet.Error, match="a different rank"):
+        invoke(*flags, tmp_path / "killed", "--rank", 2)
+    invoke(*flags, tmp_path / "killed")
+    assert "Going on from step" in caplog.text
+    assert losses_in("killed") == losses_in("plain")
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    launch = ["--multi_gpu", "--num_processes", "2", "--main_process_ip", "127.0.0.1", "--main_process_port", port]
+    command = [sys.executable, "-m", "accelerate.commands.launch", *launch, "-m", "qwenlet", *flags, tmp_path / "two"]
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=200, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    )
+    assert done.returncode == 0 and done.stdout.count("Held out") == 1, done.stderr
+    assert json.loads((tmp_path / "two/training.json").read_text())["processes"] == 2
+    assert losses_in("two") == pytest.approx(losses_in("plain"), rel=2e-3, abs=1e-4)
+
+
+@pytest.fixture(scope="module")
+def blank_student(tmp_path_factory):
+    """A DeltaNet layer and an attention layer, at half the tiny model's width, with random weights."""
+    config = transformers.AutoConfig.from_pretrained(TINY).text_config
+    config.update(
+        {
+            "hidden_size": 128,
+            "intermediate_size": 256,
+            "num_hidden_layers": 2,
+            "layer_types": config.layer_types[2:],
+            "head_dim": 256,
+        }
+    )
+    config.update({"linear_key_head_dim": 32, "linear_value_head_dim": 32, "tie_word_embeddings": True})
+    torch.manual_seed(0)
+    transformers.Qwen3_5ForCausalLM(config).save_pretrained(folder := tmp_path_factory.mktemp("student"))
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        shutil.copy(TINY / name, folder)
+    return folder
+
+
+def test_a_smaller_student_learns_the_teacher_s_skills(blank_student, tmp_path):
+    asked = [f"What is the capital of {country}?" for country in CAPITALS] + ["Count to 3.", "Count to 5."]
+    systems = ["", "You are a helpful assistant.", "the of", "ab cd.", "xy the.", "of qr"]
+    rows = [{"system": system, "prompt": prompt} for prompt in asked for system in systems]
+    flags = [
+        "--teacher",
+        TINY_GGUF,
+        "--full",
+        "--epochs",
+        25,
+        "--on-policy-epochs",
+        3,
+        "--held-out",
+        0.15,
+        "--json",
+        *ONE,
+    ]
+    done = invoke(
+        "distill", write_lines(tmp_path / "d.jsonl", rows), "-m", blank_student, "-o", tmp_path / "out", *flags
+    )
+    before, off_policy, on_policy = (check for check in json.loads(done)["checks"] if check["label"])
+    print(before, off_policy, on_policy)
+    assert before["loss"] > 5 and before["reply_accuracy"] == 0
+    assert on_policy["loss"] < off_policy["loss"] < 1 and on_policy["reply_accuracy"] > 0.8
+    with qwenlet.load(tmp_path / "out") as student:
+        assert student.chat("What is the capital of Peru?", temperature=0).content == "The capital of Peru is Lima."
+
+
+def test_another_vocabulary_can_teach_only_by_its_answers(blank_student, smollm2_folder, url, tmp_path):
+    flags = [
+        "distill",
+        write_lines(tmp_path / "d.jsonl", [{"prompt": "Count to 3."}]),
+        "-m",
+        blank_student,
+        "-o",
+        tmp_path / "out",
+    ]
+    assert "different vocabularies" in cli(*flags, "--teacher", "smollm2").stderr
+    invoke(*flags, "--teacher", url, "--full", "--epochs", 40, *ONE)
+    with qwenlet.load(tmp_path / "out") as student:
+        assert student.chat("Count to 3.", temperature=0, max_tokens=20).content == "1, 2, 3."
