@@ -17,6 +17,7 @@ import numpy as np
 from quality import sample_text
 
 from qwenlet.backends.native import NativeBackend
+from qwenlet.backends.native.quantizer import quantize_rows
 from qwenlet.checkpoint.locate import open_checkpoint
 from qwenlet.core.tensors import to_floats
 from qwenlet.quantize import measure
@@ -43,7 +44,7 @@ def main() -> None:
         subprocess.run([args.bin_dir / tool, *arguments], check=True, capture_output=True)
 
     def logprobs(path: Path) -> np.ndarray:
-        runnable = with_tuned_types(backend, open_checkpoint(path))
+        runnable = with_tuned_types(open_checkpoint(path))
         return np.vstack([rows for rows, _ in measure.scored(backend, runnable, "f16", windows, path.name)])
 
     wanted = logprobs(args.f16)
@@ -62,7 +63,7 @@ def main() -> None:
         for name, tensor in {} if calibrated else open_checkpoint(file).tensors.items():
             if tensor.type.name in ("Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K"):
                 values, even = source.tensors[name].floats(), np.ones(tensor.shape[1], np.float32)
-                copies = to_floats(backend.encode(tensor.type, values, even), tensor.type), tensor.floats()
+                copies = to_floats(quantize_rows(tensor.type, values, even), tensor.type), tensor.floats()
                 errors = [np.linalg.norm(copy - values) for copy in copies]
                 ratios.setdefault(tensor.type.name, {})[name] = errors[0] / errors[1]
     for kind, found in ratios.items():

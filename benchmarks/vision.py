@@ -19,6 +19,7 @@ from compare import QWENLET, TOOLS, model_file, run
 from PIL import Image
 
 from qwenlet.backends.native import NativeBackend
+from qwenlet.backends.native.quantizer import quantize_rows
 from qwenlet.checkpoint.vision import open_vision
 from qwenlet.core.vision import Picture
 from qwenlet.model.vision import VisionTower
@@ -26,9 +27,9 @@ from qwenlet.model.vision import VisionTower
 
 def error(mmproj: Path, text_width: int, image: Image.Image) -> float:
     def embeddings(exact: bool) -> np.ndarray:
-        steps = VisionTower(NativeBackend(), open_vision(mmproj, mmproj, text_width), exact).encode(
-            Picture(np.asarray(image)[None])
-        )
+        steps = VisionTower(
+            NativeBackend(), open_vision(mmproj, mmproj, text_width), None if exact else quantize_rows
+        ).encode(Picture(np.asarray(image)[None]))
         try:
             while True:
                 next(steps)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from importlib.util import find_spec
 
 import gguf
@@ -17,6 +18,7 @@ from torch.nn.functional import gelu
 
 from qwenlet.backends.devices import open_backend
 from qwenlet.backends.native import NativeBackend, _core
+from qwenlet.backends.native.quantizer import quantize_rows
 from qwenlet.core import tensors
 from qwenlet.core.batch import MAX_DRAFTS, SequenceState, Span
 from qwenlet.core.config import AttentionConfig, DeltaConfig, ExpertConfig
@@ -48,12 +50,12 @@ def compiled(backend):
 
 def interpreted(backend):
     """That is slow, and gets smaller work."""
-    return backend.description == "Triton on cpu"
+    return not backend.is_gpu and getattr(backend, "has_triton", False)
 
 
 def rounding(backend):
     """A GPU multiplies with 10 bits of precision."""
-    return 2e-3 if backend.description.endswith(("cuda", "mps")) else 0
+    return 2e-3 if backend.is_gpu else 0
 
 
 def decoded(rows, type_):
@@ -150,18 +152,20 @@ def test_fused_products(backend):
     "type_, bound",
     [("Q8_0", 0.00534), ("Q6_K", 0.01765), ("Q5_K", 0.03586), ("Q4_K", 0.07125), ("Q5_0", 0.0426), ("Q4_0", 0.0858)],
 )
-def test_encoders_write_what_the_gguf_package_reads(backend, type_, bound):
+@pytest.mark.parametrize("instruction_set", _core.instruction_sets())
+def test_encoders_write_what_the_gguf_package_reads(instruction_set, type_, bound):
     """The bounds are the errors of llama.cpp's encoders on the same values."""
     type_ = getattr(tensors, type_)
+    encode = partial(quantize_rows, instruction_set=instruction_set)
     values = np.random.default_rng(0).standard_normal((64, 512), np.float32)
-    assert np.std(decoded(backend.encode(type_, values), type_) - values) < bound
+    assert np.std(decoded(encode(type_, values), type_) - values) < bound
     important = np.arange(512) % 16 == 3
-    weighted = backend.encode(type_, values, np.where(important, 100, 1).astype(np.float32))
+    weighted = encode(type_, values, np.where(important, 100, 1).astype(np.float32))
     assert type_ == tensors.Q8_0 or np.std((decoded(weighted, type_) - values)[:, important]) < 0.7 * bound
     awkward = np.array(
         [np.zeros(256), np.full(256, 0.5), np.full(256, -3), np.eye(256)[7], np.full(256, 1e-35)], np.float32
     )
-    assert_close(decoded(backend.encode(type_, awkward), type_), awkward, 0.005)
+    assert_close(decoded(encode(type_, awkward), type_), awkward, 0.005)
 
 
 def silu(x):

@@ -352,7 +352,6 @@ def test_the_draft_vocabulary_follows_the_conversation():
 
 def test_penalties_count_generated_tokens(tiny):
     sampler = Sampler(
-        tiny._service.engine.decoder.backend,
         Sampling(presence_penalty=1, frequency_penalty=0.5, repetition_penalty=2, logit_bias={3: 4}),
     )
     for token in (0, 0, 1):

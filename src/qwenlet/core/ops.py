@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from qwenlet.core.batch import Memory, Span
 from qwenlet.core.config import AttentionConfig, DeltaConfig, ExpertConfig
-from qwenlet.core.tensors import Bytes, Floats, StoredTensor, TensorType
+from qwenlet.core.tensors import Bytes, Floats, StoredTensor
 
 # Opaque outside the backend that made them.
 Tensor: TypeAlias = Any  # [rows, width]
@@ -98,6 +98,7 @@ class Backend(Protocol):
     """Programs run on one thread at a time. Weights may be loaded on another meanwhile."""
 
     threads: int
+    is_gpu: bool
     description: str  # of what does the arithmetic, for people
     layout: str  # the bytes of a page or a state mean the same to backends with the same layout
     kernel_seconds: float  # spent in programs so far
@@ -113,9 +114,6 @@ class Backend(Protocol):
     def empty_matrix(self, like: StoredTensor, num_rows: int) -> Matrix: ...
 
     def copy_rows(self, to: Matrix, places: Sequence[int], source: Matrix, rows: Sequence[int]) -> None: ...
-
-    def encode(self, type_: TensorType, values: Floats, importance: Floats | None = None) -> Bytes:
-        """Rows of floats to rows of GGUF blocks. `importance` weighs each column's error; without it, Q8_0 is hasty."""
 
     def vector(self, values: Floats) -> Vector: ...
 
@@ -138,15 +136,3 @@ class Backend(Protocol):
 
     def delta_bytes(self, config: DeltaConfig) -> int:
         """One layer's share of a recurrent state."""
-
-    def sample(
-        self,
-        logits: Floats,
-        allowed: TokenMask | None,
-        temperature: float,
-        top_k: int,
-        top_p: float,
-        min_p: float,
-        uniform: float,
-    ) -> int:
-        """A token, or -1 if no allowed logit is finite."""

@@ -27,6 +27,8 @@ Q4_K, Q5_K = TensorType("Q4_K", 12, 256, 144), TensorType("Q5_K", 13, 256, 176)
 Q6_K, IQ4_XS = TensorType("Q6_K", 14, 256, 210), TensorType("IQ4_XS", 23, 256, 136)
 TUNED_TYPES = (F32, F16, BF16, Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K, IQ4_XS)
 
+Quantize = Callable[[TensorType, Floats], Bytes]  # rows of floats to rows of blocks
+
 
 def to_floats(rows: Bytes, type_: TensorType) -> Floats:
     if type_ == BF16:

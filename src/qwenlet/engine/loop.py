@@ -58,7 +58,7 @@ class Engine:
         """Requests that are submitted together arrive in the same step."""
         for request in requests:
             self.check(request)
-        jobs = [Job(request, Sampler(self.decoder.backend, request.sampling)) for request in requests]
+        jobs = [Job(request, Sampler(request.sampling)) for request in requests]
         with self._changed:
             if self._closed:
                 raise Error("The model is closed. Load it again.")

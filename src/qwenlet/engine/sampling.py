@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from qwenlet.backends.native.sampler import sample_token
 from qwenlet.core.errors import ModelError, RequestError
-from qwenlet.core.ops import Backend, TokenMask
+from qwenlet.core.ops import TokenMask
 from qwenlet.core.tensors import Floats
 
 RANGES = {
@@ -52,8 +53,8 @@ class Sampling:
 class Sampler:
     """Takes one random number per token, so a seed gives the same reply with and without speculation."""
 
-    def __init__(self, backend: Backend, settings: Sampling) -> None:
-        self._backend, self._settings = backend, settings
+    def __init__(self, settings: Sampling) -> None:
+        self._settings = settings
         self._random = random.Random(None if settings.seed is None else int(settings.seed))
         self._penalizes = settings.presence_penalty or settings.frequency_penalty or settings.repetition_penalty != 1
         self._places: dict[int, int] = {}  # of each generated token in the two arrays
@@ -71,7 +72,7 @@ class Sampler:
             logits[self._seen] = values - self._penalties
         if s.logit_bias:
             logits[self._biased] += self._biases
-        token = self._backend.sample(logits, allowed, s.temperature, s.top_k, s.top_p, s.min_p, self._random.random())
+        token = sample_token(logits, allowed, s.temperature, s.top_k, s.top_p, s.min_p, self._random.random())
         if token < 0:
             raise ModelError("The model's output is not finite, so its weights are damaged. Download it again.")
         return token

@@ -10,7 +10,7 @@ from qwenlet.core.batch import SequenceState, Span, pages_for
 from qwenlet.core.config import AttentionConfig
 from qwenlet.core.errors import ModelError
 from qwenlet.core.ops import AttentionLayer, Backend, Matrix, Ops, Tensor, Vector
-from qwenlet.core.tensors import Q8_0, Floats, StoredTensor
+from qwenlet.core.tensors import Q8_0, Floats, Quantize, StoredTensor
 from qwenlet.core.vision import Picture, VisionCheckpoint
 
 EPSILON = 1e-6
@@ -26,10 +26,14 @@ def _padded(values: Floats, axis: int, groups: int = 1) -> Floats:
 
 
 class VisionTower:
-    """Unless `exact`, products run in 8 bits and keys and values in 16."""
+    """Turns a picture into the embeddings of its tokens."""
 
-    def __init__(self, backend: Backend, checkpoint: VisionCheckpoint, exact: bool) -> None:
-        self.checkpoint, self._backend, self._exact = checkpoint, backend, exact
+    def __init__(self, backend: Backend, checkpoint: VisionCheckpoint, quantize: Quantize | None) -> None:
+        """With `quantize`, products run in 8 bits and keys and values in 16. Without it, all is in F32."""
+        self.checkpoint = checkpoint
+        self._backend = backend
+        self._quantize = quantize
+        exact = quantize is None
         heads = checkpoint.num_heads
         self._head_size = checkpoint.width // heads
         config = AttentionConfig(heads, heads, self._head_size + -self._head_size % 32, self._head_size, False, False)
@@ -66,8 +70,9 @@ class VisionTower:
             weight if name == "mm.2" else _padded(weight, 0, groups), 1, heads if name.endswith("attn_out") else 1
         )
         stored = StoredTensor.of(weight)
-        if not (self._exact or name == "patch_embd"):
-            stored = stored.mapped(Q8_0, lambda rows: self._backend.encode(Q8_0, rows.view(np.float32)))
+        quantize = self._quantize
+        if quantize and name != "patch_embd":
+            stored = stored.mapped(Q8_0, lambda rows: quantize(Q8_0, rows.view(np.float32)))
         return self._backend.matrices([stored])[0], self._backend.vector(_padded(bias, 0, groups))
 
     def _linear(self, ops: Ops, x: Tensor, name: str, residual: Tensor = None, activation: str = "none") -> Tensor:

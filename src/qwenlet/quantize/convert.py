@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from qwenlet.backends.native.quantizer import quantize_rows
 from qwenlet.checkpoint.base import Checkpoint
 from qwenlet.checkpoint.gguf_file import read_gguf
 from qwenlet.core.config import is_matrix
 from qwenlet.core.errors import ModelError
 from qwenlet.core.files import home, replacing, require_space, writing_to
-from qwenlet.core.ops import Backend
 from qwenlet.core.report import human_bytes, notice
 from qwenlet.core.tensors import Q8_0, TUNED_TYPES, Bytes, Floats, StoredTensor, TensorType, to_floats
 from qwenlet.quantize.recipes import type_for
@@ -27,46 +27,42 @@ def cache_folder() -> Path:
     return home() / f"quantized-v{CACHE_VERSION}"
 
 
-def converted(
-    backend: Backend, name: str, tensor: StoredTensor, type_: TensorType, importance: Floats | None = None
-) -> StoredTensor:
+def converted(name: str, tensor: StoredTensor, type_: TensorType, importance: Floats | None = None) -> StoredTensor:
     def convert(rows: Bytes) -> Bytes:
         values = to_floats(rows, tensor.type)
         if not np.isfinite(values).all():
             raise ModelError(f"The tensor {name} has values that are not finite. Download or export the model again.")
-        return backend.encode(type_, values, importance)
+        return quantize_rows(type_, values, importance)
 
     return tensor.mapped(type_, convert)
 
 
-def with_tuned_types(backend: Backend, checkpoint: Checkpoint) -> Checkpoint:
+def with_tuned_types(checkpoint: Checkpoint) -> Checkpoint:
     """Matrices of a type that has no kernel become Q8_0 as they are read."""
     odd = {n: t for n, t in checkpoint.tensors.items() if t.type not in TUNED_TYPES and is_matrix(n, t.shape)}
     if odd:
         types = ", ".join(sorted({tensor.type.name for tensor in odd.values()}))
         notice("%d tensors are %s, which has no tuned kernel. They run as Q8_0, in more memory.", len(odd), types)
-    changed = {name: converted(backend, name, tensor, Q8_0) for name, tensor in odd.items()}
+    changed = {name: converted(name, tensor, Q8_0) for name, tensor in odd.items()}
     return replace(checkpoint, tensors={**checkpoint.tensors, **changed})
 
 
-def planned(
-    backend: Backend, checkpoint: Checkpoint, recipe: str, importance: Mapping[str, Floats] | None = None
-) -> Checkpoint:
+def planned(checkpoint: Checkpoint, recipe: str, importance: Mapping[str, Floats] | None = None) -> Checkpoint:
     """The checkpoint in the recipe's types. Nothing is computed until its tensors are read."""
     types = {name: type_for(recipe, checkpoint.config, name, t.shape) for name, t in checkpoint.tensors.items()}
     tensors = {
-        name: converted(backend, name, t, types[name], (importance or {}).get(name, np.ones(t.shape[-1], np.float32)))
+        name: converted(name, t, types[name], (importance or {}).get(name, np.ones(t.shape[-1], np.float32)))
         for name, t in checkpoint.tensors.items()
     }
     return replace(checkpoint, tensors=tensors)
 
 
-def cached(backend: Backend, checkpoint: Checkpoint, recipe: str) -> Checkpoint:
+def cached(checkpoint: Checkpoint, recipe: str, threads: int) -> Checkpoint:
     """The same from the cache, which is filled at first use. A copy of weights that have since changed is replaced."""
     folder = checkpoint.paths[0].parent.resolve()
     stem = f"{folder.name[:80]}-{recipe}-{xxhash.xxh3_64_hexdigest(os.fsencode(folder))[:8]}"
     path = cache_folder() / f"{stem}-{checkpoint.fingerprint()[:16]}.gguf"
-    plan = planned(backend, checkpoint, recipe).tensors
+    plan = planned(checkpoint, recipe).tensors
 
     def read() -> Checkpoint:
         tensors = read_gguf(path).tensors
@@ -88,7 +84,5 @@ def cached(backend: Backend, checkpoint: Checkpoint, recipe: str) -> Checkpoint:
         require_space(path.parent, size_bytes)
         with replacing(path) as temporary:
             settings = {"general.architecture": "qwenlet-weights"}  # the rest stays with the source
-            write_gguf(
-                temporary, settings, plan, backend.threads, f"Quantizing to {recipe} ({human_bytes(size_bytes)}), once"
-            )
+            write_gguf(temporary, settings, plan, threads, f"Quantizing to {recipe} ({human_bytes(size_bytes)}), once")
     return read()

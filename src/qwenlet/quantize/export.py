@@ -41,10 +41,10 @@ def _with_adapter(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
     return replace(checkpoint, tensors={**checkpoint.tensors, **changed})
 
 
-def _runnable(backend: NativeBackend, source: Checkpoint, exact: bool) -> Checkpoint:
+def _runnable(source: Checkpoint, exact: bool) -> Checkpoint:
     """The source itself if that is wanted and fits in memory, and else in 8 bits."""
-    source, room = with_tuned_types(backend, source), available_memory() - 10**9
-    small = planned(backend, source, "q8_0")
+    source, room = with_tuned_types(source), available_memory() - 10**9
+    small = planned(source, "q8_0")
     if size_of(source.tensors) <= (room if exact else min(room, size_of(small.tensors))):
         return source
     if size_of(small.tensors) > room:
@@ -78,10 +78,10 @@ def export_gguf(
         tower = open_vision(path, None, config.hidden_size)
     result: dict[str, Any] = {"path": str(output), "quant": recipe, "mtp": config.has_mtp, "mmproj": None}
     with writing_to(output.parent, ELSEWHERE):
-        require_space(output.parent, size_of(planned(backend, source, recipe).tensors), ELSEWHERE)
-        importance = measure.importance_matrix(backend, _runnable(backend, source, False), sample) if sample else {}
+        require_space(output.parent, size_of(planned(source, recipe).tensors), ELSEWHERE)
+        importance = measure.importance_matrix(backend, _runnable(source, False), sample) if sample else {}
         with replacing(output) as temporary:
-            layout = model_layout(planned(backend, source, recipe, importance), name, recipe)
+            layout = model_layout(planned(source, recipe, importance), name, recipe)
             write_gguf(temporary, *layout, backend.threads, f"Writing {output.name}")
         if tower:
             result["mmproj"] = str(mmproj := output.with_name(f"mmproj-{name}-F16.gguf"))
@@ -90,7 +90,7 @@ def export_gguf(
                 write_gguf(temporary, *layout, backend.threads, f"Writing {mmproj.name}")
         result |= {"size_bytes": output.stat().st_size, "source_bytes": sum(p.stat().st_size for p in source.paths)}
         if checked:
-            reference = _runnable(backend, source, True)
+            reference = _runnable(source, True)
             result |= measure.compare(backend, reference, open_checkpoint(output), checked, output.parent)
     return result
 
@@ -104,8 +104,8 @@ def write_release(backend: NativeBackend, source: Path, output: Path, changed: M
     for shard in shards.values():
         for name, tensor in shard.items():
             if new := left.pop(short_name(name), None):
-                shard[name] = converted(backend, name, new, tensor.type)
-    shards[max(shards)] |= {name: converted(backend, name, tensor, BF16) for name, tensor in left.items()}
+                shard[name] = converted(name, new, tensor.type)
+    shards[max(shards)] |= {name: converted(name, tensor, BF16) for name, tensor in left.items()}
     settings, total = read_json(source / "config.json"), sum(map(size_of, shards.values()))
     if "lm_head.weight" in left:
         for part in (settings, settings.get("text_config", {})):

@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 
 from qwenlet.backends.devices import asked_for, open_backend
+from qwenlet.backends.native.quantizer import quantize_rows
 from qwenlet.cache.disk import DiskCache
 from qwenlet.cache.pool import Pool
 from qwenlet.cache.prefix import PrefixCache
@@ -120,17 +121,19 @@ def prepare(
     checkpoint = open_checkpoint(path)
     config = _with_context(checkpoint.config, settings.context)
     if not path.is_dir():
-        checkpoint = convert.with_tuned_types(backend, checkpoint)
+        checkpoint = convert.with_tuned_types(checkpoint)
     elif settings.quant != "none":
         recipe = settings.quant or default_recipe(config)
-        checkpoint = (convert.cached if quantize else convert.planned)(backend, checkpoint, recipe)
+        checkpoint = (
+            convert.cached(checkpoint, recipe, backend.threads) if quantize else convert.planned(checkpoint, recipe)
+        )
     checkpoint = replace(checkpoint, config=config)
     if adapter and adapter.mtp_head:
         checkpoint = adapter.with_mtp_head(checkpoint)
         if settings.quant != "none":
             head = {
                 n: t
-                for n, t in convert.planned(backend, checkpoint, "q8_0").tensors.items()
+                for n, t in convert.planned(checkpoint, "q8_0").tensors.items()
                 if n.startswith(f"blk.{config.num_layers}.")
             }
             checkpoint = replace(checkpoint, tensors={**checkpoint.tensors, **head})
@@ -150,8 +153,8 @@ def assemble(name: str, settings: Settings) -> ChatService:
     precision = F32 if settings.quant == "none" else F16
     low_rank = {
         name: (
-            convert.converted(backend, name, StoredTensor.of(a), precision),
-            convert.converted(backend, name, StoredTensor.of(b), precision),
+            convert.converted(name, StoredTensor.of(a), precision),
+            convert.converted(name, StoredTensor.of(b), precision),
         )
         for name, (a, b) in (adapter.for_text(checkpoint.config) if adapter else {}).items()
     }
@@ -161,7 +164,7 @@ def assemble(name: str, settings: Settings) -> ChatService:
         backend.free_bytes(),
     )
     needed = plan.weights + plan.runtime + plan.sequence(1)
-    on_gpu = backend.description.endswith(("cuda", "mps"))
+    on_gpu = backend.is_gpu
     where = "the GPU's " * on_gpu
     too_large = ResourceError(
         f"The model needs {human_bytes(needed)} of {where}memory, and {human_bytes(available)} are free. "
@@ -202,6 +205,10 @@ def assemble(name: str, settings: Settings) -> ChatService:
     def load_tower() -> VisionTower:
         mmproj = Path(settings.mmproj).expanduser() if settings.mmproj else None
         tower = open_vision(path, mmproj, config.hidden_size)
-        return VisionTower(backend, adapter.with_vision_merged(tower) if adapter else tower, settings.quant == "none")
+        return VisionTower(
+            backend,
+            adapter.with_vision_merged(tower) if adapter else tower,
+            None if settings.quant == "none" else quantize_rows,
+        )
 
     return ChatService(engine, prompter, load_tower, checkpoint.sampling)

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from qwenlet.backends.native import _core
+from qwenlet.backends.native.instruction_sets import choose_instruction_set
 from qwenlet.backends.native.recorder import Recorder, Slot, attention_shape, delta_shape
 from qwenlet.core.batch import MAX_DRAFTS, PAGE_TOKENS, Memory, Span
 from qwenlet.core.config import AttentionConfig, DeltaConfig
@@ -31,14 +32,10 @@ class NativeBackend:
     """Implements Backend. QWENLET_KERNELS names an instruction set to use in place of the best one."""
 
     layout = "native"
+    is_gpu = False
 
     def __init__(self, threads: int | None = None, instruction_set: str | None = None) -> None:
-        supported = _core.instruction_sets()
-        self.instruction_set = instruction_set or os.environ.get("QWENLET_KERNELS") or supported[0]
-        if self.instruction_set not in supported:
-            raise RequestError(
-                f"QWENLET_KERNELS is {self.instruction_set}; this processor runs {', '.join(supported)}."
-            )
+        self.instruction_set = choose_instruction_set(instruction_set)
         self.threads = default_threads() if threads is None else threads
         if not (isinstance(self.threads, int) and 1 <= self.threads <= MAX_THREADS):
             raise RequestError(f"threads must be from 1 to {MAX_THREADS}, not {threads!r}.")
@@ -92,14 +89,6 @@ class NativeBackend:
         self._device.decode(table, tokens, out)
         return out
 
-    def encode(self, type_: TensorType, values: Floats, importance: Floats | None = None) -> Bytes:
-        """Safe from many threads, and runs without the GIL."""
-        if type_.block_values == 1:
-            return from_floats(values, type_)
-        out = np.empty(values.size // type_.block_values * type_.block_bytes, np.uint8)
-        self._device.encode(type_.code, values.reshape(-1), importance, out)
-        return out.reshape(len(values), -1)
-
     def compile(self, function: Callable[..., Sequence[Slot]], num_tensors: int, num_indices: int) -> Program:
         return self._record(_core.Program(self._device), function, num_tensors, num_indices)
 
@@ -139,8 +128,6 @@ class NativeBackend:
 
     def delta_bytes(self, config: DeltaConfig) -> int:
         return delta_shape(config).layer_bytes
-
-    sample = staticmethod(_core.sample)
 
     def measure_limits(self) -> tuple[float, float]:
         """The best rates seen in a few tries: bytes read from memory, and 8-bit multiply-adds, per second."""

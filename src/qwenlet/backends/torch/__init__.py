@@ -44,7 +44,9 @@ class TorchBackend:
 
     def __init__(self, device: torch.device, host: NativeBackend) -> None:
         self.device, self.threads, self.kernel_seconds = device, host.threads, 0.0
-        self._host, self._has_triton = host, False
+        self.is_gpu = device.type != "cpu"
+        self._host = host
+        self.has_triton = False
         self.product, self.description = blocks.product, f"PyTorch on {device.type}"
         self.chunk_rule: ChunkRule | None = None
         self._quantized = False  # that rule works in 16 bits, which only quantized weights excuse
@@ -58,15 +60,10 @@ class TorchBackend:
         elif device.type == "cuda":
             notice("Triton is not installed, so products run as plain PyTorch, which is much slower.")
 
-    def encode(self, type_: TensorType, values: Floats, importance: Floats | None = None) -> Bytes:
-        return self._host.encode(type_, values, importance)
-
-    sample = staticmethod(NativeBackend.sample)
-
     def use_triton(self) -> None:
         from qwenlet.backends.torch.kernels import products
 
-        self.product, self.description, self._has_triton = products.product, f"Triton on {self.device.type}", True
+        self.product, self.description, self.has_triton = products.product, f"Triton on {self.device.type}", True
 
     def free_bytes(self) -> int:
         if self.device.type == "cuda":
@@ -108,18 +105,18 @@ class TorchBackend:
         return blocks.decode(table.type, table.data[self._indices(tokens)]).cpu().numpy()
 
     def compile(self, function: Callable[..., Sequence[Tensor]], num_tensors: int, num_indices: int) -> Program:
-        replayed = graphs.Graphs(self.device) if self.device.type == "cuda" and self._has_triton else None
+        replayed = graphs.Graphs(self.device) if self.device.type == "cuda" and self.has_triton else None
 
         def run(spans: Sequence[Span], tensors: Sequence[Floats], indices: Sequence[Sequence[int]]) -> list[Floats]:
             def step(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
                 rule = self.chunk_rule if self._quantized else None
-                ops = TorchOps(spans, self.product, rule, inputs[-1] if self._has_triton else None)
+                ops = TorchOps(spans, self.product, rule, inputs[-1] if self.has_triton else None)
                 return function(ops, *inputs[: num_tensors + num_indices])
 
             start = time.perf_counter()
             arrays: list[np.ndarray] = [np.array(x, order="C") for x in tensors]
             arrays += [np.array(x, np.int64) for x in indices]
-            arrays += [span_table(spans)] if self._has_triton else []
+            arrays += [span_table(spans)] if self.has_triton else []
             with _memory_errors(), torch.no_grad():
                 if replayed and only_generates(spans) and len(arrays[0]) <= graphs.MAX_TOKENS:
                     outputs = replayed.run(step, arrays)

@@ -1,0 +1,22 @@
+"""Quantizes rows of floats to GGUF blocks. It runs on the CPU, whatever device runs the model."""
+
+import numpy as np
+
+from qwenlet.backends.native import _core
+from qwenlet.backends.native.instruction_sets import choose_instruction_set
+from qwenlet.core.tensors import Bytes, Floats, TensorType, from_floats
+
+
+def quantize_rows(
+    type_: TensorType, values: Floats, importance: Floats | None = None, instruction_set: str | None = None
+) -> Bytes:
+    """Returns one row of blocks for each row of values. It releases the GIL, and is safe from many threads.
+
+    `importance` weighs each column's error. Without it, Q8_0 rounds to the nearest and does not search for scales.
+    """
+    if type_.block_values == 1:
+        return from_floats(values, type_)
+    blocks = np.empty(values.size // type_.block_values * type_.block_bytes, np.uint8)
+    device = _core.Device(choose_instruction_set(instruction_set), 1)
+    device.encode(type_.code, values.reshape(-1), importance, blocks)
+    return blocks.reshape(len(values), -1)
