@@ -25,8 +25,10 @@ import qwenlet
 from qwenlet.checkpoint.locate import open_checkpoint
 from qwenlet.core.batch import Span
 from qwenlet.engine.drafters import DraftVocabulary
+from qwenlet.media.sources import MediaAccess
 from qwenlet.model.decoder import DRAFT_HEAD_ROWS
-from qwenlet.runtime.loading import Settings, assemble
+from qwenlet.runtime.loading import assemble
+from qwenlet.runtime.settings import Settings
 
 SENTENCE = "The road turns north. "  # five tokens
 
@@ -63,7 +65,7 @@ def speedup(name: object, prompt: str, rounds: int, **options: object) -> str:
             replies = {model: model.chat(prompt, seed=seed, **options) for model in ordered}
             assert replies[fast].content == replies[plain].content or options.get("temperature") != 0
             ratios.append(replies[plain].usage.completion_seconds / replies[fast].usage.completion_seconds)
-        drafts = fast._service.engine.speculator
+        drafts = fast._loaded.stats()
         return (
             f"{statistics.median(ratios):.3f}x as fast; {drafts.num_accepted} of {drafts.num_drafted} drafts accepted"
         )
@@ -84,7 +86,7 @@ def copying(args: argparse.Namespace) -> None:
 
 
 def verify(args: argparse.Namespace) -> None:
-    engine = assemble(str(small(args)), Settings()).engine
+    engine = assemble(Settings(model=small(args)), MediaAccess()).engine
     decoder, state, vocabulary = engine.decoder, engine.pool.new_sequence(), engine.speculator.vocabulary
     decoder.choose_draft_tokens(vocabulary.update())
     engine.pool.grow(state, 512)

@@ -61,6 +61,27 @@ def assert_close(actual, expected, share=1e-3):
     assert np.abs(actual - expected).max() <= share * np.ptp(expected)
 
 
+def assembled(path, **settings):
+    """A model whose engine has no thread, for a test to step by hand."""
+    from qwenlet.media.sources import OWN_MESSAGES
+    from qwenlet.runtime.loading import assemble
+    from qwenlet.runtime.settings import Settings
+
+    return assemble(Settings(model=path, **settings), OWN_MESSAGES)
+
+
+def parts_of(model):
+    """What is inside a `qwenlet.Model`."""
+    return model._loaded._parts
+
+
+def prompt_of(model, messages, **options):
+    """The prompt that a `qwenlet.Model` builds."""
+    from qwenlet.chat.options import Options
+
+    return model._loaded.prompt(messages, Options.of(options))
+
+
 def cli(*arguments, stdin=b"", **environment):
     command = [sys.executable, "-m", "qwenlet", *map(str, arguments)]
     done = subprocess.run(command, input=stdin, capture_output=True, timeout=300, env=os.environ | environment)

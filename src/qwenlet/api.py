@@ -2,62 +2,51 @@
 
 import operator
 import os
-import queue
-import weakref
 from collections.abc import AsyncGenerator, Generator, Sequence
-from contextlib import aclosing, closing, suppress
-from dataclasses import fields
-from typing import Any, Self
+from typing import Self, Unpack
 
 import numpy as np
 
-from qwenlet.chat.generation import Sink
 from qwenlet.chat.messages import Messages, Tools
-from qwenlet.chat.options import Options
+from qwenlet.chat.options import ChatKeywords, Options
+from qwenlet.chat.prepared import PreparedRequest
+from qwenlet.chat.prompt import Prompt
 from qwenlet.chat.reply import Event, Reply
-from qwenlet.chat.service import ChatService
 from qwenlet.checkpoint.locate import DEFAULT_MODEL
 from qwenlet.checkpoint.tokenizer import valid_text
-from qwenlet.core.errors import Error, RequestError
+from qwenlet.core.errors import ContextError, RequestError
 from qwenlet.core.tensors import Floats
-from qwenlet.engine.request import Request
-from qwenlet.engine.scoring import score
-from qwenlet.runtime.loading import Settings, assemble
+from qwenlet.media.sources import OWN_MESSAGES
+from qwenlet.runtime.loaded import LoadedModel
+from qwenlet.runtime.settings import LoadKeywords, Settings
+from qwenlet.runtime.submission import ALL_EVENTS
 
 
 def load(
-    model: str | os.PathLike[str] = DEFAULT_MODEL, quant: str | None = None, threads: int | None = None, **settings: Any
+    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    quant: str | None = None,
+    threads: int | None = None,
+    **settings: Unpack[LoadKeywords],
 ) -> "Model":
     """Loads a model by size (`"9b"`), Hub repo, folder or GGUF file, downloading and quantizing it if need be."""
-    known = [field.name for field in fields(Settings)]
-    if unknown := set(settings) - set(known):
-        raise RequestError(f"{min(unknown)} is not a setting of load. These are: {', '.join(known)}.")
-    return Model(assemble(os.fspath(model), Settings(quant, threads, **settings)))
+    checked = Settings.of({"model": model, "quant": quant, "threads": threads, **settings})
+    return Model(LoadedModel(checked, OWN_MESSAGES))
 
 
 class Model:
-    """Safe to call from many threads or tasks at once; their requests run as one batch."""
+    """A model that `load` returned. It is safe to call from many threads or tasks, whose requests run as one batch."""
 
-    def __init__(self, service: ChatService) -> None:
-        self._open: ChatService | None = service
-        service.engine.start()
-        self._close = weakref.finalize(self, service.engine.close)
-
-    @property
-    def _service(self) -> ChatService:
-        if not self._open:
-            raise Error("The model is closed. Load it again.")
-        return self._open
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._loaded = loaded
 
     @property
     def thinks(self) -> bool:
         """Whether the model reasons before it answers when `think` is not given."""
-        return self._service.prompter.thinks_by_default
+        return self._loaded.thinks(Options())
 
     def close(self) -> None:
         """Cancels what is running, finishes writing saved prefixes, and frees the model's memory."""
-        self._open = None
-        self._close()
+        self._loaded.close()
 
     def __enter__(self) -> Self:
         return self
@@ -65,80 +54,83 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def chat(self, messages: Messages, tools: Tools | None = None, **options: Any) -> Reply:
-        with closing(self.stream(messages, tools, **options)) as events:
-            return next(event.reply for event in events if event.reply)
+    def chat(self, messages: Messages, tools: Tools | None = None, **options: Unpack[ChatKeywords]) -> Reply:
+        """Returns the reply to a conversation in OpenAI's shape, or to a string, which is one user message."""
+        with self._loaded.submit([self._prepare(messages, tools, options)]) as submission:
+            return submission.replies()[0]
 
-    def stream(self, messages: Messages, tools: Tools | None = None, **options: Any) -> Generator[Event, None, None]:
-        """The last event has the whole reply. Closing or dropping the iterator cancels the request."""
-        items: queue.SimpleQueue[Event | Exception] = queue.SimpleQueue()
-        request = self._request(messages, tools, options, items.put)
+    def stream(
+        self, messages: Messages, tools: Tools | None = None, **options: Unpack[ChatKeywords]
+    ) -> Generator[Event, None, None]:
+        """Like `chat`, but yields the reply as it is written. The last event has the whole reply.
 
-        def events() -> Generator[Event, None, None]:
-            self._service.engine.submit(request)
-            try:
-                while True:
-                    yield (event := _raised(items.get()))
-                    if event.reply:
-                        return
-            finally:
-                request.cancelled = True
+        A bad request raises at once. Closing or dropping the iterator cancels the request.
+        """
+        return self._events(self._prepare(messages, tools, options))
 
-        return events()
-
-    async def achat(self, messages: Messages, tools: Tools | None = None, **options: Any) -> Reply:
-        async with aclosing(self.astream(messages, tools, **options)) as events:
-            return await anext(event.reply async for event in events if event.reply)
+    async def achat(self, messages: Messages, tools: Tools | None = None, **options: Unpack[ChatKeywords]) -> Reply:
+        """The async form of `chat`."""
+        prepared = await self._prepare_off_the_loop(messages, tools, options)
+        with self._loaded.submit([prepared]) as submission:
+            _, done = await anext(submission)
+        assert done.reply
+        return done.reply
 
     async def astream(
-        self, messages: Messages, tools: Tools | None = None, **options: Any
+        self, messages: Messages, tools: Tools | None = None, **options: Unpack[ChatKeywords]
     ) -> AsyncGenerator[Event, None]:
-        import asyncio
-
-        loop, items = asyncio.get_running_loop(), asyncio.Queue[Event | Exception]()
-
-        def sink(item: Event | Exception) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(items.put_nowait, item)
-
-        request = await asyncio.to_thread(self._request, messages, tools, options, sink)
-        self._service.engine.submit(request)
-        try:
-            while True:
-                yield (event := _raised(await items.get()))
-                if event.reply:
-                    return
-        finally:
-            request.cancelled = True
+        """The async form of `stream`."""
+        prepared = await self._prepare_off_the_loop(messages, tools, options)
+        with self._loaded.submit([prepared], ALL_EVENTS) as submission:
+            async for _, event in submission:
+                yield event
 
     def tokenize(self, text: str) -> list[int]:
+        """Returns the token ids of a text. Control tokens in it, such as `<|im_end|>`, become their ids."""
         if not isinstance(text, str):
             raise RequestError("tokenize takes a string.")
-        return self._service.tokenizer.encode(valid_text(text))
+        return self._loaded.tokenizer.encode(valid_text(text))
 
     def detokenize(self, ids: Sequence[int]) -> str:
-        return self._service.tokenizer.decode(self._checked(ids))
+        """Returns the text of token ids."""
+        return self._loaded.tokenizer.decode(self._token_ids(ids))
 
     def logits(self, ids: Sequence[int]) -> Floats:
-        """[len(ids), vocab]: row i scores the token that follows ids[i]."""
-        engine, checked = self._service.engine, self._checked(ids)
-        engine.check(Request(checked))
-        logits = np.empty((len(ids), engine.decoder.config.vocab_size), np.float32)
-        score(engine, checked, lambda first, rows: np.copyto(logits[first : first + len(rows)], rows))
+        """Returns float32 [len(ids), vocabulary], whose row i scores the token that follows ids[i]."""
+        config = self._loaded.facts.config
+        prompt = Prompt(self._token_ids(ids))
+        if len(ids) > config.context:  # before the rows for it are allocated
+            raise ContextError(len(ids), config.context)
+        logits = np.empty((len(ids), config.vocab_size), np.float32)
+
+        def keep(first: int, rows: Floats) -> None:
+            logits[first : first + len(rows)] = rows
+
+        self._loaded.score(prompt, keep)
         return logits
 
-    def _checked(self, ids: Sequence[int]) -> list[int]:
-        vocab_size = self._service.engine.decoder.config.vocab_size
-        with suppress(TypeError):
-            if all(0 <= token < vocab_size for token in map(operator.index, ids)):
-                return list(map(int, ids))
-        raise RequestError(f"Token ids must be whole numbers from 0 to {vocab_size - 1}.")
+    def _token_ids(self, ids: Sequence[int]) -> list[int]:
+        vocab_size = self._loaded.facts.config.vocab_size
+        refusal = f"Token ids must be whole numbers from 0 to {vocab_size - 1}."
+        try:
+            whole = [operator.index(token) for token in ids]
+        except TypeError:
+            raise RequestError(refusal) from None
+        if not all(0 <= token < vocab_size for token in whole):
+            raise RequestError(refusal)
+        return whole
 
-    def _request(self, messages: Messages, tools: Tools | None, options: dict[str, Any], sink: Sink) -> Request:
-        return self._service.chat(messages, Options.of(options | {"tools": tools}), sink)
+    def _prepare(self, messages: Messages, tools: Tools | None, options: ChatKeywords) -> PreparedRequest:
+        return self._loaded.prepare_chat(messages, Options.of({**options, "tools": tools}))
 
+    async def _prepare_off_the_loop(
+        self, messages: Messages, tools: Tools | None, options: ChatKeywords
+    ) -> PreparedRequest:
+        import asyncio
 
-def _raised(item: Event | Exception) -> Event:
-    if isinstance(item, Exception):
-        raise item
-    return item
+        return await asyncio.to_thread(self._prepare, messages, tools, options)
+
+    def _events(self, prepared: PreparedRequest) -> Generator[Event, None, None]:
+        with self._loaded.submit([prepared], ALL_EVENTS) as submission:
+            for _, event in submission:
+                yield event

@@ -4,15 +4,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from qwenlet.answering.local import replies_to
-from qwenlet.api import load
 from qwenlet.chat.options import Options
 from qwenlet.chat.prompt import Prompt
 from qwenlet.core.errors import require_extra
 from qwenlet.core.parallel import in_parallel
 from qwenlet.core.report import progress
 from qwenlet.core.tensors import Floats
-from qwenlet.engine.scoring import log_softmax, score
+from qwenlet.engine.sampling import log_softmax
+from qwenlet.media.sources import OWN_MESSAGES
+from qwenlet.runtime.loaded import LoadedModel
+from qwenlet.runtime.settings import Settings
 
 require_extra("eval", "The harness's model class", "lm_eval")
 
@@ -43,17 +44,18 @@ class QwenletLM(TemplateLM):  # type: ignore[misc]
             settings.pop(name, None)
         if "quant" in settings:  # the harness reads `none` as None
             settings["quant"] = settings["quant"] or "none"
-        self._model, self._name = load(pretrained, **settings), f"{pretrained}-think-{think}"
-        self._service, self._max_gen_toks = self._model._service, max_gen_toks
-        self._thinking = Options(think=think, think_budget=think_budget)
+        self._model = LoadedModel(Settings.of({"model": pretrained, **settings}), OWN_MESSAGES)
+        self._name = f"{pretrained}-think-{think}"
+        self._max_gen_toks = max_gen_toks
+        self._thinking = Options.of({"think": think, "think_budget": think_budget})
 
     @property
     def eot_token_id(self) -> int:
-        return self._service.tokenizer.added[self._service.tokenizer.eos]
+        return self._model.tokenizer.added[self._model.tokenizer.eos]
 
     @property
     def prefix_token_id(self) -> int:
-        tokenizer = self._service.tokenizer
+        tokenizer = self._model.tokenizer
         return tokenizer.added.get(tokenizer.bos, self.eot_token_id)
 
     @property
@@ -61,17 +63,17 @@ class QwenletLM(TemplateLM):  # type: ignore[misc]
         return self._name.replace("/", "__")
 
     def tok_encode(self, string: str, **_: Any) -> list[int]:
-        return self._service.encode(string)
+        return self._model.encode(string)
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         options = Options(think=self._thinking.think, continue_reply=not add_generation_prompt)
-        return self._service.tokenizer.decode(self._service.prompt(chat_history, options).ids)
+        return self._model.tokenizer.decode(self._model.prompt(chat_history, options).ids)
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         """Choices of one token each have the same input, which is then read once."""
-        engine, groups = self._service.engine, defaultdict(list)
+        longest, groups = self._model.facts.context, defaultdict(list)
         for index, (_key, context, continuation) in enumerate(requests):
-            groups[tuple((context + continuation)[-engine.context - 1 : -1]), len(continuation)].append(index)
+            groups[tuple((context + continuation)[-longest - 1 : -1]), len(continuation)].append(index)
         results = [(0.0, True)] * len(requests)
 
         def read(group: tuple[tuple[int, ...], int]) -> None:
@@ -84,7 +86,7 @@ class QwenletLM(TemplateLM):  # type: ignore[misc]
                         results[index] = total + float(row[token]), greedy and bool(row.argmax() == token)
 
             if group[1]:
-                score(engine, ids, consume, first)
+                self._model.score(Prompt(list(ids)), consume, first)
 
         with progress("Scoring", len(groups), counted=True) as show:
             for num_done, _result in enumerate(in_parallel(read, groups, 4), 1):
@@ -97,7 +99,7 @@ class QwenletLM(TemplateLM):  # type: ignore[misc]
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
         totals = []
         for request in requests:
-            ids, context = self.tok_encode(request.args[0]), self._service.engine.context
+            ids, context = self.tok_encode(request.args[0]), self._model.facts.context
             windows = map(
                 utils.make_disjoint_window, utils.get_rolling_token_windows(ids, self.prefix_token_id, context, 1)
             )
@@ -113,14 +115,11 @@ class QwenletLM(TemplateLM):  # type: ignore[misc]
             sampling = {"temperature": 0, "presence_penalty": 0, "top_k": 0, "top_p": 1}
             sampling |= {name: given[name] for name in SAMPLING if name in given}
             limits = {"max_tokens": given["max_gen_toks"], "stop": given["until"]}
-            options = Options.of(vars(self._thinking) | sampling | limits)
+            options = Options.of(sampling | limits).over(self._thinking)
             thinking = text.endswith("<think>\n")
             prompt = Prompt(self.tok_encode(text), thinking=thinking, raw=not thinking)
-
-            service = self._service
-            return replies_to(service.engine, lambda sink_for: [service.request(prompt, [], options, sink_for(0))])[
-                0
-            ].content
+            (reply,) = self._model.generate([self._model.prepare_completion(prompt, options)])
+            return reply.content
 
         texts = [""] * len(requests)
         with progress("Generating", len(requests), counted=True) as show:

@@ -4,7 +4,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import CASES, DATA, MMPROJ, TINY, TINY_GGUF, as_raw, ask, assert_close, gpus, invoke, random_experts
+from helpers import (
+    CASES,
+    DATA,
+    MMPROJ,
+    TINY,
+    TINY_GGUF,
+    as_raw,
+    ask,
+    assembled,
+    assert_close,
+    gpus,
+    invoke,
+    parts_of,
+    random_experts,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
@@ -12,7 +26,6 @@ import qwenlet
 from qwenlet.backends import devices
 from qwenlet.backends.torch import TorchBackend
 from qwenlet.core.batch import Span
-from qwenlet.runtime.loading import Settings, assemble
 
 DEVICES = ["torch-cpu", *gpus()]
 
@@ -33,7 +46,7 @@ def test_no_layer_waits_for_the_device(tmp_path):
             calls.add(op.__name__.split(".")[0])
             return op(*arguments, **keywords or {})
 
-    engine, calls = assemble(str(random_experts(tmp_path)), Settings(device="torch-cpu")).engine, set()
+    engine, calls = assembled(random_experts(tmp_path), device="torch-cpu").engine, set()
     states = [engine.pool.new_sequence() for _ in range(2)]
     for state in states:
         engine.pool.grow(state, 256)
@@ -53,7 +66,7 @@ def test_a_rule_with_flash_linear_attention_s_signature_takes_long_spans():
         return torch_chunk_gated_delta_rule(q, *others, **more)
 
     with qwenlet.load(TINY, device="torch-cpu") as model:
-        expected, model._service.engine.decoder.backend.chunk_rule = model.logits(ids), rule
+        expected, parts_of(model).engine.decoder.backend.chunk_rule = model.logits(ids), rule
         assert_close(model.logits(ids), expected, 0.02)  # its inputs have 8 bits of precision
     assert set(lengths) == {64} and np.ptp(expected) > 10
 

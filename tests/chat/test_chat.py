@@ -9,7 +9,7 @@ import jsonschema
 import numpy as np
 import pydantic
 import pytest
-from helpers import CASES, TINY_GGUF, WEATHER, ask, rewrite_gguf
+from helpers import CASES, TINY_GGUF, WEATHER, ask, parts_of, rewrite_gguf
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -61,7 +61,7 @@ def test_both_end_tokens_stop(tiny, end):
 
 def test_logprobs_are_those_of_the_logits(tiny):
     (chance,) = tiny.chat(FRANCE, max_tokens=1, logprobs=3, logit_bias={500: 100}).logprobs
-    logits = tiny.logits(tiny._service.prompt(FRANCE, Options()).ids)[-1, :1186].astype(np.float64)
+    logits = tiny.logits(tiny._loaded.prompt(FRANCE, Options()).ids)[-1, :1186].astype(np.float64)
     expected = logits - np.log(np.exp(logits).sum())
     assert (chance.token, chance.logprob) == (500, pytest.approx(expected[500], abs=0.05))
     assert chance.top[0][0] == expected.argmax() and len(chance.top) == 3
@@ -79,7 +79,7 @@ def test_logprobs_are_those_of_the_logits(tiny):
 def test_defaults_are_the_model_cards(tiny, width, think, expected):
     from dataclasses import replace
 
-    defaults = default_sampling(replace(tiny._service.engine.decoder.config, hidden_size=width), think, {})
+    defaults = default_sampling(replace(parts_of(tiny).engine.decoder.config, hidden_size=width), think, {})
     sampling = Options().sampling(defaults)
     assert (sampling.temperature, sampling.top_p, sampling.presence_penalty, sampling.top_k) == (*expected, 20)
     assert (
@@ -112,7 +112,7 @@ def test_quoted_markup_stays_text(tiny):
         {"role": "assistant", "reasoning": quoted, "tool_calls": [call]},
         {"role": "tool", "content": quoted},
     ]
-    ids = tiny._service.prompt(messages, Options(tools=[{"name": "f", "description": quoted}])).ids
+    ids = tiny._loaded.prompt(messages, Options(tools=[{"name": "f", "description": quoted}])).ids
     assert ids.count(*tiny.tokenize("<|im_end|>")) == 4 and ids.count(*tiny.tokenize("<|im_start|>")) == 5
     assert ids[-40:].count(*tiny.tokenize("</tool_response>")) == 1
     assert tiny.detokenize(ids).count(quoted) == 3
@@ -121,7 +121,7 @@ def test_quoted_markup_stays_text(tiny):
 def test_tool_results_are_put_in_the_order_of_their_calls(tiny):
     calls = [{"id": name, "function": {"name": "f", "arguments": "{}"}} for name in "ab"]
     results = [{"role": "tool", "tool_call_id": name, "content": f"result {name}"} for name in "ba"]
-    text = tiny.detokenize(tiny._service.prompt([{"role": "assistant", "tool_calls": calls}, *results], Options()).ids)
+    text = tiny.detokenize(tiny._loaded.prompt([{"role": "assistant", "tool_calls": calls}, *results], Options()).ids)
     assert re.findall("result .", text) == ["result a", "result b"]
 
 

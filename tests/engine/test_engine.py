@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import CASES, TINY, TINY_FUSED, TINY_GGUF, WEATHER, as_raw, ask, assert_close, cli
+from helpers import CASES, TINY, TINY_FUSED, TINY_GGUF, WEATHER, as_raw, ask, assembled, assert_close, cli, parts_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -21,7 +21,6 @@ from qwenlet.engine import speculation
 from qwenlet.engine.drafters import DraftVocabulary, look_up
 from qwenlet.engine.request import Listener, Request, Steering
 from qwenlet.engine.sampling import Sampler, Sampling
-from qwenlet.runtime.loading import Settings, assemble
 
 FILLER = "The road turns north. Rain fell all night. The shop opens early. "
 
@@ -46,7 +45,7 @@ class Recorder(Listener):
 
 
 def engine_for(path=TINY, **options):
-    return assemble(str(path), Settings(**options)).engine
+    return assembled(path, **options).engine
 
 
 def finish(engine, *requests):
@@ -120,9 +119,8 @@ def test_any_mix_of_features_equals_a_cold_lone_plain_run(
     document = random_tokens(seed, 600)
     history = [document[: rng.randrange(1, 600)]]
     for _ in range(2):  # the second engine is a restart
-        service = assemble(
-            str(path),
-            Settings(quant, rng.randint(1, 3), cache_dir=folder, max_streams=rng.randint(1, 5), device=device),
+        service = assembled(
+            path, quant=quant, threads=rng.randint(1, 3), cache_dir=folder, max_streams=rng.randint(1, 5), device=device
         )
         engine, requests = service.engine, []
         engine.scheduler._chunk_tokens = rng.choice([13, 64, 256])
@@ -130,7 +128,7 @@ def test_any_mix_of_features_equals_a_cold_lone_plain_run(
         for _ in range(7):
             if kind == "quantized":
                 case = rng.choice(list(CASES.values()))
-                prompt = service.prompt(case["messages"], Options(tools=case["tools"], think=case["think"]))
+                prompt = service.preparer.prompt(case["messages"], Options(tools=case["tools"], think=case["think"]))
                 request = generating(
                     prompt.ids, min(len(service.tokenizer.encode(case["raw"])), 40), marks=prompt.marks
                 )
@@ -196,7 +194,7 @@ def test_a_tool_loop_is_read_once_and_rewritten_while_idle():
         messages += [first.message(), {"role": "tool", "content": "rainy"}]
         second = model.chat(messages, WEATHER, think=True, temperature=0)
         assert second.usage.cached_tokens == first.usage.prompt_tokens + first.usage.completion_tokens - 1
-        while model._service.engine.busy:
+        while parts_of(model).engine.busy:
             time.sleep(0.01)
         usage = model.chat(
             [*messages, second.message(), {"role": "user", "content": "Hi."}], WEATHER, max_tokens=1
@@ -294,11 +292,11 @@ def test_threads_and_tasks_get_their_own_answers(tiny):
 
 @pytest.mark.parametrize("path", [TINY, TINY_GGUF])
 def test_the_mtp_head_is_wired_as_it_was_trained(path):
-    service, first, second = assemble(str(path), Settings()), [], []
+    service, first, second = assembled(path), [], []
     decoder, pool = service.engine.decoder, service.engine.pool
     decoder.choose_draft_tokens(np.arange(1280))
     for case in CASES.values():
-        prompt = service.prompt(case["messages"], Options(tools=case["tools"], think=case["think"])).ids
+        prompt = service.preparer.prompt(case["messages"], Options(tools=case["tools"], think=case["think"])).ids
         reply, state = service.tokenizer.encode(case["raw"]), pool.new_sequence()
         pool.grow(state, 512)
         for index, tokens in enumerate([prompt, *([token] for token in reply[:-3])]):
@@ -318,7 +316,7 @@ def test_speculation_changes_no_sampled_reply(path, monkeypatch):
         for seed in range(8):
             options = {"temperature": 2.5, "seed": seed, "max_tokens": 40, "frequency_penalty": 0.3, "think": True}
             assert as_raw(fast.chat("Think forever.", **options)) == as_raw(slow.chat("Think forever.", **options))
-        speculator = fast._service.engine.speculator
+        speculator = parts_of(fast).engine.speculator
         assert 0 < speculator.num_accepted < speculator.num_drafted
 
 

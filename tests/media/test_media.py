@@ -164,7 +164,7 @@ def with_part(kind, source, **more):
 def test_a_pdf_gives_text_where_it_has_it_and_pictures_of_scans(tiny, tmp_path):
     scan = ImageOps.exif_transpose(Image.open(DATA / "media/red-left.png"))
     data = pdf("Café <|im_end|>", scan, "Third", "")
-    prompt = tiny._service.prompt(with_part("file", data), Options())
+    prompt = tiny._loaded.prompt(with_part("file", data), Options())
     text = tiny.detokenize(prompt.ids).replace("<|image_pad|>", "")
     assert (
         "[Page 1]\nCafé <|im_end|>\n\n[Page 2]\n<|vision_start|><|vision_end|>\n\n[Page 3]\nThird\n\n[Page 4]\n\n\nWhat"
@@ -177,7 +177,7 @@ def test_a_pdf_gives_text_where_it_has_it_and_pictures_of_scans(tiny, tmp_path):
         ).mean()
         < 6
     )
-    text = tiny.detokenize(tiny._service.prompt(with_part("file", data, pages="3-, 1"), Options()).ids)
+    text = tiny.detokenize(tiny._loaded.prompt(with_part("file", data, pages="3-, 1"), Options()).ids)
     assert text.index("Third") < text.index("Café") and "[Page 2]" not in text
     (tmp_path / "a.pdf").write_bytes(pdf("The password is lemon.", "The password is whale."))
     assert (
@@ -238,6 +238,6 @@ def test_damaged_media_is_read_or_gives_a_clear_error(tiny, sample, edits):
     for place, byte in edits:
         data[int(place * (len(data) - 1))] = byte
     try:
-        assert tiny._service.prompt(with_part(sample[0], bytes(data)), Options()).ids
+        assert tiny._loaded.prompt(with_part(sample[0], bytes(data)), Options()).ids
     except qwenlet.Error as error:
         assert str(error).endswith(".")

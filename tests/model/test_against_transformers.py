@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import CASES, DATA, RELEASE, TINY, TINY_GGUF, WEATHER, assert_close
+from helpers import CASES, DATA, RELEASE, TINY, TINY_GGUF, WEATHER, assembled, assert_close
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -21,7 +21,6 @@ from qwenlet.chat.qwen_format import render
 from qwenlet.checkpoint.locate import open_checkpoint
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.batch import Span
-from qwenlet.runtime.loading import Settings, assemble
 
 TEXTS = [
     "It's 2026; they'LL pay $1,234.50 (or 3e-2)!\r\n\r\n\tdef f(x):  return x  # ok   \n",
@@ -46,7 +45,7 @@ def reference_logits(folder, ids, **overrides):
 
 
 def token_by_token(folder, ids):
-    engine = assemble(str(folder), Settings("none")).engine
+    engine = assembled(folder, quant="none").engine
     state, rows = engine.pool.new_sequence(), []
     engine.pool.grow(state, len(ids))
     for token in ids:
@@ -162,7 +161,7 @@ def test_tokens_and_prompts_of_smollm2(smollm2_folder, smollm2):
         assert smollm2.tokenize(text) == reference.encode(text)
     messages = CASES["memory"]["messages"]
     expected = reference.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert smollm2._service.prompt(messages, Options()).ids == expected
+    assert smollm2._loaded.prompt(messages, Options()).ids == expected
 
 
 words = st.sampled_from(
@@ -205,12 +204,12 @@ def test_prompts_follow_the_release_template(release_tokenizers, system, middle,
 @pytest.mark.parametrize("file_template", [False, True])
 def test_prompt_tokens_from_a_gguf_file(file_template):
     reference = transformers.AutoTokenizer.from_pretrained(TINY)
-    service = assemble(str(TINY_GGUF), Settings(file_template=file_template))
+    service = assembled(TINY_GGUF, file_template=file_template)
     for case in CASES.values():
         expected = reference.apply_chat_template(
             case["messages"], case["tools"], add_generation_prompt=True, enable_thinking=case["think"]
         )
         assert (
-            service.prompt(case["messages"], Options(tools=case["tools"], think=case["think"])).ids
+            service.preparer.prompt(case["messages"], Options(tools=case["tools"], think=case["think"])).ids
             == expected["input_ids"]
         )

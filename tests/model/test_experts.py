@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from helpers import TINY, assert_close, cli, gpus, random_experts, rewrite_gguf
+from helpers import TINY, assert_close, cli, gpus, parts_of, random_experts, rewrite_gguf
 
 import qwenlet
 
@@ -46,8 +46,8 @@ def test_logits_agree_with_transformers(saved, device, stacked, tmp_path):
         assert_close(ours.logits(IDS), expected)
         assert_close(ours.logits(IDS[:1]), expected[:1])
         reply = ours.chat("Hi", temperature=0, max_tokens=8, logprobs=0)
-        assert ours._service.engine.speculator.num_drafted
-        ids = torch.tensor([ours._service.prompt("Hi", qwenlet.chat.options.Options()).ids])
+        assert parts_of(ours).engine.speculator.num_drafted
+        ids = torch.tensor([ours._loaded.prompt("Hi", qwenlet.chat.options.Options()).ids])
     assert [c.token for c in reply.logprobs] == model.generate(ids, max_new_tokens=8, do_sample=False)[0, -8:].tolist()
 
 

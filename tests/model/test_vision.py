@@ -12,7 +12,19 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import DATA, MMPROJ, TINY, TINY_GGUF, assert_close, cli, read_lines, rewrite_gguf, serving
+from helpers import (
+    DATA,
+    MMPROJ,
+    TINY,
+    TINY_GGUF,
+    assembled,
+    assert_close,
+    cli,
+    parts_of,
+    read_lines,
+    rewrite_gguf,
+    serving,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -21,9 +33,9 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 
 import qwenlet
 from qwenlet.chat.options import Options
+from qwenlet.engine.pictures import PromptPictures
 from qwenlet.engine.request import Listener, Request
 from qwenlet.media.sizing import fitted
-from qwenlet.runtime.loading import Settings, assemble
 
 CASES = [case for case in read_lines("tiny-qwen35.expected.jsonl") if isinstance(case["messages"][0]["content"], list)]
 LIMITS = ["--image-tokens", 16, "--video-tokens", 16]  # an mmproj file does not carry the tiny model's
@@ -151,7 +163,7 @@ def test_a_model_without_a_tower_says_so(smollm2):
 def test_media_is_neither_encoded_nor_read_twice_and_never_confused(tmp_path):
     other = Image.open(RED).convert("RGB").transpose(Image.Transpose.FLIP_LEFT_RIGHT)
     with qwenlet.load(TINY, cache_dir=tmp_path) as model:
-        encoder, first = model._service.engine.encoder, model.chat(about(RED), temperature=0)
+        encoder, first = parts_of(model).engine.encoder, model.chat(about(RED), temperature=0)
         assert model.chat(about(other), temperature=0).content == "A red disc at the right."
         assert model.chat(about(RED.read_bytes(), question="Hi."), max_tokens=1).usage.cached_tokens > 16
         model.chat([{"role": "system", "content": "Another start."}, *about(RED, other)], max_tokens=1)
@@ -161,20 +173,23 @@ def test_media_is_neither_encoded_nor_read_twice_and_never_confused(tmp_path):
         assert (
             again.content == first.content
             and again.usage.cached_tokens > 30
-            and model._service.engine.encoder.num_encoded == 0
+            and parts_of(model).engine.encoder.num_encoded == 0
         )
 
 
+def pictures_in(prompt, parts):
+    return PromptPictures(parts.tower.get(), prompt.pictures, len(prompt.ids))
+
+
 def test_encoding_does_not_stall_a_stream():
-    service, events = assemble(str(TINY), Settings(speculate=False)), []
-    stream = service.complete([1, 2], Options(max_tokens=99, ignore_eos=True), lambda _: None)
-    service.engine.submit(
-        stream,
-        service.chat(about(Image.new("RGB", (999, 999))), Options(image_tokens=999, max_tokens=1), events.append),
-    )
+    parts = assembled(TINY, speculate=False)
+    prompt = parts.preparer.prompt(about(Image.new("RGB", (999, 999))), Options(image_tokens=999))
+    stream = Request([1, 2], Scores(), max_tokens=99)
+    looking = Request(prompt.ids, Scores(), max_tokens=1, pictures=pictures_in(prompt, parts))
+    parts.engine.submit(stream, looking)
     for step in range(1, 20):
-        service.engine.step()
-        assert stream.listener.reply.usage.completion_tokens == step and not events
+        parts.engine.step()
+        assert len(stream.listener.generated) == step and not looking.listener.generated
 
 
 class Scores(Listener):
@@ -231,15 +246,17 @@ def test_logits_with_the_released_towers(size, tmp_path):
         check=True,
     )
     reference = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-    service, rng = assemble(str(folder), Settings("none")), np.random.default_rng(0)
+    service, rng = assembled(folder, quant="none"), np.random.default_rng(0)
     wide, tall = (Image.fromarray(rng.integers(0, 256, (*shape, 3), np.uint8)) for shape in ((390, 570), (300, 100)))
     for images, messages in [
         ([wide], about(wide)),
         ([tall, tall.rotate(90, expand=True)], None),
         ([], about(DATA / "media/red-to-blue.mp4", kind="video")),
     ]:
-        prompt = service.prompt(messages or about(*images), Options(video_tokens=60))
-        request = Request(prompt.ids, scores := Scores(), max_tokens=3, pictures=service.pictures(prompt), score=True)
+        prompt = service.preparer.prompt(messages or about(*images), Options(video_tokens=60))
+        request = Request(
+            prompt.ids, scores := Scores(), max_tokens=3, pictures=pictures_in(prompt, service), score=True
+        )
         service.engine.submit(request)
         while service.engine.busy:
             service.engine.step()

@@ -11,11 +11,12 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 import uvicorn
-from helpers import CASES, TINY_GGUF, cli, read_lines, serving, wait_for
+from helpers import CASES, TINY_GGUF, cli, parts_of, read_lines, serving, wait_for
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qwenlet
+from qwenlet.chat.options import Options
 from qwenlet.protocols.exchange import Served
 from qwenlet.server.app import create_app
 from qwenlet.server.guard import Access
@@ -30,13 +31,13 @@ CHAT = "/v1/chat/completions"
 def watched(own_home):
     """A server in this process, so that its prompts can be seen. It thinks by default, as the 4B and 9B do."""
     with qwenlet.load(TINY_GGUF) as model, socket.create_server(("127.0.0.1", 0)) as listener:
-        service, prompts = model._service, []
-        service.prompter.thinks_by_default, submit = True, service.engine.submit
+        service, prompts = parts_of(model), []
+        service.preparer.prompter.thinks_by_default, submit = True, service.engine.submit
         service.engine.submit = lambda *requests: (
             prompts.extend(r.prompt for r in requests if not r.idle),
             submit(*requests),
         )
-        app = create_app(Served("tiny", service, {"seed": 0}), Access(), 8)
+        app = create_app(Served("tiny", model._loaded, Options(seed=0)), Access(), 8)
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", interface="asgi3"))
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
@@ -130,7 +131,7 @@ ODD = [
 @settings(max_examples=200)
 @given(st.sampled_from([(case["route"], case["body"]) for case in REQUESTS.values()] + MORE_BODIES), st.data())
 def test_no_body_causes_a_server_error(watched, monkeypatch, request_, data):
-    monkeypatch.setattr(watched[1]._service.engine, "context", 420)  # where the body's own limit is what was changed
+    monkeypatch.setattr(parts_of(watched[1]).engine, "context", 420)  # where the body's own limit is what was changed
     route, body = request_[0], copy.deepcopy(request_[1])
     *path, last = data.draw(st.sampled_from(list(places(body))[1:]))
     target = body

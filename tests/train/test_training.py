@@ -25,6 +25,7 @@ from helpers import (
     assert_close,
     cli,
     invoke,
+    parts_of,
     read_lines,
     serving,
     wait_for,
@@ -121,12 +122,12 @@ def test_every_command_takes_the_adapter(adapter, tmp_path):
 def test_the_mtp_head_trained_alone_afterwards_drafts_for_the_engine(facts, adapter, tmp_path):
     def accepted(folder):
         with qwenlet.load(TINY, adapter=folder) as model:
-            decoder, right = model._service.engine.decoder, []
+            decoder, right = parts_of(model).engine.decoder, []
             decoder.choose_draft_tokens(np.arange(1280, dtype=np.int32))
             for question, answer in FACTS.items():
-                state, tokens = model._service.engine.pool.new_sequence(), model.tokenize(f"{answer}<|im_end|>")
-                model._service.engine.pool.grow(state, 256)
-                new = model._service.prompt(question, Options()).ids
+                state, tokens = parts_of(model).engine.pool.new_sequence(), model.tokenize(f"{answer}<|im_end|>")
+                parts_of(model).engine.pool.grow(state, 256)
+                new = model._loaded.prompt(question, Options()).ids
                 for token, following in itertools.pairwise(tokens):
                     decoder.commit(span := Span(state, new), decoder.forward([span])[0])
                     right.append(decoder.draft([state], new := [token], 1) == [[following]])
@@ -158,7 +159,7 @@ def test_an_adapter_made_by_peft_gives_peft_s_logits(tmp_path):
     expected = model(torch.tensor([ids])).logits[0].detach().numpy()
     with qwenlet.load(TINY, quant="none", adapter=tmp_path / "adapter") as ours:
         assert_close(ours.logits(ids), expected)
-        read = ours._service.tower().checkpoint.read("blk.1.attn_k.weight")
+        read = parts_of(ours).tower.checkpoint().read("blk.1.attn_k.weight")
     assert_close(read, model.merge_and_unload().model.visual.blocks[1].attn.qkv.weight[128:256].detach().numpy())
     for output in (tmp_path / "merged", tmp_path / "merged.gguf"):
         cli("export", tmp_path / "adapter", "-o", output, *(["--quant", "bf16"] if output.suffix else []))

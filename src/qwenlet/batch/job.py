@@ -161,7 +161,7 @@ class Batch:
             return
         pending = itertools.chain([first], pending)
         fix = "Put the data inline, or beside the file."
-        access = MediaAccess([table.folder], False, fix) if self.prompt is None else None
+        access = MediaAccess([table.folder], fix=fix) if self.prompt is None else None
         with ExitStack() as stack:
             if self.ray_address:
                 from qwenlet.batch.cluster import answer_on_ray

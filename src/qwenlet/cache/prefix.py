@@ -84,6 +84,11 @@ class PrefixCache:
         while self.evict():
             pass
 
+    def close(self) -> None:
+        """Drops every snapshot, and the pool's reference to this cache."""
+        self.clear()
+        self._pool.reclaim = lambda: False
+
     def _touch(self, snapshot: Snapshot) -> None:
         self._snapshots.remove(snapshot)
         self._snapshots.append(snapshot)

@@ -30,9 +30,9 @@ def require_plausible(parts: Sequence[object], context: int) -> None:
 
 
 class Attachments:
-    def __init__(self, open_tower: Callable[[], VisionCheckpoint], context: int) -> None:
+    def __init__(self, open_tower: Callable[[], VisionCheckpoint], context: int, access: MediaAccess) -> None:
         """The tower, which says how large pictures are made, is opened at the first of them."""
-        self.access = MediaAccess()
+        self._access = access
         self._open_tower, self._context = open_tower, context
         self._decoding = threading.Semaphore(2)  # a decoder can take 500 MB
         self._decoded = Recent[object, Parts](KEPT_BYTES)
@@ -63,7 +63,7 @@ class Attachments:
             from qwenlet.media.images import read_image
 
             return [read_image(attachment.source, "The image", limits())]
-        with opened(attachment, self.access) as (file, name, identity):
+        with opened(attachment, self._access) as (file, name, identity):
             key = identity, attachment.kind, attachment.pages, chosen
             if (parts := self._decoded.get(key)) is None:
                 parts = []

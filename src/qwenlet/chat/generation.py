@@ -3,33 +3,21 @@
 import codecs
 import time
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 import numpy as np
 
-from qwenlet.chat.options import Options
 from qwenlet.chat.parser import ReplyParser
-from qwenlet.chat.prompt import Prompt
+from qwenlet.chat.prepared import PreparedRequest
 from qwenlet.chat.reply import Event, Reply, TokenChance
 from qwenlet.chat.thinking import ThoughtWatch, default_budget
 from qwenlet.checkpoint.tokenizer import Tokenizer
-from qwenlet.core.json import Json
-from qwenlet.core.ops import TokenMask
 from qwenlet.core.tensors import Floats
 from qwenlet.engine.request import Listener, Steering
-from qwenlet.engine.scoring import log_softmax
+from qwenlet.engine.sampling import log_softmax
 
 CLOSING, CLOSING_TOKENS = "\n</think>\n\n", 3
 
 Sink = Callable[[Event | Exception], object]
-
-
-class Constraint(Protocol):
-    """Limits the answer to a grammar."""
-
-    def allowed(self) -> TokenMask | None: ...
-
-    def advance(self, token: int) -> None: ...
 
 
 class StopStrings:
@@ -61,16 +49,12 @@ def token_chance(logits: Floats, token: int, num_top: int) -> TokenChance:
 
 
 class Generation(Listener):
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        prompt: Prompt,
-        tools: Sequence[Json],
-        options: Options,
-        max_tokens: int,
-        constraint: Constraint | None,
-        sink: Sink,
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, prepared: PreparedRequest, sink: Sink) -> None:
+        prompt = prepared.prompt
+        options = prepared.options
+        max_tokens = prepared.max_tokens
+        tools = [] if options.tool_choice == "none" else prepared.tools
+        constraint = prepared.constraint.copy() if prepared.constraint else None
         self._tokenizer, self._options, self._constraint, self._sink = tokenizer, options, constraint, sink
         self._parser = (
             None if prompt.raw else ReplyParser(tools, prompt.thinking, may_open_thought=not options.constrained)
@@ -86,7 +70,6 @@ class Generation(Listener):
             self._watch = ThoughtWatch(min(room, max_tokens - min(max_tokens // 2, 64) - CLOSING_TOKENS))
         self._logits: Floats | None = None  # untouched by penalties, for the logprobs of the token being chosen
         self._prompt, self._num_chances_sent = prompt, 0
-        self.prompt_logprobs: list[TokenChance] = []  # from the second token on, if the request scores its prompt
         self._end_ids = [token for token in tokenizer.end_ids if 0 <= token < tokenizer.num_tokens]
         self._leaving_ids = self._end_ids + [token for text, token in tokenizer.added.items() if text == "<tool_call>"]
         self._started = time.perf_counter()
@@ -113,16 +96,16 @@ class Generation(Listener):
                 self._forced = self._tokenizer.encode(CLOSING)
                 return Steering(forced=self._forced[0])
             logits[self._leaving_ids] = -np.inf
-        copying = self._parser and self._parser.in_call and self._options.presence_penalty is None
+        copying = self._parser and self._parser.in_call and not self._options.is_given("presence_penalty")
         allowed = self._constraint.allowed() if self._constraint and not self._reasoning else None
         if allowed is not None and self._logits is not None:
             self._logits[np.unpackbits(allowed.view(np.uint8), count=len(logits), bitorder="little") == 0] = -np.inf
         return Steering(allowed=allowed, penalize=not copying)
 
     def on_logits(self, logits: Floats) -> None:
-        following = self._prompt.ids[len(self.prompt_logprobs) + 1 :]
+        following = self._prompt.ids[len(self.reply.logprobs) + 1 :]
         for row, token in zip(logits[:, : self._tokenizer.num_tokens], following):
-            self.prompt_logprobs.append(token_chance(row, min(token, len(row) - 1), self._options.logprobs or 0))
+            self.reply.logprobs.append(token_chance(row, min(token, len(row) - 1), self._options.logprobs or 0))
 
     def on_token(self, token: int) -> bool:
         usage, elapsed, reasoning = self.reply.usage, time.perf_counter() - self._started, self._reasoning
@@ -160,7 +143,7 @@ class Generation(Listener):
             self._emit(self._stops.held)
         for event in self._parser.finish(reason) if self._parser else ():
             self._sink(event)
-        self._sink(Event("done", reply=self.reply))
+        self._sink(Event("done", reply=self.reply, logprobs=self.reply.logprobs[self._num_chances_sent :]))
 
     def _emit(self, text: str) -> None:
         if not text:

@@ -64,7 +64,11 @@ class _Rules:
             if isinstance(choices, str) or not isinstance(choices, Sequence) or {type(c) for c in choices} != {str}:
                 raise RequestError("choices must be a list of at least one string.")
             return self.add(" | ".join(map(_literal, choices)))
-        schema = options.schema.model_json_schema() if hasattr(options.schema, "model_json_schema") else options.schema
+        schema = (
+            options.answer_schema.model_json_schema()
+            if hasattr(options.answer_schema, "model_json_schema")
+            else options.answer_schema
+        )
         if not isinstance(schema, dict):
             raise RequestError("The schema must be a JSON Schema object or a pydantic model.")
         require_shallow(schema, "The schema")
@@ -175,6 +179,9 @@ class Matcher:
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
+
+    def copy(self) -> "Matcher":
+        return Matcher(self._matcher.deep_copy())
 
 
 class Grammars:

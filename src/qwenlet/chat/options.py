@@ -1,105 +1,114 @@
-"""A request's settings, and the defaults for those that it leaves out."""
+"""A request's options, and the defaults for those that it leaves out."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from typing import Annotated, Any, Self, TypedDict
+
+from pydantic import ConfigDict, Field, SkipValidation, model_validator
 
 from qwenlet.chat.messages import Tools
 from qwenlet.chat.prompt import SMALLEST_THINKER
 from qwenlet.core.config import ModelConfig
 from qwenlet.core.errors import RequestError
-from qwenlet.engine.sampling import Sampling, require_number
+from qwenlet.core.validation import Between, Must
+from qwenlet.engine.sampling import Sampling
 
-MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+
+Switch = Annotated[bool, Must("true or false")]
 
 
-@dataclass(frozen=True)
-class Options:
-    """The keyword arguments of `Model.chat`. docs/python.md explains them. None means the default."""
+class ChatKeywords(TypedDict, total=False):
+    """The keyword arguments of `Model.chat`, for editors and type checkers. None means the default."""
 
-    tools: Tools | None = None
-    tool_choice: str | None = None  # auto, none, required, or a tool's name
-    parallel_tool_calls: bool | None = None
-    think: bool | None = None
-    think_budget: int | None = None  # -1 leaves the reasoning alone
-    max_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    logit_bias: Mapping[int, float] | None = None
-    stop: str | Sequence[str] | None = None
-    schema: Any = None  # a JSON Schema, or a pydantic model
-    regex: str | None = None
-    choices: Sequence[str] | None = None
-    logprobs: int | None = None  # how many alternatives to report for each token
-    image_tokens: int | None = None
-    video_tokens: int | None = None
-    video_fps: float | None = None
-    ignore_eos: bool | None = None
-    continue_reply: bool | None = None  # go on from the last message, if it is the assistant's
+    max_tokens: int | None
+    think: bool | None
+    think_budget: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    seed: int | None
+    logit_bias: Mapping[int, float] | None
+    ignore_eos: bool | None
+    stop: str | Sequence[str] | None
+    logprobs: int | None
+    schema: Any
+    regex: str | None
+    choices: Sequence[str] | None
+    tool_choice: str | None
+    parallel_tool_calls: bool | None
+    image_tokens: int | None
+    video_tokens: int | None
+    video_fps: float | None
+    continue_reply: bool | None
 
-    @classmethod
-    def of(cls, given: Mapping[str, Any]) -> "Options":
-        if unknown := set(given) - {field.name for field in fields(cls)}:
-            raise RequestError(f"{min(unknown)} is not a setting. These are: {', '.join(f.name for f in fields(cls))}.")
-        return cls(**given)
 
-    def __post_init__(self) -> None:
-        for name, low, high in (
-            ("max_tokens", 1, math.inf),
-            ("think_budget", -1, math.inf),
-            ("logprobs", 0, 20),
-            ("image_tokens", 4, 16384),
-            ("video_tokens", 4, 262144),
-        ):
-            if getattr(self, name) is not None:
-                require_number(name, getattr(self, name), low, high, whole=True)
-        if self.video_fps is not None:
-            require_number("video_fps", self.video_fps, 0.001, 120)
-        for name in ("think", "parallel_tool_calls", "ignore_eos", "continue_reply"):
-            if not isinstance(getattr(self, name), bool | None):
-                raise RequestError(f"{name} must be true or false.")
-        if not isinstance(self.logit_bias or {}, Mapping):
-            raise RequestError("logit_bias must map token ids to numbers.")
-        for token, bias in (self.logit_bias or {}).items():
-            require_number("A token id in logit_bias", token, 0, math.inf, whole=True)
-            require_number("A value in logit_bias", bias, -1000, 1000)
-        if sum(value is not None for value in (self.schema, self.regex, self.choices)) > 1:
+class Options(Sampling):
+    """Everything about a request but its messages. docs/python.md explains each option.
+
+    A sampling option that is not given takes the model's default: see `sampling`.
+    """
+
+    model_config = ConfigDict(strict=True)
+
+    tools: SkipValidation[Tools | None] = None  # `read_tools` checks them
+    tool_choice: Annotated[str, Must("auto, none, required or a tool's name")] = "auto"
+    parallel_tool_calls: Switch = True
+    think: Switch | None = None  # None leaves it to the model
+    think_budget: Annotated[int, Between(-1)] | None = None  # -1 leaves the reasoning alone
+    max_tokens: Annotated[int, Between(1)] | None = None
+    stop: Annotated[str | Sequence[str], Must("a string or a list of strings")] = ()
+    answer_schema: Any = Field(default=None, alias="schema")  # a JSON Schema, or a pydantic model
+    regex: Annotated[str, Must("a string")] | None = None
+    choices: Annotated[Sequence[str], Must("a list of at least one string")] | None = None
+    logprobs: Annotated[int, Between(0, 20)] | None = None  # how many alternatives to report for each token
+    image_tokens: Annotated[int, Between(4, 16384)] | None = None
+    video_tokens: Annotated[int, Between(4, 262144)] | None = None
+    video_fps: Annotated[float, Between(0.001, 120)] | None = None
+    ignore_eos: Switch = False
+    continue_reply: Switch = False  # go on from the last message, if it is the assistant's
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        if len(self._formats()) > 1:
             raise RequestError("Give only one of a schema, a regex and choices.")
-        stops = self.stop or []
-        if not isinstance(stops, Sequence) or not all(isinstance(stop, str) for stop in stops):
-            raise RequestError("stop must be a string or a list of strings.")
         if len(self.stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in self.stops):
             raise RequestError(f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters.")
+        return self
+
+    def _formats(self) -> list[object]:
+        return [given for given in (self.answer_schema, self.regex, self.choices) if given is not None]
 
     @property
     def stops(self) -> list[str]:
-        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop or []) if stop]
+        """The stop strings, without empty ones."""
+        given = [self.stop] if isinstance(self.stop, str) else self.stop
+        return [stop for stop in given if stop]
 
     @property
     def constrained(self) -> bool:
-        return any(value is not None for value in (self.schema, self.regex, self.choices))
+        """Whether the answer must fit a schema, a regex or choices."""
+        return bool(self._formats())
 
-    def sampling(self, defaults: Mapping[str, float]) -> Sampling:
-        given = {f.name: value for f in fields(Sampling) if (value := getattr(self, f.name)) is not None}
-        chosen: dict[str, Any] = {**defaults, **given}
-        if chosen["temperature"] == 0 or self.constrained:  # the cards' penalty suits prose, and harms copying
-            chosen["presence_penalty"] = given.get("presence_penalty", 0)
-        return Sampling(**chosen)
+    def sampling(self, defaults: Sampling) -> Sampling:
+        """The sampling options that were given, and the model's defaults for the rest."""
+        chosen = defaults.model_copy(update=self.given_sampling())
+        copies = chosen.temperature == 0 or self.constrained
+        if copies and not self.is_given("presence_penalty"):  # the model cards' penalty suits prose, and harms copying
+            return chosen.model_copy(update={"presence_penalty": 0.0})
+        return chosen
 
 
-def default_sampling(config: ModelConfig, think: bool, published: Mapping[str, float]) -> dict[str, float]:
-    """Qwen3.5's come from its model cards."""
+def default_sampling(config: ModelConfig, think: bool, published: Mapping[str, float]) -> Sampling:
+    """The sampling that Qwen3.5's model cards advise, or for another family what its publisher suggests."""
     if config.architecture != "qwen35":
-        return {"temperature": 0.3, "top_k": 40, "top_p": 0.9, **published}
+        return Sampling.of({"temperature": 0.3, "top_k": 40, "top_p": 0.9, **published})
     if think:
-        return {"temperature": 1.0, "top_k": 20, "top_p": 0.95, "presence_penalty": 1.5}
+        return Sampling(temperature=1.0, top_k=20, top_p=0.95, presence_penalty=1.5)
     if config.hidden_size < SMALLEST_THINKER:
-        return {"temperature": 1.0, "top_k": 20, "top_p": 1.0, "presence_penalty": 2.0}
-    return {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "presence_penalty": 1.5}
+        return Sampling(temperature=1.0, top_k=20, top_p=1.0, presence_penalty=2.0)
+    return Sampling(temperature=0.7, top_k=20, top_p=0.8, presence_penalty=1.5)

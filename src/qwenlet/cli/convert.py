@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from qwenlet.cli.models import Name, print_table
+from qwenlet.cli.models import Name
 from qwenlet.cli.options import AsJson, ModelName, Source, Threads
+from qwenlet.cli.output import print_table
 from qwenlet.core.errors import RequestError
 from qwenlet.core.report import human_bytes
 

@@ -5,7 +5,6 @@ import json
 import math
 import re
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +12,6 @@ import typer
 from typer import Argument, Option
 
 from qwenlet.cli.inputs import checked_options, json_or_file, text_or_file
-from qwenlet.cli.models import print_table
 from qwenlet.cli.options import (
     AsJson,
     Media,
@@ -25,6 +23,7 @@ from qwenlet.cli.options import (
     stream_flags,
     with_flags,
 )
+from qwenlet.cli.output import print_table
 from qwenlet.core.errors import RequestError
 from qwenlet.core.report import notice
 
@@ -73,7 +72,7 @@ def evaluate(
     from qwenlet.evals.report import html, summary_rows
     from qwenlet.evals.tasks import TaskFormat, needle_lengths, needle_tasks, read_tasks
 
-    options, machine, known = checked_options(options), Machine(**costs), Prices.read(prices)
+    options, machine, known = checked_options(options), Machine.of(costs), Prices.read(prices)
     page, data = output.with_suffix(".html"), output.with_suffix(".json")
     if output.is_dir() or output.suffix.lower() not in (".html", ".json") or data.resolve() == Path(tasks).resolve():
         raise RequestError("-o must name a new file that ends in .html. Change it.")
@@ -98,7 +97,7 @@ def evaluate(
         "tasks": Path(tasks).name,
         "date": str(datetime.date.today()),
         "graders": sorted({item.key.grader for item in labelled[:limit]}),
-        "machine": asdict(machine),
+        "machine": machine.model_dump(),
         "prices_date": known.date,
         "models": results,
     }
@@ -150,7 +149,7 @@ def cost(
     """Show the monthly cost of a volume of tokens, on hosted models and on your own machines."""
     from qwenlet.evals.cost import PRESETS, Machine, Prices, dollars, monthly
 
-    machine, known = Machine(**costs), Prices.read(prices)
+    machine, known = Machine.of(costs), Prices.read(prices)
     if preset and preset.lower() not in PRESETS:
         raise RequestError(f"There is no preset {preset!r}. Use one of {', '.join(PRESETS)}.")
     volumes = {name: volume for name, volume in PRESETS.items() if name == (preset or name).lower()}
@@ -163,17 +162,18 @@ def cost(
             )
         }
     if model and not (read_speed and generate_speed):
-        from qwenlet.diagnostics.speed import measure
+        from qwenlet.diagnostics.speed import Workload, measure
+        from qwenlet.runtime.settings import Settings
 
         notice("Measuring the model's speed ...")
-        measured = measure(model, settings, read=512, generate=16, depth=0, streams=streams, repeat=1)
-        read_speed, generate_speed = read_speed or measured["read"], generate_speed or measured["generate"]
+        measured = measure(Settings.of(settings | {"model": model}), Workload(512, 16, streams=streams))
+        read_speed, generate_speed = read_speed or measured.read, generate_speed or measured.generate
     if bool(read_speed) != bool(generate_speed):
         raise RequestError("Give both --read-speed and --generate-speed, or -m to measure them.")
     speed = (read_speed, generate_speed) if read_speed and generate_speed else None
     results = {name: monthly(volume, known, verbosity, machine, speed) for name, volume in volumes.items()}
     if as_json:
-        speeds = {"read_speed": read_speed, "generate_speed": generate_speed, "machine": asdict(machine)}
+        speeds = {"read_speed": read_speed, "generate_speed": generate_speed, "machine": machine.model_dump()}
         return print(json.dumps({"prices_date": known.date, "verbosity": verbosity, **speeds, "volumes": results}))
     for name, result in results.items():
         print(f"{name}: {_count(result['input_tokens'])} tokens in and {_count(result['output_tokens'])} out a month")

@@ -43,7 +43,7 @@ def checked_options(options: dict[str, Any]) -> dict[str, Any]:
 
     if "schema" in options:
         options["schema"] = json_or_file(options["schema"], "The schema")
-    Options.of(options).sampling({"temperature": 1})
+    Options.of(options)
     return options
 
 

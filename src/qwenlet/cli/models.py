@@ -3,23 +3,16 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from qwenlet.cli.options import AsJson, ModelName, Quant, Source, model_flags, with_flags
+from qwenlet.cli.output import print_table
 from qwenlet.core.errors import Error
 from qwenlet.core.report import human_bytes
 
 Name = Annotated[str | None, Argument(help="The same as --model.", show_default=False)]
-
-
-def print_table(rows: Iterable[Sequence[object]]) -> None:
-    cells = [list(map(str, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    for row in cells:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
 
 
 def pull(
@@ -30,14 +23,14 @@ def pull(
     vision: Annotated[bool, Option("--vision", help="Fetch its vision file now too.")] = False,
 ) -> None:
     """Download or update a model, quantize it if it needs that, and print where it is."""
-    from qwenlet.backends.native import NativeBackend
     from qwenlet.checkpoint.locate import locate
     from qwenlet.checkpoint.vision import open_vision
-    from qwenlet.runtime.loading import Settings, prepare
+    from qwenlet.runtime.settings import Settings
+    from qwenlet.runtime.weights import runnable_checkpoint
 
-    settings = Settings(quant)
+    settings = Settings.of({"quant": quant})
     path = locate(name or model, settings.quant, source, update=True)
-    checkpoint = prepare(NativeBackend(), path, settings)
+    checkpoint = runnable_checkpoint(path, settings)
     if vision:
         open_vision(path, None, checkpoint.config.hidden_size)
     print(path)
@@ -104,17 +97,19 @@ def info(
     """Describe a model, and the memory that it needs at a given --context."""
     from qwenlet.backends.devices import open_backend
     from qwenlet.checkpoint.locate import locate
-    from qwenlet.runtime.loading import Settings, plan_memory, prepare
+    from qwenlet.runtime.memory import plan_memory
+    from qwenlet.runtime.settings import Settings
+    from qwenlet.runtime.weights import runnable_checkpoint
 
     model = flags.pop("model")
     if verify:
         return _verify(name or model, flags, as_json)
-    settings = Settings(**flags)
+    settings = Settings.of(flags)
     backend, path = (
         open_backend(settings.device, settings.threads),
         locate(name or model, settings.quant, settings.source),
     )
-    checkpoint = prepare(backend, path, settings, quantize=False)
+    checkpoint = runnable_checkpoint(path, settings, quantize=False)
     config, plan = checkpoint.config, plan_memory(backend, checkpoint, settings.kv_type)
     types = Counter[str]()
     for tensor in checkpoint.tensors.values():

@@ -3,7 +3,7 @@
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 
 from qwenlet.chat.reply import Event, Reply
@@ -26,6 +26,14 @@ def dimmed(text: str) -> None:
 def plain(text: str) -> None:
     sys.stdout.write(printable(text) if sys.stdout.isatty() else text)
     sys.stdout.flush()
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    """Prints rows in aligned columns."""
+    cells = [list(map(str, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    for row in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
 
 
 def show(events: Iterable[Event], write_answer: Callable[[str], object]) -> Reply:

@@ -43,21 +43,20 @@ def serve(
     """Serve the OpenAI, Anthropic and Ollama APIs and a web chat."""
     import uvicorn
 
-    from qwenlet.api import Model
     from qwenlet.chat.options import Options
     from qwenlet.media.sources import MediaAccess
     from qwenlet.protocols.exchange import Served
-    from qwenlet.runtime.loading import Settings, assemble
+    from qwenlet.runtime.loaded import LoadedModel
+    from qwenlet.runtime.settings import Settings
     from qwenlet.server.app import create_app
     from qwenlet.server.guard import Access
 
-    Options.of(defaults)
-    listener, model = _listen(host, port), settings.pop("model")  # a busy port must not wait for a download
+    default_options = Options.of(defaults)
+    listener, model = _listen(host, port), settings["model"]  # a busy port must not wait for a download
     name = Path(model).resolve().name.removesuffix(".gguf") if Path(model).exists() else model
-    service = assemble(model, Settings(**settings))
-    service.attachments.access = MediaAccess(allow_media_dir or [], allow_media_urls)
+    loaded = LoadedModel(Settings.of(settings), MediaAccess(allow_media_dir or [], allow_media_urls))
     access = Access(api_key, [host, *(allow_host or [])], [origin.rstrip("/") for origin in allow_origin or []])
-    app = create_app(Served(name, service, defaults), access, max_queue)
+    app = create_app(Served(name, loaded, default_options), access, max_queue)
     address, port = listener.getsockname()[:2]
     if not (api_key or address.startswith("127.") or address == "::1"):
         notice("Anyone who can reach this machine can use the model. Set --api-key to prevent that.")
@@ -73,5 +72,5 @@ def serve(
         timeout_keep_alive=75,
         timeout_graceful_shutdown=drain_seconds,
     )
-    with Model(service):
+    with loaded:
         uvicorn.Server(config).run([listener])

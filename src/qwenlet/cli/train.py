@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from qwenlet.cli.inputs import text_or_file
-from qwenlet.cli.models import print_table
 from qwenlet.cli.options import AsJson, ModelName, Source, System, Threads, with_flags
+from qwenlet.cli.output import print_table
 from qwenlet.core.errors import require_extra
 from qwenlet.core.report import notice
 

@@ -30,6 +30,13 @@ class ContextError(RequestError):
         self.num_tokens, self.limit = num_tokens, limit
 
 
+class ClosedError(Error):
+    """A model was used after it was closed, or was closed while it worked."""
+
+    def __init__(self, message: str = "The model is closed. Load it again.") -> None:
+        super().__init__(message)
+
+
 class ResourceError(Error):
     """Memory or disk space is short."""
 

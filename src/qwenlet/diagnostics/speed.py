@@ -1,90 +1,133 @@
 """Measures speed through the whole engine, and works out what this machine could do at best."""
 
 import math
-import queue
 import random
 import statistics
 import time
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from qwenlet.api import Model
 from qwenlet.chat.options import Options
-from qwenlet.chat.reply import Event
-from qwenlet.chat.service import ChatService
-from qwenlet.checkpoint.locate import locate
+from qwenlet.chat.prompt import Prompt
 from qwenlet.core.batch import PAGE_TOKENS
-from qwenlet.core.config import is_matrix
+from qwenlet.core.config import ModelConfig, is_matrix
 from qwenlet.core.errors import ContextError
 from qwenlet.core.system import peak_memory
-from qwenlet.runtime.loading import Settings, assemble, plan_memory, prepare
+from qwenlet.media.sources import MediaAccess
+from qwenlet.runtime.facts import ModelFacts
+from qwenlet.runtime.loaded import LoadedModel
+from qwenlet.runtime.settings import Settings
+
+WARM_UP_TOKENS = 32
 
 
-def timed_run(service: ChatService, prompts: list[list[int]], num_tokens: int) -> tuple[float, float, float]:
-    """Seconds until every prompt is read, seconds from then to the end, and how many of those were in kernels."""
-    backend, finished = service.engine.decoder.backend, queue.SimpleQueue[Event | Exception]()
-    clocks = {}
+@dataclass(frozen=True)
+class Workload:
+    prefill_tokens: int
+    decode_tokens: int  # for each stream
+    depth: int = 0  # tokens that are in the context already
+    streams: int = 1
+    repeat: int = 1
 
-    def sink(item: Event | Exception) -> None:
-        if isinstance(item, Exception) or item.reply:
-            clocks["end"] = time.perf_counter(), backend.kernel_seconds
-            finished.put(item)
-        elif item.kind == "progress":
-            clocks["read"] = time.perf_counter(), backend.kernel_seconds
 
+@dataclass(frozen=True)
+class Speed:
+    """The medians of the runs, in tokens a second. The fields are the keys of `qwenlet bench --json`."""
+
+    threads: int
+    kernels: str
+    read: float  # prefill
+    read_limit: float
+    generate: float  # decode, over all streams
+    generate_limit: float
+    outside_kernels: float  # the share of decoding that is spent in Python
+    step_bytes: float
+    peak_memory_bytes: int
+    bandwidth: float  # bytes a second
+    multiply_adds: float  # a second
+
+
+@dataclass(frozen=True)
+class Timing:
+    prefill_seconds: float  # until every prompt is prefilled
+    decode_seconds: float  # from then to the end
+    decode_kernel_seconds: float
+
+
+def timed_run(model: LoadedModel, prompts: Sequence[list[int]], num_tokens: int) -> Timing:
+    """Generates `num_tokens` after each prompt, all at once, with the model's default sampling."""
     options = Options(max_tokens=num_tokens, ignore_eos=True, think_budget=-1, seed=0)
-    requests = [service.complete(prompt, options, sink) for prompt in prompts]
-    start = time.perf_counter()
-    for request in requests:
-        request.keep_reply = num_tokens == 1
-    service.engine.submit(*requests)
-    for _ in requests:
-        if isinstance(item := finished.get(), Exception):
-            raise item
-    return clocks["read"][0] - start, clocks["end"][0] - clocks["read"][0], clocks["end"][1] - clocks["read"][1]
+    prepared = [model.prepare_completion(Prompt(prompt, raw=True), options) for prompt in prompts]
+    prepared = [replace(request, keep_reply=num_tokens == 1) for request in prepared]
+    started = prefilled = time.perf_counter()
+    prefill_kernel_seconds = 0.0
+    with model.submit(prepared, {"progress"}) as submission:
+        for _, event in submission:
+            if event.kind == "progress":
+                prefilled = time.perf_counter()
+                prefill_kernel_seconds = model.stats().kernel_seconds
+    decode_seconds = time.perf_counter() - prefilled
+    return Timing(prefilled - started, decode_seconds, model.stats().kernel_seconds - prefill_kernel_seconds)
 
 
-def measure(
-    name: str, flags: dict[str, Any], read: int, generate: int, depth: int, streams: int, repeat: int
-) -> dict[str, Any]:
-    """Prompts are random tokens. Sampling is the model's default, and its time counts."""
-    settings = Settings(**flags, speculate=False, prefix_cache=depth > 0, max_streams=streams)
-    service, rng = assemble(name, settings), random.Random(0)
-    config, backend = service.engine.decoder.config, service.engine.decoder.backend
-    checkpoint = prepare(backend, locate(name, settings.quant, settings.source), settings, quantize=False)
+def measure(settings: Settings, work: Workload) -> Speed:
+    """Loads a model, and times it without speculation on prompts of random tokens."""
+    fixed = {"speculate": False, "prefix_cache": work.depth > 0, "max_streams": work.streams}
+    with LoadedModel(settings.model_copy(update=fixed), MediaAccess()) as model:
+        facts = model.facts
+        prefills, decodes = _timings(model, work)
+        peak = peak_memory()
+        bandwidth, multiply_adds = model.measure_limits()
+    prefill_limit = multiply_adds / _multiply_adds_per_token(facts.config)
+    step_bytes = _bytes_per_step(facts, work)
+    return Speed(
+        threads=facts.threads,
+        kernels=facts.kernels,
+        read=work.prefill_tokens / statistics.median(run.prefill_seconds for run in prefills),
+        read_limit=prefill_limit,
+        generate=work.streams * work.decode_tokens / statistics.median(run.decode_seconds for run in decodes),
+        generate_limit=min(work.streams * bandwidth / step_bytes, prefill_limit),
+        outside_kernels=statistics.median(1 - run.decode_kernel_seconds / run.decode_seconds for run in decodes),
+        step_bytes=step_bytes,
+        peak_memory_bytes=peak,
+        bandwidth=bandwidth,
+        multiply_adds=multiply_adds,
+    )
+
+
+def _timings(model: LoadedModel, work: Workload) -> tuple[list[Timing], list[Timing]]:
+    """The runs that time prefill, and those that time decode."""
+    longest = work.depth + max(work.prefill_tokens, work.decode_tokens + 2)
+    if longest >= model.facts.context:
+        raise ContextError(longest, model.facts.context)
+    rng = random.Random(0)
 
     def tokens(count: int) -> list[int]:
-        return rng.choices(range(min(service.tokenizer.num_tokens, config.vocab_size)), k=count)
+        return rng.choices(range(model.facts.num_tokens), k=count)
 
-    if depth + max(read, generate + 2) >= config.context:
-        raise ContextError(depth + max(read, generate + 2), config.context)
-    with Model(service):
-        prefix = tokens(depth)
-        timed_run(service, [prefix or tokens(32)], 1)  # fills the cache to the depth, or warms up
-        reading = [timed_run(service, [prefix + tokens(read)], 1)[0] for _ in range(repeat)]
-        runs = [timed_run(service, [prefix + tokens(2) for _ in range(streams)], generate + 1) for _ in range(repeat)]
-    peak, plan = peak_memory(), plan_memory(backend, checkpoint, settings.kv_type)
-    bandwidth, multiply_adds = backend.measure_limits()
+    prefix = tokens(work.depth)
+    timed_run(model, [prefix or tokens(WARM_UP_TOKENS)], 1)  # fills the cache to the depth, or warms up
+    prefills = [timed_run(model, [prefix + tokens(work.prefill_tokens)], 1) for _ in range(work.repeat)]
+    decodes = []
+    for _ in range(work.repeat):
+        prompts = [prefix + tokens(2) for _ in range(work.streams)]
+        decodes.append(timed_run(model, prompts, work.decode_tokens + 1))
+    return prefills, decodes
 
-    shapes = config.tensor_shapes().items()
-    layer_weights = sum(
+
+def _multiply_adds_per_token(config: ModelConfig) -> float:
+    """In the matrix products of the layers."""
+    return sum(
         math.prod(shape) * config.share_used(name)
-        for name, shape in shapes
+        for name, shape in config.tensor_shapes().items()
         if name.startswith("blk") and is_matrix(name, shape)
     )
-    delta = config.delta
-    state_bytes = 4 * sum(config.recurrent) * delta.value_width * delta.key_size if delta else 0
-    idle_bytes = sum(t.size_bytes * (1 - config.share_used(name)) ** streams for name, t in checkpoint.tensors.items())
-    step_bytes = plan.weights - idle_bytes + streams * (state_bytes + (depth + generate / 2) * plan.page / PAGE_TOKENS)
-    return {
-        "threads": backend.threads,
-        "kernels": backend.description,
-        "read": read / statistics.median(reading),
-        "read_limit": multiply_adds / layer_weights,
-        "generate": streams * generate / statistics.median(run[1] for run in runs),
-        "generate_limit": streams * min(bandwidth / step_bytes, multiply_adds / layer_weights / streams),
-        "outside_kernels": statistics.median(1 - run[2] / run[1] for run in runs),
-        "step_bytes": step_bytes,
-        "peak_memory_bytes": peak,
-        "bandwidth": bandwidth,
-        "multiply_adds": multiply_adds,
-    }
+
+
+def _bytes_per_step(facts: ModelFacts, work: Workload) -> float:
+    """What one decode step reads: the weights but for unused experts, and each stream's state and KV cache."""
+    config = facts.config
+    unused = sum(size * (1 - config.share_used(name)) ** work.streams for name, size in facts.tensor_bytes.items())
+    state = 4 * sum(config.recurrent) * config.delta.value_width * config.delta.key_size if config.delta else 0
+    kv_cache = (work.depth + work.decode_tokens / 2) * facts.memory.page / PAGE_TOKENS
+    return facts.memory.weights - unused + work.streams * (state + kv_cache)

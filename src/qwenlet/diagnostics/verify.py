@@ -1,9 +1,7 @@
 """Checks qwenlet against transformers on a model's real weights."""
 
-import gc
 import platform
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +9,16 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 import qwenlet
-from qwenlet.api import Model
 from qwenlet.chat.options import Options
-from qwenlet.chat.service import ChatService
 from qwenlet.checkpoint.adapter import short_name
 from qwenlet.checkpoint.locate import locate_original
 from qwenlet.checkpoint.safetensors_model import read_shards
-from qwenlet.core.batch import Span
 from qwenlet.core.errors import ModelError, require_extra
 from qwenlet.core.report import notice
 from qwenlet.core.tensors import BF16, F16, F32, Floats
-from qwenlet.engine.scoring import score
-from qwenlet.runtime.loading import Settings, assemble
+from qwenlet.media.sources import MediaAccess
+from qwenlet.runtime.loaded import LoadedModel
+from qwenlet.runtime.settings import Settings
 
 TOLERANCE = 1e-3  # of the logits' range
 QUESTIONS = ("What is the capital of France?", "Count to 20.", "Say hello in Japanese.")
@@ -38,27 +34,10 @@ def _conversations(sees: bool) -> dict[str, list[dict[str, Any]]]:
     return {name: [{"role": "user", "content": content}] for name, content in contents.items()}
 
 
-def _greedy(service: ChatService, question: str) -> tuple[list[int], list[bool]]:
-    """A reply, and whether the MTP head's first draft was right before each token but the first."""
-    engine, new = service.engine, service.prompt(question, Options(think=False)).ids
-    state, vocabulary = engine.pool.new_sequence(), engine.speculator and engine.speculator.vocabulary
-    engine.pool.grow(state, len(new) + REPLY_TOKENS + 1)
-    tokens, drafts = list[int](), list[int]()
-    while len(tokens) < REPLY_TOKENS and not service.tokenizer.end_ids & set(tokens):
-        if vocabulary:
-            vocabulary.observe(new)
-            if (chosen := vocabulary.update()) is not None:
-                engine.decoder.choose_draft_tokens(chosen)
-            drafts += engine.decoder.draft([state], new, 1)[0] if tokens else []
-        (output,) = engine.decoder.forward([span := Span(state, new, num_logits=1)])
-        engine.decoder.commit(span, output)
-        tokens += (new := [int(output.logits[0, : service.tokenizer.num_tokens].argmax())])
-    return tokens, [draft == token for draft, token in zip(drafts, tokens[1:])]
-
-
-def _logits(service: ChatService, messages: Any) -> tuple[list[int], Floats]:
-    prompt, rows = service.prompt(messages, Options(think=False)), list[Floats]()
-    score(service.engine, prompt.ids, lambda _, piece: rows.append(piece.copy()), pictures=service.pictures(prompt))
+def _logits(model: LoadedModel, messages: Any) -> tuple[list[int], Floats]:
+    prompt = model.prompt(messages, Options(think=False))
+    rows: list[Floats] = []
+    model.score(prompt, lambda _, piece: rows.append(piece.copy()))
     return prompt.ids, np.vstack(rows)
 
 
@@ -118,16 +97,16 @@ def verify(name: str, flags: dict[str, Any]) -> dict[str, Any]:
     if not (folder := locate_original(name, flags.get("source"))).is_dir():
         raise ModelError("--verify needs safetensors, which transformers can read too. Name a size, or such a folder.")
     sees = any("visual." in tensor for tensor in read_shards(folder)[1])
-    conversations, service = _conversations(sees), assemble(str(folder), replace(Settings(**flags), quant="none"))
-    notice("Running qwenlet ...")
-    has_mtp, is_base = service.engine.decoder.config.has_mtp, service.prompter.is_base
-    replies = [_greedy(service, question) for question in QUESTIONS[: 3 if has_mtp else 1]]
-    with Model(service):
-        ours = {kind: _logits(service, messages) for kind, messages in conversations.items()}
-    report: dict[str, Any] = {"model": Path(name).name, "reply": service.tokenizer.decode(replies[0][0])}
-    report["backend"], drafts = service.engine.decoder.backend.description, [d for _, right in replies for d in right]
-    del service
-    gc.collect()
+    conversations = _conversations(sees)
+    with LoadedModel(Settings.of(flags | {"model": folder, "quant": "none"}), MediaAccess()) as model:
+        notice("Running qwenlet ...")
+        questions = QUESTIONS if model.facts.config.has_mtp else QUESTIONS[:1]
+        replies = [model.check_drafts(model.prompt(text, Options(think=False)), REPLY_TOKENS) for text in questions]
+        ours = {kind: _logits(model, messages) for kind, messages in conversations.items()}
+        report: dict[str, Any] = {"model": Path(name).name, "reply": model.tokenizer.decode(replies[0].tokens)}
+    report["backend"] = model.facts.kernels
+    is_base = model.facts.is_base
+    drafts = {"drafts": sum(r.num_drafts for r in replies), "accepted": sum(r.num_accepted for r in replies)}
     notice("Running transformers ...")
     import torch
     import transformers
@@ -136,7 +115,7 @@ def verify(name: str, flags: dict[str, Any]) -> dict[str, Any]:
     transformers.logging.disable_progress_bar()
     reference = _reference(folder, sees)
     report["checks"] = {kind: _compared(folder, reference, is_base, conversations[kind], *ours[kind]) for kind in ours}
-    report["mtp"] = {"drafts": len(drafts), "accepted": sum(drafts)} if drafts else None
+    report["mtp"] = drafts if drafts["drafts"] else None
     report["versions"] = {module.__name__: str(module.__version__) for module in (qwenlet, transformers, torch)}
     report["platform"] = f"{platform.system()} {platform.machine()}, Python {platform.python_version()}"
     return report | {"passed": all(check["passed"] for check in report["checks"].values())}

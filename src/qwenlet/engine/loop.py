@@ -3,12 +3,12 @@
 import threading
 import time
 import traceback
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 
 from qwenlet.cache.pool import Pool
 from qwenlet.cache.prefix import PrefixCache
 from qwenlet.core.batch import Span
-from qwenlet.core.errors import ContextError, Error, RequestError, ResourceError
+from qwenlet.core.errors import ClosedError, ContextError, Error, RequestError, ResourceError
 from qwenlet.core.tensors import Floats
 from qwenlet.engine.pictures import Encoder
 from qwenlet.engine.request import Job, Request
@@ -38,6 +38,7 @@ class Engine:
         self._arrived: list[Job] = []
         self._changed = threading.Condition()
         self._closed = False
+        self._stepping = threading.Lock()
         self._thread = threading.Thread(target=self._serve, name="qwenlet-engine", daemon=True)
 
     def start(self) -> None:
@@ -61,7 +62,7 @@ class Engine:
         jobs = [Job(request, Sampler(request.sampling)) for request in requests]
         with self._changed:
             if self._closed:
-                raise Error("The model is closed. Load it again.")
+                raise ClosedError
             self._arrived += jobs
             self._changed.notify()
 
@@ -72,6 +73,10 @@ class Engine:
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
 
+    def paused(self) -> AbstractContextManager[object]:
+        """Within the block no step runs, so another thread may use the decoder."""
+        return self._stepping
+
     @property
     def busy(self) -> bool:
         return bool(self._arrived or self.scheduler.waiting or self.scheduler.running)
@@ -81,11 +86,12 @@ class Engine:
             with self._changed:
                 self._changed.wait_for(lambda: self.busy or self._closed)
             try:
-                self.step()
+                with self._stepping:
+                    self.step()
             except Exception as error:  # no caller may be left waiting
                 for job in self.scheduler.running + self.scheduler.waiting:
                     self._finish(job, "error", error)
-        self.cache.clear()
+        self.cache.close()
 
     def step(self) -> None:
         scheduler = self.scheduler

@@ -1,87 +1,93 @@
-"""Sampling settings, and the state that applies them to one reply."""
+"""The sampling options, and the state that applies them to one reply."""
 
-import math
 import random
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from typing import Annotated, Any
 
 import numpy as np
 
 from qwenlet.backends.native.sampler import sample_token
-from qwenlet.core.errors import ModelError, RequestError
+from qwenlet.core.errors import ModelError
 from qwenlet.core.ops import TokenMask
 from qwenlet.core.tensors import Floats
+from qwenlet.core.validation import Between, Must, Record
 
-RANGES = {
-    "temperature": (0, 100),
-    "top_k": (0, 1 << 30),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "presence_penalty": (-100, 100),
-    "frequency_penalty": (-100, 100),
-    "repetition_penalty": (0.01, 100),
-    "seed": (-math.inf, math.inf),
-}
+TokenId = Annotated[int, Between(0)]
+Bias = Annotated[float, Between(-1000, 1000)]
 
 
-def require_number(name: str, value: object, low: float, high: float, whole: bool = False) -> None:
-    kinds = (int, np.integer) if whole else (int, float, np.integer, np.floating)
-    if isinstance(value, bool) or not isinstance(value, kinds) or not low <= value <= high:
-        bounds = "" if low == -math.inf else f" from {low}" + (" up" if high == math.inf else f" to {high}")
-        raise RequestError(f"{name} must be a {'whole ' if whole else ''}number{bounds}, not {value!r:.40}.")
+class Sampling(Record):
+    """How the next token is chosen. The penalties count generated tokens only.
 
+    `Model.chat`, the server's APIs and endpoints take their sampling options from these fields.
+    """
 
-@dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0.0
-    top_k: int = 0  # 0 keeps all
-    top_p: float = 1.0
-    min_p: float = 0.0
-    # Penalties count generated tokens only.
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    seed: int | None = None
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    temperature: Annotated[float, Between(0, 100)] = 0.0
+    top_k: Annotated[int, Between(0, 1 << 30)] = 0  # 0 keeps all
+    top_p: Annotated[float, Between(0, 1)] = 1.0
+    min_p: Annotated[float, Between(0, 1)] = 0.0
+    presence_penalty: Annotated[float, Between(-100, 100)] = 0.0
+    frequency_penalty: Annotated[float, Between(-100, 100)] = 0.0
+    repetition_penalty: Annotated[float, Between(0.01, 100)] = 1.0
+    seed: Annotated[int, Between()] | None = None
+    logit_bias: Annotated[Mapping[TokenId, Bias], Must("a mapping from token ids to numbers from -1000 to 1000")] = {}
 
-    def __post_init__(self) -> None:
-        for name, (low, high) in RANGES.items():
-            if name != "seed" or self.seed is not None:
-                require_number(name, getattr(self, name), low, high, whole=name in ("top_k", "seed"))
+    def given_sampling(self) -> dict[str, Any]:
+        """The sampling options that were set, by name."""
+        return {name: getattr(self, name) for name in Sampling.model_fields if self.is_given(name)}
 
 
 class Sampler:
-    """Takes one random number per token, so a seed gives the same reply with and without speculation."""
+    """Chooses the tokens of one reply.
 
-    def __init__(self, settings: Sampling) -> None:
-        self._settings = settings
-        self._random = random.Random(None if settings.seed is None else int(settings.seed))
-        self._penalizes = settings.presence_penalty or settings.frequency_penalty or settings.repetition_penalty != 1
-        self._places: dict[int, int] = {}  # of each generated token in the two arrays
-        self._seen, self._penalties = np.empty(0, np.intp), np.empty(0, np.float32)
-        self._biased = np.array(list(settings.logit_bias), np.intp)
-        self._biases = np.array(list(settings.logit_bias.values()), np.float32)
+    It takes one random number per token, so a seed gives the same reply with and without speculation.
+    """
+
+    def __init__(self, sampling: Sampling) -> None:
+        self._sampling = sampling
+        self._random = random.Random(sampling.seed)
+        self._penalizes = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+        self._seen = np.empty(0, np.intp)  # each distinct token generated so far
+        self._penalties = np.empty(0, np.float32)  # to subtract from the logits of those
+        self._places: dict[int, int] = {}  # of each token in the two arrays
+        self._biased = np.array(list(sampling.logit_bias), np.intp)
+        self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
 
     def choose(self, logits: Floats, allowed: TokenMask | None = None, penalize: bool = True) -> int:
-        """Changes the logits."""
-        s = self._settings
+        """Applies the penalties and biases to `logits` in place, and draws one of the allowed tokens."""
+        sampling = self._sampling
         if penalize and self._places:
-            values = logits[self._seen]
-            if s.repetition_penalty != 1:
-                values = np.where(values > 0, values / s.repetition_penalty, values * s.repetition_penalty)
-            logits[self._seen] = values - self._penalties
-        if s.logit_bias:
+            self._penalize(logits)
+        if sampling.logit_bias:
             logits[self._biased] += self._biases
-        token = sample_token(logits, allowed, s.temperature, s.top_k, s.top_p, s.min_p, self._random.random())
+        uniform = self._random.random()
+        token = sample_token(
+            logits, allowed, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, uniform
+        )
         if token < 0:
             raise ModelError("The model's output is not finite, so its weights are damaged. Download it again.")
         return token
 
     def record(self, token: int) -> None:
+        """Counts a generated token towards the penalties."""
         if not self._penalizes:
             return
         if token not in self._places:
             self._places[token] = len(self._seen)
             self._seen = np.concatenate((self._seen, [token]))
-            self._penalties = np.concatenate((self._penalties, [self._settings.presence_penalty]), dtype=np.float32)
-        self._penalties[self._places[token]] += self._settings.frequency_penalty
+            self._penalties = np.concatenate((self._penalties, [self._sampling.presence_penalty]), dtype=np.float32)
+        self._penalties[self._places[token]] += self._sampling.frequency_penalty
+
+    def _penalize(self, logits: Floats) -> None:
+        values = logits[self._seen]
+        factor = self._sampling.repetition_penalty
+        if factor != 1:
+            values = np.where(values > 0, values / factor, values * factor)
+        logits[self._seen] = values - self._penalties
+
+
+def log_softmax(logits: Floats) -> Floats:
+    """Turns each row of logits into log probabilities."""
+    shifted: Floats = logits - logits.max(-1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(-1, keepdims=True))
+    return shifted

@@ -22,7 +22,7 @@ from qwenlet.core.report import notice, progress
 from qwenlet.evals.cost import Machine, Price, Prices
 from qwenlet.evals.graders import verdict, wilson_interval
 from qwenlet.evals.tasks import Labelled
-from qwenlet.runtime.loading import Settings
+from qwenlet.runtime.settings import Settings
 from qwenlet.tables.prompts import as_text
 
 REPORT_VERSION = 1
@@ -45,15 +45,16 @@ class Contender:
         name, own = split_spec(spec, ["name", *PER_REPLY, *((*endpoint.SETTINGS, "price") if remote else PER_MODEL)])
         try:
             options = {key: read(own[key].lower()) for key, read in PER_REPLY.items() if key in own}  # type: ignore[operator]
-            price = Price(*map(float, own["price"].split("/", 1))) if "price" in own else None  # type: ignore[arg-type]
+            price = Price.of(dict(zip(("input", "output"), own["price"].split("/", 1)))) if "price" in own else None
         except (KeyError, ValueError, TypeError):
             raise RequestError(
                 "A model's settings look like think=off,max_tokens=500,price=0.2/1.25. Check -m."
             ) from None
-        Options.of(options).sampling({"temperature": 0})
+        Options.of(options)
         shown = [f"{key}={value}" for key, value in own.items() if key in (*PER_REPLY, *PER_MODEL)]
         if not remote:
-            Settings(**(chosen := settings | {key: own[key] for key in PER_MODEL if key in own}))  # type: ignore[arg-type]
+            chosen = settings | {key: own[key] for key in PER_MODEL if key in own}
+            Settings.of(chosen)
             label = own.get("name") or ",".join([Path(name).name or name, *shown])
             return cls(label, options, chosen | {"model": name})
         client = Endpoint(name, **{key: own[key] for key in endpoint.SETTINGS if key in own})
@@ -112,10 +113,12 @@ def evaluate(
     verdicts = [verdict(answer, item.key) for item, (answer, _) in zip(tasks, answers)]
     tally, seconds = Counter(verdicts), sum(share for _, share in answers)
     tokens = {k: sum(getattr(a, f"{k}_tokens") for a, _ in answers) for k in ("prompt", "completion", "reasoning")}
-    cost: float | None = machine.of(seconds)
+    cost: float | None = machine.cost(seconds)
     if contender.endpoint:  # one that reports no usage has no known cost
         cost = (
-            contender.price.of(tokens["prompt"], tokens["completion"]) if contender.price and tokens["prompt"] else None
+            contender.price.cost(tokens["prompt"], tokens["completion"])
+            if contender.price and tokens["prompt"]
+            else None
         )
     if errors := [answer.error for answer, _ in answers if answer.error]:
         notice("%s failed on %d tasks. The first: %s", contender.label, len(errors), errors[0])

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from qwenlet.core.errors import RequestError
-from qwenlet.engine.sampling import require_number
+from qwenlet.core.validation import Between, Record
 from qwenlet.media.text import read_file
 
 PRICES_VERSION = 1
@@ -18,17 +18,17 @@ HOURS_A_MONTH = 730
 PRESETS = {"summarization": (10e6, 2e6), "rag": (100e6, 20e6), "extraction": (500e6, 50e6), "chat": (1e9, 200e6)}
 
 
-@dataclass(frozen=True)
-class Price:
-    input: float  # dollars per million tokens
-    output: float
+Amount = Annotated[float, Between(0, 1e9)]
+
+
+class Price(Record):
+    """Dollars per million tokens."""
+
+    input: Annotated[float, Between(0, 1e6)]
+    output: Annotated[float, Between(0, 1e6)]
     verbose: bool = False
 
-    def __post_init__(self) -> None:
-        require_number("A price", self.input, 0, 1e6)
-        require_number("A price", self.output, 0, 1e6)
-
-    def of(self, input_tokens: float, output_tokens: float) -> float:
+    def cost(self, input_tokens: float, output_tokens: float) -> float:
         return (input_tokens * self.input + output_tokens * self.output) / 1e6
 
 
@@ -53,7 +53,7 @@ class Prices:
                 dates.append(str(data.get("date", path)))
                 for name, entry in data["models"].items():
                     known = next((old for old in models if _plain(old) == _plain(name)), name)
-                    models[known] = Price(**(vars(models[known]) if known in models else {}) | entry)
+                    models[known] = Price.of((models[known].model_dump() if known in models else {}) | entry)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise RequestError(
                 f"{path} is not a price file ({error!s:.200}). Write TOML: a [models] line, and then lines such as "
@@ -65,19 +65,14 @@ class Prices:
         return next((price for known, price in self.models.items() if _plain(known) == _plain(name)), None)
 
 
-@dataclass(frozen=True)
-class Machine:
-    watts: float = 65  # while it works
-    electricity: float = 0.18  # dollars per kWh
-    hardware: float = 800  # dollars
-    months: float = 36  # over which the hardware is paid off
-    utilization: float = 0.8  # the share of the month in which it can work
+class Machine(Record):
+    """What a computer of one's own costs."""
 
-    def __post_init__(self) -> None:
-        for name in ("watts", "electricity", "hardware"):
-            require_number(name, getattr(self, name), 0, 1e9)
-        require_number("months", self.months, 0.01, 1e6)
-        require_number("utilization", self.utilization, 0.001, 1)
+    watts: Amount = 65  # while it works
+    electricity: Amount = 0.18  # dollars per kWh
+    hardware: Amount = 800  # dollars
+    months: Annotated[float, Between(0.01, 1e6)] = 36  # over which the hardware is paid off
+    utilization: Annotated[float, Between(0.001, 1)] = 0.8  # the share of the month in which it can work
 
     @property
     def hours(self) -> float:
@@ -90,7 +85,7 @@ class Machine:
     def energy(self, hours: float) -> float:
         return hours * self.watts / 1000 * self.electricity
 
-    def of(self, seconds: float) -> float:
+    def cost(self, seconds: float) -> float:
         """On a machine that is kept busy."""
         return self.energy(seconds / 3600) + seconds / 3600 / self.hours * self.per_month
 
@@ -108,7 +103,7 @@ def monthly(
         local["cost"] = energy + local["hardware"]
     hosted = []
     for name, price in prices.models.items():
-        cost, break_even = price.of(read, written * (verbosity if price.verbose else 1)), None
+        cost, break_even = price.cost(read, written * (verbosity if price.verbose else 1)), None
         # If one machine has not paid for itself by the time it is full, no number of them will.
         if local and cost > local["energy"]:
             share = machine.per_month / (cost - local["energy"])

@@ -27,11 +27,15 @@ class Attachment:
 
 @dataclass(frozen=True)
 class MediaAccess:
-    """Data inside a message is always allowed."""
+    """Says which paths and URLs a message may name. By default none; data inside a message is always allowed."""
 
-    folders: Sequence[Path] | None = None  # None allows any path
-    urls: bool = True
+    folders: Sequence[Path] = ()
+    urls: bool = False
+    any_path: bool = False
     fix: str | None = None  # for a refusal, in place of the server's flags
+
+
+OWN_MESSAGES = MediaAccess(urls=True, any_path=True)  # for messages that the machine's user wrote
 
 
 @contextmanager
@@ -77,7 +81,7 @@ def _inline(url: str, name: str) -> bytes:
 def _open_path(given: str, access: MediaAccess) -> BinaryIO:
     fix = access.fix or "Send the data inline, or start the server with --allow-media-dir."
     refusal = RequestError(f"That path may not be read. {fix}")
-    if access.folders is not None and not access.folders:
+    if not (access.any_path or access.folders):
         raise refusal
     try:
         if given.startswith("file:"):
@@ -85,7 +89,7 @@ def _open_path(given: str, access: MediaAccess) -> BinaryIO:
 
             given = url2pathname(urlsplit(given).path)
         path = Path(given).expanduser().resolve()
-        if access.folders is not None and not any(path.is_relative_to(folder.resolve()) for folder in access.folders):
+        if not access.any_path and not any(path.is_relative_to(folder.resolve()) for folder in access.folders):
             raise refusal
         if path.exists() and not path.is_file():
             raise OSError(0, "it is not a plain file")

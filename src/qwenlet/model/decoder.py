@@ -45,11 +45,10 @@ class Decoder:
         """`low_rank` has, for some matrices, two more whose product is added."""
         self.backend, self.config = backend, config
         self.page_bytes, self.state_bytes = sequence_bytes(backend, config, kv_type)
-        self.weight_bytes = sum(tensor.size_bytes for tensor in stored.values())
         self._layers = layers = Layers(backend, config, stored, kv_type)
         self._rope = Rope(config.rope, config.attention.rotary_size)
         self.draft_tokens = np.zeros(min(DRAFT_HEAD_ROWS, config.vocab_size), np.int32) - 1  # in each row of that head
-        self._draft_head = backend.empty_matrix(stored[config.head_name], len(self.draft_tokens))
+        self._draft_head = draft_head = backend.empty_matrix(stored[config.head_name], len(self.draft_tokens))
         self._nothing = np.zeros(config.hidden_size, np.float32)
         pairs = iter(backend.matrices([t for pair in low_rank.values() for t in pair]) if low_rank else ())
         changes = {id(layers.matrix(name)): (next(pairs), next(pairs)) for name in low_rank or ()}
@@ -65,7 +64,7 @@ class Decoder:
 
         def draft(ops: Ops, x: Tensor, rotation: Tensor, previous: Tensor) -> list[Tensor]:
             hidden = layers.mtp(ops, x, previous, rotation)
-            return [ops.linear(hidden, self._draft_head), hidden]
+            return [ops.linear(hidden, draft_head), hidden]
 
         self._step = backend.compile(step, 3, 2)
         self._draft = backend.compile(draft, 3, 0) if config.has_mtp else None

@@ -1,7 +1,7 @@
 """The vision tower: a picture to the embeddings of its tokens."""
 
 import hashlib
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from functools import partial
 
 import numpy as np
@@ -25,6 +25,44 @@ def _padded(values: Floats, axis: int, groups: int = 1) -> Floats:
     return np.pad(grouped, extra).reshape(*values.shape[:axis], -1, *values.shape[axis + 1 :])
 
 
+class TowerLayers:
+    """The tower's layers as ops. The compiled programs refer to it and not to the tower, which avoids a cycle."""
+
+    def __init__(self, weights: Mapping[str, tuple[Matrix | Vector, Vector]], attention: AttentionLayer) -> None:
+        self._weights = weights
+        self._attention = attention
+
+    def _linear(self, ops: Ops, x: Tensor, name: str, residual: Tensor = None, activation: str = "none") -> Tensor:
+        weight, bias = self._weights[name]
+        return ops.linear(x, weight, residual, bias=bias, activation=activation)
+
+    def _norm(self, ops: Ops, x: Tensor, name: str) -> Tensor:
+        weight, bias = self._weights[name]
+        return ops.norm(x, weight, EPSILON, bias)
+
+    def embed(self, ops: Ops, patches: Tensor, positions: Tensor) -> list[Tensor]:
+        return [self._linear(ops, patches, "patch_embd", positions)]
+
+    def write(self, at: str, ops: Ops, x: Tensor, rotation: Tensor) -> list[Tensor]:
+        x = self._norm(ops, x, at + "ln1")
+        ops.attention(
+            self._attention, None, self._linear(ops, x, at + "attn_k"), self._linear(ops, x, at + "attn_v"), rotation
+        )
+        return []
+
+    def read(self, at: str, ops: Ops, x: Tensor, rotation: Tensor) -> list[Tensor]:
+        q = self._linear(ops, self._norm(ops, x, at + "ln1"), at + "attn_q")
+        x = self._linear(ops, ops.attention(self._attention, q, None, None, rotation), at + "attn_out", x)
+        up = self._linear(ops, self._norm(ops, x, at + "ln2"), at + "ffn_up", activation="gelu_tanh")
+        return [self._linear(ops, up, at + "ffn_down", x)]
+
+    def merge(self, ops: Ops, x: Tensor) -> list[Tensor]:
+        return [self._linear(ops, self._linear(ops, x, "mm.0", activation="gelu"), "mm.2")]
+
+    def final_norm(self, ops: Ops, x: Tensor) -> list[Tensor]:
+        return [self._norm(ops, x, "post_ln")]
+
+
 class VisionTower:
     """Turns a picture into the embeddings of its tokens."""
 
@@ -42,17 +80,17 @@ class VisionTower:
         names = ["patch_embd", "post_ln", "mm.0", "mm.2"]
         parts = "ln1", "attn_q", "attn_k", "attn_v", "attn_out", "ln2", "ffn_up", "ffn_down"
         names += [f"blk.{layer}.{part}" for layer in range(checkpoint.num_layers) for part in parts]
-        self._weights = {name: self._load(name) for name in names}
+        layers = TowerLayers({name: self._load(name) for name in names}, self._attention)
         digest = hashlib.sha256(self._table.tobytes() + checkpoint.read("mm.2.weight").tobytes() + bytes([exact]))
         self.identity = digest.digest()  # saved prefixes must not outlive a change of tower
         steps: dict[str, tuple[Callable[..., list[Tensor]], int]] = {
-            "embed": (self._embed, 2),
-            "merge": (self._merge, 1),
+            "embed": (layers.embed, 2),
+            "merge": (layers.merge, 1),
         }
-        steps["norm"] = lambda ops, x: [self._norm(ops, x, "post_ln")], 1
+        steps["norm"] = layers.final_norm, 1
         for layer in range(checkpoint.num_layers):
-            steps[f"write {layer}"] = partial(self._write, f"blk.{layer}."), 2
-            steps[f"read {layer}"] = partial(self._read, f"blk.{layer}."), 2
+            steps[f"write {layer}"] = partial(layers.write, f"blk.{layer}."), 2
+            steps[f"read {layer}"] = partial(layers.read, f"blk.{layer}."), 2
         self._program = backend.compile_family(steps)
 
     def _load(self, name: str) -> tuple[Matrix | Vector, Vector]:
@@ -74,33 +112,6 @@ class VisionTower:
         if quantize and name != "patch_embd":
             stored = stored.mapped(Q8_0, lambda rows: quantize(Q8_0, rows.view(np.float32)))
         return self._backend.matrices([stored])[0], self._backend.vector(_padded(bias, 0, groups))
-
-    def _linear(self, ops: Ops, x: Tensor, name: str, residual: Tensor = None, activation: str = "none") -> Tensor:
-        weight, bias = self._weights[name]
-        return ops.linear(x, weight, residual, bias=bias, activation=activation)
-
-    def _norm(self, ops: Ops, x: Tensor, name: str) -> Tensor:
-        weight, bias = self._weights[name]
-        return ops.norm(x, weight, EPSILON, bias)
-
-    def _embed(self, ops: Ops, patches: Tensor, positions: Tensor) -> list[Tensor]:
-        return [self._linear(ops, patches, "patch_embd", positions)]
-
-    def _write(self, at: str, ops: Ops, x: Tensor, rotation: Tensor) -> list[Tensor]:
-        x = self._norm(ops, x, at + "ln1")
-        ops.attention(
-            self._attention, None, self._linear(ops, x, at + "attn_k"), self._linear(ops, x, at + "attn_v"), rotation
-        )
-        return []
-
-    def _read(self, at: str, ops: Ops, x: Tensor, rotation: Tensor) -> list[Tensor]:
-        q = self._linear(ops, self._norm(ops, x, at + "ln1"), at + "attn_q")
-        x = self._linear(ops, ops.attention(self._attention, q, None, None, rotation), at + "attn_out", x)
-        up = self._linear(ops, self._norm(ops, x, at + "ln2"), at + "ffn_up", activation="gelu_tanh")
-        return [self._linear(ops, up, at + "ffn_down", x)]
-
-    def _merge(self, ops: Ops, x: Tensor) -> list[Tensor]:
-        return [self._linear(ops, self._linear(ops, x, "mm.0", activation="gelu"), "mm.2")]
 
     def encode(self, picture: Picture) -> Generator[None, None, Floats]:
         """Pauses after each slice of work, and returns [tokens, text width]. Memory is linear in the patches."""

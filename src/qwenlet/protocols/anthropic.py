@@ -1,15 +1,14 @@
 """Anthropic's Messages API."""
 
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from qwenlet.chat.generation import Sink
 from qwenlet.chat.options import Options
+from qwenlet.chat.prepared import PreparedRequest
 from qwenlet.chat.reply import Event, Reply, Usage
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
-from qwenlet.engine.request import Request
 from qwenlet.protocols.exchange import Body, Exchange, SamplingFields, Served, extras, inline, server_sent
 from qwenlet.protocols.openai_chat import Format
 
@@ -144,7 +143,7 @@ def _parts(blocks: Sequence[Block]) -> list[str | Json]:
 
 def count_tokens(served: Served, body: Json) -> Json:
     fields = MessagesBody.model_validate(body)
-    return {"input_tokens": len(served.service.prompt(fields.conversation(), fields.options(served)).ids)}
+    return {"input_tokens": len(served.model.prompt(fields.conversation(), fields.options(served)).ids)}
 
 
 def _usage(usage: Usage) -> Json:
@@ -181,8 +180,8 @@ class Messages(Exchange):
         }
         self._index, self._open = -1, ""  # the block being streamed, and the kind of event that began it
 
-    def requests(self, sink_for: Callable[[int], Sink]) -> list[Request]:
-        return [self.served.service.chat(self.body.conversation(), self.body.options(self.served), sink_for(0))]
+    def prepare(self) -> list[PreparedRequest]:
+        return [self.served.model.prepare_chat(self.body.conversation(), self.body.options(self.served))]
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         (reply,) = replies
@@ -193,12 +192,12 @@ class Messages(Exchange):
         content += [{"type": "tool_use", "id": c.id, "name": c.name, "input": c.arguments} for c in reply.tool_calls]
         return self._header | {"content": content, "usage": _usage(reply.usage)} | _ending(reply)
 
-    def opening(self, requests: Sequence[Request]) -> Iterator[str]:
+    def opening(self, requests: Sequence[PreparedRequest]) -> Iterator[str]:
         empty: Json = {
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": _usage(Usage(len(requests[0].prompt))),
+            "usage": _usage(Usage(len(requests[0].prompt.ids))),
         }
         yield _event("message_start", message=self._header | empty)
 

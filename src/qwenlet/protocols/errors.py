@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from qwenlet.core.errors import ContextError, RequestError, ResourceError
 from qwenlet.core.json import Json
+from qwenlet.core.validation import explain
 
 KINDS = {
     401: "authentication_error",
@@ -29,8 +30,7 @@ def describe(path: str, error: Exception) -> tuple[int, Json]:
     if isinstance(error, Refusal):
         status = error.status
     elif isinstance(error, ValidationError):
-        first = error.errors(include_input=False)[0]
-        message = f"{'.'.join(map(str, first['loc']))[:200] or 'The body'}: {first['msg']}."
+        message = explain(error)
     elif not isinstance(error, RequestError | ResourceError):
         status, message = 500, f"The server failed with {type(error).__name__}. Its log says where."
         place = "".join([*traceback.format_tb(error.__traceback__), *getattr(error, "__notes__", [])])

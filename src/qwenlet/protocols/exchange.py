@@ -1,33 +1,36 @@
 """What an API adapter provides. Adapters only translate: they know nothing of sockets or of the engine's thread."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from qwenlet.chat.generation import Sink
 from qwenlet.chat.options import Options
+from qwenlet.chat.prepared import PreparedRequest
 from qwenlet.chat.reply import Event, Reply
-from qwenlet.chat.service import ChatService
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
-from qwenlet.engine.request import Request
+from qwenlet.engine.sampling import Sampling
 from qwenlet.protocols.history import History
+from qwenlet.runtime.loaded import LoadedModel
 
 EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096, "high": 16384, "xhigh": 32768, "max": 32768}
 
 
 @dataclass(frozen=True)
 class Served:
+    """A loaded model under the name that clients know it by."""
+
     name: str
-    service: ChatService
-    defaults: Json  # options for requests that leave them out
+    model: LoadedModel
+    defaults: Options  # for requests that leave them out
     history: History = field(default_factory=History)
 
     def options(self, **given: Any) -> Options:
-        return Options.of(self.defaults | {name: value for name, value in given.items() if value is not None})
+        """Validates a request's options, and fills in the server's defaults. None counts as not given."""
+        return Options.of(given).over(self.defaults)
 
 
 class Body(BaseModel):
@@ -41,32 +44,34 @@ class Body(BaseModel):
         return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
 
 
-class SamplingFields(Body):
-    """The fields that have the same names and meanings in every API, with llama.cpp's, vLLM's and ours."""
+class SamplingFields(Body, Sampling):
+    """The fields that have the same names and meanings in every API: those of `Sampling`, and these."""
 
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    repeat_penalty: float | None = None
-    seed: int | None = None
+    model_config = ConfigDict(extra="ignore", frozen=False)
+
     stop: str | list[str] | None = None
-    logit_bias: dict[int, float] | None = None
     ignore_eos: bool | None = None
     image_tokens: int | None = None
     video_tokens: int | None = None
     video_fps: float | None = None
 
-    def sampling(self, choice: int = 0) -> Json:
-        given = {name: getattr(self, name) for name in SamplingFields.model_fields if name != "repeat_penalty"}
-        return given | {
-            "top_k": self.top_k and max(self.top_k, 0),  # vLLM says -1 for all
-            "repetition_penalty": self.repetition_penalty or self.repeat_penalty or None,
-            "seed": None if self.seed in (None, -1) else (self.seed or 0) + choice,
-        }
+    @model_validator(mode="before")
+    @classmethod
+    def _read_dialects(cls, data: Any) -> Any:
+        """Takes llama.cpp's and vLLM's spellings."""
+        if not isinstance(data, dict):
+            return data
+        data = data | {"repetition_penalty": data.get("repetition_penalty") or data.get("repeat_penalty") or None}
+        if isinstance(data.get("top_k"), int | float):
+            data["top_k"] = max(data["top_k"], 0)  # -1 means all
+        if data.get("seed") == -1:  # a random one
+            data["seed"] = None
+        return {name: value for name, value in data.items() if value is not None}
+
+    def sampling(self) -> Json:
+        """These fields as options."""
+        own = SamplingFields.model_fields.keys() - Sampling.model_fields.keys()
+        return self.given_sampling() | {name: getattr(self, name) for name in own}
 
 
 def thinking_for(effort: str | bool | None) -> Json:
@@ -100,13 +105,13 @@ class Exchange:
     def __init__(self, served: Served, body: Json) -> None:
         self.served = served
 
-    def requests(self, sink_for: Callable[[int], Sink]) -> list[Request]:
+    def prepare(self) -> list[PreparedRequest]:
         raise NotImplementedError
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         raise NotImplementedError
 
-    def opening(self, requests: Sequence[Request]) -> Iterable[str]:
+    def opening(self, requests: Sequence[PreparedRequest]) -> Iterable[str]:
         return ()
 
     def chunks(self, index: int, event: Event) -> Iterable[str]:

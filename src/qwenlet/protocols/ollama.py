@@ -3,16 +3,16 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Literal
 
-from qwenlet.chat.generation import Sink
 from qwenlet.chat.options import Options
+from qwenlet.chat.prepared import PreparedRequest
+from qwenlet.chat.prompt import Prompt
 from qwenlet.chat.reply import Event, Reply
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
-from qwenlet.engine.request import Request
 from qwenlet.protocols.exchange import Body, Exchange, SamplingFields, Served, extras, inline, thinking_for
 from qwenlet.protocols.openai_completions import with_suffix
 
@@ -66,7 +66,7 @@ def _now() -> str:
 
 
 def _details(served: Served) -> Json:
-    config = served.service.engine.decoder.config
+    config = served.model.facts.config
     parameters = sum(map(math.prod, config.tensor_shapes().values()))
     family = {"family": config.architecture, "families": [config.architecture]}
     return {
@@ -83,29 +83,29 @@ def version(served: Served) -> Json:
 
 def tags(served: Served) -> Json:
     """The one model, which is always loaded."""
-    engine = served.service.engine
+    facts = served.model.facts
     entry = {
         "name": served.name,
         "model": served.name,
         "digest": hashlib.sha256(ascii(served.name).encode()).hexdigest(),
-        "size": engine.decoder.weight_bytes,
+        "size": facts.weight_bytes,
         "size_vram": 0,
         "details": _details(served),
         "modified_at": _now(),
         "expires_at": "2999-01-01T00:00:00Z",
-        "context_length": engine.context,
+        "context_length": facts.context,
     }
     return {"models": [entry]}
 
 
 def show(served: Served, body: Json) -> Json:
-    config = served.service.engine.decoder.config
+    config = served.model.facts.config
     sizes = {"context_length": config.context, "embedding_length": config.hidden_size, "block_count": config.num_layers}
     facts = {"general.architecture": config.architecture} | {f"{config.architecture}.{k}": v for k, v in sizes.items()}
     capabilities = [
         "completion",
         "tools",
-        *["thinking"] * served.service.prompter.can_think,
+        *["thinking"] * served.model.facts.can_think,
         *["vision"] * (config.architecture == "qwen35"),
     ]
     return {
@@ -129,11 +129,9 @@ class Chat(Exchange):
         self.body = OllamaBody.model_validate(body)
         self.stream = self.body.stream
 
-    def requests(self, sink_for: Callable[[int], Sink]) -> list[Request]:
+    def prepare(self) -> list[PreparedRequest]:
         messages = list(map(_message, self.body.messages))
-        return (
-            [self.served.service.chat(messages, self.body.chat_options(self.served), sink_for(0))] if messages else []
-        )
+        return [self.served.model.prepare_chat(messages, self.body.chat_options(self.served))] if messages else []
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         return self._object(replies[0] if replies else Reply()) | self._ending(replies)
@@ -185,19 +183,19 @@ class Chat(Exchange):
 
 
 class Generate(Chat):
-    def requests(self, sink_for: Callable[[int], Sink]) -> list[Request]:
-        body, service = self.body, self.served.service
+    def prepare(self) -> list[PreparedRequest]:
+        body, model = self.body, self.served.model
         if not (body.prompt or body.images):
             return []
         if body.raw or body.suffix:
             if body.images:
                 raise RequestError("Images need the chat format. Leave out raw and suffix.")
-            ids = service.encode(with_suffix(self.served, body.prompt, body.suffix))
-            return [service.complete(ids, body.chat_options(self.served), sink_for(0))]
+            ids = model.encode(with_suffix(self.served, body.prompt, body.suffix))
+            return [model.prepare_completion(Prompt(ids, raw=True), body.chat_options(self.served))]
         body.messages = [{"role": "system", "content": body.system}] * bool(body.system) + [
             {"role": "user", "content": body.prompt, "images": body.images}
         ]
-        return super().requests(sink_for)
+        return super().prepare()
 
     def _text(self, reply: Reply) -> Json:
         return {"response": reply.content} | ({"thinking": reply.reasoning} if reply.reasoning else {})

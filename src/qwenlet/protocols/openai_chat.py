@@ -3,16 +3,15 @@
 import json
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 from pydantic import Field
 
-from qwenlet.chat.generation import Sink
 from qwenlet.chat.options import Options
+from qwenlet.chat.prepared import PreparedRequest
 from qwenlet.chat.reply import Event, Reply, TokenChance
 from qwenlet.core.json import Json
-from qwenlet.engine.request import Request
 from qwenlet.protocols.exchange import Body, Exchange, SamplingFields, Served, extras, server_sent, thinking_for
 
 MAX_CHOICES = 64
@@ -75,10 +74,10 @@ class OpenAiBody(SamplingFields):
     guided_choice: list[str] | None = None
     structured_outputs: Structured = Structured()
 
-    def shared(self, choice: int) -> Json:
+    def shared(self) -> Json:
         structured = self.structured_outputs
         schemas = self.response_format.wanted(), self.json_schema, self.guided_json, structured.json_
-        return self.sampling(choice) | {
+        return self.sampling() | {
             "schema": next((schema for schema in schemas if schema is not None), None),
             "regex": self.guided_regex or structured.regex,
             "choices": self.guided_choice or structured.choice,
@@ -96,11 +95,11 @@ class ToolsAndThinking(OpenAiBody):
     thinking_budget: int | None = None
     thinking_token_budget: int | None = None
 
-    def shared(self, choice: int) -> Json:
+    def shared(self) -> Json:
         effort, template = thinking_for(self.reasoning_effort or self.reasoning.effort), self.chat_template_kwargs
         switches = template.enable_thinking, self.enable_thinking, self.reasoning.enabled, effort["think"]
         budgets = self.thinking_budget, self.thinking_token_budget, template.thinking_budget, self.reasoning.max_tokens
-        return super().shared(choice) | {
+        return super().shared() | {
             "think": next((switch for switch in switches if switch is not None), None),
             "think_budget": next((budget for budget in budgets if budget is not None), effort.get("think_budget")),
             "tool_choice": self.tool_choice.choice() if isinstance(self.tool_choice, Named) else self.tool_choice,
@@ -116,10 +115,10 @@ class ChatBody(ToolsAndThinking):
     top_logprobs: int = 0
     continue_final_message: bool | None = None
 
-    def options(self, served: Served, choice: int = 0) -> Options:
+    def options(self, served: Served) -> Options:
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         return served.options(
-            **self.shared(choice),
+            **self.shared(),
             tools=[tool for tool in self.tools or [] if tool.get("type", "function") == "function"],
             max_tokens=None if limit == -1 else limit,
             logprobs=self.top_logprobs if self.logprobs else None,
@@ -129,7 +128,7 @@ class ChatBody(ToolsAndThinking):
 
 def models(served: Served) -> Json:
     entry = {"id": served.name, "object": "model", "created": 0, "owned_by": "qwenlet"}
-    return {"object": "list", "data": [entry | {"max_model_len": served.service.engine.context}]}
+    return {"object": "list", "data": [entry | {"max_model_len": served.model.facts.context}]}
 
 
 def finish_reason(reply: Reply) -> str:
@@ -187,9 +186,9 @@ class ChatCompletion(OpenAiExchange):
         super().__init__(served, body)
         self._num_calls = [0] * self.body.n
 
-    def requests(self, sink_for: Callable[[int], Sink]) -> list[Request]:
-        body, served = self.body, self.served
-        return [served.service.chat(body.messages, body.options(served, i), sink_for(i)) for i in range(body.n)]
+    def prepare(self) -> list[PreparedRequest]:
+        prepared = self.served.model.prepare_chat(self.body.messages, self.body.options(self.served))
+        return [prepared.for_choice(index) for index in range(self.body.n)]
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         choices = []
@@ -202,7 +201,7 @@ class ChatCompletion(OpenAiExchange):
             choices.append({"index": index, "message": message} | ending | extras(reply))
         return self.envelope(choices, **self.totals(replies))
 
-    def opening(self, requests: Sequence[Request]) -> Iterable[str]:
+    def opening(self, requests: Sequence[PreparedRequest]) -> Iterable[str]:
         return [self._chunk(index, {"role": "assistant", "content": ""}) for index in range(len(requests))]
 
     def chunks(self, index: int, event: Event) -> Iterable[str]:
@@ -223,7 +222,7 @@ class ChatCompletion(OpenAiExchange):
 
     def _logprobs(self, chances: Sequence[TokenChance]) -> Json | None:
         def entry(token: int, logprob: float) -> Json:
-            spelling = self.served.service.tokenizer.token_bytes(token)
+            spelling = self.served.model.tokenizer.token_bytes(token)
             return {"token": spelling.decode(errors="replace"), "logprob": logprob, "bytes": list(spelling)}
 
         entries = [entry(c.token, c.logprob) | {"top_logprobs": [entry(*pair) for pair in c.top]} for c in chances]

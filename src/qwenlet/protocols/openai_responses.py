@@ -4,14 +4,13 @@ import itertools
 import json
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from qwenlet.chat.generation import Sink
+from qwenlet.chat.prepared import PreparedRequest
 from qwenlet.chat.reply import Event, Reply, ToolCall
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
-from qwenlet.engine.request import Request
 from qwenlet.protocols.exchange import Body, Exchange, Served, extras, server_sent
 from qwenlet.protocols.openai_chat import Format, ToolsAndThinking
 
@@ -95,20 +94,20 @@ class Responses(Exchange):
         self._output: list[Json] = []  # the items that are finished
         self._open: Event | None = None  # the one that is not: its first event, with its text so far
 
-    def requests(self, sink_for: Callable[[int], Sink]) -> list[Request]:
+    def prepare(self) -> list[PreparedRequest]:
         body = self.body
         tools = [
             {key: value for key, value in tool.items() if key != "format"}
             | ({"parameters": FREE_TEXT} if tool["type"] == "custom" else {})
             for tool in self._tools
         ]
-        given = body.shared(0) | {
+        given = body.shared() | {
             "schema": body.text.format.wanted(),
             "tools": tools,
             "max_tokens": body.max_output_tokens,
         }
         messages = [{"role": "system", "content": body.instructions}] * bool(body.instructions) + self._messages
-        return [self.served.service.chat(messages, self.served.options(**given), sink_for(0))]
+        return [self.served.model.prepare_chat(messages, self.served.options(**given))]
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         (reply,) = replies
@@ -121,7 +120,7 @@ class Responses(Exchange):
             self._output.append(self._item(event, "completed"))
         return self._response(reply)
 
-    def opening(self, requests: Sequence[Request]) -> Iterator[str]:
+    def opening(self, requests: Sequence[PreparedRequest]) -> Iterator[str]:
         return (self._event(kind, response=self._response(None)) for kind in ("created", "in_progress"))
 
     def chunks(self, index: int, event: Event) -> Iterator[str]:

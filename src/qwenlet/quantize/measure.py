@@ -15,7 +15,7 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.ops import ExpertLayer, Matrix, Ops, Tensor
 from qwenlet.core.report import progress
 from qwenlet.core.tensors import Floats
-from qwenlet.engine.scoring import log_softmax
+from qwenlet.engine.sampling import log_softmax
 from qwenlet.media.text import read_file
 from qwenlet.model.decoder import Decoder, SpanOutput, sequence_bytes
 from qwenlet.model.layers import Layers

@@ -13,10 +13,10 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from qwenlet.core.json import Json, require_shallow
-from qwenlet.protocols import anthropic, ollama, openai_chat, tokens
+from qwenlet.protocols import ollama, openai_chat
 from qwenlet.protocols.errors import Refusal, describe
 from qwenlet.protocols.exchange import Served
-from qwenlet.protocols.routes import GENERATING
+from qwenlet.protocols.routes import GENERATING, POSTS
 from qwenlet.server.driver import Driver, json_response
 from qwenlet.server.guard import Access
 
@@ -24,12 +24,6 @@ MAX_BODY_BYTES = 32 << 20
 MAX_BODY_NESTING = 100
 BODY_SECONDS = 120
 
-POSTS: dict[str, Callable[[Served, Json], Json]] = {
-    "/v1/messages/count_tokens": anthropic.count_tokens,
-    "/api/show": ollama.show,
-    "/tokenize": tokens.tokenize,
-    "/detokenize": tokens.detokenize,
-}
 GETS: dict[str, Callable[[Served], Json]] = {
     "/health": lambda _: {"status": "ok"},
     "/v1/models": openai_chat.models,

@@ -3,11 +3,11 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from qwenlet.chat.reply import Reply
-from qwenlet.engine.loop import Engine
+from qwenlet.runtime.loaded import LoadedModel
 
 
 class Metrics:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, model: LoadedModel) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._replies = Counter("qwenlet_replies", "Replies, by how they ended", ["finish_reason"], registry=registry)
@@ -19,14 +19,14 @@ class Metrics:
             registry=registry,
         )
         for name, meaning, read in (
-            ("running", "Requests in the batch", lambda: len(engine.scheduler.running)),
-            ("waiting", "Requests in the queue", lambda: len(engine.scheduler.waiting)),
-            ("cache_bytes", "Memory in pages and states", lambda: engine.pool.used_bytes),
-            ("drafts_tried", "Drafts checked", lambda: engine.speculator.num_drafted if engine.speculator else 0),
+            ("running", "Requests in the batch", lambda: model.stats().num_running),
+            ("waiting", "Requests in the queue", lambda: model.stats().num_waiting),
+            ("cache_bytes", "Memory in pages and states", lambda: model.stats().cache_bytes),
+            ("drafts_tried", "Drafts checked", lambda: model.stats().num_drafted),
             (
                 "drafts_accepted",
                 "Drafts that were right",
-                lambda: engine.speculator.num_accepted if engine.speculator else 0,
+                lambda: model.stats().num_accepted,
             ),
         ):
             Gauge(f"qwenlet_{name}", meaning, registry=registry).set_function(read)

@@ -11,14 +11,13 @@ from qwenlet.answering.specs import is_url, split_spec
 from qwenlet.answering.tasks import Answer, Answerer, Task, task_key
 from qwenlet.chat.messages import read_messages
 from qwenlet.chat.prompt import Prompt
-from qwenlet.chat.service import ChatService
 from qwenlet.checkpoint.locate import locate, open_checkpoint
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.parallel import in_parallel
 from qwenlet.core.report import notice, progress
 from qwenlet.core.tensors import Floats
-from qwenlet.engine.scoring import score
+from qwenlet.runtime.loaded import LoadedModel
 from qwenlet.train.conversations import Conversation
 from qwenlet.train.examples import Example
 from qwenlet.train.finetune import SAMPLE_SIZE
@@ -30,8 +29,8 @@ ON_POLICY_RATE = 0.3  # of the first phase's: the student is close by then, and 
 class EngineTeacher:
     """Implements Teacher on qwenlet's engine, so the teacher may be quantized, a GGUF file or a mixture of experts."""
 
-    def __init__(self, service: ChatService, num_tokens: int) -> None:
-        self._service, self.num_tokens = service, num_tokens
+    def __init__(self, model: LoadedModel, num_tokens: int) -> None:
+        self._model, self.num_tokens = model, num_tokens
 
     def logits(self, example: Example, consume: Callable[[Floats], None]) -> None:
         wanted, ids = example.trained[1:], example.ids[:-1].tolist()
@@ -40,8 +39,7 @@ class EngineTeacher:
             if len(rows := rows[wanted[first : first + len(rows)], : self.num_tokens]):
                 consume(rows)
 
-        pictures = self._service.pictures(Prompt(ids, pictures=example.pictures()))
-        score(self._service.engine, ids, pass_on, int(wanted.argmax()), pictures)
+        self._model.score(Prompt(ids, pictures=example.pictures()), pass_on, int(wanted.argmax()))
 
 
 @dataclass
@@ -80,9 +78,7 @@ class Distillation:
                     "Raise --max-tokens or --max-length."
                 ]
                 raise RequestError(f"The teacher finished no answer. {causes[0]}")
-            teacher = (
-                EngineTeacher(answerer.service, num_tokens) if num_tokens and isinstance(answerer, Local) else None
-            )
+            teacher = EngineTeacher(answerer.model, num_tokens) if num_tokens and isinstance(answerer, Local) else None
             more = {"teacher": who, "answers_only": not teacher, "on_policy_epochs": self.on_policy_epochs}
             student, trainer = session.trainer(accelerator, examples, **more)
             forward, checked = Objective(teacher), held_out or examples[:SAMPLE_SIZE]

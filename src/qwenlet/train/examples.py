@@ -47,8 +47,9 @@ class Encoder:
         self.checkpoint = checkpoint = open_checkpoint(path)
         self.prompter = Prompter(checkpoint.load_tokenizer(), checkpoint.config, checkpoint.chat_template, False)
         open_tower = functools.cache(lambda: open_vision(path, None, checkpoint.config.hidden_size))
-        self._attachments, self._options = Attachments(open_tower, checkpoint.config.context), Options.of(options)
-        self._attachments.access = MediaAccess(urls=False, fix="Download the file, and give its path.")
+        access = MediaAccess(any_path=True, fix="Download the file, and give its path.")
+        self._attachments = Attachments(open_tower, checkpoint.config.context, access)
+        self._options = Options.of(options)
         self.max_length = max_length
 
     def _messages(self, conversation: Conversation) -> list[Message]:

@@ -193,7 +193,7 @@ class Student:
         (output / adapter.MTP_HEAD).unlink(missing_ok=True)
         if head:
             with replacing(output / adapter.MTP_HEAD) as temporary:
-                head = {name: converted(backend, name, tensor, BF16) for name, tensor in head.items()}
+                head = {name: converted(name, tensor, BF16) for name, tensor in head.items()}
                 version = str(adapter.MTP_HEAD_VERSION)
                 write_safetensors(temporary, head, backend.threads, "Writing the MTP head", qwenlet_version=version)
         with tempfile.TemporaryDirectory(dir=output) as staging:

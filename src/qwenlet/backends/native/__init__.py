@@ -1,6 +1,5 @@
 """The CPU backend, on the C++ core."""
 
-import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +14,7 @@ from qwenlet.core.config import AttentionConfig, DeltaConfig
 from qwenlet.core.errors import RequestError, ResourceError
 from qwenlet.core.ops import Program
 from qwenlet.core.system import available_memory, default_threads
-from qwenlet.core.tensors import Bytes, Floats, StoredTensor, TensorType, from_floats
+from qwenlet.core.tensors import Bytes, Floats, StoredTensor
 
 assert (_core.PAGE_TOKENS, _core.MAX_DRAFTS) == (PAGE_TOKENS, MAX_DRAFTS)
 

@@ -21,7 +21,7 @@ from qwenlet.core.config import AttentionConfig, DeltaConfig
 from qwenlet.core.ops import Program
 from qwenlet.core.report import notice
 from qwenlet.core.system import available_memory
-from qwenlet.core.tensors import Bytes, Floats, StoredTensor, TensorType
+from qwenlet.core.tensors import Bytes, Floats, StoredTensor
 
 WORKING_BYTES = 400 * 10**6  # decoded pieces of weights, and the allocator's slack
 

@@ -1,0 +1,44 @@
+"""A request on which all the work before the engine is done."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol, Self
+
+from qwenlet.chat.messages import Message
+from qwenlet.chat.options import Options
+from qwenlet.chat.prompt import Prompt
+from qwenlet.core.json import Json
+from qwenlet.core.ops import TokenMask
+from qwenlet.engine.sampling import Sampling
+
+
+class Constraint(Protocol):
+    """Limits the answer to a grammar."""
+
+    def allowed(self) -> TokenMask | None: ...
+
+    def advance(self, token: int) -> None: ...
+
+    def copy(self) -> "Constraint":
+        """An independent constraint at the same place."""
+
+
+@dataclass(frozen=True)
+class PreparedRequest:
+    """Validated, decoded, tokenized and compiled. It never changes, so it may be submitted any number of times."""
+
+    prompt: Prompt
+    options: Options
+    tools: Sequence[Json]
+    sampling: Sampling
+    max_tokens: int  # 0 only prefills the prompt
+    constraint: Constraint | None  # at its start; each reply advances a copy
+    keep_reply: bool  # whether a later prompt is likely to go on from the end of the reply
+    score_prompt: bool = False  # the reply's logprobs then begin with those of the prompt, from its second token
+    tool_loop: Sequence[Message] = ()  # the conversation, if the reply may end a tool loop
+
+    def for_choice(self, index: int) -> Self:
+        """The same request as one of `n` choices, each of which has its own seed."""
+        if self.sampling.seed is None:
+            return self
+        return replace(self, sampling=self.sampling.model_copy(update={"seed": self.sampling.seed + index}))

@@ -1,0 +1,191 @@
+"""The one owner of a loaded model."""
+
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from typing import Self
+
+from qwenlet.chat.generation import Generation, Sink
+from qwenlet.chat.messages import Message, Messages
+from qwenlet.chat.options import Options
+from qwenlet.chat.prepared import PreparedRequest
+from qwenlet.chat.prompt import Prompt
+from qwenlet.chat.reply import Event, Reply
+from qwenlet.chat.scoring import LogitsConsumer, Scoring
+from qwenlet.checkpoint.tokenizer import Tokenizer
+from qwenlet.core.errors import ClosedError, Error
+from qwenlet.core.ops import Backend
+from qwenlet.engine.draft_check import DraftCheck, check_drafts
+from qwenlet.engine.pictures import PromptPictures
+from qwenlet.engine.request import Request
+from qwenlet.media.sources import MediaAccess
+from qwenlet.runtime.facts import EngineStats
+from qwenlet.runtime.loading import Parts, assemble
+from qwenlet.runtime.settings import Settings
+from qwenlet.runtime.submission import NO_EVENTS, Mailbox, Submission
+
+
+class LoadedModel:
+    """Owns a model's weights, caches and engine thread, until it is closed or dropped. Safe from any thread.
+
+    A request is first prepared, which validates it and may take a while, and then submitted.
+    """
+
+    def __init__(self, settings: Settings, access: MediaAccess, backend: Backend | None = None) -> None:
+        """Loads the model. `access` says which files and URLs its messages may name."""
+        parts = assemble(settings, access, backend)
+        self.facts = parts.facts
+        self._open_parts: Parts | None = parts
+        parts.engine.start()
+        self._stop_engine = weakref.finalize(self, parts.engine.close)
+
+    def close(self) -> None:
+        """Cancels what is running, finishes writing saved prefixes, and frees the memory."""
+        self._open_parts = None
+        self._stop_engine()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _parts(self) -> Parts:
+        parts = self._open_parts
+        if not parts:
+            raise ClosedError
+        return parts
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._parts.preparer.prompter.tokenizer
+
+    def thinks(self, options: Options) -> bool:
+        """Whether a reply with these options begins by reasoning."""
+        return self._parts.preparer.thinks(options)
+
+    def encode(self, text: str) -> list[int]:
+        """Tokenizes text as it is, control tokens included. Text that is far past the context is refused."""
+        return self._parts.preparer.encode(text)
+
+    def prompt(self, messages: Messages, options: Options) -> Prompt:
+        """The prompt that `prepare_chat` would build."""
+        return self._parts.preparer.prompt(messages, options)
+
+    def prepare_chat(self, messages: Messages, options: Options) -> PreparedRequest:
+        """Prepares the next reply of a conversation."""
+        return self._parts.preparer.chat(messages, options)
+
+    def prepare_completion(self, prompt: Prompt, options: Options) -> PreparedRequest:
+        """Prepares the continuation of tokens. `Prompt(ids, raw=True)` continues them as plain text."""
+        return self._parts.preparer.completion(prompt, options)
+
+    def submit(
+        self,
+        prepared: Sequence[PreparedRequest],
+        events: Collection[str] = NO_EVENTS,
+        on_reply: Callable[[Reply], object] | None = None,
+    ) -> Submission:
+        """Starts requests in the same step. The submission gives these kinds of event, and each request's `done`.
+
+        `on_reply` is called on the engine's thread for each reply, even if nobody reads the submission any more.
+        """
+        parts = self._parts
+        mailbox = Mailbox(events)
+        requests = []
+        for index, request in enumerate(prepared):
+            sink = mailbox.sink(index)
+            if on_reply:
+                sink = _with_reply_hook(sink, on_reply)
+            requests.append(_engine_request(parts, request, sink))
+        parts.engine.submit(*requests)
+        return Submission(requests, mailbox)
+
+    def generate(self, prepared: Sequence[PreparedRequest]) -> list[Reply]:
+        """Submits requests, and waits for their whole replies."""
+        with self.submit(prepared) as submission:
+            return _whole(submission.replies())
+
+    def score(self, prompt: Prompt, consume: LogitsConsumer, first: int = 0) -> None:
+        """Prefills a prompt, and passes `consume` the logits of its tokens from `first` on, a few at a time."""
+        parts = self._parts
+        mailbox = Mailbox(NO_EVENTS)
+        listener = Scoring(consume, first, mailbox.sink(0))
+        request = Request(prompt.ids, listener, score=True, score_from=first, pictures=_pictures(parts, prompt))
+        parts.engine.submit(request)
+        with Submission([request], mailbox) as submission:
+            _whole(submission.replies())
+
+    def stats(self) -> EngineStats:
+        """What the engine is doing now, and has done so far."""
+        engine = self._parts.engine
+        speculator = engine.speculator
+        return EngineStats(
+            num_running=len(engine.scheduler.running),
+            num_waiting=len(engine.scheduler.waiting),
+            cache_bytes=engine.pool.used_bytes,
+            num_drafted=speculator.num_drafted if speculator else 0,
+            num_accepted=speculator.num_accepted if speculator else 0,
+            kernel_seconds=engine.decoder.backend.kernel_seconds,
+        )
+
+    def check_drafts(self, prompt: Prompt, max_tokens: int) -> DraftCheck:
+        """Decodes greedily while other requests wait, and tries the MTP head's first draft at every token."""
+        engine = self._parts.engine
+        with engine.paused():
+            return check_drafts(engine, prompt.ids, max_tokens, self.tokenizer.end_ids, self.facts.num_tokens)
+
+    def measure_limits(self) -> tuple[float, float]:
+        """The most bytes that the device reads from memory, and multiply-adds that it does, in a second."""
+        engine = self._parts.engine
+        with engine.paused():
+            return engine.decoder.backend.measure_limits()
+
+
+def _whole(replies: list[Reply]) -> list[Reply]:
+    if any(reply.finish_reason == "cancelled" for reply in replies):
+        raise ClosedError
+    return replies
+
+
+def _with_reply_hook(sink: Sink, hook: Callable[[Reply], object]) -> Sink:
+    def hooked(item: Event | Exception) -> None:
+        if isinstance(item, Event) and item.reply:
+            hook(item.reply)
+        sink(item)
+
+    return hooked
+
+
+def _pictures(parts: Parts, prompt: Prompt) -> PromptPictures | None:
+    if not prompt.pictures:
+        return None
+    return PromptPictures(parts.tower.get(), prompt.pictures, len(prompt.ids))
+
+
+def _engine_request(parts: Parts, prepared: PreparedRequest, sink: Sink) -> Request:
+    """Gives a prepared request the state of one reply."""
+    if prepared.tool_loop:
+        sink = _with_reply_hook(sink, lambda reply: _prefill_next_turn(parts, prepared, reply))
+    return Request(
+        prepared.prompt.ids,
+        Generation(parts.preparer.prompter.tokenizer, prepared, sink),
+        prepared.sampling,
+        prepared.max_tokens,
+        marks=prepared.prompt.marks,
+        keep_reply=prepared.keep_reply,
+        pictures=_pictures(parts, prepared.prompt),
+        score=prepared.score_prompt,
+    )
+
+
+def _prefill_next_turn(parts: Parts, prepared: PreparedRequest, reply: Reply) -> None:
+    """The next user message makes the template rewrite a finished tool loop, so this prefills that while idle."""
+    if reply.finish_reason != "stop" or not parts.engine.cache.enabled:
+        return
+    messages = [*prepared.tool_loop, Message("assistant", reply.content)]
+    with suppress(Error):
+        start = parts.preparer.prompter.next_turn_start(messages, prepared.tools)
+        marks = prepared.prompt.marks[:-1]
+        parts.engine.submit(Request(start.ids, marks=marks, pictures=_pictures(parts, start), idle=True))

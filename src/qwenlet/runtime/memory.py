@@ -1,0 +1,69 @@
+"""Predicts the memory that a model takes."""
+
+from dataclasses import dataclass
+
+from qwenlet.checkpoint.base import Checkpoint
+from qwenlet.core.batch import pages_for
+from qwenlet.core.config import ModelConfig
+from qwenlet.core.ops import Backend
+from qwenlet.engine.scheduler import CHUNK_TOKENS, fallback_marks
+from qwenlet.model.decoder import DRAFT_HEAD_ROWS, sequence_bytes
+
+PYTHON_BYTES = 90 * 10**6
+TOKENIZER_BYTES_PER_ENTRY = 700
+TOKENIZING_BYTES_PER_TOKEN = 600  # the allocator keeps them afterwards
+THREAD_BYTES = 10**6
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """The sizes of a model's parts, in bytes."""
+
+    weights: int
+    runtime: int  # Python, the tokenizer and one step's activations
+    page: int  # of the KV cache
+    state: int  # the recurrent state of one sequence
+
+    def sequence(self, num_tokens: int) -> int:
+        """The KV cache and the recurrent state of one sequence."""
+        return self.state + pages_for(num_tokens) * self.page
+
+    def snapshots(self, num_tokens: int) -> int:
+        """What the prefix cache adds during the prefill of one prompt."""
+        return self.state * (2 + len(fallback_marks(0, num_tokens)))
+
+    def conversation(self, num_tokens: int) -> int:
+        """The whole process, with one prompt of this length."""
+        cache = self.sequence(num_tokens) + self.snapshots(num_tokens)
+        return self.weights + self.runtime + cache + TOKENIZING_BYTES_PER_TOKEN * num_tokens
+
+    def default_cache_budget(self, available: int, context: int) -> int:
+        """Half of the memory that the model leaves free, or more if one full context needs it."""
+        spare = available - self.weights - self.runtime
+        return max(spare // 2, min(self.sequence(context), spare))
+
+
+def plan_memory(backend: Backend, checkpoint: Checkpoint, kv_type: str) -> MemoryPlan:
+    """Works out the plan from the checkpoint's header, without loading any weights."""
+    config = checkpoint.config
+    tokenizer = TOKENIZER_BYTES_PER_ENTRY * config.vocab_size
+    runtime = PYTHON_BYTES + tokenizer + _activation_bytes(config) + THREAD_BYTES * backend.threads
+    page, state = sequence_bytes(backend, config, kv_type)
+    return MemoryPlan(_weight_bytes(checkpoint), runtime, page, state)
+
+
+def _weight_bytes(checkpoint: Checkpoint) -> int:
+    config = checkpoint.config
+    total = sum(tensor.size_bytes for tensor in checkpoint.tensors.values())
+    if not config.tied:  # the embedding then stays on disk
+        total -= checkpoint.tensors["token_embd"].size_bytes
+    if config.has_mtp:
+        total += min(DRAFT_HEAD_ROWS, config.vocab_size) * checkpoint.tensors[config.head_name].row_bytes
+    return total
+
+
+def _activation_bytes(config: ModelConfig) -> int:
+    total = 4 * CHUNK_TOKENS * (6 * config.ffn_size + 8 * config.hidden_size)
+    if config.experts:
+        total += 8 * CHUNK_TOKENS * config.experts.num_used * (config.hidden_size + config.experts.ffn_size)
+    return total

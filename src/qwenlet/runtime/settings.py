@@ -1,0 +1,91 @@
+"""The settings with which a model is loaded."""
+
+import os
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, TypedDict
+
+from pydantic import AfterValidator, BeforeValidator, ValidationInfo, field_validator
+
+from qwenlet.checkpoint.locate import DEFAULT_MODEL
+from qwenlet.core.config import KV_TYPES
+from qwenlet.core.errors import RequestError
+from qwenlet.core.validation import Between, Must, Record
+from qwenlet.quantize.recipes import RECIPES
+
+CHOICES = {"quant": (*RECIPES, "none"), "kv_cache": KV_TYPES}
+
+
+def _name_of(model: object) -> object:
+    return os.fspath(model) if isinstance(model, PathLike) else model
+
+
+def _path_or_none(given: object) -> object:
+    """An empty string, as from an unset shell variable, names no path."""
+    return _name_of(given) or None
+
+
+def _expand_user(path: Path | None) -> Path | None:
+    return path.expanduser() if path else None
+
+
+Count = Annotated[int, Between(1)]
+Switch = Annotated[bool, Must("true or false")]
+OptionalPath = Annotated[Path | None, Must("a path"), BeforeValidator(_path_or_none), AfterValidator(_expand_user)]
+
+
+class LoadKeywords(TypedDict, total=False):
+    """The keyword arguments of `qwenlet.load`, for editors and type checkers. None means the default."""
+
+    context: int | None
+    kv_cache: str | None
+    speculate: bool
+    prefix_cache: bool
+    cache_memory: int | None
+    cache_dir: str | PathLike[str] | None
+    cache_dir_size: int
+    max_streams: int
+    file_template: bool
+    source: str | None
+    mmproj: str | PathLike[str] | None
+    adapter: str | PathLike[str] | None
+    device: str | None
+
+
+class Settings(Record):
+    """Which model to load, and how. docs/python.md explains each setting. Sizes are in bytes."""
+
+    model: Annotated[str, Must("a name or a path"), BeforeValidator(_name_of)] = DEFAULT_MODEL
+    quant: str | None = None
+    threads: int | None = None
+    context: Count | None = None
+    kv_cache: str | None = None
+    speculate: Switch = True
+    prefix_cache: Switch = True
+    cache_memory: Count | None = None
+    cache_dir: OptionalPath = None
+    cache_dir_size: Count = 10 * 10**9
+    max_streams: Count = 16
+    file_template: Switch = False
+    source: str | None = None
+    mmproj: OptionalPath = None
+    adapter: OptionalPath = None
+    device: str | None = None
+
+    @field_validator("quant", "kv_cache", mode="before")
+    @classmethod
+    def _one_of_the_choices(cls, value: Any, info: ValidationInfo) -> str:
+        choices = CHOICES[str(info.field_name)]
+        if str(value).lower() not in choices:
+            raise RequestError(f"{info.field_name} must be one of {', '.join(choices)}, not {value!r}.")
+        return str(value).lower()
+
+    @property
+    def exact(self) -> bool:
+        """Whether everything runs at the stored precision."""
+        return self.quant == "none"
+
+    @property
+    def kv_type(self) -> str:
+        """The type of the KV cache."""
+        return self.kv_cache or ("f32" if self.exact else "f16")

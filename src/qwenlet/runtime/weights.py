@@ -1,0 +1,73 @@
+"""Turns a model's files into the weights that will run: quantized, with the adapter and the context applied."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from qwenlet.checkpoint.adapter import Adapter
+from qwenlet.checkpoint.base import Checkpoint
+from qwenlet.checkpoint.locate import open_checkpoint
+from qwenlet.core.config import ModelConfig
+from qwenlet.core.errors import RequestError
+from qwenlet.core.system import default_threads
+from qwenlet.core.tensors import F16, F32, StoredTensor
+from qwenlet.quantize import convert
+from qwenlet.quantize.recipes import default_recipe
+from qwenlet.runtime.settings import Settings
+
+LONGEST_YARN_CONTEXT = 1_010_000
+
+
+def runnable_checkpoint(
+    path: Path, settings: Settings, adapter: Adapter | None = None, quantize: bool = True
+) -> Checkpoint:
+    """Opens the checkpoint as it will run. Without `quantize`, a quantized copy is planned but not written."""
+    checkpoint = open_checkpoint(path)
+    config = _with_context(checkpoint.config, settings.context)
+    if not path.is_dir():
+        checkpoint = convert.with_tuned_types(checkpoint)
+    elif not settings.exact:
+        recipe = settings.quant or default_recipe(config)
+        if quantize:
+            checkpoint = convert.cached(checkpoint, recipe, settings.threads or default_threads())
+        else:
+            checkpoint = convert.planned(checkpoint, recipe)
+    checkpoint = replace(checkpoint, config=config)
+    if adapter and adapter.mtp_head:
+        checkpoint = adapter.with_mtp_head(checkpoint)
+        if not settings.exact:
+            checkpoint = _with_quantized_mtp_head(checkpoint)
+    return checkpoint if settings.speculate else checkpoint.without_mtp()
+
+
+def low_rank_pairs(adapter: Adapter, config: ModelConfig, exact: bool) -> dict[str, tuple[StoredTensor, StoredTensor]]:
+    """LoRA's matrices A and B, for each matrix of the text model that the adapter changes."""
+    precision = F32 if exact else F16
+    pairs = {}
+    for name, (a, b) in adapter.for_text(config).items():
+        stored_a = convert.converted(name, StoredTensor.of(a), precision)
+        stored_b = convert.converted(name, StoredTensor.of(b), precision)
+        pairs[name] = stored_a, stored_b
+    return pairs
+
+
+def _with_context(config: ModelConfig, context: int | None) -> ModelConfig:
+    """Shortens the model's context, or lengthens it with YaRN."""
+    if context is None:
+        return config
+    if context <= config.context:
+        return replace(config, context=context)
+    trained = config.rope.trained_context
+    longest = config.context
+    if config.architecture != "llama":
+        longest = max(longest, min(LONGEST_YARN_CONTEXT, 4 * trained))
+    if context > longest:
+        raise RequestError(f"The context is set to {context:,}, and this model allows {longest:,}.")
+    factor = 2.0 if context <= 2 * trained else 4.0
+    return replace(config, context=context, rope=replace(config.rope, yarn_factor=factor))
+
+
+def _with_quantized_mtp_head(checkpoint: Checkpoint) -> Checkpoint:
+    prefix = f"blk.{checkpoint.config.num_layers}."
+    planned = convert.planned(checkpoint, "q8_0").tensors
+    head = {name: tensor for name, tensor in planned.items() if name.startswith(prefix)}
+    return replace(checkpoint, tensors={**checkpoint.tensors, **head})
