@@ -15,6 +15,7 @@ from qwenlet.core.json import Json
 from qwenlet.engine.sampling import Sampling
 from qwenlet.protocols.history import History
 from qwenlet.runtime.loaded import LoadedModel
+from qwenlet.runtime.submission import NO_EVENTS, OUTPUT_EVENTS
 
 EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096, "high": 16384, "xhigh": 32768, "max": 32768}
 
@@ -104,6 +105,11 @@ class Exchange:
 
     def __init__(self, served: Served, body: Json) -> None:
         self.served = served
+
+    @property
+    def events(self) -> frozenset[str]:
+        """The kinds of event that `chunks` wants, besides `done`."""
+        return OUTPUT_EVENTS if self.stream else NO_EVENTS
 
     def prepare(self) -> list[PreparedRequest]:
         raise NotImplementedError

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from qwenlet.core.json import Json
 from qwenlet.protocols import anthropic, ollama, openai_chat, openai_completions, openai_responses, tokens
 from qwenlet.protocols.exchange import Exchange, Served
+from qwenlet.protocols.history import History
 
 # POST, answered by generating.
 GENERATING: dict[str, type[Exchange]] = {
@@ -23,3 +24,9 @@ POSTS: dict[str, Callable[[Served, Json], Json]] = {
     "/tokenize": tokens.tokenize,
     "/detokenize": tokens.detokenize,
 }
+
+# GET, answered from the model.
+GETS: dict[str, Callable[[Served], Json]] = {}
+
+# By method and path, answered from the history and the path's `{id}`. They need no model.
+ITEM_ROUTES: dict[tuple[str, str], Callable[[History, str], Json]] = {}
