@@ -1,4 +1,4 @@
-"""Typed Python functions as tools."""
+"""Tools made from other things: typed Python functions, and descriptions of free text."""
 
 import inspect
 from typing import Any
@@ -6,9 +6,31 @@ from typing import Any
 import pydantic
 
 from qwenlet.core.errors import RequestError
+from qwenlet.core.json import Json
+
+FREE_TEXT = "input"  # the one parameter of a free-text tool
+LARK_KEYWORD = "x-lark"  # in the schema of a string parameter: a grammar that the text follows
 
 
-def describe_function(function: Any) -> dict[str, Any]:
+def free_text_tool(name: str, description: str = "", regex: str | None = None, lark: str | None = None) -> Json:
+    """A tool that takes one text, as OpenAI's custom tools do. A call has it in `arguments[FREE_TEXT]`.
+
+    The whole text is held to the regex or the Lark grammar, if one is given.
+    """
+    text: Json = {"type": "string"}
+    if regex is not None:
+        text["pattern"] = f"^(?:{regex})$"
+    if lark is not None:
+        text[LARK_KEYWORD] = lark
+    parameters = {"type": "object", "properties": {FREE_TEXT: text}, "required": [FREE_TEXT]}
+    function: Json = {"name": name, "description": description, "parameters": parameters}
+    if regex is not None or lark is not None:
+        function["strict"] = True
+    return {"type": "function", "function": function}
+
+
+def describe_function(function: Any) -> Json:
+    """A function as a tool: its name, its docstring, and a schema made from its parameters' types."""
     name = getattr(function, "__name__", type(function).__name__)
     try:
         parameters = pydantic.TypeAdapter(function).json_schema()

@@ -1,9 +1,9 @@
 """A request's options, and the defaults for those that it leaves out."""
 
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Self, TypedDict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any, Literal, Self, TypedDict
 
-from pydantic import ConfigDict, Field, SkipValidation, model_validator
+from pydantic import ConfigDict, Field, SkipValidation, field_validator, model_validator
 
 from qwenlet.chat.messages import Tools
 from qwenlet.chat.prompt import SMALLEST_THINKER
@@ -16,6 +16,7 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 
 Switch = Annotated[bool, Must("true or false")]
+DocumentMode = Literal["auto", "text", "pictures", "both"]
 
 
 class ChatKeywords(TypedDict, total=False):
@@ -34,16 +35,21 @@ class ChatKeywords(TypedDict, total=False):
     seed: int | None
     logit_bias: Mapping[int, float] | None
     ignore_eos: bool | None
+    loop_guard: bool | None
     stop: str | Sequence[str] | None
     logprobs: int | None
     schema: Any
     regex: str | None
-    choices: Sequence[str] | None
+    choices: Iterable[str] | None
     tool_choice: str | None
+    allowed_tools: Iterable[str] | None
     parallel_tool_calls: bool | None
     image_tokens: int | None
     video_tokens: int | None
     video_fps: float | None
+    document_mode: DocumentMode | None
+    encoding: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
     continue_reply: bool | None
 
 
@@ -57,6 +63,7 @@ class Options(Sampling):
 
     tools: SkipValidation[Tools | None] = None  # `read_tools` checks them
     tool_choice: Annotated[str, Must("auto, none, required or a tool's name")] = "auto"
+    allowed_tools: Annotated[Sequence[str], Must("a list of tools' names")] | None = None  # the rest are only shown
     parallel_tool_calls: Switch = True
     think: Switch | None = None  # None leaves it to the model
     think_budget: Annotated[int, Between(-1)] | None = None  # -1 leaves the reasoning alone
@@ -69,8 +76,19 @@ class Options(Sampling):
     image_tokens: Annotated[int, Between(4, 16384)] | None = None
     video_tokens: Annotated[int, Between(4, 262144)] | None = None
     video_fps: Annotated[float, Between(0.001, 120)] | None = None
+    document_mode: Annotated[DocumentMode, Must("auto, text, pictures or both")] = "auto"
+    encoding: Annotated[str, Must("the name of an encoding")] | None = None  # of attached text files
+    chat_template_kwargs: Annotated[Mapping[str, Any], Must("a mapping from names to values")] = {}
     ignore_eos: Switch = False
+    loop_guard: Switch = True  # ends an answer that keeps repeating itself
     continue_reply: Switch = False  # go on from the last message, if it is the assistant's
+
+    @field_validator("choices", "allowed_tools", mode="before")
+    @classmethod
+    def _take_any_iterable(cls, given: object) -> object:
+        if isinstance(given, Iterable) and not isinstance(given, str | bytes):
+            return list(given)
+        return given
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
