@@ -1,46 +1,92 @@
-"""Notices and progress bars, on stderr."""
+"""Notices and progress bars, on stderr. No text that passes through here can command the terminal."""
 
 import datetime
 import logging
+import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
-notice = logging.getLogger("qwenlet").warning
 LOG_SECONDS = 15
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the line feed
+
+
+def printable(text: str) -> str:
+    """Removes the characters with which a file's name, a server or a model could command a terminal."""
+    return CONTROL_CHARACTERS.sub("", text)
+
+
+def notice(message: str, *values: object) -> None:
+    """Tells the user something, as a warning of the logger `qwenlet`. Any values fill the message's % fields."""
+    text = message % values if values else message
+    logging.getLogger("qwenlet").warning(printable(text), stacklevel=2)
 
 
 def human_bytes(size_bytes: float) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if size_bytes >= scale:
-            return f"{size_bytes / scale:.{2 if unit == 'GB' else 0}f} {unit}"
+    """A size in decimal units, such as `2.74 GB` or `270 MB`."""
+    if size_bytes >= 1e9:
+        return f"{size_bytes / 1e9:.2f} GB"
+    if size_bytes >= 1e6:
+        return f"{size_bytes / 1e6:.0f} MB"
+    if size_bytes >= 1e3:
+        return f"{size_bytes / 1e3:.0f} kB"
     return f"{size_bytes:.0f} B"
 
 
+class ShowProgress(Protocol):
+    def __call__(self, done: int, remark: str = "", /) -> None:
+        """Says how much of the work is done."""
+
+
 @contextmanager
-def progress(label: str, total: int, counted: bool = False) -> Iterator[Callable[..., None]]:
-    """Yields a function that takes how much is done, and perhaps a remark.
+def progress(label: str, total: int, counted: bool = False) -> Iterator[ShowProgress]:
+    """Shows a progress bar, and yields the function that moves it.
 
-    Away from a terminal the label is printed, and if the work is `counted`, a line now and then."""
-    if not (sys.stderr and sys.stderr.isatty()):
+    Away from a terminal the label is printed instead, and if the work is `counted`, a line now and then.
+    """
+    if sys.stderr and sys.stderr.isatty():
+        with _bar(label, total, counted) as show:
+            yield show
+    else:
         notice("%s ...", label)
-        last = time.monotonic(), 0
+        yield _ProgressLog(total, counted)
 
-        def log(done: int, remark: str = "") -> None:
-            nonlocal last
-            if counted and (seconds := time.monotonic() - last[0]) > LOG_SECONDS and done > last[1]:
-                left = datetime.timedelta(seconds=round((total - done) * seconds / (done - last[1])))
-                notice("%s of %s done, about %s left. %s", f"{done:,}", f"{total:,}", left, remark)
-                last = time.monotonic(), done
 
-        yield log
-        return
+class _ProgressLog:
+    """Implements ShowProgress with a notice every `LOG_SECONDS`."""
+
+    def __init__(self, total: int, enabled: bool) -> None:
+        self._total = total
+        self._enabled = enabled
+        self._last_time = time.monotonic()
+        self._last_done = 0
+
+    def __call__(self, done: int, remark: str = "", /) -> None:
+        seconds = time.monotonic() - self._last_time
+        if not self._enabled or seconds <= LOG_SECONDS or done <= self._last_done:
+            return
+        seconds_each = seconds / (done - self._last_done)
+        left = datetime.timedelta(seconds=round((self._total - done) * seconds_each))
+        notice(f"{done:,} of {self._total:,} done, about {left} left. {remark}")
+        self._last_time = time.monotonic()
+        self._last_done = done
+
+
+@contextmanager
+def _bar(label: str, total: int, counted: bool) -> Iterator[ShowProgress]:
     from rich.console import Console
     from rich.markup import escape
     from rich.progress import MofNCompleteColumn, Progress
 
-    columns = [*Progress.get_default_columns(), *[MofNCompleteColumn()] * counted]
+    columns = list(Progress.get_default_columns())
+    if counted:
+        columns.append(MofNCompleteColumn())
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(escape(label), total=total)
-        yield lambda done, remark="": bar.update(task, completed=done, description=escape(f"{label} {remark}"))
+        task = bar.add_task(escape(printable(label)), total=total)
+
+        def show(done: int, remark: str = "", /) -> None:
+            bar.update(task, completed=done, description=escape(printable(f"{label} {remark}")))
+
+        yield show
