@@ -23,6 +23,7 @@ class Attachment:
     kind: str  # image, video or file
     source: Any  # a data URL, a URL, a path, bytes or a Pillow image
     pages: str | None = None
+    name: str | None = None  # the file's name, if the source does not show it
 
 
 @dataclass(frozen=True)
