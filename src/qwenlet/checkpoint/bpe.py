@@ -29,6 +29,10 @@ class Bpe:
         tokenizer = self._just_for(texts) if short and "_whole" not in vars(self) else self._whole
         return [encoding.ids for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
 
+    def build_index(self) -> None:
+        """Builds the whole model now. The library holds the GIL meanwhile."""
+        _ = self._whole
+
     @cached_property
     def _whole(self) -> Any:
         return self._tokenizer(self._ids, self.merges)

@@ -150,6 +150,10 @@ class Tokenizer:
         ids = {f"{role}_token_id": self.added[text] for role, text in roles.items() if text in self.added}
         return settings | {"eos_token_id": min(self.end_ids, default=0)} | ids
 
+    def build_index(self) -> None:
+        """Indexes the whole vocabulary now, and not when a text first makes that worthwhile."""
+        self._bpe.build_index()
+
     def quote(self, text: str, markup: bool = False) -> str:
         """Marks the control tokens in this text, or with `markup` all added tokens, to be encoded as plain text."""
         names = self._any_added if markup else self._any_control

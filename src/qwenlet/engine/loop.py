@@ -73,6 +73,10 @@ class Engine:
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
 
+    def limit_cache(self, size_bytes: int) -> None:
+        with self._stepping:
+            self.pool.budget_bytes = size_bytes
+
     def paused(self) -> AbstractContextManager[object]:
         """Within the block no step runs, so another thread may use the decoder."""
         return self._stepping

@@ -11,9 +11,9 @@ from qwenlet.chat.options import Options
 from qwenlet.chat.prepared import PreparedRequest
 from qwenlet.chat.prompt import Prompt
 from qwenlet.chat.reply import Event, Reply
-from qwenlet.chat.scoring import LogitsConsumer, Scoring
+from qwenlet.chat.scoring import ContinuationScoring, LogitsConsumer, Scoring
 from qwenlet.checkpoint.tokenizer import Tokenizer
-from qwenlet.core.errors import ClosedError, Error
+from qwenlet.core.errors import ClosedError, ContextError, Error, RequestError
 from qwenlet.core.ops import Backend
 from qwenlet.engine.draft_check import DraftCheck, check_drafts
 from qwenlet.engine.pictures import PromptPictures
@@ -116,6 +116,52 @@ class LoadedModel:
         parts.engine.submit(request)
         with Submission([request], mailbox) as submission:
             _whole(submission.replies())
+
+    def score_continuations(self, prompt: Prompt, continuations: Sequence[Sequence[int]]) -> list[float]:
+        """The log probability of each continuation after the prompt, summed over its tokens.
+
+        The continuations run as one batch, and share the prompt's prefill through the prefix cache.
+        """
+        parts = self._parts
+        mailbox = Mailbox(NO_EVENTS)
+        pictures = _pictures(parts, prompt)
+        listeners = []
+        requests = []
+        for index, tokens in enumerate(continuations):
+            self._check_continuation(prompt, tokens)
+            listener = ContinuationScoring(tokens, mailbox.sink(index))
+            listeners.append(listener)
+            requests.append(
+                Request(
+                    prompt.ids,
+                    listener,
+                    max_tokens=len(tokens),
+                    marks=prompt.marks,
+                    keep_reply=False,
+                    pictures=pictures,
+                )
+            )
+        parts.engine.submit(*requests)
+        with Submission(requests, mailbox) as submission:
+            _whole(submission.replies())
+        return [listener.logprob for listener in listeners]
+
+    def _check_continuation(self, prompt: Prompt, tokens: Sequence[int]) -> None:
+        if not all(0 <= token < self.facts.num_tokens for token in tokens):
+            raise RequestError(f"Token ids must be from 0 to {self.facts.num_tokens - 1}.")
+        if len(prompt.ids) + len(tokens) > self.facts.context:
+            raise ContextError(len(prompt.ids) + len(tokens), self.facts.context)
+
+    def limit_cache(self, size_bytes: int) -> None:
+        """Changes the budget for KV cache, recurrent states and snapshots, from the engine's next step on.
+
+        Snapshots are dropped to meet it. Requests that were submitted before may still use the old budget.
+        """
+        self._parts.engine.limit_cache(size_bytes)
+
+    def warm_up(self) -> None:
+        """Builds now the tokenizer's whole index, which would otherwise stop every thread during some later request."""
+        self.tokenizer.build_index()
 
     def stats(self) -> EngineStats:
         """What the engine is doing now, and has done so far."""

@@ -37,6 +37,10 @@ class MemoryPlan:
         cache = self.sequence(num_tokens) + self.snapshots(num_tokens)
         return self.weights + self.runtime + cache + TOKENIZING_BYTES_PER_TOKEN * num_tokens
 
+    def ceiling(self, cache_budget: int) -> int:
+        """The whole process at its largest, when running requests and snapshots fill this cache budget."""
+        return self.weights + self.runtime + cache_budget
+
     def default_cache_budget(self, available: int, context: int) -> int:
         """Half of the memory that the model leaves free, or more if one full context needs it."""
         spare = available - self.weights - self.runtime
