@@ -14,12 +14,25 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["Error", "Event", "Model", "Reply", "ToolCall", "Usage", "box_to_pixels", "load", "parse_reply"]
 
+_MODULES = {
+    "Event": "chat.reply",
+    "Model": "api",
+    "Reply": "chat.reply",
+    "ToolCall": "chat.reply",
+    "Usage": "chat.reply",
+    "box_to_pixels": "media.images",
+    "load": "api",
+    "parse_reply": "chat.parser",
+}
+
 
 def __getattr__(name: str) -> Any:
-    """Imports on first use, so that `qwenlet --help` is instant."""
-    if name not in __all__:
+    """Imports a public name at its first use, so that `qwenlet --help` is instant."""
+    if name not in _MODULES:
         raise AttributeError(f"module 'qwenlet' has no attribute {name!r}")
-    module = {"Model": "api", "load": "api", "parse_reply": "chat.parser", "box_to_pixels": "media.images"}.get(
-        name, "chat.reply"
-    )
-    return getattr(import_module(f"qwenlet.{module}"), name)
+    return getattr(import_module(f"qwenlet.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    """Lets a notebook complete the names that are not imported yet."""
+    return sorted({*globals(), *__all__})

@@ -2,12 +2,17 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
 import pexpect
 import pytest
+import typer.main
 from helpers import TINY, TINY_GGUF, cli
+from typer.testing import CliRunner
+
+from qwenlet.cli import app
 
 RUN = ["run", "-m", TINY_GGUF, "--temperature", "0"]
 
@@ -74,6 +79,40 @@ def test_a_closed_pipe_ends_the_command_quietly():
 def test_help_loads_no_heavy_package():
     imported = cli("run", "--help", PYTHONPROFILEIMPORTTIME="1").stderr
     assert "typer" in imported and not any(name in imported for name in ("numpy", "tokenizers", "starlette", "torch"))
+
+
+@pytest.mark.parametrize("name", typer.main.get_command(app).commands)
+def test_help_has_an_example_whose_flags_exist(name):
+    text = CliRunner().invoke(app, [name, "--help"]).output
+    flags, examples = text.split("Examples:\n")
+    assert examples.startswith(f"  qwenlet {name}")
+    assert all(flag in flags for flag in re.findall(r" (--?[a-z][\w-]*)", examples.split(" -- ")[0]))
+
+
+def test_help_is_grouped_by_topic():
+    assert re.search(
+        r"^Model:\n  -m, --model .*^Sampling.*?:\n  --temperature", cli("run", "--help").stdout, re.S | re.M
+    )
+    assert re.search(r"^Tables:\n  batch ", cli("--help").stdout, re.M)
+
+
+def test_the_shell_completes_commands_and_flags():
+    def completions(line):
+        words = str(len(line.split()) - 1)
+        return cli(_QWENLET_COMPLETE="complete_bash", COMP_WORDS=line, COMP_CWORD=words).stdout.split()
+
+    assert completions("qwenlet fi") == ["finetune"]
+    assert completions("qwenlet run --temp") == ["--temperature"]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="it needs a POSIX shell")
+def test_a_closed_stdout_is_an_error_and_a_closed_stderr_is_none():
+    def run(redirection):
+        command = ["sh", "-c", f'"$@" </dev/null {redirection}', "sh", sys.executable, "-m", "qwenlet"]
+        return subprocess.run([*command, *RUN, "--think", "Count to 3."], capture_output=True, text=True)
+
+    assert run(">&-").stderr.startswith("Error: stdout is closed")
+    assert run("2>&-").stdout == "1, 2, 3.\n"
 
 
 def test_bench():
