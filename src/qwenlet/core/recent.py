@@ -40,6 +40,12 @@ class Recent(Generic[Key, Value]):
             while len(self._entries) > 1 and self._over_limit():
                 self._forget(next(iter(self._entries)))
 
+    def pop(self, key: Key) -> None:
+        """Forgets a key, if it is there."""
+        with self._lock:
+            if key in self._entries:
+                self._forget(key)
+
     def _over_limit(self) -> bool:
         return self._size_bytes > self._limit_bytes or len(self._entries) > self._limit_entries
 

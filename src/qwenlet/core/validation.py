@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -59,7 +60,7 @@ def explain(error: ValidationError) -> str:
     fault = error.errors(include_url=False)[0]
     place = ".".join(map(str, fault["loc"]))[:200]
     if fault["type"] == UNMET:
-        return f"{place} must be {fault['msg']}, not {fault['input']!r:.40}."
+        return f"{place} must be {fault['msg']}, not {reprlib.repr(fault['input']):.40}."
     if isinstance(cause := fault.get("ctx", {}).get("error"), RequestError):
         return str(cause)
     return f"{place or 'The body'}: {fault['msg']}."
