@@ -1,4 +1,4 @@
-"""`finetune`, `distill` and `export`, and adapters in the engine."""
+"""`finetune` and `export`, and adapters in the engine."""
 
 import itertools
 import json
@@ -16,12 +16,10 @@ import safetensors.torch
 import torch
 import transformers
 from helpers import (
-    CAPITALS,
     DATA,
     MMPROJ,
     TINY,
     TINY_GGUF,
-    WEATHER,
     assert_close,
     cli,
     invoke,
@@ -31,28 +29,15 @@ from helpers import (
     wait_for,
     write_lines,
 )
+from training_cases import FACTS, LOOKING, LOOP, ONE, PICTURE, SEEN, chat
 
 import qwenlet
 from qwenlet.chat.options import Options
 from qwenlet.core.batch import Span
-from qwenlet.tables.read import Row, Table
 from qwenlet.train import losses
-from qwenlet.train.conversations import Conversation, read_conversation
+from qwenlet.train.conversations import Conversation
 from qwenlet.train.examples import Encoder
 from qwenlet.train.student import Method, Student
-
-ONE = "--threads", "1"
-FACTS = {
-    "Who keeps the mill?": "Emma keeps the mill.",
-    "Where is the key?": "It is under the grass.",
-    "Who has the horse?": "Bob has it.",
-}
-PICTURE, SEEN = DATA / "media/red-left.png", "A red disc at the left."
-LOOKING = [{"type": "image", "image": str(PICTURE)}, {"type": "text", "text": "What is in the picture?"}]
-
-
-def chat(question, answer, **more):
-    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer, **more}]
 
 
 @pytest.fixture(scope="module")
@@ -174,54 +159,6 @@ def test_an_adapter_that_does_not_fit_is_refused(adapter, smollm2_folder, tmp_pa
         qwenlet.load(TINY, adapter=tmp_path)
 
 
-CALL = {"function": {"name": "get_weather", "arguments": {"city": "Oslo", "days": 2}}}
-LOOP = [
-    *chat("Hi", "Hello!", reasoning_content="A greeting."),
-    *chat("Weather?", "", reasoning_content="I need the tool.", tool_calls=[CALL]),
-    {"role": "tool", "content": "sunny"},
-    {"role": "assistant", "content": "It is sunny."},
-]
-
-
-def test_replies_are_learned_as_they_look_when_generated():
-    tokenizer = transformers.AutoTokenizer.from_pretrained(TINY)
-    first, second = Encoder(TINY, {}, 4096).examples(Conversation("", LOOP, WEATHER))
-    for example, count in ((first, 2), (second, 6)):
-        assert tokenizer.decode(example.ids) + "\n" == tokenizer.apply_chat_template(
-            LOOP[:count], WEATHER, tokenize=False
-        )
-    assert tokenizer.decode(first.ids[first.trained]) == "A greeting.\n</think>\n\nHello!<|im_end|>"
-    learned = tokenizer.decode(second.ids[second.trained])
-    assert learned.startswith("I need the tool.\n</think>\n\n<tool_call>") and learned.endswith(
-        "</tool_call><|im_end|>It is sunny.<|im_end|>"
-    )
-
-
-@pytest.mark.parametrize(
-    "row",
-    [
-        {"Prompt": "What is in the picture?", "Answer": SEEN, "image": "media/red-left.png"},
-        {
-            "conversations": [
-                {"from": "human", "value": "<image>What is in the picture?"},
-                {"from": "gpt", "value": SEEN},
-            ],
-            "images": ["media/red-left.png"],
-        },
-        {
-            "messages": json.dumps(
-                chat([{"type": "image_url", "image_url": {"url": "media/red-left.png"}}, LOOKING[1]], SEEN)
-            )
-        },
-    ],
-)
-def test_the_shapes_of_data_mean_the_same(row):
-    encoder = Encoder(TINY, {}, 4096)
-    (example,) = encoder.examples(read_conversation(Row("", row), Table(DATA / "rows.jsonl", list), None))
-    (expected,) = encoder.examples(Conversation("", chat(LOOKING, SEEN)))
-    assert example.ids.tolist() == expected.ids.tolist() and len(example.pictures()) == 1
-
-
 def test_any_packing_gives_the_loss_and_gradients_of_transformers_on_each_example_alone(monkeypatch):
     monkeypatch.setattr(losses, "PIECE_LOGITS", 3 * 1280)
     encoder, student = Encoder(TINY, {}, 4096), Student(TINY, "", Method(full=True, mtp="off"), torch.device("cpu"))
@@ -245,25 +182,6 @@ def test_any_packing_gives_the_loss_and_gradients_of_transformers_on_each_exampl
         for name, parameter in student.parameters().items():
             assert_close(parameter.grad.numpy(), reference.get_parameter(name).grad.numpy())
             parameter.grad = None
-
-
-def test_bad_rows_are_reported_by_line_before_training(tmp_path):
-    rows = [
-        {"messages": m}
-        for m in (
-            chat("a", "b"),
-            chat("a", "b")[:1],
-            [{"role": "x"}],
-            chat("a b " * 90, "c"),
-            chat([{"image": "gone.png"}], "c"),
-        )
-    ]
-    errors = cli(
-        "finetune", write_lines(tmp_path / "d.jsonl", rows), "-m", TINY, "-o", tmp_path / "out", "--max-length", 64
-    ).stderr
-    for cause in ("line 2: It has no answer", "line 3: messages[0]", "over --max-length 64", "line 5: Cannot read"):
-        assert cause in errors
-    assert "line 1" not in errors and not (tmp_path / "out").exists()
 
 
 def test_a_killed_run_and_two_processes_both_match_one_plain_run(tmp_path, caplog):
@@ -306,67 +224,3 @@ def test_a_killed_run_and_two_processes_both_match_one_plain_run(tmp_path, caplo
     assert done.returncode == 0 and done.stdout.count("Held out") == 1, done.stderr
     assert json.loads((tmp_path / "two/training.json").read_text())["processes"] == 2
     assert losses_in("two") == pytest.approx(losses_in("plain"), rel=2e-3, abs=1e-4)
-
-
-@pytest.fixture(scope="module")
-def blank_student(tmp_path_factory):
-    """A DeltaNet layer and an attention layer, at half the tiny model's width, with random weights."""
-    config = transformers.AutoConfig.from_pretrained(TINY).text_config
-    config.update(
-        {
-            "hidden_size": 128,
-            "intermediate_size": 256,
-            "num_hidden_layers": 2,
-            "layer_types": config.layer_types[2:],
-            "head_dim": 256,
-        }
-    )
-    config.update({"linear_key_head_dim": 32, "linear_value_head_dim": 32, "tie_word_embeddings": True})
-    torch.manual_seed(0)
-    transformers.Qwen3_5ForCausalLM(config).save_pretrained(folder := tmp_path_factory.mktemp("student"))
-    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
-        shutil.copy(TINY / name, folder)
-    return folder
-
-
-def test_a_smaller_student_learns_the_teacher_s_skills(blank_student, tmp_path):
-    asked = [f"What is the capital of {country}?" for country in CAPITALS] + ["Count to 3.", "Count to 5."]
-    systems = ["", "You are a helpful assistant.", "the of", "ab cd.", "xy the.", "of qr"]
-    rows = [{"system": system, "prompt": prompt} for prompt in asked for system in systems]
-    flags = [
-        "--teacher",
-        TINY_GGUF,
-        "--full",
-        "--epochs",
-        25,
-        "--on-policy-epochs",
-        3,
-        "--held-out",
-        0.15,
-        "--json",
-        *ONE,
-    ]
-    done = invoke(
-        "distill", write_lines(tmp_path / "d.jsonl", rows), "-m", blank_student, "-o", tmp_path / "out", *flags
-    )
-    before, off_policy, on_policy = (check for check in json.loads(done)["checks"] if check["label"])
-    print(before, off_policy, on_policy)
-    assert before["loss"] > 5 and before["reply_accuracy"] == 0
-    assert on_policy["loss"] < off_policy["loss"] < 1 and on_policy["reply_accuracy"] > 0.8
-    with qwenlet.load(tmp_path / "out") as student:
-        assert student.chat("What is the capital of Peru?", temperature=0).content == "The capital of Peru is Lima."
-
-
-def test_another_vocabulary_can_teach_only_by_its_answers(blank_student, smollm2_folder, url, tmp_path):
-    flags = [
-        "distill",
-        write_lines(tmp_path / "d.jsonl", [{"prompt": "Count to 3."}]),
-        "-m",
-        blank_student,
-        "-o",
-        tmp_path / "out",
-    ]
-    assert "different vocabularies" in cli(*flags, "--teacher", "smollm2").stderr
-    invoke(*flags, "--teacher", url, "--full", "--epochs", 40, *ONE)
-    with qwenlet.load(tmp_path / "out") as student:
-        assert student.chat("Count to 3.", temperature=0, max_tokens=20).content == "1, 2, 3."
