@@ -1,8 +1,4 @@
-"""Downloads files from Hugging Face or ModelScope, and serves them with no network once they are here.
-
-huggingface_hub supplies the endpoint, the token and its own cache. It does not resume a download that an earlier
-process began, so the transfer is done here.
-"""
+"""A hub's repo, as far as it is on this machine. Files that are here are served with no network."""
 
 import hashlib
 import json
@@ -10,193 +6,198 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypedDict
-from urllib.parse import quote
+from typing import TYPE_CHECKING
 
+from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import DownloadError
-from qwenlet.core.files import home, replacing, require_space, writing_to
+from qwenlet.core.files import home, require_space, write_text, writing_to
 from qwenlet.core.report import human_bytes, progress
 
 if TYPE_CHECKING:
-    import httpx
+    from qwenlet.checkpoint.hub_api import Connection
 
 SOURCES = ("huggingface", "modelscope")
-REPO_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 LISTING = ".qwenlet-listing-v1.json"
-ATTEMPTS = 3  # in a row that gain nothing
+INSIDE_THE_FOLDER = re.compile(r"(\w[\w. +()=,-]*/)*\w[\w. +()=,-]*")
+FRUITLESS_ATTEMPTS = 3  # transfers in a row that gain nothing
+SHA256_LENGTH = 64
 
 
-class RemoteFile(TypedDict):
+@dataclass(frozen=True)
+class RemoteFile:
     size: int
     digest: str  # SHA-256 where the hub gives one, else another id of the content
 
 
+@dataclass(frozen=True)
+class FileProgress:
+    """How much of one file has arrived."""
+
+    name: str
+    digest: str
+    done_bytes: int
+    total_bytes: int
+
+
+OnProgress = Callable[[FileProgress], object]
+
+
 class NoSuchRepo(DownloadError):
-    pass
+    """The hub does not have the repo, or does not let this user see it."""
+
+
+def chosen_source(source: str | None) -> str:
+    """The hub that the argument or the environment names."""
+    source = source or os.environ.get("QWENLET_SOURCE") or SOURCES[0]
+    if source not in SOURCES:
+        raise DownloadError(f"The source {source!r} is unknown. Choose {' or '.join(SOURCES)}.")
+    return source
 
 
 def cached_repos() -> Iterator["Repo"]:
-    for listing in sorted((home() / "models").glob(f"*/*/*/{LISTING}")):
-        source, owner, name = listing.parts[-4:-1]
-        yield Repo(f"{owner}/{name}", source)
+    """Every repo from which a model has been downloaded."""
+    for source in SOURCES:
+        for listing in sorted((home() / "models" / source).glob(f"*/*/{LISTING}")):
+            owner, name = listing.parts[-3:-1]
+            yield Repo(f"{owner}/{name}", source)
 
 
 class Repo:
-    """A file exists under its own name only when it is whole. Until then it is a `.part` file beside it."""
+    """The folder of one repo. A file has its own name only when it is whole; until then it is a `.part` file."""
 
-    def __init__(self, name: str, source: str | None = None) -> None:
-        self.name, self.source = name, source or os.environ.get("QWENLET_SOURCE") or SOURCES[0]
-        if self.source not in SOURCES:
-            raise DownloadError(f"The source {self.source!r} is unknown. Choose {' or '.join(SOURCES)}.")
+    def __init__(self, name: str, source: str | None = None, on_progress: OnProgress | None = None) -> None:
+        self.name = name
+        self.source = chosen_source(source)
         self.folder = home() / "models" / self.source / name
-        self.files: dict[str, RemoteFile] = {}  # as last listed
+        self.files = self._read_listing()  # what the hub held when it was last asked
         self._stale: set[str] = set()  # changed on the hub since they were fetched
-        with suppress(OSError, ValueError):
-            self.files = json.loads((self.folder / LISTING).read_bytes())
+        self._on_progress = on_progress
 
     def has(self, name: str) -> bool:
+        """Whether a file is here."""
         return (self.folder / name).exists()
+
+    def is_current(self, name: str) -> bool:
+        """Whether a file is here, and the hub is not known to have a newer one."""
+        return name not in self._stale and self.has(name)
 
     def refresh(self) -> None:
         """Asks the hub what the repo holds now. Call `save_listing` once the files that matter are here."""
-        with self._client() as client:
-            listed = dict(self._list_modelscope(client) if self.source == "modelscope" else self._list_hub(client))
-        inside = re.compile(r"(\w[\w. +()=,-]*/)*\w[\w. +()=,-]*")
+        from qwenlet.checkpoint.hub_api import connect
+
+        with connect(self.name, self.source) as hub:
+            listed = hub.list_files()
         self._stale = {name for name, file in self.files.items() if listed.get(name, file) != file}
-        self.files = {name: file for name, file in listed.items() if inside.fullmatch(name)}
+        self.files = {name: file for name, file in listed.items() if INSIDE_THE_FOLDER.fullmatch(name)}
 
     def fetch(self, name: str) -> Path:
+        """Returns the path of a file, after downloading it if it is missing or outdated."""
         from filelock import FileLock
 
-        path, file = self.folder / name, self.files.get(name)
-        if file is None:
+        if name not in self.files:
             raise DownloadError(f"{self.name} has no file {name}. Check that it holds a whole model.")
-        if path.exists() and name not in self._stale:
-            return path
-        with writing_to(path.parent), FileLock(f"{path}.lock"):
-            if name in self._stale or not path.exists():  # another process may have fetched it meanwhile
-                part = path.with_name(f"{path.name}.{hashlib.sha256(file['digest'].encode()).hexdigest()[:8]}.part")
-                if not self._link_from_hub_cache(file, part):
-                    self._download(name, file, part)
-                part.replace(path)
-                self._stale.discard(name)
+        path = self.folder / name
+        if not self.is_current(name):
+            with writing_to(path.parent), FileLock(f"{path}.lock"):
+                if not self.is_current(name):  # another process may have fetched it meanwhile
+                    self._obtain(name)
+        self._report(name, self.files[name].size)
         return path
 
     def save_listing(self) -> None:
-        with writing_to(self.folder), replacing(self.folder / LISTING) as temporary:
-            for name in self._stale:  # outdated, and not asked for this time: remember that it is
-                self.files[name] = self.files[name] | {"digest": "outdated"}
-            temporary.write_text(json.dumps(self.files))
+        """Records the repo's files, so that later runs need no network."""
+        for name in self._stale & self.files.keys():  # not asked for this time: remember that it is outdated
+            self.files[name] = replace(self.files[name], digest="outdated")
+        with writing_to(self.folder):
+            write_text(self.folder / LISTING, json.dumps({name: asdict(file) for name, file in self.files.items()}))
+
+    def _read_listing(self) -> dict[str, RemoteFile]:
+        """A listing that is missing or damaged is empty, and is then asked for again."""
+        with suppress(OSError, ValueError, TypeError, AttributeError):
+            listing = json.loads((self.folder / LISTING).read_bytes())
+            return {name: RemoteFile(**file) for name, file in listing.items() if INSIDE_THE_FOLDER.fullmatch(name)}
+        return {}
+
+    def _part_path(self, name: str) -> Path:
+        """Named for the content, so that a file which changed on the hub is not resumed."""
+        content = hashlib.sha256(self.files[name].digest.encode()).hexdigest()[:8]
+        return self.folder / f"{name}.{content}.part"
+
+    def _report(self, name: str, done_bytes: int) -> None:
+        if self._on_progress:
+            file = self.files[name]
+            self._on_progress(FileProgress(name, file.digest, min(done_bytes, file.size), file.size))
+
+    def _obtain(self, name: str) -> None:
+        part = self._part_path(name)
+        if not self._link_from_hub_cache(self.files[name], part):
+            self._download(name, part)
+        part.replace(self.folder / name)
+        self._stale.discard(name)
 
     def _link_from_hub_cache(self, file: RemoteFile, part: Path) -> bool:
+        """Makes a hard link to the file, if huggingface_hub has already downloaded it to the same disk."""
         from huggingface_hub import constants
 
-        blob = Path(constants.HF_HUB_CACHE) / f"models--{self.name.replace('/', '--')}" / "blobs" / file["digest"]
+        blob = Path(constants.HF_HUB_CACHE) / f"models--{self.name.replace('/', '--')}" / "blobs" / file.digest
         with suppress(OSError):
-            if file["digest"].isalnum() and blob.stat().st_size == file["size"]:
+            if file.digest.isalnum() and blob.stat().st_size == file.size:
                 os.link(blob, part)
                 return True
         return False
 
-    def _download(self, name: str, file: RemoteFile, part: Path) -> None:
-        import httpx
+    def _download(self, name: str, part: Path) -> None:
+        from qwenlet.checkpoint.hub_api import connect
 
+        file = self.files[name]
         part.touch()
-        label = f"Downloading {name} ({human_bytes(file['size'])})"
         try:
-            require_space(part.parent, file["size"] - part.stat().st_size)
-            with self._client() as client, progress(label, file["size"]) as show:
-                failures = most = 0
-                while (have := part.stat().st_size) < file["size"]:
-                    failures, most = (0 if have > most else failures) + 1, max(most, have)
-                    try:
-                        self._transfer(client, name, file, part, show)
-                    except httpx.TransportError:
-                        if failures >= ATTEMPTS:
-                            raise
-                        time.sleep(0.5 * failures)
-                    if failures > ATTEMPTS:
-                        raise DownloadError(f"The hub keeps sending only part of {name}. Try again later.")
+            require_space(part.parent, file.size - part.stat().st_size)
+            with connect(self.name, self.source) as hub:
+                self._transfer_until_whole(hub, name, part)
         finally:
-            if not part.stat().st_size and file["size"]:
+            if file.size and not part.stat().st_size:
                 part.unlink()
-        with part.open("rb") as data:
-            intact = len(file["digest"]) != 64 or hashlib.file_digest(data, "sha256").hexdigest() == file["digest"]
-        if not intact or part.stat().st_size != file["size"]:
+        if not _is_intact(part, file):
             part.unlink()
             raise DownloadError(f"{name} arrived damaged and was discarded. Run the command again.")
 
-    def _transfer(
-        self, client: "httpx.Client", name: str, file: RemoteFile, part: Path, show: Callable[[int], None]
-    ) -> None:
-        url = f"/{self.name}/resolve/main/{quote(name)}"
-        if self.source == "modelscope":
-            url = f"/api/v1/models/{self.name}/repo?Revision=master&FilePath={quote(name, safe='')}"
-        have = part.stat().st_size
-        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
-        with client.stream("GET", url, headers=headers) as response:
-            self._check(response)
-            with part.open("ab" if response.status_code == 206 else "wb") as out:
-                for data in response.iter_bytes():
-                    out.write(data)
-                    show(out.tell())
-                    if out.tell() > file["size"]:
-                        break
-
-    def _list_hub(self, client: "httpx.Client") -> Iterator[tuple[str, RemoteFile]]:
-        response = self._check(client.get(f"/api/models/{self.name}/tree/main", params={"recursive": "true"}))
-        for _ in range(100):
-            for entry in response.json():
-                if entry["type"] == "file":
-                    yield entry["path"], {"size": int(entry["size"]), "digest": str((entry.get("lfs") or entry)["oid"])}
-            if "next" not in response.links:
-                break
-            # A mirror links to the original hub, so only the query is taken from the link.
-            query = response.links["next"]["url"].partition("?")[2]
-            response = self._check(client.get(f"/api/models/{self.name}/tree/main?{query}"))
-
-    def _list_modelscope(self, client: "httpx.Client") -> Iterator[tuple[str, RemoteFile]]:
-        response = client.get(
-            f"/api/v1/models/{self.name}/repo/files", params={"Revision": "master", "Recursive": "True"}
-        )
-        for entry in self._check(response).json()["Data"]["Files"] or []:
-            if entry["Type"] != "tree":
-                yield entry["Path"], {"size": int(entry["Size"]), "digest": str(entry["Sha256"])}
-
-    def _check(self, response: "httpx.Response") -> "httpx.Response":
-        if response.is_success:
-            return response
-        refusal = f"{response.url.host} answered {response.status_code} {response.reason_phrase} for {self.name}."
-        if response.status_code in (401, 403, 404):  # the Hub says 401 for a repo that does not exist
-            raise NoSuchRepo(
-                f"{refusal} Check the name. A gated or private repo needs HF_TOKEN; where the Hub is blocked, "
-                "set HF_ENDPOINT to a mirror or use --source modelscope."
-            )
-        raise DownloadError(f"{refusal} Try again later; what has arrived is kept.")
-
-    @contextmanager
-    def _client(self) -> Iterator["httpx.Client"]:
+    def _transfer_until_whole(self, hub: "Connection", name: str, part: Path) -> None:
+        """Resumes a transfer that breaks off for as long as that gains something."""
         import httpx
-        from huggingface_hub import constants, get_token
 
-        if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "yes", "true"):
-            raise DownloadError(f"{self.name} is not downloaded yet, and HF_HUB_OFFLINE is set. Unset it once.")
-        if self.source == "modelscope":
-            endpoint, token = os.environ.get("MODELSCOPE_DOMAIN") or "www.modelscope.cn", None
-        else:
-            endpoint, token = os.environ.get("HF_ENDPOINT") or constants.ENDPOINT, get_token()
-        endpoint = endpoint if "://" in endpoint else f"https://{endpoint}"
-        headers = {"User-Agent": "qwenlet"} | ({"Authorization": f"Bearer {token}"} if token else {})
-        try:
-            timeout = max(constants.HF_HUB_DOWNLOAD_TIMEOUT, 30)
-            with httpx.Client(base_url=endpoint, headers=headers, follow_redirects=True, timeout=timeout) as client:
-                yield client
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise DownloadError(
-                f"The download of {self.name} from {endpoint} failed ({error or type(error).__name__}). Check the "
-                "connection and run the command again; it resumes where it stopped."
-            ) from error
-        except (ValueError, LookupError, TypeError) as error:
-            raise DownloadError(f"{endpoint} does not answer as a model hub does. Check its address.") from error
+        size = self.files[name].size
+        most_bytes = part.stat().st_size
+        num_fruitless = 0
+        with progress(f"Downloading {name} ({human_bytes(size)})", size) as show:
+            while part.stat().st_size < size:
+                time.sleep(0.5 * num_fruitless)
+                broken: Exception = DownloadError(f"The hub keeps sending only part of {name}. Try again later.")
+                with hub.open_file(name, part.stat().st_size) as response:
+                    try:
+                        with part.open("ab" if response.status_code == httpx.codes.PARTIAL_CONTENT else "wb") as out:
+                            for data in response.iter_bytes():
+                                raise_if_cancelled()
+                                out.write(data)
+                                show(out.tell())
+                                self._report(name, out.tell())
+                                if out.tell() > size:
+                                    return
+                    except httpx.TransportError as error:
+                        broken = error
+                num_fruitless = 0 if part.stat().st_size > most_bytes else num_fruitless + 1
+                most_bytes = max(most_bytes, part.stat().st_size)
+                if num_fruitless >= FRUITLESS_ATTEMPTS:
+                    raise broken
+
+
+def _is_intact(path: Path, file: RemoteFile) -> bool:
+    if path.stat().st_size != file.size:
+        return False
+    if len(file.digest) != SHA256_LENGTH:
+        return True
+    with path.open("rb") as data:
+        return hashlib.file_digest(data, "sha256").hexdigest() == file.digest

@@ -1,101 +1,166 @@
 """From a model's name to its files on this machine."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from qwenlet.checkpoint.base import Checkpoint
 from qwenlet.checkpoint.gguf_file import part_names
 from qwenlet.checkpoint.gguf_model import open_gguf
-from qwenlet.checkpoint.hub import REPO_NAME, NoSuchRepo, Repo
-from qwenlet.checkpoint.safetensors_model import INDEX, SIDE_FILES, open_safetensors, read_architecture, shard_names
+from qwenlet.checkpoint.hub import NoSuchRepo, OnProgress, Repo
+from qwenlet.checkpoint.safetensors_model import (
+    INDEX,
+    SIDE_FILES,
+    open_safetensors,
+    read_architecture,
+    read_json,
+    shard_names,
+)
+from qwenlet.checkpoint.spelling import ALIASES, SIZES, HubName, is_short_name, read_name, release_repo
+from qwenlet.checkpoint.spelling import DEFAULT_MODEL as DEFAULT_MODEL
 from qwenlet.core.errors import ModelError
 
-DEFAULT_MODEL = "4b"
-SIZES = {"0.8b": "Q8_0", "2b": "Q8_0", "4b": "Q4_K_M", "9b": "Q4_K_M"}  # the small ones lose most at 4 bits
-ALIASES = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+USUAL_TAGS = ("Q4_K_M", "Q8_0")  # taken, in this order, when nothing picks among a repo's files
+ENCODER_KINDS = ("bert", "roberta", "xlm-roberta")
+# What sentence-transformers adds to a model: its modules, each in a numbered folder, and a WordPiece vocabulary.
+EMBEDDER_FILES = re.compile(
+    r"(modules|sentence_bert_config|config_sentence_transformers|special_tokens_map)\.json|vocab\.txt"
+    r"|\d+_\w+/(config\.json|model\.safetensors)"
+)
+
+
+@dataclass(frozen=True)
+class Download:
+    """Weights that are about to be fetched."""
+
+    path: Path  # where they will be: a GGUF file, or a folder that already has its config.json
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class Fetching:
+    """How to get a model's files from a hub."""
+
+    update: bool = False  # ask the hub for changes, even if the model is here
+    encoders: bool = False  # accept a model that only embeds or reranks
+    before_download: Callable[[Download], object] | None = None  # may raise, to refuse it
+    on_progress: OnProgress | None = None
+
+
+IF_MISSING = Fetching()
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
+    """Reads the headers of a folder of safetensors or of a GGUF file."""
     return open_safetensors(path) if path.is_dir() else open_gguf(path)
 
 
-def locate(name: str, quant: str | None = None, source: str | None = None, update: bool = False) -> Path:
-    """A GGUF file or a folder of safetensors. The network is used only for what is not here, or with `update`."""
-    repo_name, _, tag = ALIASES.get(name.lower(), name).partition(":")
-    if (size := repo_name.lower()) in SIZES:
-        if quant == "none" and not tag:
-            return _from_repos([Repo(original_name(size), source)], "", None, update)
-        repos = [Repo(f"unsloth/Qwen3.5-{size.upper()}{kind}-GGUF", source) for kind in ("-MTP", "")]
-        return _from_repos(repos, tag or quant or SIZES[size], None, update)
-    if name and name.lower() not in ALIASES and (path := _existing(name)):
-        return _in_folder(path, quant) if path.is_dir() else path.parent if path.suffix == ".safetensors" else path
-    if REPO_NAME.fullmatch(repo_name) and not repo_name.lower().endswith((".gguf", ".safetensors")):
-        return _from_repos([Repo(repo_name, source)], tag, quant, update)
-    raise ModelError(
-        f"There is no model {name!r}. Name a size ({', '.join(SIZES)}), {', '.join(ALIASES)}, a Hub repo such as "
-        "Qwen/Qwen3.5-4B, or the path of a GGUF file or a model folder."
-    )
+def locate(name: str, quant: str | None = None, source: str | None = None, fetching: Fetching = IF_MISSING) -> Path:
+    """Returns a model's GGUF file or its folder of safetensors. The network is used only for what is not here."""
+    path = existing_path(name)
+    if path:
+        return _from_path(path, quant)
+    wanted = read_name(name)
+    if not wanted:
+        raise ModelError(
+            f"There is no model {name!r}. Name a size ({', '.join(SIZES)}), {', '.join(ALIASES)}, a Hub repo such as "
+            "Qwen/Qwen3.5-4B, or the path of a GGUF file or a model folder."
+        )
+    wanted = with_quant(wanted, quant)
+    repos = [Repo(repo, wanted.source or source, fetching.on_progress) for repo in wanted.repos]
+    if not fetching.update:
+        for repo in repos:
+            with suppress(FileNotFoundError, ModelError):
+                return _gather(repo, wanted.tag, quant, fetching, download=False)
+    return _from_first_repo(repos, wanted.tag, quant, fetching)
 
 
-def original_name(name: str) -> str:
-    """As transformers would know it. For work that needs full precision, a size means the release's safetensors."""
-    return f"Qwen/Qwen3.5-{name.upper()}" if name.lower() in SIZES else ALIASES.get(name.lower(), name)
+def locate_embedder(name: str, source: str | None = None) -> Path:
+    """The same for a model that embeds or reranks."""
+    return locate(name, None, source, Fetching(encoders=True))
 
 
 def locate_original(name: str, source: str | None = None) -> Path:
+    """The same for work that needs full precision, where a size means the release's safetensors."""
     return locate(original_name(name), None, source)
 
 
-def _existing(name: str) -> Path | None:
-    try:
-        return path if (path := Path(name).expanduser()).exists() else None
-    except (OSError, RuntimeError, ValueError):
+def original_name(name: str) -> str:
+    """A model's name as transformers would know it."""
+    wanted = None if existing_path(name) else read_name(name)
+    if not wanted or wanted.tag or wanted.source == "modelscope":
+        return name
+    return release_repo(wanted.size) if wanted.size else wanted.repos[0]
+
+
+def with_quant(wanted: HubName, quant: str | None) -> HubName:
+    """Settles which file a size means, when its name has no tag."""
+    if not wanted.size or wanted.tag:
+        return wanted
+    if quant == "none":
+        return HubName((release_repo(wanted.size),))
+    return HubName(wanted.repos, quant or SIZES.get(wanted.size, USUAL_TAGS[0]))
+
+
+def existing_path(name: str) -> Path | None:
+    """The file or folder that a name means, if it means one."""
+    if not name or is_short_name(name):
         return None
+    with suppress(OSError, RuntimeError, ValueError):
+        path = Path(name).expanduser()
+        if path.exists():
+            return path
+    return None
 
 
 def gguf_models(names: Iterable[str]) -> list[str]:
     """The files that start a model: no vision towers, lone MTP heads or later parts."""
-    return sorted(
-        name
-        for name in names
-        if name.endswith(".gguf") and part_names(name)[0] == name and not re.search(r"mmproj|imatrix|(^|/)mtp-", name)
-    )
+    first_parts = [name for name in names if name.endswith(".gguf") and part_names(name)[0] == name]
+    return sorted(name for name in first_parts if not re.search(r"mmproj|imatrix|(^|/)mtp-", name))
 
 
-def _choose(where: object, names: list[str], tag: str | None) -> str:
+def has_safetensors(repo: Repo) -> bool:
+    """Whether the hub lists a model in safetensors for this repo."""
+    return INDEX in repo.files or "model.safetensors" in repo.files
+
+
+def choose_gguf(where: object, names: list[str], tag: str | None) -> str:
+    """The file that a tag picks. The shortest name wins, so that Q4_K_M does not pick UD-Q4_K_M."""
     if not tag and len(names) == 1:
         return names[0]
-    for wanted in [tag] if tag else ["Q4_K_M", "Q8_0"]:
-        pattern = re.compile(
-            rf"(^|[-._/]){re.escape(wanted.removesuffix('.gguf'))}(-\d+-of-\d+)?\.gguf$", re.IGNORECASE
-        )
-        if matches := [name for name in names if pattern.search(name)]:
+    for wanted in [tag] if tag else USUAL_TAGS:
+        ending = re.escape(wanted.removesuffix(".gguf"))
+        matches = [name for name in names if re.search(rf"(^|[-._/]){ending}(-\d+-of-\d+)?\.gguf$", name, re.I)]
+        if matches:
             return min(matches, key=len)
-    raise ModelError(f"{where} has no {tag or 'Q4_K_M or Q8_0'} file. It has: {', '.join(names) or 'no GGUF model'}.")
+    if not (names or tag):
+        raise ModelError(f"{where} has no model in safetensors or GGUF. Choose a repo that has one.")
+    missing = tag or " or ".join(USUAL_TAGS)
+    raise ModelError(f"{where} has no {missing} file. It has: {', '.join(names) or 'no GGUF model'}.")
 
 
-def _in_folder(folder: Path, quant: str | None) -> Path:
-    names = gguf_models(path.name for path in folder.glob("*.gguf"))
-    if names and not any(folder.glob("*.safetensors")):
-        return folder / _choose(folder, names, quant)
-    if not (folder / "config.json").exists():
-        raise ModelError(f"{folder} has no config.json and no GGUF file. Name the folder that holds the model.")
-    return folder
+def _from_path(path: Path, quant: str | None) -> Path:
+    if not path.is_dir():
+        return path.parent if path.suffix == ".safetensors" else path
+    names = gguf_models(file.name for file in path.glob("*.gguf"))
+    if names and not any(path.glob("*.safetensors")):
+        return path / choose_gguf(path, names, quant)
+    if (path / "config.json").exists():
+        return path
+    if (path / "adapter_config.json").exists():
+        raise ModelError(f"{path} holds an adapter, not a whole model. Name it with --adapter.")
+    raise ModelError(f"{path} has no config.json and no GGUF file. Name the folder that holds the model.")
 
 
-def _from_repos(repos: list[Repo], tag: str, quant: str | None, update: bool) -> Path:
-    """Takes the first repo that has the model, and before that, one that has it here already."""
+def _from_first_repo(repos: list[Repo], tag: str, quant: str | None, fetching: Fetching) -> Path:
+    """Downloads from the first repo that has the model."""
     failures: list[Exception] = []
-    for repo in [] if update else repos:
-        try:
-            return _gather(repo, tag, quant, fetch=False)
-        except (FileNotFoundError, ModelError):
-            continue
     for repo in repos:
         try:
             repo.refresh()
-            path = _gather(repo, tag, quant, fetch=True)
+            path = _gather(repo, tag, quant, fetching, download=True)
         except (NoSuchRepo, ModelError) as error:
             failures.append(error)
         else:
@@ -104,20 +169,36 @@ def _from_repos(repos: list[Repo], tag: str, quant: str | None, update: bool) ->
     raise failures[-1]
 
 
-def _gather(repo: Repo, tag: str, quant: str | None, fetch: bool) -> Path:
+def _gather(repo: Repo, tag: str, quant: str | None, fetching: Fetching, download: bool) -> Path:
+    """Makes sure of a model's files. Without `download`, one that is missing raises FileNotFoundError."""
+
     def need(names: Iterable[str]) -> None:
         for name in names:
-            if fetch:
+            if download:
                 repo.fetch(name)
             elif not repo.has(name):
                 raise FileNotFoundError(name)
 
-    if tag or not (INDEX in repo.files or "model.safetensors" in repo.files):
-        first = _choose(repo.name, gguf_models(repo.files), tag or quant)
-        need(part_names(first))
-        return repo.folder / first
-    need(["config.json"])
-    read_architecture(repo.folder)  # before gigabytes are fetched
-    need(name for name in (*SIDE_FILES, INDEX) if name in repo.files)
-    need(["model.safetensors"] if "model.safetensors" in repo.files else shard_names(repo.folder))
-    return repo.folder
+    if tag or not has_safetensors(repo):
+        first = choose_gguf(repo.name, gguf_models(repo.files), tag or quant)
+        path = repo.folder / first
+        weights = part_names(first)
+    else:
+        need(["config.json"])
+        if not (fetching.encoders and is_encoder(repo.folder)):
+            read_architecture(repo.folder)  # refuses a foreign model before gigabytes are fetched
+        need(name for name in (*SIDE_FILES, INDEX) if name in repo.files)
+        if fetching.encoders:
+            need(filter(EMBEDDER_FILES.fullmatch, repo.files))
+        path = repo.folder
+        weights = ["model.safetensors"] if "model.safetensors" in repo.files else shard_names(repo.folder)
+    if download and fetching.before_download and not all(map(repo.is_current, weights)):
+        size_bytes = sum(repo.files[name].size for name in weights if name in repo.files)
+        fetching.before_download(Download(path, size_bytes))
+    need(weights)
+    return path
+
+
+def is_encoder(folder: Path) -> bool:
+    """Whether a folder holds a BERT-type model, which cannot generate."""
+    return read_json(folder / "config.json").get("model_type") in ENCODER_KINDS

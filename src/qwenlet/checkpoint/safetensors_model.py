@@ -86,13 +86,15 @@ def text_prefix(names: Iterable[str]) -> str:
     return embedding.removesuffix("embed_tokens.weight")
 
 
-def open_safetensors(folder: Path) -> Checkpoint:
+def open_safetensors(folder: Path, with_head: bool = True) -> Checkpoint:
     architecture = read_architecture(folder)
     paths, stored = read_shards(folder)
     prefix = text_prefix(stored)
     settings = read_json(folder / "config.json")
     with reading_settings(folder / "config.json"):
         config = _config(folder, architecture, settings, stored)
+    if not with_head:
+        config = replace(config, tied=True)
     tensors = {}
     for name, shape in config.tensor_shapes().items():
         source = release_name(config, name, prefix)
@@ -158,7 +160,7 @@ def read_shard(path: Path) -> dict[str, StoredTensor]:
     tensors = {}
     try:
         for name, entry in json.loads(file.read(8, header_bytes).tobytes()).items():
-            if name == "__metadata__" or not entry["shape"] or 0 in entry["shape"]:
+            if name == "__metadata__" or not entry["shape"] or 0 in entry["shape"] or name.endswith("position_ids"):
                 continue
             if not (type_ := {"F32": F32, "F16": F16, "BF16": BF16}.get(entry["dtype"])):
                 raise ModelError(

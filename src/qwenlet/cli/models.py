@@ -23,13 +23,13 @@ def pull(
     vision: Annotated[bool, Option("--vision", help="Fetch its vision file now too.")] = False,
 ) -> None:
     """Download or update a model, quantize it if it needs that, and print where it is."""
-    from qwenlet.checkpoint.locate import locate
+    from qwenlet.checkpoint.locate import Fetching, locate
     from qwenlet.checkpoint.vision import open_vision
     from qwenlet.runtime.settings import Settings
     from qwenlet.runtime.weights import runnable_checkpoint
 
     settings = Settings.of({"quant": quant})
-    path = locate(name or model, settings.quant, source, update=True)
+    path = locate(name or model, settings.quant, source, Fetching(update=True))
     checkpoint = runnable_checkpoint(path, settings)
     if vision:
         open_vision(path, None, checkpoint.config.hidden_size)
@@ -38,10 +38,10 @@ def pull(
 
 def list_models(as_json: AsJson = False) -> None:
     """List the models on this machine. Delete a path to remove one."""
+    from qwenlet.checkpoint.copies import copies_folder
     from qwenlet.checkpoint.gguf_file import part_names
     from qwenlet.checkpoint.hub import cached_repos
     from qwenlet.checkpoint.locate import gguf_models
-    from qwenlet.quantize.convert import cache_folder
 
     found = []
     for repo in cached_repos():
@@ -52,7 +52,7 @@ def list_models(as_json: AsJson = False) -> None:
                 found.append((f"{repo.name}:{name}", repo.folder / name, [repo.folder / p for p in part_names(name)]))
     found += [
         (f"(quantized copy) {path.stem.rsplit('-', 2)[0]}", path, [path])
-        for path in sorted(cache_folder().glob("*.gguf"))
+        for path in sorted(copies_folder().glob("*.gguf"))
     ]
     sized = [(name, sum(file.stat().st_size for file in files), str(path)) for name, path, files in found]
     if as_json:

@@ -14,7 +14,9 @@ OTHER_HOME = "set QWENLET_HOME to a folder on another disk"
 
 
 def home() -> Path:
-    if chosen := os.environ.get("QWENLET_HOME"):
+    """The folder for downloads, quantized copies and search indexes."""
+    chosen = os.environ.get("QWENLET_HOME")
+    if chosen:
         return Path(chosen).expanduser()
     import platformdirs
 
@@ -35,6 +37,7 @@ def writing_to(folder: Path, fix: str = OTHER_HOME) -> Iterator[None]:
 
 
 def require_space(folder: Path, size_bytes: int, fix: str = OTHER_HOME) -> None:
+    """Raises ResourceError unless the folder's disk has this much free."""
     free = shutil.disk_usage(folder).free
     if size_bytes > free:
         raise ResourceError(
@@ -55,5 +58,6 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Writes a UTF-8 file whole or not at all."""
     with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8")

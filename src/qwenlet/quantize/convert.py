@@ -1,30 +1,22 @@
 """Quantizes a checkpoint a few rows at a time: into the cache once, or on the way into memory."""
 
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
-import xxhash
 
 from qwenlet.backends.native.quantizer import quantize_rows
 from qwenlet.checkpoint.base import Checkpoint
+from qwenlet.checkpoint.copies import copies_folder, copy_stem
 from qwenlet.checkpoint.gguf_file import read_gguf
 from qwenlet.core.config import is_matrix
 from qwenlet.core.errors import ModelError
-from qwenlet.core.files import home, replacing, require_space, writing_to
+from qwenlet.core.files import replacing, require_space, writing_to
 from qwenlet.core.report import human_bytes, notice
 from qwenlet.core.tensors import Q8_0, TUNED_TYPES, Bytes, Floats, StoredTensor, TensorType, to_floats
 from qwenlet.quantize.recipes import type_for
 from qwenlet.quantize.writing import size_of, write_gguf
-
-CACHE_VERSION = 1
-
-
-def cache_folder() -> Path:
-    return home() / f"quantized-v{CACHE_VERSION}"
 
 
 def converted(name: str, tensor: StoredTensor, type_: TensorType, importance: Floats | None = None) -> StoredTensor:
@@ -59,9 +51,8 @@ def planned(checkpoint: Checkpoint, recipe: str, importance: Mapping[str, Floats
 
 def cached(checkpoint: Checkpoint, recipe: str, threads: int) -> Checkpoint:
     """The same from the cache, which is filled at first use. A copy of weights that have since changed is replaced."""
-    folder = checkpoint.paths[0].parent.resolve()
-    stem = f"{folder.name[:80]}-{recipe}-{xxhash.xxh3_64_hexdigest(os.fsencode(folder))[:8]}"
-    path = cache_folder() / f"{stem}-{checkpoint.fingerprint()[:16]}.gguf"
+    stem = copy_stem(checkpoint.paths[0].parent, recipe)
+    path = copies_folder() / f"{stem}-{checkpoint.fingerprint()[:16]}.gguf"
     plan = planned(checkpoint, recipe).tensors
 
     def read() -> Checkpoint:

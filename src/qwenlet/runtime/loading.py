@@ -79,6 +79,14 @@ def assemble(settings: Settings, access: MediaAccess, backend: Backend | None = 
     return Parts(engine, preparer, tower, facts)
 
 
+def predict_memory(settings: Settings, backend: Backend) -> MemoryPlan:
+    """What a model will need, from the headers of its files. It is downloaded if need be, but not loaded."""
+    adapter = open_adapter(settings.adapter) if settings.adapter else None
+    path = locate(settings.model, settings.quant, settings.source)
+    checkpoint = runnable_checkpoint(path, settings, adapter, quantize=False)
+    return plan_memory(backend, checkpoint, settings.kv_type)
+
+
 def _notice_unused_quant(path: Path, settings: Settings) -> None:
     if settings.quant and not settings.exact and not path.is_dir() and settings.quant not in path.name.lower():
         notice("%s runs as it is: --quant applies to safetensors.", path.name)
