@@ -105,3 +105,7 @@ class StoredTensor:
 
     def mapped(self, type_: TensorType, change: Callable[[Bytes], Bytes]) -> "StoredTensor":
         return replace(self, type=type_, read=lambda first, last: change(self.read(first, last)))
+
+    def quantized(self, type_: TensorType, quantize: Quantize) -> "StoredTensor":
+        """The same tensor, whose rows are quantized as they are read."""
+        return self.mapped(type_, lambda rows: quantize(type_, to_floats(rows, self.type)))

@@ -1,0 +1,299 @@
+"""The one owner of a loaded embedding model or reranker."""
+
+import os
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from qwenlet.backends.native import NativeBackend
+from qwenlet.checkpoint.embedder import DEFAULT_EMBEDDER, DEFAULT_RERANKER, TextKind, holds_embedder, holds_reranker
+from qwenlet.checkpoint.embedder_tokenizer import Encoded
+from qwenlet.checkpoint.locate import locate_embedder
+from qwenlet.core.cancellation import raise_if_cancelled
+from qwenlet.core.errors import ClosedError, ModelError, RequestError
+from qwenlet.core.ops import Backend
+from qwenlet.core.report import notice
+from qwenlet.core.tensors import Floats, Ints
+from qwenlet.model.pooling import apply_modules, normalized, pool, sigmoid
+from qwenlet.runtime.embedder_loading import EmbedderParts, assemble_embedder, fingerprint
+
+__all__ = [
+    "DEFAULT_EMBEDDER",
+    "DEFAULT_RERANKER",
+    "Embedder",
+    "LoadedEmbedder",
+    "holds_embedder",
+    "holds_reranker",
+    "load_embedder",
+]
+
+GROUP_TEXTS = 64  # tokenized or run at a time; between two groups, other callers get their turn
+CHARACTERS_PER_TOKEN = 64  # far above any real text's mean, so what lies past it is not even tokenized
+MAX_RERANKED_CHARACTERS = 1_000_000  # in one document
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    vectors: Floats  # [texts, width], each of length 1
+    num_tokens: int
+    notice: str | None  # says which texts were cut, if any were
+
+
+@dataclass(frozen=True)
+class Scores:
+    values: Floats  # [documents]; higher is more relevant
+    num_tokens: int
+
+
+class LoadedEmbedder:
+    """Owns the weights and the tokenizer, until it is closed or dropped. Safe from any thread."""
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str] = DEFAULT_EMBEDDER,
+        backend: Backend | None = None,
+        *,
+        source: str | None = None,
+        threads: int | None = None,
+        exact: bool = False,
+    ) -> None:
+        """Downloads and loads a model. It runs on the CPU, on the threads of `backend` if that is the CPU's."""
+        if not isinstance(backend, NativeBackend):
+            backend = NativeBackend(backend.threads if backend else threads)
+        self.name = os.fspath(name)
+        self.folder = locate_embedder(self.name, source)
+        parts = assemble_embedder(self.folder, backend, exact)
+        self._open_parts: EmbedderParts | None = parts
+        self._running = threading.Lock()
+        self.memory_bytes = parts.size_bytes
+        self.is_reranker = parts.is_reranker
+        self.width = parts.width
+        self.max_tokens = parts.text.max_tokens
+
+    def close(self) -> None:
+        """Frees the memory. A call that is in progress finishes first."""
+        self._open_parts = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _parts(self) -> EmbedderParts:
+        parts = self._open_parts
+        if not parts:
+            raise ClosedError
+        return parts
+
+    def fingerprint(self) -> str:
+        """Equal for two models whose vectors can be compared with each other."""
+        return fingerprint(self.folder, self._parts)
+
+    def token_starts(self, text: str) -> list[int]:
+        """Returns the index of the character at which each of a text's tokens begins."""
+        return self._parts.tokenizer.token_starts(text)
+
+    def room_for(self, kind: TextKind | None) -> int:
+        """The most tokens in a text of this kind, once its prefix and the special tokens have theirs."""
+        parts = self._parts
+        [prefix] = parts.tokenizer.encode([parts.text.prefixes.for_kind(kind)])
+        return self.max_tokens - parts.tokenizer.num_special - len(prefix)
+
+    def embed(
+        self,
+        texts: Sequence[str],
+        kind: TextKind | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> Embeddings:
+        """Embeds texts. One that is too long is refused before anything is run, or with `truncate` cut and reported."""
+        parts = self._parts
+        if self.is_reranker:
+            raise RequestError(f"{self.name} is a reranker, which gives no embeddings. Use {DEFAULT_EMBEDDER}.")
+        if dimensions is not None and not (type(dimensions) is int and 1 <= dimensions <= self.width):
+            raise RequestError(f"dimensions must be from 1 to {self.width} for this model, not {dimensions!r:.40}.")
+        encoded, cut = self._encode(parts, texts, parts.text.prefixes.for_kind(kind), truncate)
+        vectors = normalized(self._run(parts, encoded)[:, :dimensions])
+        return Embeddings(vectors, sum(len(text.ids) for text in encoded), self._cut_notice(cut))
+
+    def rerank(self, query: str, documents: Sequence[str]) -> Scores:
+        """Scores how well each document answers a query: from 0 to 1 with a reranker, and otherwise by cosine.
+
+        A document that is too long is read in overlapping windows, and gets the score of its best one.
+        """
+        parts = self._parts
+        for index, text in enumerate(documents):
+            if len(text) > MAX_RERANKED_CHARACTERS:
+                raise RequestError(f"Document {index} has over {MAX_RERANKED_CHARACTERS:,} characters. Split it.")
+        [query_ids] = parts.tokenizer.encode([query[: self.max_tokens * CHARACTERS_PER_TOKEN]])
+        most = self.max_tokens * 3 // 4 - parts.tokenizer.num_special_in_pair
+        if len(query_ids) > most or len(query) > self.max_tokens * CHARACTERS_PER_TOKEN:
+            raise RequestError(f"The query is longer than the {most:,} tokens that this model has for it. Shorten it.")
+        if self.is_reranker:
+            return self._cross_encode(parts, query_ids, documents)
+        return self._compare(parts, query, documents)
+
+    def _cross_encode(self, parts: EmbedderParts, query_ids: Ints, documents: Sequence[str]) -> Scores:
+        room = self.max_tokens - parts.tokenizer.num_special_in_pair - len(query_ids)
+        windows = [_windows(ids, room) for ids in _tokenized(parts, documents)]
+        pairs = [parts.tokenizer.pair(query_ids, window) for own in windows for window in own]
+        scores = sigmoid(self._run(parts, pairs)[:, 0])
+        return Scores(_best_of_each(scores, windows), sum(len(pair.ids) for pair in pairs))
+
+    def _compare(self, parts: EmbedderParts, query: str, documents: Sequence[str]) -> Scores:
+        wanted = self.embed([query], "query")
+        [prefix] = parts.tokenizer.encode([parts.text.prefixes.document.rstrip()])
+        num_unpooled = 0 if parts.layout.pools_prefix else len(prefix)
+        room = max(self.room_for("document"), 1)
+        windows = [_windows(ids, room) for ids in _tokenized(parts, documents)]
+        texts = [parts.tokenizer.single(np.append(prefix, window), num_unpooled) for own in windows for window in own]
+        scores = np.einsum("tw,w->t", normalized(self._run(parts, texts)), wanted.vectors[0])
+        return Scores(_best_of_each(scores, windows), wanted.num_tokens + sum(len(text.ids) for text in texts))
+
+    def _encode(
+        self, parts: EmbedderParts, texts: Sequence[str], prefix: str, truncate: bool
+    ) -> tuple[list[Encoded], list[int]]:
+        """Returns what the model reads for each text, and the indices of the texts that were cut."""
+        tokenizer = parts.tokenizer
+        room = self.max_tokens - tokenizer.num_special
+        most_characters = self.max_tokens * CHARACTERS_PER_TOKEN
+        num_unpooled = 0 if parts.layout.pools_prefix else len(tokenizer.encode([prefix])[0])
+        encoded = []
+        cut = []
+        for index, ids in enumerate(_tokenized(parts, [prefix + text[:most_characters] for text in texts])):
+            is_whole = len(texts[index]) <= most_characters
+            if len(ids) > room or not is_whole:
+                if not truncate:
+                    num_tokens = len(ids) + tokenizer.num_special
+                    raise self._too_long(
+                        index, f"{num_tokens:,} tokens" if is_whole else f"{len(texts[index]):,} characters"
+                    )
+                cut.append(index)
+            encoded.append(tokenizer.single(ids[:room], num_unpooled))
+            if not len(encoded[-1].ids):
+                raise RequestError(f"Input {index} is empty, and this model has no vector for that. Leave it out.")
+        return encoded, cut
+
+    def _too_long(self, index: int, size: str) -> RequestError:
+        return RequestError(
+            f"Input {index} has {size}, and this model's maximum context length is {self.max_tokens:,} tokens. "
+            "Split the text, or set truncate to embed only its beginning."
+        )
+
+    def _cut_notice(self, cut: Sequence[int]) -> str | None:
+        if not cut:
+            return None
+        listed = ", ".join(map(str, cut[:10]))
+        if len(cut) > 10:
+            listed += f" and {len(cut) - 10:,} more"
+        subject = f"Input {listed} was" if len(cut) == 1 else f"Inputs {listed} were"
+        return f"{subject} cut to the model's {self.max_tokens:,} tokens. Split longer texts to have all of them count."
+
+    def _run(self, parts: EmbedderParts, texts: Sequence[Encoded]) -> Floats:
+        """Returns [texts, width], pooled and taken through the model's last modules."""
+        layout = parts.layout
+        results = np.empty((len(texts), self.width), np.float32)
+        for first in range(0, len(texts), GROUP_TEXTS):
+            group = texts[first : first + GROUP_TEXTS]
+            with self._running:
+                states = parts.network.hidden_states(group)
+                pooled = [pool(hidden, layout.pooling, text.num_unpooled) for hidden, text in zip(states, group)]
+            results[first : first + GROUP_TEXTS] = apply_modules(np.array(pooled), layout.modules)
+        if not np.isfinite(results).all():
+            raise ModelError(f"{self.name} gives values that are not finite. Download it again.")
+        return results
+
+
+def _tokenized(parts: EmbedderParts, texts: Sequence[str]) -> Iterable[Ints]:
+    for first in range(0, len(texts), GROUP_TEXTS):
+        raise_if_cancelled()
+        yield from parts.tokenizer.encode(texts[first : first + GROUP_TEXTS])
+
+
+def _windows(ids: Ints, size: int) -> list[Ints]:
+    """Covers the tokens with windows of one size, which overlap by at least a quarter."""
+    last_start = max(len(ids) - size, 0)
+    starts = [*range(0, last_start, size - size // 4), last_start]
+    return [ids[start : start + size] for start in starts]
+
+
+def _best_of_each(scores: Floats, windows: Sequence[Sequence[Ints]]) -> Floats:
+    if not windows:
+        return scores
+    starts = np.cumsum([0, *map(len, windows[:-1])])
+    best: Floats = np.maximum.reduceat(scores, starts)
+    return best
+
+
+def load_embedder(
+    model: str | os.PathLike[str] = DEFAULT_EMBEDDER,
+    quant: str | None = None,
+    threads: int | None = None,
+    source: str | None = None,
+) -> "Embedder":
+    """Loads an embedding model or a reranker by Hub repo or folder, downloading it if need be.
+
+    Products run in 8 bits, or with `quant="none"` at the stored precision.
+    """
+    if quant not in (None, "q8_0", "none"):
+        raise RequestError(f"quant must be q8_0 or none for an embedding model, not {quant!r:.40}.")
+    if not isinstance(model, str | os.PathLike):
+        raise RequestError(f"model must be a name or a path, not {model!r:.40}.")
+    return Embedder(LoadedEmbedder(model, source=source, threads=threads, exact=quant == "none"))
+
+
+class Embedder:
+    """A model that `load_embedder` returned. It is safe to call from many threads."""
+
+    def __init__(self, loaded: LoadedEmbedder) -> None:
+        self._loaded = loaded
+
+    def close(self) -> None:
+        """Frees the model's memory."""
+        self._loaded.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def embed(
+        self,
+        texts: Iterable[str],
+        kind: TextKind | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> Floats:
+        """Returns float32 [texts, width], each row of length 1.
+
+        `kind` is "query" or "document", and adds the prefix that the model expects for it. `dimensions` keeps only
+        the first so many. A text past the model's length is an error, or with `truncate` is cut, with a notice.
+        """
+        if kind not in (None, "query", "document"):
+            raise RequestError(f'kind must be "query" or "document", not {kind!r:.40}.')
+        embeddings = self._loaded.embed(_strings("texts", texts), kind, dimensions, truncate)
+        if embeddings.notice:
+            notice("%s", embeddings.notice)
+        return embeddings.vectors
+
+    def rerank(self, query: str, documents: Iterable[str]) -> Floats:
+        """Returns float32 [documents]: how well each answers the query, from 0 to 1, or for an embedder by cosine."""
+        if not isinstance(query, str):
+            raise RequestError(f"query must be a string, not {query!r:.40}.")
+        return self._loaded.rerank(query, _strings("documents", documents)).values
+
+
+def _strings(name: str, given: Iterable[str]) -> list[str]:
+    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+        raise RequestError(f'{name} must be a list of strings, as in ["a red kite"], not {given!r:.40}.')
+    texts = list(given)
+    for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise RequestError(f"{name}[{index}] must be a string, not {text!r:.40}.")
+    return texts

@@ -1,0 +1,117 @@
+"""Puts the parts of an embedding model or a reranker together."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import xxhash
+
+from qwenlet.backends.native.quantizer import quantize_rows
+from qwenlet.checkpoint.embedder import (
+    ENCODER_TYPES,
+    MODEL_TYPES,
+    Dense,
+    Layout,
+    TextSettings,
+    foreign_embedder,
+    read_layout,
+    read_text_settings,
+)
+from qwenlet.checkpoint.embedder_tokenizer import EmbedderTokenizer
+from qwenlet.checkpoint.encoder import open_encoder
+from qwenlet.checkpoint.safetensors_model import open_safetensors, read_json, read_shards
+from qwenlet.core.errors import ModelError, ResourceError
+from qwenlet.core.ops import Backend
+from qwenlet.core.tensors import Quantize
+from qwenlet.model.causal_encoder import CausalEncoder
+from qwenlet.model.encoder import Encoder
+
+TOKENIZER_EXPANSION = 30  # a tokenizer's memory, as a multiple of its file's size
+
+
+@dataclass(frozen=True)
+class EmbedderParts:
+    """Nothing in it refers back to it, so dropping it frees the memory."""
+
+    network: Encoder | CausalEncoder
+    tokenizer: EmbedderTokenizer
+    layout: Layout
+    text: TextSettings
+    width: int  # of the result
+    is_reranker: bool
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class _Opened:
+    load: Callable[[], Encoder | CausalEncoder]
+    layout: Layout
+    hidden_size: int
+    num_positions: int
+    is_reranker: bool = False
+
+
+def assemble_embedder(folder: Path, backend: Backend, exact: bool) -> EmbedderParts:
+    """Loads the weights and the tokenizer at once. Unless it is `exact`, products run in 8 bits."""
+    model_type = read_json(folder / "config.json").get("model_type")
+    if model_type not in MODEL_TYPES:
+        raise foreign_embedder(folder, model_type)
+    open_network = _open_encoder if model_type in ENCODER_TYPES else _open_decoder
+    opened = open_network(folder, backend, None if exact else quantize_rows)
+    text = read_text_settings(folder, opened.num_positions)
+    try:
+        with ThreadPoolExecutor(1) as executor:
+            loading = executor.submit(opened.load)
+            tokenizer = EmbedderTokenizer(folder, text.lower_case)
+            network = loading.result()
+    except MemoryError:
+        raise ResourceError(f"{folder} does not fit in memory. Close other programs, or take a smaller one.") from None
+    if text.max_tokens <= tokenizer.num_special_in_pair:
+        raise ModelError(f"{folder} gives its length as {text.max_tokens}, which cannot be right. Download it again.")
+
+    width = opened.hidden_size * len(opened.layout.pooling)
+    for module in opened.layout.modules:
+        if isinstance(module, Dense):
+            width = len(module.bias)
+    size_bytes = network.size_bytes + TOKENIZER_EXPANSION * (folder / "tokenizer.json").stat().st_size
+    return EmbedderParts(network, tokenizer, opened.layout, text, width, opened.is_reranker, size_bytes)
+
+
+def _open_encoder(folder: Path, backend: Backend, quantize: Quantize | None) -> _Opened:
+    checkpoint = open_encoder(folder)
+    width = checkpoint.words.shape[1]
+    if checkpoint.head:
+        layout = Layout(("cls",), modules=checkpoint.head)
+    else:
+        layout = read_layout(folder, width, is_causal=False)
+    first_only = layout.pooling == ("cls",) and layout.pools_prefix
+    load = partial(Encoder, backend, checkpoint, quantize, first_only)
+    return _Opened(load, layout, width, len(checkpoint.positions), is_reranker=bool(checkpoint.head))
+
+
+def _open_decoder(folder: Path, backend: Backend, quantize: Quantize | None) -> _Opened:
+    if not (folder / "modules.json").exists():
+        raise ModelError(
+            f"{folder} has no modules.json, so it is not an embedding model. Name one, such as "
+            "Qwen/Qwen3-Embedding-0.6B."
+        )
+    settings = read_json(folder / "config.json")
+    if settings.get("auto_map") or settings.get("is_causal") is False or settings.get("use_bidirectional_attention"):
+        raise foreign_embedder(folder, "qwen3 with its own code or bidirectional attention")
+    checkpoint = open_safetensors(folder, with_head=False)
+    config = checkpoint.config
+    layout = read_layout(folder, config.hidden_size, is_causal=True)
+    return _Opened(partial(CausalEncoder, backend, checkpoint, quantize), layout, config.hidden_size, config.context)
+
+
+def fingerprint(folder: Path, parts: EmbedderParts) -> str:
+    """Hashes the settings and one row of each tensor, which any training changes."""
+    digest = xxhash.xxh3_128(repr((parts.text, parts.layout.pooling, parts.layout.pools_prefix)).encode())
+    for name, tensor in sorted(read_shards(folder)[1].items()):
+        digest.update(name.encode() + tensor.read(0, 1).tobytes())
+    for module in parts.layout.modules:
+        if isinstance(module, Dense):
+            digest.update(module.weight.tobytes())
+    return digest.hexdigest()
