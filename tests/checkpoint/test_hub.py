@@ -2,80 +2,16 @@
 
 import hashlib
 import json
-import re
-import threading
+import os
+import shutil
 from collections import namedtuple
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
-from helpers import CASES, DATA, MMPROJ, TINY, TINY_FUSED, TINY_GGUF, cli, rewrite_gguf
+from helpers import CASES, DATA, TINY_FUSED, TINY_GGUF, cli, rewrite_gguf
+from mock_hub import WEIGHTS, fetched
 
 import qwenlet
 from qwenlet.checkpoint.locate import locate
-
-WEIGHTS = TINY_GGUF.read_bytes()
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, url = self.server, urlsplit(self.path)
-        hub.log.append((self.path, self.headers["Range"], self.headers["Authorization"]))
-        repo, rest = re.fullmatch(r"(?:/api(?:/v1)?/models)?/([^/]+/[^/]+)/(.*)", url.path).groups()
-        if hub.status or repo not in hub.repos:
-            return self.send_error(hub.status or 401)
-        files = [(name, len(data), hashlib.sha256(data).hexdigest()) for name, data in hub.repos[repo].items()]
-        if rest == "tree/main":
-            return self.reply(
-                json.dumps(
-                    [{"type": "file", "path": n, "size": s, "oid": "0", "lfs": {"oid": h}} for n, s, h in files]
-                ).encode()
-            )
-        if rest == "repo/files":
-            return self.reply(
-                json.dumps(
-                    {"Data": {"Files": [{"Type": "blob", "Path": n, "Size": s, "Sha256": h} for n, s, h in files]}}
-                ).encode()
-            )
-        name = parse_qs(url.query)["FilePath"][0] if rest == "repo" else unquote(rest.removeprefix("resolve/main/"))
-        start = int(self.headers["Range"][6:-1]) if self.headers["Range"] and hub.ranges else 0
-        data = hub.repos[repo][name]
-        self.reply(hub.damage(data)[start:], 206 if start else 200, max(0, (hub.cut or len(data)) - start))
-
-    def reply(self, data, status=200, sent=None):
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(data)))
-        self.end_headers()
-        self.wfile.write(data[:sent])
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def hub(empty_home, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.log, server.status, server.cut, server.ranges, server.damage = [], None, None, True, bytes
-        server.repos = {
-            "Qwen/Qwen3.5-4B": {path.name: path.read_bytes() for path in TINY.iterdir()} | {"other.onnx": b"x"},
-            "unsloth/Qwen3.5-4B-MTP-GGUF": {
-                "Qwen3.5-4B-Q4_K_M.gguf": WEIGHTS,
-                "Qwen3.5-4B-UD-Q4_K_M.gguf": b"x",
-                "mmproj-BF16.gguf": b"x",
-                "mmproj-F16.gguf": MMPROJ.read_bytes(),
-            },
-            "unsloth/Qwen3.5-2B-GGUF": {
-                "Qwen3.5-2B-Q8_0.gguf": WEIGHTS,
-                "Qwen3.5-2B-IQ4_XS.gguf": TINY_FUSED.read_bytes(),
-            },
-        }
-        for variable in ("HF_ENDPOINT", "MODELSCOPE_DOMAIN"):
-            monkeypatch.setenv(variable, f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("HF_TOKEN", "made-up")
-        monkeypatch.setattr("time.sleep", lambda _: None)
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 @pytest.mark.parametrize(
@@ -173,3 +109,51 @@ def test_pull_list_and_info(hub):
     assert "IQ4_XS" in short["type_bytes"]
     # Keys and values of one 16-bit head of 256, and tokenizing, for 512 more tokens, and no further snapshot.
     assert long["memory_bytes"]["1312"] - short["memory_bytes"]["800"] == 512 * (2 * 256 * 2 + 600)
+
+
+def cache_as_huggingface_hub_does(hub, tmp_path, repo):
+    """Each blob is a relative link into a store that all repos share. Returns the links by their files' names."""
+    store = tmp_path / "hub-cache/blobs"
+    blobs = tmp_path / f"hub-cache/models--{repo.replace('/', '--')}/blobs"
+    store.mkdir(parents=True)
+    blobs.mkdir(parents=True)
+    links = {}
+    for name, data in hub.repos[repo].items():
+        digest = hashlib.sha256(data).hexdigest()
+        (store / digest).write_bytes(data)
+        links[name] = blobs / digest
+        if not links[name].exists():
+            links[name].symlink_to(f"../../blobs/{digest}")
+    return links
+
+
+@pytest.mark.parametrize("repo", ["Qwen/Qwen3.5-4B", "unsloth/Qwen3.5-2B-GGUF"])
+def test_a_blob_that_is_a_relative_link_is_used_and_outlives_that_cache(hub, tmp_path, repo):
+    cache_as_huggingface_hub_does(hub, tmp_path, repo)
+    locate(repo)
+    shutil.rmtree(tmp_path / "hub-cache")
+    with qwenlet.load(repo) as model:
+        assert model.chat(CASES["fact"]["messages"], temperature=0).content == CASES["fact"]["raw"]
+    assert fetched(hub) == []
+
+
+@pytest.mark.parametrize("cache_is_there", [True, False])
+@pytest.mark.parametrize("target_was_touched", [True, False])
+def test_a_home_with_links_to_links_is_repaired(hub, tmp_path, monkeypatch, cache_is_there, target_was_touched):
+    """The first release made hard links to the links, under the file's name and under its `.part` name."""
+    path = locate("2b")
+    link = cache_as_huggingface_hub_does(hub, tmp_path, "unsloth/Qwen3.5-2B-GGUF")[path.name]
+    part = path.with_name(f"{path.name}.{hashlib.sha256(link.name.encode()).hexdigest()[:8]}.part")
+    path.unlink()
+    for broken in (path, part):
+        os.link(link, broken, follow_symlinks=False)
+    if target_was_touched:
+        path.resolve().parent.mkdir()
+        path.touch()
+    if cache_is_there:
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    else:
+        shutil.rmtree(tmp_path / "hub-cache")
+    assert locate("2b").read_bytes() == WEIGHTS
+    assert not path.is_symlink()
+    assert not os.path.lexists(part)

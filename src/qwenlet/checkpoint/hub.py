@@ -77,8 +77,24 @@ class Repo:
         self._on_progress = on_progress
 
     def has(self, name: str) -> bool:
-        """Whether a file is here."""
-        return (self.folder / name).exists()
+        """Whether a file is here. A link that does not lead to the whole file does not count."""
+        path = self.folder / name
+        if path.is_symlink() and name in self.files:
+            return path.exists() and path.stat().st_size == self.files[name].size
+        return path.exists()
+
+    def repair(self, name: str) -> bool:
+        """Replaces a broken link by the file in huggingface_hub's cache, and returns whether it could."""
+        path = self.folder / name
+        if not path.is_symlink() or name not in self.files:
+            return False
+        from filelock import FileLock
+
+        with suppress(OSError), FileLock(f"{path}.lock"):
+            part = self._part_path(name)
+            if not self.has(name) and self._link_from_hub_cache(self.files[name], part):
+                part.replace(path)
+        return self.has(name)
 
     def is_current(self, name: str) -> bool:
         """Whether a file is here, and the hub is not known to have a newer one."""
@@ -134,6 +150,8 @@ class Repo:
     def _obtain(self, name: str) -> None:
         part = self._part_path(name)
         if not self._link_from_hub_cache(self.files[name], part):
+            if part.is_symlink():
+                part.unlink()
             self._download(name, part)
         part.replace(self.folder / name)
         self._stale.discard(name)
@@ -145,7 +163,8 @@ class Repo:
         blob = Path(constants.HF_HUB_CACHE) / f"models--{self.name.replace('/', '--')}" / "blobs" / file.digest
         with suppress(OSError):
             if file.digest.isalnum() and blob.stat().st_size == file.size:
-                os.link(blob, part)
+                part.unlink(missing_ok=True)
+                os.link(blob.resolve(), part)  # a blob can be a relative link, which leads nowhere from here
                 return True
         return False
 

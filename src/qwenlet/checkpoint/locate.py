@@ -176,7 +176,7 @@ def _gather(repo: Repo, tag: str, quant: str | None, fetching: Fetching, downloa
         for name in names:
             if download:
                 repo.fetch(name)
-            elif not repo.has(name):
+            elif not (repo.has(name) or repo.repair(name)):
                 raise FileNotFoundError(name)
 
     if tag or not has_safetensors(repo):
