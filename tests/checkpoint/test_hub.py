@@ -1,9 +1,11 @@
 """Downloads, against a hub on loopback."""
 
+import email.utils
 import hashlib
 import json
 import os
 import shutil
+import time
 from collections import namedtuple
 
 import pytest
@@ -157,3 +159,33 @@ def test_a_home_with_links_to_links_is_repaired(hub, tmp_path, monkeypatch, cach
     assert locate("2b").read_bytes() == WEIGHTS
     assert not path.is_symlink()
     assert not os.path.lexists(part)
+
+
+@pytest.mark.parametrize("num_served", [0, 1], ids=["listing", "file"])
+@pytest.mark.parametrize(
+    "refusals, seconds",
+    [
+        ([(429, {"Retry-After": "7"})], 7),
+        ([(503, {"Retry-After": "2"}), (503, {"Retry-After": "0"})], 2),
+        ([(429, {"RateLimit": '"resolvers";r=0;t=55'})], 55),
+        ([(502, {}), (503, {"Retry-After": "soon"}), (500, {"Retry-After": "-1"})], 0.5 + 1 + 2),
+        ([(503, {"Retry-After": "Wed, 21 Oct 2015 07:28:00 GMT"})], 0),
+    ],
+)
+def test_a_busy_hub_is_asked_again_when_it_says(hub, slept, num_served, refusals, seconds):
+    hub.refusals = [None] * num_served + refusals
+    assert locate("4b").read_bytes() == WEIGHTS
+    assert sum(slept) == pytest.approx(seconds)
+
+
+def test_retry_after_may_be_a_date(hub, slept):
+    hub.refusals = [(503, {"Retry-After": email.utils.formatdate(time.time() + 200, usegmt=True)})]
+    locate("4b")
+    assert 100 < sum(slept) <= 200
+
+
+def test_a_wait_of_hours_is_reported_and_not_sat_out(hub, slept):
+    hub.refusals = [(429, {"Retry-After": "7200"})]
+    with pytest.raises(qwenlet.Error, match=r"429 .* Try again in 7,200 seconds"):
+        locate("4b")
+    assert slept == []

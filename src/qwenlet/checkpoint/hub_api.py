@@ -43,7 +43,7 @@ class Connection:
         if start:
             headers["Range"] = f"bytes={start}-"
         request = self._client.build_request("GET", url, headers=headers)
-        with closing(self._client.send(request, stream=True)) as response:
+        with closing(network.send(self._client, request, stream=True)) as response:
             self._check(response)
             yield response
 
@@ -71,7 +71,7 @@ class Connection:
         return files
 
     def _get(self, url: str) -> httpx.Response:
-        response = self._client.send(self._client.build_request("GET", url))
+        response = network.send(self._client, self._client.build_request("GET", url))
         self._check(response)
         return response
 
@@ -84,7 +84,9 @@ class Connection:
                 f"{answer} Check the name. A gated or private repo needs HF_TOKEN; where the Hub is blocked, "
                 "set HF_ENDPOINT to a mirror or use --source modelscope."
             )
-        raise DownloadError(f"{answer} Try again later; what has arrived is kept.")
+        wait = network.asked_wait(response)
+        when = f"in {wait:,.0f} seconds" if wait else "later"
+        raise DownloadError(f"{answer} Try again {when}; what has arrived is kept.")
 
 
 @contextmanager
