@@ -101,7 +101,7 @@ def connect(repo_name: str, source: str) -> Iterator[Connection]:
         headers["Authorization"] = f"Bearer {token}"
     timeout = max(constants.HF_HUB_DOWNLOAD_TIMEOUT, SHORTEST_TIMEOUT_SECONDS)
     try:
-        with httpx.Client(base_url=endpoint, headers=headers, follow_redirects=True, timeout=timeout) as client:
+        with network.http_client(base_url=endpoint, headers=headers, follow_redirects=True, timeout=timeout) as client:
             yield Connection(client, repo_name, source)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         fix = "Check the connection and run the command again; it resumes where it stopped."
