@@ -4,11 +4,15 @@ import os
 import select
 import socket
 import socketserver
+import ssl
 import struct
+import subprocess
+import sys
 import threading
 
 import pytest
-from mock_hub import WEIGHTS
+from helpers import need
+from mock_hub import WEIGHTS, mock_hub
 
 import qwenlet
 from qwenlet.checkpoint.locate import locate
@@ -73,3 +77,39 @@ def test_a_proxy_that_cannot_be_used_is_named(socks, monkeypatch, address, messa
     with pytest.raises(qwenlet.Error, match=message) as raised:
         locate("4b")
     assert "secret" not in str(raised.value)
+
+
+@pytest.fixture
+def company_certificate(hub, tmp_path, monkeypatch):
+    """The hub is behind a certificate that no public authority has signed."""
+    need("openssl")
+    certificate = tmp_path / "company.pem"
+    key = tmp_path / "key.pem"
+    command = "openssl req -x509 -nodes -days 2 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -subj /CN=company"
+    files = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key]
+    subprocess.run([*command.split(), *files], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    with mock_hub(tls) as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        yield certificate
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the store is not a file")
+def test_the_system_s_certificates_are_trusted_and_no_others(company_certificate, slept, monkeypatch):
+    with pytest.raises(qwenlet.Error, match=r"CERTIFICATE_VERIFY_FAILED.*system's store"):
+        locate("4b")
+    assert slept == []
+    # OpenSSL loads the system's store in this call.
+    monkeypatch.setattr(
+        ssl.SSLContext, "set_default_verify_paths", lambda context: context.load_verify_locations(company_certificate)
+    )
+    assert locate("4b").read_bytes() == WEIGHTS
+
+
+def test_ssl_cert_file_names_the_certificates(company_certificate, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", f"{company_certificate}.absent")
+    with pytest.raises(qwenlet.Error, match=r"SSL_CERT_FILE names .*absent"):
+        locate("4b")
+    monkeypatch.setenv("SSL_CERT_FILE", str(company_certificate))
+    assert locate("4b").read_bytes() == WEIGHTS
