@@ -9,11 +9,11 @@ import time
 from collections import namedtuple
 
 import pytest
-from helpers import CASES, DATA, TINY_FUSED, TINY_GGUF, cli, rewrite_gguf
+from helpers import CASES, DATA, TINY, TINY_FUSED, TINY_GGUF, cli, rewrite_gguf
 from mock_hub import WEIGHTS, fetched
 
 import qwenlet
-from qwenlet.checkpoint.locate import locate
+from qwenlet.checkpoint.locate import locate, locate_original
 
 
 @pytest.mark.parametrize(
@@ -189,3 +189,33 @@ def test_a_wait_of_hours_is_reported_and_not_sat_out(hub, slept):
     with pytest.raises(qwenlet.Error, match=r"429 .* Try again in 7,200 seconds"):
         locate("4b")
     assert slept == []
+
+
+@pytest.mark.parametrize(
+    "name, expected",
+    [
+        ("hf.co/unsloth/Qwen3.5-2B-GGUF:IQ4_XS", "huggingface/unsloth/Qwen3.5-2B-GGUF/Qwen3.5-2B-IQ4_XS.gguf"),
+        ("hf.co/unsloth/Qwen3.5-2B-GGUF:latest", "huggingface/unsloth/Qwen3.5-2B-GGUF/Qwen3.5-2B-Q8_0.gguf"),
+        ("https://huggingface.co/Qwen/Qwen3.5-4B/tree/main", "huggingface/Qwen/Qwen3.5-4B"),
+        (
+            "https://huggingface.co/unsloth/Qwen3.5-2B-GGUF/resolve/main/Qwen3.5-2B-IQ4_XS.gguf?download=true",
+            "huggingface/unsloth/Qwen3.5-2B-GGUF/Qwen3.5-2B-IQ4_XS.gguf",
+        ),
+        ("https://www.modelscope.cn/models/Qwen/Qwen3.5-4B", "modelscope/Qwen/Qwen3.5-4B"),
+        ("qwen3.5:2B", "huggingface/unsloth/Qwen3.5-2B-GGUF/Qwen3.5-2B-Q8_0.gguf"),
+        ("qwen3.5:2b-iq4_XS", "huggingface/unsloth/Qwen3.5-2B-GGUF/Qwen3.5-2B-IQ4_XS.gguf"),
+        ("qwen3.5:latest", "huggingface/unsloth/Qwen3.5-4B-MTP-GGUF/Qwen3.5-4B-Q4_K_M.gguf"),
+    ],
+)
+def test_addresses_and_ollama_s_spelling(hub, empty_home, name, expected):
+    assert locate(name) == empty_home / "models" / expected
+
+
+def test_full_precision_work_takes_ollama_s_spelling_for_the_release(hub):
+    assert locate_original("qwen3.5:4b") == locate("qwen3.5:4b", "none") == locate("Qwen/Qwen3.5-4B")
+
+
+def test_a_folder_comes_before_ollama_s_spelling(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(TINY, "qwen3.5")
+    assert locate("qwen3.5").resolve() == locate_original("qwen3.5").resolve() == tmp_path / "qwen3.5"

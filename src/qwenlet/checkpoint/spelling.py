@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from urllib.parse import unquote
 
 DEFAULT_MODEL = "4b"
 SIZES = {"0.8b": "Q8_0", "2b": "Q8_0", "4b": "Q4_K_M", "9b": "Q4_K_M"}  # the small ones lose most at 4 bits
@@ -19,6 +20,13 @@ OLLAMA_FAMILY = "qwen3.5"
 OLLAMA_LARGE_SIZES = {"27b": "27B", "35b": "35B-A3B", "35b-a3b": "35B-A3B"}  # as the repos spell them
 OLLAMA_NAME = re.compile(r"qwen3\.5(:(?P<size>[\d.]+b(-a\d+b)?)(-(?P<tag>[\w-]+))?)?")
 REPO_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+# As a browser or Ollama writes it: of a repo, with or without a tag, or of one of its files.
+ADDRESS = re.compile(
+    r"(https?://)?(www\.)?(?P<host>hf\.co|huggingface\.co|modelscope\.(cn|ai))(/models)?"
+    rf"/(?P<repo>{REPO_NAME.pattern})"
+    r"(:(?P<tag>.+)|/(blob|resolve)/(main|master)/(?P<file>[^?]+\.gguf)(\?.*)?|(/tree/main|/files|/summary)?/?)",
+    re.ASCII | re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,10 @@ def read_name(name: str) -> HubName | None:
     ollama = OLLAMA_NAME.fullmatch(name.lower())
     if ollama:
         return _of_size(ollama["size"] or DEFAULT_MODEL, (ollama["tag"] or "").upper())
+    address = ADDRESS.fullmatch(name)
+    if address:
+        source = "modelscope" if address["host"].lower().startswith("modelscope") else "huggingface"
+        return HubName((address["repo"],), address["tag"] or unquote(address["file"] or ""), source)
     repo, _, tag = name.partition(":")
     if repo.lower() in SIZES:
         return _of_size(repo.lower(), tag)
