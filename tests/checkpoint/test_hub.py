@@ -10,7 +10,7 @@ from collections import namedtuple
 
 import pytest
 from helpers import CASES, DATA, TINY, TINY_FUSED, TINY_GGUF, cli, rewrite_gguf
-from mock_hub import WEIGHTS, fetched
+from mock_hub import WEIGHTS, fetched, mock_hub
 
 import qwenlet
 from qwenlet.checkpoint.locate import locate, locate_original
@@ -219,3 +219,11 @@ def test_a_folder_comes_before_ollama_s_spelling(hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(TINY, "qwen3.5")
     assert locate("qwen3.5").resolve() == locate_original("qwen3.5").resolve() == tmp_path / "qwen3.5"
+
+
+def test_modelscope_endpoint_comes_before_its_older_variable(hub, monkeypatch):
+    with mock_hub() as mirror:
+        monkeypatch.setenv("MODELSCOPE_ENDPOINT", f"{mirror.url}/")
+        assert locate("4b", source="modelscope").read_bytes() == WEIGHTS
+    assert len(mirror.log) == 2
+    assert hub.log == []

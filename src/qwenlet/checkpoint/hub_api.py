@@ -115,7 +115,7 @@ def connect(repo_name: str, source: str) -> Iterator[Connection]:
 
 def _endpoint(source: str) -> str:
     if source == "modelscope":
-        address = os.environ.get("MODELSCOPE_DOMAIN") or "www.modelscope.cn"
+        address = os.environ.get("MODELSCOPE_ENDPOINT") or os.environ.get("MODELSCOPE_DOMAIN") or "www.modelscope.cn"
     else:
         address = os.environ.get("HF_ENDPOINT") or constants.ENDPOINT
     return address if "://" in address else f"https://{address}"
