@@ -92,7 +92,10 @@ def test_auto_takes_cuda_if_it_works_and_otherwise_mentions_a_gpu(tmp_path, monk
 
 
 def test_auto_leaves_a_gpu_that_is_too_small(monkeypatch, caplog):
+    gpu = devices.open_backend("torch-cpu", 1)
+    gpu.is_gpu = True
     monkeypatch.setattr(devices, "_automatic", lambda: "torch-cpu")
+    monkeypatch.setattr("qwenlet.backends.torch.TorchBackend", lambda *_: gpu)
     monkeypatch.setattr(TorchBackend, "free_bytes", lambda self: 10**6)
     with qwenlet.load(TINY, device="auto") as model:
         assert model.chat("What is the capital of Peru?", temperature=0).content == "The capital of Peru is Lima."

@@ -56,7 +56,7 @@ def open_backend(device: str | None, threads: int | None) -> Backend:
     found = torch_device(device)
     from qwenlet.backends.torch import TorchBackend
 
-    return TorchBackend(found, host)
+    return TorchBackend(found, host.threads)
 
 
 def torch_device(kind: str) -> "torch.device":

@@ -1,5 +1,6 @@
-"""The backend on PyTorch, for GPUs. Sampling and encoding stay with the C++ core."""
+"""The backend on PyTorch, for GPUs. Sampling and quantizing stay with the C++ core."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -9,13 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qwenlet.backends.native import NativeBackend
 from qwenlet.backends.torch import blocks, graphs, memory
 from qwenlet.backends.torch.blocks import Blocks
 from qwenlet.backends.torch.delta import ChunkRule
 from qwenlet.backends.torch.memory import DeviceMemory
 from qwenlet.backends.torch.ops import TorchOps
-from qwenlet.backends.torch.table import only_generates, span_table
+from qwenlet.backends.torch.table import only_decodes, span_table
 from qwenlet.core.batch import Memory, Span
 from qwenlet.core.config import AttentionConfig, DeltaConfig
 from qwenlet.core.ops import Program
@@ -28,7 +28,7 @@ WORKING_BYTES = 400 * 10**6  # decoded pieces of weights, and the allocator's sl
 
 @contextmanager
 def _memory_errors() -> Iterator[None]:
-    """Only CUDA has a class for them."""
+    """Turns a device's failure to allocate into MemoryError. Only CUDA has a class for it."""
     try:
         yield
     except RuntimeError as error:
@@ -38,19 +38,22 @@ def _memory_errors() -> Iterator[None]:
 
 
 class TorchBackend:
-    """Implements Backend."""
+    """Implements Backend on a torch device."""
 
     layout = "torch"
 
-    def __init__(self, device: torch.device, host: NativeBackend) -> None:
-        self.device, self.threads, self.kernel_seconds = device, host.threads, 0.0
+    def __init__(self, device: torch.device, threads: int) -> None:
+        self.device = device
+        self.threads = threads
         self.is_gpu = device.type != "cpu"
-        self._host = host
+        self.description = f"PyTorch on {device.type}"
+        self.kernel_seconds = 0.0
         self.has_triton = False
-        self.product, self.description = blocks.product, f"PyTorch on {device.type}"
+        self.product = blocks.product
         self.chunk_rule: ChunkRule | None = None
         self._quantized = False  # that rule works in 16 bits, which only quantized weights excuse
-        torch.set_num_threads(host.threads)
+        self._running = threading.Lock()  # models that share the backend take turns
+        torch.set_num_threads(threads)
         if device.type == "cuda" and find_spec("triton"):
             self.use_triton()
             with suppress(ImportError):
@@ -61,15 +64,17 @@ class TorchBackend:
             notice("Triton is not installed, so products run as plain PyTorch, which is much slower.")
 
     def use_triton(self) -> None:
+        """Runs products, and a decode step's attention and DeltaNet, as Triton kernels."""
         from qwenlet.backends.torch.kernels import products
 
-        self.product, self.description, self.has_triton = products.product, f"Triton on {self.device.type}", True
+        self.has_triton = True
+        self.product = products.product
+        self.description = f"Triton on {self.device.type}"
 
     def free_bytes(self) -> int:
         if self.device.type == "cuda":
-            free = (
-                torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-            )
+            unused = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+            free = torch.cuda.mem_get_info(self.device)[0] + unused
         elif self.device.type == "mps":
             free = min(available_memory(), torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
         else:
@@ -116,9 +121,10 @@ class TorchBackend:
             start = time.perf_counter()
             arrays: list[np.ndarray] = [np.array(x, order="C") for x in tensors]
             arrays += [np.array(x, np.int64) for x in indices]
-            arrays += [span_table(spans)] if self.has_triton else []
-            with _memory_errors(), torch.no_grad():
-                if replayed and only_generates(spans) and len(arrays[0]) <= graphs.MAX_TOKENS:
+            if self.has_triton:
+                arrays.append(span_table(spans))
+            with self._running, _memory_errors(), torch.no_grad():
+                if replayed and only_decodes(spans) and len(arrays[0]) <= graphs.MAX_TOKENS:
                     outputs = replayed.run(step, arrays)
                 else:
                     outputs = step([torch.from_numpy(array).to(self.device) for array in arrays])
@@ -148,15 +154,19 @@ class TorchBackend:
         return memory.size_of(memory.state_layout(config))
 
     def measure_limits(self) -> tuple[float, float]:
-        """Its multiply-adds are in 16 bits, or on a CPU in 32."""
-        side = 1024 if self.device.type == "cpu" else 4096
-        square = torch.ones(side, side, dtype=torch.float32 if side == 1024 else torch.float16, device=self.device)
+        """Times a sum over 512 MiB, and a square product in 16 bits, or on a CPU in 32."""
+        side = 4096 if self.is_gpu else 1024
+        square = torch.ones(side, side, dtype=torch.float16 if self.is_gpu else torch.float32, device=self.device)
         data = self.allocate(512 << 20).data.view(torch.float32)
+        bandwidth = data.nbytes / _best_seconds(data.sum)
+        multiply_adds = side**3 / _best_seconds(lambda: (square @ square)[0, 0])
+        return bandwidth, multiply_adds
 
-        def seconds(work: Callable[[], Tensor]) -> float:
-            start = time.perf_counter()
-            work().item()
-            return time.perf_counter() - start
 
-        reading, multiplying = (min(map(seconds, [work] * 8)) for work in (data.sum, lambda: (square @ square)[0, 0]))
-        return data.nbytes / reading, side**3 / multiplying
+def _best_seconds(work: Callable[[], Tensor]) -> float:
+    times = []
+    for _ in range(8):
+        start = time.perf_counter()
+        work().item()
+        times.append(time.perf_counter() - start)
+    return min(times)

@@ -15,6 +15,8 @@ IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 8
 
 @dataclass(frozen=True, eq=False)
 class Blocks:
+    """A matrix as its file stores it."""
+
     type: TensorType
     data: Tensor  # [rows, row bytes]
     cols: int
@@ -56,7 +58,8 @@ def _decode_blocks(name: str, b: Tensor) -> Tensor:
     first = b[:, 4:12].reshape(-1, 2, 4)
     six_bits = torch.cat((first & 63, _fields(b[:, 12:16], 4, 4).reshape(-1, 2, 4) | first >> 6 << 4), 2)
     levels = _fields(b[:, -128:], 4, 32)
-    levels = levels | _fields(b[:, 16:48], 1, 32) << 4 if name == "Q5_K" else levels
+    if name == "Q5_K":
+        levels = levels | _fields(b[:, 16:48], 1, 32) << 4
     return _scaled(levels, six_bits[:, 0] * _half(b, 0)) - (six_bits[:, 1] * _half(b, 2))[..., None]
 
 

@@ -1,4 +1,4 @@
-"""Steps that generate, as CUDA graphs. A step is hundreds of short kernels, which Python is slow to launch."""
+"""Decode steps, as CUDA graphs. A step is hundreds of short kernels, which Python is slow to launch."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,19 +13,24 @@ Step = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
 class Graphs:
-    """A step may depend on nothing but its inputs, so their shapes say which graph it is."""
+    """Captures a step the second time that it runs, and replays it from then on.
+
+    A step may depend on nothing but its inputs, so their shapes say which graph it is.
+    """
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._device = device
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._pool = torch.cuda.graph_pool_handle()
         self._seen: set[object] = set()
         self._graphs: dict[object, tuple[torch.cuda.CUDAGraph, list[Tensor], Sequence[Tensor]]] = {}  # oldest first
 
     def run(self, step: Step, arrays: Sequence[np.ndarray]) -> Sequence[Tensor]:
-        """The results are valid until the next call."""
+        """Runs the step on these inputs. The results are valid until the next call."""
         key = tuple(array.shape for array in arrays)
         if key in self._graphs:
-            self._graphs[key] = graph, inputs, outputs = self._graphs.pop(key)
+            graph, inputs, outputs = self._graphs.pop(key)
+            self._graphs[key] = graph, inputs, outputs  # as the newest
             for tensor, array in zip(inputs, arrays):
                 tensor.copy_(torch.from_numpy(array), non_blocking=True)
         else:

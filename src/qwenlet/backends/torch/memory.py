@@ -14,8 +14,11 @@ Layout = Sequence[tuple[torch.dtype, tuple[int, ...]]]
 
 
 class DeviceMemory:
+    """Implements Memory."""
+
     def __init__(self, data: Tensor) -> None:
-        self.data, self.address = data, data.data_ptr()
+        self.data = data
+        self.address = data.data_ptr()
         self.views: dict[int, list[Tensor]] = {}  # by layer
 
     def bytes(self) -> Bytes:
@@ -26,12 +29,17 @@ def page_layout(config: AttentionConfig, kv_type: str) -> Layout:
     """Keys and values, and in 8 bits a scale for each."""
     shape = (2, config.num_kv_heads, PAGE_TOKENS)
     dtype = {"f32": torch.float32, "f16": torch.float16, "q8": torch.int8}[kv_type]
-    return [(dtype, (*shape, config.head_size)), *[(torch.float32, (*shape, 1))] * (kv_type == "q8")]
+    layout = [(dtype, (*shape, config.head_size))]
+    if kv_type == "q8":
+        layout.append((torch.float32, (*shape, 1)))
+    return layout
 
 
 def state_layout(config: DeltaConfig) -> Layout:
     """The heads' matrices; each draft's key, corrected value and log of decay; the convolution's last inputs."""
-    heads, keys, values = config.num_value_heads, config.key_size, config.value_size
+    heads = config.num_value_heads
+    keys = config.key_size
+    values = config.value_size
     shapes = [(heads, keys, values), *((heads, MAX_DRAFTS, size) for size in (keys, values, 1))]
     return [(torch.float32, shape) for shape in (*shapes, (config.conv_width - 1 + MAX_DRAFTS, config.channels))]
 
@@ -46,6 +54,7 @@ def layer_offsets(layout: Layout, index: int) -> list[int]:
 
 
 def layer_views(memory: Memory | None, layout: Layout, index: int) -> list[Tensor]:
+    """The parts of one layer's share, as tensors that write through to the memory."""
     assert isinstance(memory, DeviceMemory)
     if index not in memory.views:
         sizes = [size_of([part]) for part in layout]

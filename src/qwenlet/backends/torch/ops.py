@@ -10,7 +10,7 @@ from torch.nn import functional
 from qwenlet.backends.torch.attention import attention
 from qwenlet.backends.torch.blocks import Blocks
 from qwenlet.backends.torch.delta import CHUNK_TOKENS, ChunkRule, gated_delta
-from qwenlet.backends.torch.table import only_generates
+from qwenlet.backends.torch.table import only_decodes
 from qwenlet.core.batch import Span
 from qwenlet.core.ops import AttentionLayer, DeltaLayer, ExpertLayer
 
@@ -26,7 +26,8 @@ def _tiles(picked: Tensor, num_experts: int) -> tuple[Tensor, Tensor, int]:
         return everyone, picked, 1
     ranks = (picked[:, None] == torch.arange(num_experts, device=picked.device)).cumsum(0)
     sizes = (ranks[-1] + TILE_TOKENS - 1) // TILE_TOKENS
-    ends, tiles = sizes.cumsum(0), torch.arange(len(picked) // TILE_TOKENS + num_experts, device=picked.device)
+    ends = sizes.cumsum(0)
+    tiles = torch.arange(len(picked) // TILE_TOKENS + num_experts, device=picked.device)
     rows = (ends - sizes)[picked] * TILE_TOKENS + ranks[everyone, picked] - 1
     return rows, torch.searchsorted(ends, tiles, right=True).clamp(max=num_experts - 1), TILE_TOKENS
 
@@ -54,7 +55,8 @@ class TorchOps:
         activation: str = "none",
     ) -> Tensor:
         out = self.product(x, weight) if len(x) else x.new_empty(0, len(weight.data))
-        out = out if bias is None else out + bias[: out.shape[1]]
+        if bias is not None:
+            out = out + bias[: out.shape[1]]
         if activation != "none":
             out = functional.gelu(out, approximate="tanh" if activation == "gelu_tanh" else "none")
         return out if residual is None else out + residual
@@ -69,7 +71,8 @@ class TorchOps:
     def experts(
         self, layer: ExpertLayer, x: Tensor, scores: Tensor, shared: Tensor, shared_gate: Tensor, residual: Tensor
     ) -> Tensor:
-        count, (best, picked) = layer.config.num_experts, scores.topk(layer.config.num_used)
+        count = layer.config.num_experts
+        (best, picked) = scores.topk(layer.config.num_used)
         rows, chosen, size = _tiles(picked.flatten(), count)
         tiled = x.new_zeros(len(chosen), size, x.shape[1])
         tiled.view(-1, x.shape[1])[rows.view_as(picked)] = x[:, None]
@@ -80,7 +83,7 @@ class TorchOps:
     def attention(
         self, layer: AttentionLayer, q: Tensor | None, k: Tensor | None, v: Tensor | None, rotation: Tensor
     ) -> Tensor | None:
-        if self.table is not None and only_generates(self.spans):
+        if self.table is not None and only_decodes(self.spans):
             from qwenlet.backends.torch.kernels import paged
 
             return paged.attention(layer, self.table, q, k, v, rotation)

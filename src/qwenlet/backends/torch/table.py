@@ -13,16 +13,18 @@ from qwenlet.core.batch import MAX_DRAFTS, Span, pages_for
 FIRST, COUNT, DRAFTS, PENDING, LENGTH, STATE, PAGES = range(7)
 
 
-def only_generates(spans: Sequence[Span]) -> bool:
+def only_decodes(spans: Sequence[Span]) -> bool:
+    """Whether no span is longer than a token with its drafts."""
     return bool(spans) and all(len(span.tokens) <= MAX_DRAFTS + 1 for span in spans)
 
 
 def span_table(spans: Sequence[Span]) -> NDArray[np.int64]:
-    """Its width goes up in large steps, since each shape is a CUDA graph of its own."""
+    """Returns a row for each span. The width goes up in large steps, since each shape is a CUDA graph of its own."""
     room = 64
     while any(pages_for(span.state.length + len(span.tokens)) > room for span in spans):
         room *= 16
-    table, first = np.zeros((len(spans), PAGES + room), np.int64), 0
+    table = np.zeros((len(spans), PAGES + room), np.int64)
+    first = 0
     for row, span in zip(table, spans):
         state = span.state
         held = cast(list[DeviceMemory | None], [state.recurrent, *state.pages[:room]])

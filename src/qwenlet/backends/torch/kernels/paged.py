@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""The attention of `attention.py` for spans that generate. It reads pages where they lie, where SDPA needs a copy."""
+"""The attention of `attention.py` for decode steps. It reads pages where they lie, where SDPA needs a copy."""
 
 import os
 
@@ -30,12 +30,14 @@ def _span_of(spans, stride, token):
 def _prepared(x, norm, rotation, d, epsilon, SIZE: tl.constexpr, HALF: tl.constexpr):
     """[heads, room]: the heads that start at x, normed and rotated."""
     other = tl.where(d < HALF, d + HALF, d - HALF)
-    values, others = tl.load(x + d, d < SIZE, 0.0), tl.load(x + other, d < 2 * HALF, 0.0)
+    values = tl.load(x + d, d < SIZE, 0.0)
+    others = tl.load(x + other, d < 2 * HALF, 0.0)
     if norm is not None:
         scale = tl.rsqrt(tl.sum(values * values, 1)[:, None] / SIZE + epsilon)
         values *= scale * tl.load(norm + d, d < SIZE, 0.0)
         others *= scale * tl.load(norm + other, d < 2 * HALF, 0.0)
-    cos, sin = tl.load(rotation + d % HALF, d < 2 * HALF, 1.0), tl.load(rotation + HALF + d % HALF, d < 2 * HALF, 0.0)
+    cos = tl.load(rotation + d % HALF, d < 2 * HALF, 1.0)
+    sin = tl.load(rotation + HALF + d % HALF, d < 2 * HALF, 0.0)
     return values * cos + tl.where(d < HALF, -others, others) * sin
 
 
@@ -56,8 +58,11 @@ def write_kernel(
     HALF: tl.constexpr,
     KV: tl.constexpr,
 ):
-    token, head, d = tl.program_id(0), tl.program_id(1), tl.arange(0, ROOM)[None, :]
-    span, at = _span_of(spans, stride, token), (token * KV_HEADS + head) * SIZE
+    token = tl.program_id(0)
+    head = tl.program_id(1)
+    d = tl.arange(0, ROOM)[None, :]
+    span = _span_of(spans, stride, token)
+    at = (token * KV_HEADS + head) * SIZE
     position = tl.load(span + LENGTH) + token - tl.load(span + FIRST)
     page = tl.load(span + PAGES + position // PAGE)
     for part in tl.static_range(2):
@@ -109,25 +114,37 @@ def share_kernel(
     STEP: tl.constexpr,
 ):
     """A program has the queries of one token and KV head, and every SHARES-th run of STEP keys."""
-    token, kv_head, share = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    span, d, member = _span_of(spans, stride, token), tl.arange(0, ROOM)[None, :], tl.arange(0, GROUP_ROOM)[:, None]
-    length, head = tl.load(span + LENGTH), (token * KV_HEADS + kv_head) * GROUP + tl.minimum(member, GROUP - 1)
+    token = tl.program_id(0)
+    kv_head = tl.program_id(1)
+    share = tl.program_id(2)
+    span = _span_of(spans, stride, token)
+    d = tl.arange(0, ROOM)[None, :]
+    member = tl.arange(0, GROUP_ROOM)[:, None]
+    length = tl.load(span + LENGTH)
+    head = (token * KV_HEADS + kv_head) * GROUP + tl.minimum(member, GROUP - 1)
     if CAUSAL:
         length += token - tl.load(span + FIRST) + 1
     queries = _prepared(q + head * (1 + GATED) * SIZE, norm, rotation + token * 2 * HALF, d, epsilon, SIZE, HALF)
-    best, total = tl.full((GROUP_ROOM, 1), -1e30, tl.float32), tl.zeros((GROUP_ROOM, 1), tl.float32)
-    sums, first, run = tl.zeros((GROUP_ROOM, ROOM), tl.float32), share * STEP, tl.arange(0, STEP)
+    best = tl.full((GROUP_ROOM, 1), -1e30, tl.float32)
+    total = tl.zeros((GROUP_ROOM, 1), tl.float32)
+    sums = tl.zeros((GROUP_ROOM, ROOM), tl.float32)
+    first = share * STEP
+    run = tl.arange(0, STEP)
     while first < length:
-        page, seen = tl.load(span + PAGES + first // PAGE), first + run < length
+        page = tl.load(span + PAGES + first // PAGE)
+        seen = first + run < length
         places = kv_head * PAGE + first % PAGE + run[:, None]
         keys = _held(page, held_at, scales_at, places, d, seen[:, None], SIZE, KV)
         values = _held(page, held_at, scales_at, places + KV_HEADS * PAGE, d, seen[:, None], SIZE, KV)
         scores = tl.dot(queries.to(keys.dtype), tl.trans(keys), input_precision="ieee") * SIZE**-0.5
         scores = tl.where(seen[None, :], scores, -1e30)
         higher = tl.maximum(best, tl.max(scores, 1)[:, None])
-        weights, faded = tl.exp(scores - higher), tl.exp(best - higher)
+        weights = tl.exp(scores - higher)
+        faded = tl.exp(best - higher)
         sums = sums * faded + tl.dot(weights.to(values.dtype), values, input_precision="ieee")
-        best, total, first = higher, total * faded + tl.sum(weights, 1)[:, None], first + SHARES * STEP
+        best = higher
+        total = total * faded + tl.sum(weights, 1)[:, None]
+        first = first + SHARES * STEP
     result = shares + (head * SHARES + share) * (SIZE + 2)
     tl.store(result + d, sums, (member < GROUP) & (d < SIZE))
     tl.store(result + SIZE, best, member < GROUP)
@@ -136,7 +153,8 @@ def share_kernel(
 
 @triton.jit
 def join_kernel(shares, q, out, SIZE: tl.constexpr, ROOM: tl.constexpr, GATED: tl.constexpr, SHARES: tl.constexpr):
-    head, d = tl.program_id(0), tl.arange(0, ROOM)
+    head = tl.program_id(0)
+    d = tl.arange(0, ROOM)
     rows = shares + (head * SHARES + tl.arange(0, SHARES)[:, None]) * (SIZE + 2)
     best = tl.load(rows + SIZE)
     weights = tl.exp(best - tl.max(best))
@@ -155,19 +173,22 @@ def attention(
     v: torch.Tensor | None,
     rotation: torch.Tensor,
 ) -> torch.Tensor | None:
-    config, offsets = layer.config, layer_offsets(page_layout(layer.config, layer.kv_type), layer.index)
-    size, room, count = config.head_size, max(16, triton.next_power_of_2(config.head_size)), len(rotation)
+    config = layer.config
+    offsets = layer_offsets(page_layout(layer.config, layer.kv_type), layer.index)
+    size = config.head_size
+    room = max(16, triton.next_power_of_2(config.head_size))
+    count = len(rotation)
     common = spans.shape[1], offsets[0], offsets[-1], layer.epsilon
     common += config.num_kv_heads, size, room, config.rotary_size // 2, KV_TYPES[layer.kv_type]
     if k is not None:
         write_kernel[count, config.num_kv_heads](spans, k.contiguous(), v.contiguous(), layer.k_norm, rotation, *common)
     if q is None:
         return None
-    q, group, gated = q.contiguous(), config.num_heads // config.num_kv_heads, int(config.gated)
-    shares, out = (
-        q.new_empty(count, config.num_heads, NUM_SHARES, size + 2),
-        q.new_empty(count, config.num_heads * size),
-    )
+    q = q.contiguous()
+    group = config.num_heads // config.num_kv_heads
+    gated = int(config.gated)
+    shares = q.new_empty(count, config.num_heads, NUM_SHARES, size + 2)
+    out = q.new_empty(count, config.num_heads * size)
     shape = group, max(16, triton.next_power_of_2(group)), gated, k is not None, NUM_SHARES
     share_kernel[count, config.num_kv_heads, NUM_SHARES](
         spans, q, layer.q_norm, rotation, shares, *common, *shape, 16 if layer.kv_type == "f32" else 64

@@ -52,14 +52,17 @@ def _decoded(block, part, i, levels, TYPE: tl.constexpr):
     elif TYPE == 14:  # Q6_K
         low = _byte(block + part // 4 * 64 + part % 2 * 32 + i) >> part % 4 // 2 * 4 & 15
         high = _byte(block + 128 + part // 4 * 32 + i) >> part % 4 * 2 & 3
-        whole, scales = _half(block + 208), block + 192 + 2 * part
+        whole = _half(block + 208)
+        scales = block + 192 + 2 * part
         values = tl.where(i < 16, whole * _signed(scales), whole * _signed(scales + 1)) * ((low | high << 4) - 32)
     elif TYPE == 23:  # IQ4_XS
-        low, high = _byte(block + 4 + part // 2) >> part % 2 * 4 & 15, _byte(block + 2 + part // 4) >> part % 4 * 2 & 3
+        low = _byte(block + 4 + part // 2) >> part % 2 * 4 & 15
+        high = _byte(block + 2 + part // 4) >> part % 4 * 2 & 3
         index = _byte(block + 8 + part * 16 + i % 16) >> i // 16 * 4 & 15
         values = _half(block) * ((low | high << 4) - 32) * tl.load(levels + index)
     else:  # Q4_K and Q5_K
-        scales, minimums = _byte(block + 4 + part % 4), _byte(block + 8 + part % 4)
+        scales = _byte(block + 4 + part % 4)
+        minimums = _byte(block + 8 + part % 4)
         nibbles = _byte(block + 12 + part % 4)
         scale = tl.where(part < 4, scales & 63, nibbles & 15 | scales >> 6 << 4)
         minimum = tl.where(part < 4, minimums & 63, nibbles >> 4 | minimums >> 6 << 4)
@@ -91,13 +94,16 @@ def product_kernel(
     """A program multiplies TOKENS tokens by ROWS rows. Indices past an edge are clamped, and count for nothing."""
     # Programs that read the same rows are neighbours, so that those come from memory once.
     num_tiles = (num_tokens + TOKENS - 1) // TOKENS
-    tile, some = (tl.program_id(0) % num_tiles).to(tl.int64), (tl.program_id(0) // num_tiles).to(tl.int64)
-    tokens, rows = tile * TOKENS + tl.arange(0, TOKENS)[:, None], some * ROWS + tl.arange(0, ROWS)
+    tile = (tl.program_id(0) % num_tiles).to(tl.int64)
+    some = (tl.program_id(0) // num_tiles).to(tl.int64)
+    tokens = tile * TOKENS + tl.arange(0, TOKENS)[:, None]
+    rows = some * ROWS + tl.arange(0, ROWS)
     stored = tl.minimum(rows, num_rows - 1)
     if STACKED:
         stored += tl.load(chosen + tile) * num_rows
     starts = data + stored[:, None, None] * (COLS // BLOCK_VALUES * BLOCK_BYTES)
-    sums, i = tl.zeros((ROWS, STEP // 32, 32) if TOKENS == 1 else (TOKENS, ROWS), tl.float32), tl.arange(0, 32)
+    sums = tl.zeros((ROWS, STEP // 32, 32) if TOKENS == 1 else (TOKENS, ROWS), tl.float32)
+    i = tl.arange(0, 32)
     for first in range(0, COLS, STEP):
         parts = first // 32 + tl.arange(0, STEP // 32)[None, :, None]
         cols = parts * 32 + i[None, None, :]
@@ -118,10 +124,21 @@ def product_kernel(
     tl.store(out + tokens * num_rows + rows[None, :], results, (tokens < num_tokens) & (rows[None, :] < num_rows))
 
 
+def _tile_tokens(num_tokens: int) -> int:
+    if num_tokens <= FEW_TOKENS:
+        return 1
+    return 16 if num_tokens <= 48 else 128
+
+
 def product(x: torch.Tensor, matrix: Blocks, chosen: torch.Tensor | None = None, num_stacked: int = 1) -> torch.Tensor:
-    num_tokens, num_rows, type_ = x.shape[:-1].numel(), len(matrix.data) // num_stacked, matrix.type
-    tokens = x.shape[1] if chosen is not None else 1 if num_tokens <= FEW_TOKENS else 16 if num_tokens <= 48 else 128
-    out, levels, (rows, step, warps) = x.new_empty(*x.shape[:-1], num_rows), iq4_levels(x.device), TILES[tokens]
+    """Computes what `blocks.product` does."""
+    num_tokens = x.shape[:-1].numel()
+    num_rows = len(matrix.data) // num_stacked
+    type_ = matrix.type
+    tokens = _tile_tokens(num_tokens) if chosen is None else x.shape[1]
+    out = x.new_empty(*x.shape[:-1], num_rows)
+    levels = iq4_levels(x.device)
+    (rows, step, warps) = TILES[tokens]
     if num_tokens:
         pointers = x.contiguous(), matrix.data, out, levels if chosen is None else chosen, levels
         layout = matrix.cols, type_.code, type_.block_values, type_.block_bytes, chosen is not None

@@ -31,12 +31,19 @@ def _input(qkv, history, at, channel, CHANNELS: tl.constexpr, WIDTH: tl.constexp
 @triton.jit(do_not_specialize=["stride", "offset"])
 def convolve_kernel(spans, qkv, conv, mixed, stride, offset, CHANNELS: tl.constexpr, WIDTH: tl.constexpr):
     """A program has 128 channels of one span, and takes 16 tokens at once."""
-    span, channel = spans + tl.program_id(0) * stride, tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
-    first, count, drafts = tl.load(span + FIRST), tl.load(span + COUNT), tl.load(span + DRAFTS)
-    history, some, done = _floats_at(span, offset), tl.arange(0, 16)[:, None], count * 0
-    qkv, earlier = qkv + first * CHANNELS, history + tl.load(span + PENDING) * CHANNELS
+    span = spans + tl.program_id(0) * stride
+    channel = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
+    first = tl.load(span + FIRST)
+    count = tl.load(span + COUNT)
+    drafts = tl.load(span + DRAFTS)
+    history = _floats_at(span, offset)
+    some = tl.arange(0, 16)[:, None]
+    done = count * 0
+    qkv = qkv + first * CHANNELS
+    earlier = history + tl.load(span + PENDING) * CHANNELS
     while done < count:
-        token, sums = tl.minimum(done + some, count - 1), tl.zeros((16, 128), tl.float32)
+        token = tl.minimum(done + some, count - 1)
+        sums = tl.zeros((16, 128), tl.float32)
         for tap in tl.static_range(WIDTH):
             weight = tl.load(conv + tap * CHANNELS + channel, channel < CHANNELS, 0.0)
             sums += weight * _input(qkv, earlier, token + tap, channel, CHANNELS, WIDTH)
@@ -73,30 +80,42 @@ def recur_kernel(
     VALUE_ROOM: tl.constexpr,
 ):
     """A program holds one head's matrix of one span in registers."""
-    span, head = spans + tl.program_id(0) * stride, tl.program_id(1)
-    i, j = tl.arange(0, KEY_ROOM)[:, None], tl.arange(0, VALUE_ROOM)[None, :]
-    first, count, pending = tl.load(span + FIRST), tl.load(span + COUNT), tl.load(span + PENDING)
-    kept, stored = count - tl.load(span + DRAFTS), _floats_at(span, state_at) + (head * KEY + i) * VALUE + j
-    keys, values = (
-        _floats_at(span, keys_at) + head * LOG * KEY + i,
-        _floats_at(span, values_at) + head * LOG * VALUE + j,
-    )
-    decays, inside = _floats_at(span, decays_at) + head * LOG, (i < KEY) & (j < VALUE)
-    state, t = tl.load(stored, inside, 0.0), count * 0
+    span = spans + tl.program_id(0) * stride
+    head = tl.program_id(1)
+    i = tl.arange(0, KEY_ROOM)[:, None]
+    j = tl.arange(0, VALUE_ROOM)[None, :]
+    first = tl.load(span + FIRST)
+    count = tl.load(span + COUNT)
+    pending = tl.load(span + PENDING)
+    kept = count - tl.load(span + DRAFTS)
+    stored = _floats_at(span, state_at) + (head * KEY + i) * VALUE + j
+    keys = _floats_at(span, keys_at) + head * LOG * KEY + i
+    values = _floats_at(span, values_at) + head * LOG * VALUE + j
+    decays = _floats_at(span, decays_at) + head * LOG
+    inside = (i < KEY) & (j < VALUE)
+    state = tl.load(stored, inside, 0.0)
+    t = count * 0
     while t < pending:
         written = tl.load(keys + t * KEY, i < KEY, 0.0) * tl.load(values + t * VALUE, j < VALUE, 0.0)
-        state, t = state * tl.exp(tl.load(decays + t)) + written, t + 1
+        state = state * tl.exp(tl.load(decays + t)) + written
+        t = t + 1
     tl.debug_barrier()  # every thread has read the log
-    rate, bias, weight, t = tl.load(decay_rate + head), tl.load(time_bias + head), tl.load(norm + j, j < VALUE), t * 0
+    rate = tl.load(decay_rate + head)
+    bias = tl.load(time_bias + head)
+    weight = tl.load(norm + j, j < VALUE)
+    t = t * 0
     while t < count:
         if t == kept:
             tl.store(stored, state, inside)
-        row, at = mixed + (first + t) * (2 * KEY_HEADS * KEY + HEADS * VALUE), (first + t) * HEADS + head
+        row = mixed + (first + t) * (2 * KEY_HEADS * KEY + HEADS * VALUE)
+        at = (first + t) * HEADS + head
         q = tl.load(row + head % KEY_HEADS * KEY + i, i < KEY, 0.0)
         k = tl.load(row + (KEY_HEADS + head % KEY_HEADS) * KEY + i, i < KEY, 0.0)
         v = tl.load(row + 2 * KEY_HEADS * KEY + head * VALUE + j, j < VALUE, 0.0)
-        gate, time = tl.load(z + at * VALUE + j, j < VALUE, 0.0), tl.load(alpha + at) + bias
-        q, k = q * tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY), k * tl.rsqrt(tl.sum(k * k) + 1e-6)
+        gate = tl.load(z + at * VALUE + j, j < VALUE, 0.0)
+        time = tl.load(alpha + at) + bias
+        q = q * tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY)
+        k = k * tl.rsqrt(tl.sum(k * k) + 1e-6)
         # A softplus. Below -8 its logarithm would lose the digits that matter.
         g = rate * tl.where(
             time < -8, tl.exp(tl.minimum(time, 0.0)), tl.maximum(time, 0.0) + tl.log(1 + tl.exp(-tl.abs(time)))
@@ -119,8 +138,11 @@ def recur_kernel(
 def gated_delta(
     layer: DeltaLayer, spans: torch.Tensor, qkv: torch.Tensor, z: torch.Tensor, alpha: torch.Tensor, beta: torch.Tensor
 ) -> torch.Tensor:
-    config, (*offsets, history) = layer.config, layer_offsets(state_layout(layer.config), layer.index)
-    mixed, out, (count, stride) = qkv.new_empty(qkv.shape), z.new_empty(z.shape), spans.shape
+    config = layer.config
+    (*offsets, history) = layer_offsets(state_layout(layer.config), layer.index)
+    mixed = qkv.new_empty(qkv.shape)
+    out = z.new_empty(z.shape)
+    (count, stride) = spans.shape
     convolve_kernel[count, triton.cdiv(config.channels, 128)](
         spans, qkv.contiguous(), layer.conv, mixed, stride, history, config.channels, config.conv_width
     )
