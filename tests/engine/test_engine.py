@@ -130,7 +130,9 @@ def test_any_mix_of_features_equals_a_cold_lone_plain_run(
                 case = rng.choice(list(CASES.values()))
                 prompt = service.preparer.prompt(case["messages"], Options(tools=case["tools"], think=case["think"]))
                 request = generating(
-                    prompt.ids, min(len(service.tokenizer.encode(case["raw"])), 40), marks=prompt.marks
+                    prompt.ids,
+                    min(len(service.preparer.prompter.tokenizer.encode(case["raw"])), 40),
+                    marks=prompt.marks,
                 )
             else:
                 start = rng.choice(history)[:900]
@@ -297,7 +299,7 @@ def test_the_mtp_head_is_wired_as_it_was_trained(path):
     decoder.choose_draft_tokens(np.arange(1280))
     for case in CASES.values():
         prompt = service.preparer.prompt(case["messages"], Options(tools=case["tools"], think=case["think"])).ids
-        reply, state = service.tokenizer.encode(case["raw"]), pool.new_sequence()
+        reply, state = service.preparer.prompter.tokenizer.encode(case["raw"]), pool.new_sequence()
         pool.grow(state, 512)
         for index, tokens in enumerate([prompt, *([token] for token in reply[:-3])]):
             span = Span(state, tokens)

@@ -27,6 +27,7 @@ from qwenlet.core.tensors import Bytes, Ints
 
 FORMAT_VERSION = 1
 MAGIC = b"qwenlet" + bytes([FORMAT_VERSION])
+CHECKSUM_BYTES = 16
 ENTRY = re.compile(r"(\d{1,9})-[0-9a-f]{64}\.(state|page)(\.[0-9a-f]{8}\.tmp)?")
 MAX_QUEUED = 4  # a slow disk makes requests wait before it makes memory grow
 
@@ -38,11 +39,26 @@ def _checksum(name: str, parts: Iterable[Bytes]) -> bytes:
     return digest.digest()
 
 
+def _state_parts(state: SequenceState, num_pending: Bytes) -> list[Bytes]:
+    """The contents of a `.state` file, in order."""
+    parts = [num_pending]
+    if state.hidden is not None:
+        parts.append(state.hidden.view(np.uint8))
+    if state.recurrent:
+        parts.append(state.recurrent.bytes())
+    return parts
+
+
 class DiskCache:
+    """Saves snapshots in a folder, on a thread of its own, and loads them into a pool."""
+
     def __init__(self, folder: Path, limit_bytes: int, identity: str, pool: Pool, hidden_size: int) -> None:
         """`hidden_size` is 0 for a model that carries no output for an MTP head."""
-        self._folder, self._limit_bytes = folder / f"prefixes-v{FORMAT_VERSION}", limit_bytes
-        self._identity, self._pool, self._hidden_size = identity, pool, hidden_size
+        self._folder = folder / f"prefixes-v{FORMAT_VERSION}"
+        self._limit_bytes = limit_bytes
+        self._identity = identity
+        self._pool = pool
+        self._hidden_size = hidden_size
         self._writer = ThreadPoolExecutor(1, "qwenlet-disk")
         self._writes: list[Future[None]] = []
         self._pages: WeakValueDictionary[str, Memory] = WeakValueDictionary()  # in memory already, by file name
@@ -53,15 +69,21 @@ class DiskCache:
             raise ResourceError(f"Cannot keep prefixes in {folder}: {error.strerror}. Change --cache-dir.") from error
 
     def load(self, tokens: Ints, longer_than: int) -> SequenceState | None:
-        """The longest intact snapshot of a start of these tokens."""
-        names = {entry.name for entry in self._entries() if entry.name.endswith(".state")}
-        lengths = sorted(n for n in {int(name.split("-")[0]) for name in names} if longer_than < n <= len(tokens))
-        for length, name in reversed(list(zip(lengths, self._names(tokens, lengths, "state")))):
-            if name in names and (state := self._read_snapshot(name, tokens[:length])):
+        """Loads the longest intact snapshot of a prefix of these tokens."""
+        saved_names = {entry.name for entry in self._entries() if entry.name.endswith(".state")}
+        saved_lengths = {int(name.partition("-")[0]) for name in saved_names}
+        lengths = sorted(length for length in saved_lengths if longer_than < length <= len(tokens))
+        candidates = list(zip(lengths, self._names(tokens, lengths, "state")))
+        for length, name in reversed(candidates):
+            if name not in saved_names:
+                continue
+            state = self._read_snapshot(name, tokens[:length])
+            if state:
                 return state
         return None
 
     def save(self, tokens: Ints, frozen: SequenceState) -> None:
+        """Starts to write a snapshot, unless it is larger than the folder may be."""
         if self._pool.bytes_for(len(tokens)) > self._limit_bytes:
             return
         self._writes = [write for write in self._writes if not write.done()]
@@ -70,56 +92,73 @@ class DiskCache:
         page_names = self._page_names(tokens)
         self._pages.update(zip(page_names, frozen.pages))
         (name,) = self._names(tokens, [len(tokens)], "state")
-        try:  # in a list that the writer empties, so that the memory is free by the time the write counts as done
-            self._writes.append(self._writer.submit(self._write_snapshot, name, page_names, [frozen]))
+        held = [frozen]  # the writer empties it, so that the memory is free by the time the write counts as done
+        try:
+            self._writes.append(self._writer.submit(self._write_snapshot, name, page_names, held))
         except RuntimeError:  # the interpreter is exiting
-            self._write_snapshot(name, page_names, [frozen])
+            self._write_snapshot(name, page_names, held)
 
     def flush(self) -> bool:
         """Waits for the writes in progress, and says whether there were any."""
-        writes, self._writes = self._writes, []
-        return bool([write.result() for write in writes])
+        writes = self._writes
+        self._writes = []
+        for write in writes:
+            write.result()
+        return bool(writes)
 
     def _names(self, tokens: Ints, ascending_lengths: Iterable[int], kind: str) -> Iterator[str]:
-        digest, done = hashlib.sha256(self._identity.encode()), 0
+        """The file name for the prefix of each length."""
+        digest = hashlib.sha256(self._identity.encode())
+        num_hashed = 0
         for length in ascending_lengths:
-            digest.update(tokens[done:length].astype("<i4").tobytes())
-            done = length
+            digest.update(tokens[num_hashed:length].astype("<i4").tobytes())
+            num_hashed = length
             yield f"{length}-{digest.hexdigest()}.{kind}"
 
     def _page_names(self, tokens: Ints) -> list[str]:
-        return list(self._names(tokens, [*range(PAGE_TOKENS, len(tokens), PAGE_TOKENS), len(tokens)], "page"))
-
-    @staticmethod
-    def _state_parts(state: SequenceState, num_pending: Bytes) -> list[Bytes]:
-        hidden = [] if state.hidden is None else [state.hidden.view(np.uint8)]
-        return [num_pending, *hidden, *([state.recurrent.bytes()] if state.recurrent else [])]
+        page_ends = [*range(PAGE_TOKENS, len(tokens), PAGE_TOKENS), len(tokens)]
+        return list(self._names(tokens, page_ends, "page"))
 
     def _read_snapshot(self, name: str, tokens: Ints) -> SequenceState | None:
-        state, num_pending = self._pool.new_sequence(), np.zeros(1, np.uint8)
-        state.hidden = np.empty(self._hidden_size, np.float32) if self._hidden_size else None
-        if not self._read(name, parts := self._state_parts(state, num_pending)):
+        state = self._pool.new_sequence()
+        if self._hidden_size:
+            state.hidden = np.empty(self._hidden_size, np.float32)
+        num_pending = np.zeros(1, np.uint8)
+        parts = _state_parts(state, num_pending)
+        if not self._read(name, parts):
             return None
         if state.recurrent:
             self._pool.fill(state.recurrent, parts[-1])
-        state.length, state.num_pending = len(tokens), int(num_pending[0])
+        state.length = len(tokens)
+        state.num_pending = int(num_pending[0])
         for page_name in self._page_names(tokens):
-            if (page := self._pages.get(page_name)) is None:
-                page = self._pool.new_page()
-                if not self._read(page_name, [data := page.bytes()]):
-                    return None
-                self._pool.fill(page, data)
-                self._pages[page_name] = page
+            page = self._read_page(page_name)
+            if page is None:
+                return None
             state.pages.append(page)
         return state
 
+    def _read_page(self, name: str) -> Memory | None:
+        page = self._pages.get(name)
+        if page is not None:
+            return page
+        page = self._pool.new_page()
+        data = page.bytes()
+        if not self._read(name, [data]):
+            return None
+        self._pool.fill(page, data)
+        self._pages[name] = page
+        return page
+
     def _read(self, name: str, parts: Sequence[Bytes]) -> bool:
+        """Fills the parts from a file, and says whether it was intact. A damaged file is removed."""
         path = self._folder / name
         with suppress(OSError):
             with path.open("rb") as file:
-                header = file.read(len(MAGIC) + 16)
-                whole = all(file.readinto(part.data) == len(part) for part in parts) and not file.read(1)
-            if whole and header == MAGIC + _checksum(name, parts):
+                header = file.read(len(MAGIC) + CHECKSUM_BYTES)
+                filled = all(file.readinto(part.data) == len(part) for part in parts)
+                at_end = not file.read(1)
+            if filled and at_end and header == MAGIC + _checksum(name, parts):
                 os.utime(path)
                 return True
             path.unlink()
@@ -132,21 +171,25 @@ class DiskCache:
             self._write(page_names[-1], [frozen.pages[-1].bytes().copy()])
             for page_name, page in zip(page_names[:-1], frozen.pages):
                 self._write(page_name, [page.bytes()])
-            self._write(name, self._state_parts(frozen, np.array([frozen.num_pending], np.uint8)))
+            self._write(name, _state_parts(frozen, np.array([frozen.num_pending], np.uint8)))
         except OSError as error:
             notice("A prefix was not saved in %s: %s.", self._folder, error.strerror)
         self._trim()
 
     def _write(self, name: str, parts: Sequence[Bytes]) -> None:
+        """Writes a file unless it exists, and marks it as just used."""
         path = self._folder / name
         if not path.exists():
             with replacing(path) as temporary:
                 temporary.touch(0o600)
                 with temporary.open("wb") as file:
-                    file.writelines([MAGIC, _checksum(name, parts), *(part.data for part in parts)])
-        os.utime(path, ns=(time.time_ns(),) * 2)
+                    file.write(MAGIC + _checksum(name, parts))
+                    file.writelines(part.data for part in parts)
+        now = time.time_ns()
+        os.utime(path, ns=(now, now))
 
     def _entries(self) -> list[os.DirEntry[str]]:
+        """The folder's files that are ours."""
         with suppress(OSError):
             return [entry for entry in os.scandir(self._folder) if ENTRY.fullmatch(entry.name)]
         return []
@@ -156,10 +199,11 @@ class DiskCache:
         files = []
         for entry in self._entries():
             with suppress(OSError):
-                files.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.name))
-        total = 0
+                status = entry.stat()
+                files.append((status.st_mtime_ns, status.st_size, entry.name))
+        total_bytes = 0
         for _, size_bytes, name in sorted(files, reverse=True):
-            total += size_bytes
-            if total > self._limit_bytes:
+            total_bytes += size_bytes
+            if total_bytes > self._limit_bytes:
                 with suppress(OSError):
                     (self._folder / name).unlink()

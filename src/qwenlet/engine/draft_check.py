@@ -9,7 +9,9 @@ from qwenlet.engine.loop import Engine
 
 @dataclass(frozen=True)
 class DraftCheck:
-    tokens: list[int]  # the greedy reply
+    """A greedy reply, and how many of its tokens the MTP head foresaw."""
+
+    tokens: list[int]
     num_drafts: int  # one before each token but the first, if the model has an MTP head
     num_accepted: int
 
@@ -24,18 +26,19 @@ def check_drafts(
     engine.pool.grow(state, len(prompt) + max_tokens + 1)
     tokens: list[int] = []
     drafts: list[int] = []
-    unread = list(prompt)
+    pending = list(prompt)  # not yet through the model
     while len(tokens) < max_tokens and end_ids.isdisjoint(tokens[-1:]):
         if vocabulary:
-            vocabulary.observe(unread)
-            if (chosen := vocabulary.update()) is not None:
+            vocabulary.observe(pending)
+            chosen = vocabulary.update()
+            if chosen is not None:
                 decoder.choose_draft_tokens(chosen)
             if tokens:
-                drafts += decoder.draft([state], unread, 1)[0]
-        span = Span(state, unread, num_logits=1)
+                drafts += decoder.draft([state], pending, 1)[0]
+        span = Span(state, pending, num_logits=1)
         (output,) = decoder.forward([span])
         decoder.commit(span, output)
-        unread = [int(output.logits[0, :num_tokens].argmax())]
-        tokens += unread
+        pending = [int(output.logits[0, :num_tokens].argmax())]
+        tokens += pending
     num_accepted = sum(draft == token for draft, token in zip(drafts, tokens[1:]))
     return DraftCheck(tokens, len(drafts), num_accepted)
