@@ -1,0 +1,1 @@
+"""The server's side of the web chat. The page itself is in `server/web/`."""

@@ -1,0 +1,121 @@
+"""Keeps the characters that CommonMark would take out of arithmetic, paths, names and tables."""
+
+import re
+import unicodedata
+
+from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock
+from markdown_it.rules_block.table import escapedSplit, getLine, table
+from markdown_it.rules_inline import StateInline, emphasis
+
+LONGEST_WORD = 260  # Windows's longest path
+
+OPERAND = r"0-9A-Za-z\u0370-\u03ff"  # not every letter: Chinese has no spaces around its emphasis
+ENDS_OPERAND = re.compile(rf"[{OPERAND})\]}}²³%!']")
+STARTS_OPERAND = re.compile(rf"[{OPERAND}(\[{{√$]|[-+.][{OPERAND}(]")
+DUNDER = re.compile(r"__[a-z][a-z0-9_]{0,60}__")
+PATH_START = re.compile(r"(?:^|\W)(?:[A-Za-z]:|\.{1,2}|~|%\w+%|\\)$|\\[\w.]")
+PATH_REST = re.compile(r"\S*\\[A-Za-z0-9.]")
+LINE_START = re.compile(r"(?:^|\n)\d{0,9}$")
+MARKUP = "*_`[]#|$<>~&"  # a backslash before any other character stays
+LINE_MARKUP = "-+.)"  # and these are markup only where a list could start
+
+
+def keep_literals(parser: MarkdownIt) -> None:
+    """Replaces the rules for emphasis, backslashes and tables by ones that lose nothing."""
+    parser.inline.ruler.at("emphasis", _emphasis)
+    parser.inline.ruler.before("escape", "backslash", _backslash)
+    parser.block.ruler.at("table", _table, {"alt": ["paragraph", "reference"]})
+
+
+def _emphasis(state: StateInline, silent: bool) -> bool:
+    """The usual rule, after which the marks in `2*3`, `x**2`, `src/*/a` and `__init__` are made plain text."""
+    start = state.pos
+    dunder = DUNDER.match(state.src, start, state.posMax)
+    if dunder and not silent:
+        state.pending += dunder[0]
+        state.pos = dunder.end()
+        return True
+    num_earlier = len(state.delimiters)
+    if not emphasis.tokenize(state, silent):
+        return False
+    before = state.src[start - 1 : start]
+    after = state.src[state.pos : state.pos + 2]
+    is_star = state.src[start] == "*"
+    for delimiter in state.delimiters[num_earlier:]:
+        if is_star and ENDS_OPERAND.match(before) and STARTS_OPERAND.match(after):
+            delimiter.open = False
+            delimiter.close = False
+        elif before in ("/", "\\"):
+            delimiter.open = False
+        elif is_star and (_is_wide(before) or _is_wide(after)):  # CommonMark misses `**注意：**这里`
+            delimiter.open = bool(after[:1].strip())
+            delimiter.close = bool(before.strip())
+    return True
+
+
+def _is_wide(text: str) -> bool:
+    return bool(text) and unicodedata.east_asian_width(text[0]) in "WF"
+
+
+def _backslash(state: StateInline, silent: bool) -> bool:
+    """Keeps a backslash, unless it is needed to escape markup."""
+    if state.src[state.pos] != "\\" or _escapes(state.src, state.pos):
+        return False
+    kept = "\\\\" if state.src.startswith("\\\\", state.pos, state.posMax) else "\\"
+    if not silent:
+        state.pending += kept
+    state.pos += len(kept)
+    return True
+
+
+def _escapes(text: str, position: int) -> bool:
+    following = text[position + 1 : position + 2]
+    if not following or in_path(text, position):
+        return False
+    if following in LINE_MARKUP:
+        return bool(LINE_START.search(text[max(position - 11, 0) : position]))
+    return following in MARKUP
+
+
+def in_path(text: str, position: int, look_ahead: bool = True) -> bool:
+    """Whether the backslash at this position is part of a Windows path."""
+    word_so_far = re.split(r"\s", text[max(position - LONGEST_WORD, 0) : position])[-1]
+    if not look_ahead:  # maths may follow a full stop or other maths, so only a drive counts
+        return bool(re.search(r"\b[A-Za-z]:\\", word_so_far + "\\"))
+    return bool(PATH_START.search(word_so_far) or PATH_REST.match(text, position + 1, position + LONGEST_WORD))
+
+
+def _table(state: StateBlock, first_line: int, end_line: int, silent: bool) -> bool:
+    """The usual rule drops the cells that a row has beyond its header's, as when one holds `|x|`. This keeps them."""
+    num_earlier = len(state.tokens)
+    if not table(state, first_line, end_line, silent):
+        return False
+    row = []
+    for token in state.tokens[num_earlier:]:
+        if token.type == "inline":
+            row.append(token)
+        elif token.type == "tr_close":
+            assert row[0].map
+            cells = _cells(getLine(state, row[0].map[0]), len(row))
+            for inline, cell in zip(row, cells):
+                inline.content = cell.strip()
+            row = []
+    return True
+
+
+def _cells(line: str, num_columns: int) -> list[str]:
+    """Splits a row. While it has too many cells, one that ends inside code or maths takes in the next."""
+    cells = escapedSplit(line.strip().removeprefix("|"))
+    if not cells[-1]:
+        cells.pop()
+    num_extra = len(cells) - num_columns
+    result: list[str] = []
+    for cell in cells:
+        is_open = bool(result) and (result[-1].count("`") % 2 == 1 or result[-1].count("$") % 2 == 1)
+        if num_extra > 0 and (is_open or len(result) == num_columns):
+            result[-1] += f"|{cell}"
+            num_extra -= 1
+        else:
+            result.append(cell)
+    return result
