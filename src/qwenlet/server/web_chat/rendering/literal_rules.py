@@ -48,7 +48,7 @@ def _emphasis(state: StateInline, silent: bool) -> bool:
             delimiter.close = False
         elif before in ("/", "\\"):
             delimiter.open = False
-        elif is_star and (_is_wide(before) or _is_wide(after)):  # CommonMark misses `**注意：**这里`
+        elif is_star and (_is_wide(before) or _is_wide(after)):  # in Chinese, no space follows "**Note:**"
             delimiter.open = bool(after[:1].strip())
             delimiter.close = bool(before.strip())
     return True
