@@ -1,0 +1,27 @@
+// How the parts of the page hear of each other's changes.
+//
+//   chat      (chat)            its messages, branches or title changed
+//   words     (chat, message)   a reply grew
+//   deleted   (id)              a chat is gone
+//   opened    (chat)            the page shows another chat
+//   draft     (key)             a draft was changed from outside its box
+//   checked   ()                the server has judged an attached file
+//   settings  (names)
+//   models    ()                the list of models was read
+//   problem   (problem)         something to tell the user, or null to take it back
+
+const listeners = new Map();
+
+export function on(name, listener) {
+  if (!listeners.has(name)) listeners.set(name, []);
+  listeners.get(name).push(listener);
+}
+
+export function emit(name, ...details) {
+  for (const listener of listeners.get(name) ?? []) listener(...details);
+}
+
+/** Tells the user of something that went wrong. */
+export function complain(message) {
+  emit("problem", { message });
+}

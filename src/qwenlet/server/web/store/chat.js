@@ -1,0 +1,98 @@
+// A chat is a tree of messages. Editing or retrying adds a sibling, so every version is kept.
+//
+// A message has an id, a parent, a time, a role and content. The user's also has files, and the model's has
+// reasoning, a status and a note. docs/web-chat.md lists the fields.
+
+export const ROOT = "";  // the parent of a chat's first message
+const TITLE_LENGTH = 60;
+
+export function newId() {
+  const random = crypto.getRandomValues(new Uint32Array(2));  // randomUUID is missing over plain HTTP
+  return [Date.now(), ...random].map((number) => number.toString(36)).join("-");
+}
+
+export function titleFor(message) {
+  const text = message.content.trim() || message.files?.[0]?.name || "Chat";
+  const start = text.slice(0, 4 * TITLE_LENGTH).replace(/\s+/g, " ");
+  return [...start].slice(0, TITLE_LENGTH).join("");
+}
+
+export class Chat {
+  #messages = new Map();
+  #children = new Map();  // by parent, oldest first
+
+  /** The header's `choices` maps a parent to the child that is shown. Without one, the newest is. */
+  constructor(header = { id: newId(), title: "", time: 0, choices: {} }, messages = []) {
+    this.header = header;
+    for (const message of messages) this.put(message);
+  }
+
+  get id() {
+    return this.header.id;
+  }
+
+  get isEmpty() {
+    return this.#messages.size === 0;
+  }
+
+  get messages() {
+    return [...this.#messages.values()];
+  }
+
+  get(id) {
+    return this.#messages.get(id);
+  }
+
+  childrenOf(id) {
+    return this.#children.get(id) ?? [];
+  }
+
+  versionsOf(message) {
+    return this.childrenOf(message.parent);
+  }
+
+  /** Adds a message, or updates in place the one with its id. */
+  put(message) {
+    const known = this.get(message.id);
+    if (known) {
+      Object.assign(known, message);
+      return;
+    }
+    const versions = [...this.versionsOf(message), message];
+    versions.sort((a, b) => a.time - b.time);
+    this.#children.set(message.parent, versions);
+    this.#messages.set(message.id, message);
+  }
+
+  remove(id) {
+    const message = this.get(id);
+    if (!message) return;
+    const others = this.versionsOf(message).filter((version) => version !== message);
+    this.#children.set(message.parent, others);
+    this.#messages.delete(id);
+  }
+
+  /** The messages that are shown, from the first to the last. */
+  path() {
+    const path = [];
+    let message = this.#chosenChild(ROOT);
+    while (message) {
+      path.push(message);
+      message = this.#chosenChild(message.id);
+    }
+    return path;
+  }
+
+  /** The messages that lead to this one, and itself. */
+  pathTo(message) {
+    const path = [];
+    for (let step = message; step; step = this.get(step.parent)) path.push(step);
+    return path.reverse();
+  }
+
+  #chosenChild(parent) {
+    const children = this.childrenOf(parent);
+    const chosen = this.header.choices[parent];
+    return children.find((child) => child.id === chosen) ?? children.at(-1);
+  }
+}

@@ -1,0 +1,133 @@
+// The saved chats, kept the same in the database, in this tab and in the others.
+import { emit } from "../events.js";
+import { changedHeader, save } from "./changes.js";
+import { Chat, titleFor } from "./chat.js";
+import { messagesOf, read, result, write } from "./database.js";
+import { draftOf, dropDraftsOf } from "./drafts.js";
+import { deleteReleased } from "./released.js";
+import { onTabs, tellTabs } from "./tabs.js";
+
+const loaded = new Map();  // one Chat for each id, so a reply goes on while another chat is shown
+
+/** The headers of all chats, newest first. */
+export async function listChats() {
+  const headers = await read(({ chats }) => result(chats.getAll()));
+  return headers.sort((a, b) => b.time - a.time);
+}
+
+/** A chat as it is stored, or null. */
+export function readChat(id) {
+  return read(async ({ chats, messages }) => {
+    const header = await result(chats.get(id));
+    return header ? new Chat(header, await result(messages.getAll(messagesOf(id)))) : null;
+  });
+}
+
+/** The chat as this tab has it, which may be ahead of the database. It is not kept in memory for this. */
+export async function peekChat(id) {
+  return loaded.get(id) ?? readChat(id);
+}
+
+export async function loadChat(id) {
+  const chat = await peekChat(id);
+  if (chat && !loaded.has(id)) loaded.set(id, chat);
+  return loaded.get(id) ?? null;
+}
+
+function applyTo(chat, change) {
+  chat.header = changedHeader(chat.header, change);
+  for (const message of change.messages ?? []) chat.put(message);
+  for (const id of change.removed ?? []) chat.remove(id);
+}
+
+/** Announces a change that has been made in memory. */
+function announce(chat, change) {
+  if (change.onlyWords && chat) emit("words", chat, chat.get(change.messages[0].id));
+  if (!change.onlyWords) emit("chat", chat);
+}
+
+async function changeChat(chat, fields) {
+  for (const message of fields.messages ?? []) message.revision = (message.revision ?? 0) + 1;
+  applyTo(chat, fields);
+  const change = structuredClone({ chat: chat.id, ...fields });
+  const saving = save(change);
+  announce(chat, change);
+  if (await saving) tellTabs("change", change);
+  else forget(chat.id);
+}
+
+function choicesFor(messages) {
+  return Object.fromEntries(messages.map((message) => [message.parent, message.id]));
+}
+
+/** Adds messages and shows them. The first message creates its chat. */
+export function addMessages(chat, messages, removed = []) {
+  const fields = { messages, removed, choices: choicesFor(messages), header: { time: Date.now() } };
+  if (chat.isEmpty) {
+    chat.header.title = titleFor(messages[0]);
+    fields.create = chat.header;
+    loaded.set(chat.id, chat);
+  }
+  return changeChat(chat, fields);
+}
+
+export function saveMessage(chat, message) {
+  return changeChat(chat, { messages: [message] });
+}
+
+/** Saves a reply that has only grown. */
+export function saveWords(chat, message) {
+  return changeChat(chat, { messages: [message], onlyWords: true });
+}
+
+/** Removes a message, and shows another version in its place. */
+export function withdrawMessage(chat, message, shown) {
+  return changeChat(chat, { removed: [message.id], choices: choicesFor([shown]) });
+}
+
+/** Shows the branch that holds a message. */
+export function showMessage(chat, message) {
+  return changeChat(chat, { choices: choicesFor(chat.pathTo(message)) });
+}
+
+export function renameChat(chat, title) {
+  return changeChat(chat, { header: { title } });
+}
+
+export async function deleteChat(id) {
+  await deleteReleased(id);  // first, or another tab could bring it over again
+  await write(async ({ chats, messages, files }) => {
+    const stored = await result(messages.getAll(messagesOf(id)));
+    for (const holder of [...stored, draftOf(id)]) {
+      for (const file of holder.files ?? []) files.delete(file.id);
+    }
+    messages.delete(messagesOf(id));
+    chats.delete(id);
+  });
+  dropDraftsOf(id);
+  forget(id);
+  tellTabs("deleted", id);
+}
+
+function forget(id) {
+  loaded.delete(id);
+  emit("deleted", id);
+}
+
+/** Takes in a change that has been committed by an import or by another tab. */
+function receive(change) {
+  const chat = loaded.get(change.chat);
+  if (chat) {
+    const isNews = (message) => message.revision > (chat.get(message.id)?.revision ?? -1);
+    applyTo(chat, { ...change, messages: change.messages?.filter(isNews) });
+  }
+  announce(chat, change);
+}
+
+export function publish(change) {
+  receive(change);
+  tellTabs("change", change);
+}
+
+onTabs("change", receive);
+onTabs("deleted", forget);

@@ -1,0 +1,56 @@
+// The IndexedDB database that holds chats, messages and files.
+
+export const FORMAT = 2;
+export const PREFIX = `qwenlet.v${FORMAT}`;
+
+let opening = null;
+
+export function result(request) {
+  return new Promise((resolve, reject) => {
+    request.onsuccess = () => resolve(request.result);
+    request.onerror = () => reject(request.error);
+  });
+}
+
+async function open() {
+  const request = indexedDB.open(PREFIX, 1);
+  request.onupgradeneeded = () => {
+    request.result.createObjectStore("chats", { keyPath: "id" });
+    request.result.createObjectStore("messages", { keyPath: ["chat", "id"] });
+    request.result.createObjectStore("files", { keyPath: "id" });
+  };
+  const database = await result(request);
+  database.onclose = () => (opening = null);  // as when the user clears the site's data
+  return database;
+}
+
+async function transact(mode, work) {
+  opening ??= open();
+  const transaction = (await opening).transaction(["chats", "messages", "files"], mode);
+  const committed = new Promise((resolve, reject) => {
+    transaction.oncomplete = resolve;
+    transaction.onabort = () => reject(transaction.error);
+  });
+  const stores = {
+    chats: transaction.objectStore("chats"),
+    messages: transaction.objectStore("messages"),
+    files: transaction.objectStore("files"),
+  };
+  const [value] = await Promise.all([work(stores), committed]);
+  return value;
+}
+
+/** Runs `work` on the stores, and gives its result. */
+export function read(work) {
+  return transact("readonly", work);
+}
+
+/** The same, as one change that no other tab can come between. */
+export function write(work) {
+  return transact("readwrite", work);
+}
+
+/** The keys of one chat's messages. An array sorts after every string. */
+export function messagesOf(chatId) {
+  return IDBKeyRange.bound([chatId], [chatId, []]);
+}

@@ -1,0 +1,63 @@
+// What the user can do to a conversation. None of it removes a word that was written.
+import { emit } from "./events.js";
+import { ROOT, newId } from "./store/chat.js";
+import { addMessages, saveMessage, withdrawMessage } from "./store/chats.js";
+import { isWriting, writeReply } from "./writing.js";
+
+function newMessage(parent, fields) {
+  return { id: newId(), parent, time: Date.now(), ...fields };
+}
+
+function newReply(parent) {
+  return newMessage(parent, { role: "assistant", content: "", reasoning: "", status: "writing" });
+}
+
+function isBlank(chat, reply) {
+  return !reply.content && !reply.reasoning && !chat.childrenOf(reply.id).length;
+}
+
+function ask(chat, parent, content, files) {
+  const question = newMessage(parent, { role: "user", content, files });
+  const reply = newReply(question.id);
+  emit("problem", null);
+  addMessages(chat, [question, reply]);
+  return writeReply(chat, reply);
+}
+
+export function send(chat, content, files) {
+  return ask(chat, chat.path().at(-1)?.id ?? ROOT, content, files);
+}
+
+/** Starts a branch with another version of a user's message. */
+export function sendEdited(chat, message, content, files) {
+  return ask(chat, message.parent, content, files);
+}
+
+/** Starts a branch with another answer. If not a word of it comes, the earlier answer is shown again. */
+export async function retry(chat, earlier) {
+  if (isWriting(chat)) return;
+  const reply = newReply(earlier.parent);
+  const replaces = isBlank(chat, earlier);
+  emit("problem", null);
+  addMessages(chat, [reply], replaces ? [earlier.id] : []);
+  await writeReply(chat, reply);
+  if (replaces || !isBlank(chat, reply)) return;
+  withdrawMessage(chat, reply, earlier);
+  if (reply.problem) emit("problem", { ...reply.problem, chat, reply: earlier });
+}
+
+/** Goes on with an answer from where it was cut off. */
+export function resume(chat, reply) {
+  if (isWriting(chat)) return;
+  emit("problem", null);
+  return writeReply(chat, reply);
+}
+
+/** Keeps a file from the model in all later turns, or gives it again. The chat still holds it. */
+export function setLeftOut(chat, fileId, leftOut) {
+  for (const message of chat.messages) {
+    if (!message.files?.some((file) => file.id === fileId)) continue;
+    message.files = message.files.map((file) => (file.id === fileId ? { ...file, leftOut } : file));
+    saveMessage(chat, message);
+  }
+}

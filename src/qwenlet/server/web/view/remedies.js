@@ -1,0 +1,42 @@
+// The words for a problem, and the button that gets the user past it.
+import { openNewChat } from "../current.js";
+import { emit } from "../events.js";
+import { NEW_CHAT, draftOf, setDraft } from "../store/drafts.js";
+import { loadFile } from "../store/files.js";
+import { retry, setLeftOut } from "../turns.js";
+import { button } from "./dom.js";
+import { attach } from "./intake.js";
+import { openSettings } from "./settings-dialog.js";
+
+/** Opens a new chat, with the message that did not fit as its draft. */
+async function askInNewChat(question) {
+  const text = [draftOf(NEW_CHAT).text, question.content].filter(Boolean).join("\n\n");
+  setDraft(NEW_CHAT, { text });
+  openNewChat();
+  for (const file of question.files ?? []) {
+    const blob = file.leftOut ? null : await loadFile(file.id);
+    if (blob) attach([new File([blob], file.name, { type: blob.type })], NEW_CHAT);
+  }
+  emit("draft", NEW_CHAT);
+}
+
+export function newChatButton(chat, reply) {
+  return button("Start a new chat", () => askInNewChat(chat.get(reply.parent)), "primary");
+}
+
+export function wordsFor(problem) {
+  if (problem.code === "context") return `This chat no longer fits in the model's context. ${problem.message}`;
+  return problem.message;
+}
+
+/** A button, or null if there is no particular remedy. */
+export function remedyFor(problem, chat, reply) {
+  if (problem.code === "key") return button("Enter the key", () => openSettings("key"), "primary");
+  if (problem.code === "context") return newChatButton(chat, reply);
+  if (!problem.file) return null;
+  const leaveOut = () => {
+    setLeftOut(chat, problem.file.id, true);
+    retry(chat, reply);
+  };
+  return button("Leave it out and try again", leaveOut, "primary");
+}

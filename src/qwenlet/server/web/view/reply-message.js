@@ -1,0 +1,129 @@
+// A reply of the model's: its progress, reasoning and answer, how it ended, and what can be done with it.
+import { resume, retry } from "../turns.js";
+import { progressOf } from "../writing.js";
+import { copy } from "./clipboard.js";
+import { button, element, focusInput, holdsSelection, iconButton, setHidden, setText } from "./dom.js";
+import { MarkdownView } from "./markdown.js";
+import { newChatButton, remedyFor, wordsFor } from "./remedies.js";
+import { Versions } from "./versions.js";
+
+const ENDINGS = {
+  stopped: "You stopped this answer.",
+  interrupted: "This answer was cut off.",
+  length: "This answer stopped at the token limit.",
+  full: "This answer stopped because the model's context is full.",
+  looping: "This answer was stopped because it kept repeating itself.",
+  failed: "No answer came.",
+};
+const RESUMABLE = ["stopped", "interrupted", "length"];
+
+export class ReplyMessage {
+  #answer = new MarkdownView("text");
+  #thought = new MarkdownView("thought");
+  #summary = element("summary", { onclick: () => (this.#userFolds = true) });
+  #reasoning = element("details", { hidden: true, ontoggle: () => this.update() }, this.#summary, this.#thought.element);
+  #userFolds = false;  // once the user has opened or closed the reasoning, it stays as they left it
+  #bar = element("progress", { ariaLabel: "Reading the prompt" });
+  #barLabel = element("span");
+  #progress = element("div", { className: "progress", hidden: true }, this.#bar, this.#barLabel);
+  #remarks = element("div");
+  #shownRemarks = "";
+  #note = element("span", { className: "note" });
+
+  constructor(chat, message) {
+    this.chat = chat;
+    this.message = message;
+    this.versions = new Versions(chat, message);
+    const copyButton = iconButton("copy", "Copy", () => copy(message.content, copyButton));
+    const retryButton = iconButton("retry while-idle", "Retry", () => this.#act(retry));
+    const footer = element("footer", {}, this.versions.element, copyButton, retryButton, this.#note);
+    const parts = [this.#progress, this.#reasoning, this.#answer.element, this.#remarks, footer];
+    this.element = element("article", { className: "assistant", ariaLabel: "Answer" }, ...parts);
+  }
+
+  update() {
+    const { content, status, model, note } = this.message;
+    if (this.element.dataset.status !== status) {
+      this.element.dataset.status = status;
+      this.element.ariaBusy = String(status === "writing");
+    }
+    this.#updateProgress();
+    this.#updateReasoning();
+    this.#answer.show(content);
+    this.#updateRemarks();
+    this.versions.update();
+    setText(this.#note, [model, note].filter(Boolean).join(" · "));
+  }
+
+  close() {
+    this.#answer.close();
+    this.#thought.close();
+  }
+
+  #act(action) {
+    action(this.chat, this.message);
+    focusInput();
+  }
+
+  #updateProgress() {
+    const { content, reasoning, status } = this.message;
+    const { processed, total } = progressOf(this.message) ?? {};
+    const isReading = processed < total;
+    const isWaiting = status === "writing" && (isReading || !(content || reasoning));
+    setHidden(this.#progress, !isWaiting);
+    if (!isWaiting) return;
+    setHidden(this.#bar, !isReading);
+    if (isReading) this.#bar.value = processed / total;
+    const counts = isReading && `${processed.toLocaleString()} of ${total.toLocaleString()} tokens`;
+    setText(this.#barLabel, isReading ? `Reading the prompt: ${counts}` : "Waiting for the model…");
+  }
+
+  #updateReasoning() {
+    const { content, reasoning, status } = this.message;
+    setHidden(this.#reasoning, !reasoning);
+    if (!reasoning) return;
+    const isThinking = status === "writing" && !content;
+    setText(this.#summary, isThinking ? "Thinking…" : "Reasoning");
+    const shouldOpen = !content;
+    if (!this.#userFolds && this.#reasoning.open !== shouldOpen && !holdsSelection(this.#reasoning)) {
+      this.#reasoning.open = shouldOpen;
+    }
+    if (this.#reasoning.open) this.#thought.show(reasoning);
+  }
+
+  #updateRemarks() {
+    const { status, problem, notices = [] } = this.message;
+    const isLast = !this.chat.childrenOf(this.message.id).length;
+    const state = JSON.stringify([status, problem, notices, isLast]);
+    if (state === this.#shownRemarks) return;
+    this.#shownRemarks = state;
+    const remarks = this.#newNotices().map((notice) => element("p", { className: "notice" }, notice));
+    if (status in ENDINGS) remarks.push(this.#ending(isLast));
+    this.#remarks.replaceChildren(...remarks);
+  }
+
+  /** The server repeats with every turn what it left out of a document, and once is enough. */
+  #newNotices() {
+    if (!this.message.notices?.length) return [];
+    const earlier = this.chat.pathTo(this.message).slice(0, -1);
+    const told = new Set(earlier.flatMap((message) => message.notices ?? []));
+    return this.message.notices.filter((notice) => !told.has(notice));
+  }
+
+  #ending(isLast) {
+    const { status, problem } = this.message;
+    const sentences = [ENDINGS[status], problem && wordsFor(problem)];
+    const words = element("span", {}, sentences.filter(Boolean).join(" "));
+    const properties = { className: problem ? "ending bad" : "ending", role: problem && isLast ? "alert" : null };
+    return element("div", properties, words, isLast && this.#wayOn());
+  }
+
+  #wayOn() {
+    const { content, status, problem } = this.message;
+    const remedy = problem && remedyFor(problem, this.chat, this.message);
+    if (remedy) return remedy;
+    if (status === "full") return newChatButton(this.chat, this.message);
+    if (content.trim() && RESUMABLE.includes(status)) return button("Continue", () => this.#act(resume), "primary");
+    return button("Try again", () => this.#act(retry));
+  }
+}

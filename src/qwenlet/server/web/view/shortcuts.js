@@ -1,0 +1,34 @@
+// Keys that work anywhere on the page.
+import { openNewChat } from "../current.js";
+import { byId } from "./dom.js";
+import { setDrawerOpen } from "./sidebar.js";
+
+function toSearch() {
+  setDrawerOpen(true);
+  byId("search").focus();
+  byId("search").select();
+}
+
+function toInput() {
+  setDrawerOpen(false);
+  byId("input").focus();
+}
+
+function actionFor(event) {
+  const key = event.key?.toLowerCase();
+  const command = event.ctrlKey || event.metaKey;
+  if (command && event.shiftKey && key === "o") return openNewChat;
+  if (command && !event.shiftKey && key === "k") return toSearch;
+  if (event.shiftKey && key === "escape") return toInput;
+  return null;
+}
+
+export function startShortcuts() {
+  byId("skip").onclick = toInput;
+  addEventListener("keydown", (event) => {
+    const action = actionFor(event);
+    if (!action || document.querySelector("dialog[open]")) return;
+    event.preventDefault();
+    action();
+  });
+}
