@@ -10,11 +10,25 @@ if TYPE_CHECKING:
     from qwenlet.chat.parser import parse_reply
     from qwenlet.chat.reply import Event, Reply, ToolCall, Usage
     from qwenlet.media.images import box_to_pixels
+    from qwenlet.runtime.embedder import Embedder, load_embedder
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Event", "Model", "Reply", "ToolCall", "Usage", "box_to_pixels", "load", "parse_reply"]
+__all__ = [
+    "Embedder",
+    "Error",
+    "Event",
+    "Model",
+    "Reply",
+    "ToolCall",
+    "Usage",
+    "box_to_pixels",
+    "load",
+    "load_embedder",
+    "parse_reply",
+]
 
 _MODULES = {
+    "Embedder": "runtime.embedder",
     "Event": "chat.reply",
     "Model": "api",
     "Reply": "chat.reply",
@@ -22,6 +36,7 @@ _MODULES = {
     "Usage": "chat.reply",
     "box_to_pixels": "media.images",
     "load": "api",
+    "load_embedder": "runtime.embedder",
     "parse_reply": "chat.parser",
 }
 

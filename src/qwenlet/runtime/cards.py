@@ -1,0 +1,79 @@
+"""Describes a model from the headers of its files, without loading it."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from qwenlet.chat.prompt import Prompter
+from qwenlet.checkpoint.locate import open_checkpoint
+from qwenlet.checkpoint.safetensors_model import read_json
+from qwenlet.runtime.library import Kind, Offer
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    """What clients want to know of a model before they use it."""
+
+    architecture: str
+    context: int
+    hidden_size: int
+    num_layers: int
+    size_bytes: int  # on disk
+    modified: float  # in seconds since 1970
+    capabilities: tuple[str, ...]  # in Ollama's words
+    num_parameters: int = 0  # 0 if unknown
+    weight_type: str = ""  # the one that takes the most bytes
+    thinks_by_default: bool = False
+
+
+def card_of(offer: Offer) -> ModelCard:
+    """Reads the card, or remembers it if the model's files are unchanged."""
+    modified = offer.path.stat().st_mtime
+    if offer.kind is Kind.CHAT:
+        return _chat_card(offer.path, offer.settings.context, modified)
+    return _embedder_card(offer.path, offer.kind, modified)
+
+
+@lru_cache(256)
+def _chat_card(path: Path, context: int | None, modified: float) -> ModelCard:
+    checkpoint = open_checkpoint(path)
+    config = checkpoint.config
+    tokenizer = checkpoint.load_tokenizer()
+    prompter = Prompter(tokenizer, config, checkpoint.chat_template, False)
+    abilities = {
+        "completion": True,
+        "tools": True,
+        "thinking": prompter.can_think,
+        "vision": config.architecture == "qwen35",
+        "insert": "<|fim_middle|>" in tokenizer.added,
+    }
+    type_bytes = Counter[str]()
+    for tensor in checkpoint.tensors.values():
+        type_bytes[tensor.type.name] += tensor.size_bytes
+    return ModelCard(
+        architecture=config.architecture,
+        context=context or config.context,
+        hidden_size=config.hidden_size,
+        num_layers=config.num_layers,
+        size_bytes=sum(file.stat().st_size for file in checkpoint.paths),
+        modified=modified,
+        capabilities=tuple(name for name, able in abilities.items() if able),
+        num_parameters=sum(map(math.prod, config.tensor_shapes().values())),
+        weight_type=type_bytes.most_common(1)[0][0],
+        thinks_by_default=prompter.thinks_by_default,
+    )
+
+
+def _embedder_card(folder: Path, kind: Kind, modified: float) -> ModelCard:
+    config = read_json(folder / "config.json")
+    return ModelCard(
+        architecture=str(config.get("model_type")),
+        context=config.get("max_position_embeddings", 0),
+        hidden_size=config.get("hidden_size", 0),
+        num_layers=config.get("num_hidden_layers", 0),
+        size_bytes=sum(file.stat().st_size for file in folder.glob("*.safetensors")),
+        modified=modified,
+        capabilities=("embedding" if kind is Kind.EMBEDDER else "reranking",),
+    )

@@ -1,0 +1,239 @@
+"""The models that are loaded in one process, with one thread pool and one memory budget between them."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, Protocol, Self, TypeVar, cast
+
+from qwenlet.core.cancellation import raise_if_cancelled
+from qwenlet.core.errors import ClosedError
+from qwenlet.core.ops import Backend
+from qwenlet.runtime.loaded import LoadedModel
+
+POLL_SECONDS = 0.1  # how soon a request that waits for a model notices that its client has left
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+Loaded = TypeVar("Loaded", bound=Closable, covariant=True)
+
+
+@dataclass(frozen=True)
+class Loader(Generic[Loaded]):
+    """How to load one model."""
+
+    path: Path  # which identifies it
+    size_bytes: Callable[[], int]  # predicts the memory that it takes
+    load: Callable[[Backend], Loaded]
+
+
+@dataclass(frozen=True)
+class Residence:
+    """A model that is in memory now."""
+
+    path: Path
+    model: Closable
+    size_bytes: int
+    seconds_left: float  # until it is unloaded, if nobody uses it
+
+
+@dataclass(eq=False)
+class _Slot:
+    path: Path
+    model: Closable
+    size_bytes: int
+    keep_seconds: float
+    cache_budget: int = 0  # what the memory that was free at its loading allows for caches
+    num_users: int = 0
+    last_used: float = 0.0
+    leaving: bool = False  # it takes no new users, and is closed after the last
+
+    @property
+    def expiry(self) -> float:
+        if self.num_users or self.leaving:
+            return math.inf
+        return self.last_used + self.keep_seconds
+
+
+class ModelSet:
+    """Loads models at their first use, and unloads them when they are idle or another needs the room.
+
+    A model that is in use is never unloaded. Safe from any thread.
+    """
+
+    def __init__(self, backend: Backend, idle_seconds: float = math.inf, cache_memory: int | None = None) -> None:
+        """`cache_memory` is for the caches of all the models. By default it follows the free memory."""
+        self.on_gpu = backend.is_gpu
+        self._backend = backend
+        self._idle_seconds = idle_seconds
+        self._cache_memory = cache_memory
+        self._slots: dict[Path, _Slot] = {}
+        self._loading = False  # one model loads at a time, so that each sees the memory that the last one took
+        self._closed = False
+        self._changed = threading.Condition()
+        self._reaper = threading.Thread(target=self._unload_idle_models, name="qwenlet-idle", daemon=True)
+        self._reaper.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Unloads every model, which cancels what they are running."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        self._reaper.join()
+        for slot in list(self._slots.values()):
+            self._unload(slot)
+
+    @contextmanager
+    def using(self, loader: Loader[Loaded], keep_seconds: float | None = None) -> Iterator[Loaded]:
+        """Gives the model, loading it if need be. Entering may take long; leaving never blocks.
+
+        `keep_seconds` replaces the time for which this model may stay idle.
+        """
+        slot = self._enter(loader)
+        try:
+            with self._changed:
+                if keep_seconds is not None:
+                    slot.keep_seconds = keep_seconds
+                self._share_cache_budget()
+            yield cast(Loaded, slot.model)
+        finally:
+            with self._changed:
+                slot.num_users -= 1
+                slot.last_used = time.monotonic()
+                self._share_cache_budget()
+                self._changed.notify_all()
+
+    def unload(self, path: Path) -> bool:
+        """Unloads a model now, and returns True. One that is in use goes after its last request, which gives False."""
+        with self._changed:
+            slot = self._slots.get(path)
+            if not slot:
+                return True
+            slot.keep_seconds = 0
+            if slot.num_users:
+                return False
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._slots.get(path) is not slot or slot.num_users or self._closed)
+            return not slot.num_users
+
+    def residents(self) -> list[Residence]:
+        """The models that are loaded."""
+        with self._changed:
+            now = time.monotonic()
+            return [
+                Residence(slot.path, slot.model, slot.size_bytes, min(slot.expiry - now, slot.keep_seconds))
+                for slot in self._slots.values()
+                if not slot.leaving
+            ]
+
+    def _enter(self, loader: Loader[Closable]) -> _Slot:
+        """Returns the model's slot, with one more user."""
+        with self._changed:
+            while True:
+                slot = self._slots.get(loader.path)
+                if slot and not slot.leaving:
+                    slot.num_users += 1
+                    return slot
+                if not slot and not self._loading:
+                    break
+                self._wait()
+            self._loading = True
+        try:
+            return self._load(loader)
+        finally:
+            with self._changed:
+                self._loading = False
+                self._changed.notify_all()
+
+    def _wait(self) -> None:
+        self._changed.wait(POLL_SECONDS)
+        raise_if_cancelled()
+        if self._closed:
+            raise ClosedError
+
+    def _load(self, loader: Loader[Closable]) -> _Slot:
+        size_bytes = loader.size_bytes()
+        while victim := self._claim_victim(size_bytes):
+            self._unload(victim)
+        free_bytes = self._backend.free_bytes()
+        model = loader.load(self._backend)
+        slot = _Slot(loader.path, model, size_bytes, self._idle_seconds, num_users=1)
+        if isinstance(model, LoadedModel):
+            slot.cache_budget = model.facts.memory.default_cache_budget(free_bytes, model.facts.context)
+        with self._changed:
+            self._slots[loader.path] = slot
+        return slot
+
+    def _claim_victim(self, size_bytes: int) -> _Slot | None:
+        """If a model of this size needs another's room, waits until the least recently used has no user."""
+        with self._changed:
+            while any(slot.leaving for slot in self._slots.values()):  # their memory is about to be free
+                self._wait()
+            missing = size_bytes - self._backend.free_bytes()
+            if missing <= 0 or not self._slots:
+                return None
+            victim = min(self._slots.values(), key=lambda slot: (slot.num_users > 0, slot.last_used))
+            victim.leaving = True
+            try:
+                while victim.num_users:
+                    self._wait()
+            except BaseException:
+                victim.leaving = False
+                raise
+            return victim
+
+    def _unload(self, slot: _Slot) -> None:
+        slot.model.close()
+        with self._changed:
+            self._slots.pop(slot.path, None)
+            self._share_cache_budget()
+            self._changed.notify_all()
+
+    def _unload_idle_models(self) -> None:
+        while slot := self._claim_expired():
+            self._unload(slot)
+
+    def _claim_expired(self) -> _Slot | None:
+        """Waits until a model has been idle for its time. Returns None once the set is closed."""
+        with self._changed:
+            while not self._closed:
+                first = min(self._slots.values(), key=lambda slot: slot.expiry, default=None)
+                seconds = first.expiry - time.monotonic() if first else math.inf
+                if first and seconds <= 0:
+                    first.leaving = True
+                    return first
+                self._changed.wait(min(seconds, threading.TIMEOUT_MAX))
+            return None
+
+    def _share_cache_budget(self) -> None:
+        """Idle models keep their caches, up to half of the budget between them. Busy ones share the rest."""
+        if self._closed:
+            return
+        busy: list[LoadedModel] = []
+        idle: list[LoadedModel] = []
+        for slot in self._slots.values():
+            if isinstance(slot.model, LoadedModel) and (slot.num_users or not slot.leaving):
+                (busy if slot.num_users else idle).append(slot.model)
+        if not busy:
+            return
+        budgets = [slot.cache_budget for slot in self._slots.values() if isinstance(slot.model, LoadedModel)]
+        budget = self._cache_memory or min(budgets)
+        left = budget
+        for model in idle:
+            kept = min(model.stats().cache_bytes, budget // (2 * len(idle)))
+            model.limit_cache(kept)
+            left -= kept
+        for model in busy:
+            model.limit_cache(left // len(busy))
