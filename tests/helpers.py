@@ -1,6 +1,7 @@
 import http.server
 import io
 import json
+import math
 import os
 import re
 import shutil
@@ -117,15 +118,66 @@ def rewrite_gguf(source, target, fields=None, change=lambda tensors: tensors, **
 def serving(*flags, model=TINY_GGUF):
     """A real `qwenlet serve` on a free loopback port. The process has `url`, and `log()` for its stderr."""
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as stderr:
-        command = [sys.executable, "-m", "qwenlet", "serve", "-m", model, "--port", "0", *map(str, flags)]
+        command = [
+            sys.executable,
+            "-m",
+            "qwenlet",
+            "serve",
+            "--port",
+            "0",
+            *(["-m", model] if model else []),
+            *map(str, flags),
+        ]
         with subprocess.Popen(command, stderr=stderr) as server:
             try:
                 server.log = log.read_text
-                server.url = wait_for(lambda: re.search(r"http://\S+(?=\n)", server.log()))[0]
+                server.url = wait_for(lambda: re.search(r"^Serving .* (http://\S+)\n", _log_of(server), re.M))[1]
                 yield server
-                assert len(server.log().splitlines()) <= 1 or "Invalid HTTP" in server.log(), server.log()
+                assert not re.search(r'Traceback|^  File "|status=500', server.log(), re.M), server.log()
             finally:
                 server.kill()
+
+
+def _log_of(server):
+    assert server.poll() is None, server.log()
+    return server.log()
+
+
+@contextmanager
+def serving_here(*names, idle_seconds=math.inf, on_demand=False, settings=None, **defaults):
+    """A server in this process, whose insides can be watched. It yields an httpx client, with the server's `host`."""
+    from qwenlet.backends.native import NativeBackend
+    from qwenlet.chat.options import Options
+    from qwenlet.media.sources import MediaAccess
+    from qwenlet.runtime.library import Library
+    from qwenlet.runtime.models import ModelSet
+    from qwenlet.runtime.settings import Settings
+    from qwenlet.server.guard import Access
+    from qwenlet.server.host import Host
+    from qwenlet.server.sockets import Server, listen, url_of
+
+    backend = NativeBackend(1)
+    checked = Settings.of(settings or {})
+    library = Library(list(map(str, names)), checked, MediaAccess(), backend, on_demand)
+    with ModelSet(backend, idle_seconds, checked.cache_memory) as models, listen("127.0.0.1", 0) as listener:
+        host = Host(library, models, Options.of(defaults))
+        server = Server(host, Access(), max_queue=64, drain_seconds=0)
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        with httpx.Client(base_url=url_of(listener), timeout=120) as client:
+            client.host = host
+            thread.start()
+            try:
+                yield client
+            finally:
+                server.should_exit = True
+                thread.join()
+
+
+def first_model(client):
+    """The LoadedModel behind a client from `serving_here`."""
+    host = client.host
+    with host.models.using(host.library.loader(host.library.named[0])) as model:
+        return model
 
 
 def wait_for(condition, seconds=240):

@@ -6,20 +6,17 @@ import re
 import signal
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import httpx
 import pytest
-import uvicorn
-from helpers import CASES, TINY_GGUF, cli, parts_of, read_lines, serving, wait_for
+from helpers import CASES, TINY_GGUF, cli, first_model, parts_of, read_lines, serving, serving_here, wait_for
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qwenlet
-from qwenlet.chat.options import Options
-from qwenlet.protocols.exchange import Served
-from qwenlet.server.app import create_app
-from qwenlet.server.guard import Access
+from qwenlet.core.cancellation import raise_if_cancelled
 
 REQUESTS = {case["id"]: case for case in read_lines("cases/requests.jsonl")}
 HELLO = {"messages": CASES["fact"]["messages"], "temperature": 0, "max_tokens": 20}
@@ -30,21 +27,13 @@ CHAT = "/v1/chat/completions"
 @pytest.fixture(scope="module")
 def watched(own_home):
     """A server in this process, so that its prompts can be seen. It thinks by default, as the 4B and 9B do."""
-    with qwenlet.load(TINY_GGUF) as model, socket.create_server(("127.0.0.1", 0)) as listener:
-        service, prompts = parts_of(model), []
-        service.preparer.prompter.thinks_by_default, submit = True, service.engine.submit
-        service.engine.submit = lambda *requests: (
-            prompts.extend(r.prompt for r in requests if not r.idle),
-            submit(*requests),
-        )
-        app = create_app(Served("tiny", model._loaded, Options(seed=0)), Access(), 8)
-        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", interface="asgi3"))
-        thread = threading.Thread(target=server.run, args=[[listener]])
-        thread.start()
-        with httpx.Client(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=60) as client:
-            yield client, model, prompts
-        server.should_exit = True
-        thread.join()
+    with serving_here(TINY_GGUF, seed=0) as client:
+        model = qwenlet.Model(first_model(client))
+        engine = parts_of(model).engine
+        parts_of(model).preparer.prompter.thinks_by_default = True
+        prompts, submit = [], engine.submit
+        engine.submit = lambda *requests: (prompts.extend(r.prompt for r in requests if not r.idle), submit(*requests))
+        yield client, model, prompts
 
 
 def events_of(response):
@@ -163,6 +152,8 @@ def test_errors_have_each_api_s_shape_and_come_before_any_streaming():
         (b"{", 400),
         (b"[]", 400),
         (b'{"a": NaN}', 400),
+        (b'{"a": 1e999}', 400),
+        (b'{"a": [' + b"[]," * 300_000 + b"0]}", 413),
         (b"\xff", 400),
         (b"[" * 100_000, 400),
         (b'{"a":' * 200 + b"1" + b"}" * 200, 400),
@@ -178,7 +169,7 @@ def test_bodies(url, body, status):
 
 def test_small_routes(url):
     assert httpx.get(f"{url}/health").json() == {"status": "ok"} and httpx.get(f"{url}/api/version").json()["version"]
-    assert [httpx.get(url + route).status_code for route in ("/v1/embeddings", CHAT, "/../app.py")] == [404, 405, 404]
+    assert [httpx.get(url + route).status_code for route in ("/v1/images", CHAT, "/../app.py")] == [404, 405, 404]
     tokens = httpx.post(f"{url}/tokenize", json={"content": "Hello 🌏"}).json()["tokens"]
     assert httpx.post(f"{url}/detokenize", json={"tokens": tokens}).json()["content"] == "Hello 🌏"
     before = metric(url, 'tokens_total{kind="prompt"}')
@@ -203,7 +194,7 @@ def test_hosts_origins_and_keys(url):
 
     assert "--allow-host other.example" in status(url, host="other.example:8080").text
     assert "--allow-origin http://page.example" in status(url, origin="http://page.example").text
-    assert [status(url, origin=origin).status_code for origin in (url, "null", "http://127.0.0.1:1")] == [200, 403, 403]
+    assert [status(url, origin=origin).status_code for origin in (url, "null", "http://127.0.0.1:1")] == [200, 403, 200]
     with serving(
         "--api-key", "sesame", "--allow-host", "box.example", "--allow-origin", "http://page.example"
     ) as server:
@@ -247,7 +238,7 @@ def test_slow_readers_block_nobody_the_queue_is_bounded_and_a_disconnect_cancels
     ],
 )
 def test_keep_alives_flow_during_a_long_read(watched, monkeypatch, route, sign):
-    monkeypatch.setattr("qwenlet.server.driver.KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr("qwenlet.server.generating.KEEP_ALIVE_SECONDS", 0.01)
     text = route + " The road turns north." * 20_000
     with watched[0].stream(
         "POST", route, json={"messages": [{"role": "user", "content": text}], "input": text, "stream": True}
@@ -264,6 +255,75 @@ def test_sigterm_lets_a_reply_finish():
         server.send_signal(signal.SIGTERM)
         assert b'"finish_reason": "length"' in response.read()
         assert server.wait(30) == 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_end_of_the_drain_time_gives_each_client_an_error_in_its_api_s_shape(stream):
+    with serving("--drain-seconds", 0) as server, ThreadPoolExecutor() as pool:
+        answer = pool.submit(httpx.post, server.url + CHAT, json=ENDLESS | {"stream": stream}, timeout=60)
+        wait_for(lambda: metric(server.url, "running") == 1)
+        server.send_signal(signal.SIGTERM)
+        assert server.wait(60) == 0
+        last = events_of(answer.result())[-1] if stream else answer.result().json()
+        assert last["error"]["message"] and "status=503" in server.log()
+        assert stream or answer.result().status_code == 503
+
+
+def test_the_log_has_a_line_for_each_request_and_no_prompt():
+    with serving() as server:
+        for _ in range(2):
+            httpx.post(server.url + CHAT, json=HELLO)
+        httpx.post(server.url + CHAT, json=HELLO | {"top_p": "France"})
+        httpx.get(f"{server.url}/health")
+        httpx.get(f"{server.url}/a%0A%1B[2J")
+        wait_for(lambda: "status=404" in server.log())
+        _, first, second, refused, unknown = server.log().splitlines()
+    assert re.search(f"POST {CHAT} model={TINY_GGUF.stem} status=200 .* prompt_tokens=19 cached_tokens=0 ", first)
+    assert re.search(r"cached_tokens=[1-9]\d* completion_tokens=8 prefill=[\d.]+/s decode=[\d.]+/s", second)
+    assert "status=400" in refused and "cause=" in refused and "France" not in refused
+    assert r"GET /a\n\x1b[2J" in unknown
+
+
+def test_the_server_s_defaults_apply_and_max_tokens_is_a_ceiling(tmp_path):
+    config = tmp_path / "serve.toml"
+    config.write_text(f"model = ['{TINY_GGUF}']\r\nmax-tokens = 5\r\ntemperature = 0\r\nspeculate = false", "utf-8-sig")
+    with serving("--config", config, "--max-tokens", 3, model=None) as server:
+        for limit, expected in ((None, "The capital of"), (100, "The capital of"), (2, "The capital")):
+            response = httpx.post(server.url + CHAT, json={"messages": HELLO["messages"], "max_tokens": limit})
+            assert choice(response)["message"]["content"] == expected
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("modle = '4b'", "sets 'modle', which is no flag"),
+        ("port = ", "not valid TOML"),
+        ("port = 'high'", "--port"),
+        ("[port]\na = 1", "port must be one value"),
+        ("top_p = 7", "top_p must be"),
+        ("idle-unload = 'soon'", "a time such as 30m"),
+    ],
+)
+def test_a_mistake_in_the_settings_file(tmp_path, text, message):
+    (tmp_path / "serve.toml").write_text(text)
+    assert message in cli("serve", "-m", TINY_GGUF, QWENLET_CONFIG=str(tmp_path / "serve.toml")).stderr
+
+
+def test_work_before_the_engine_stops_when_its_client_leaves(watched, monkeypatch):
+    started, stopped = threading.Event(), threading.Event()
+
+    def endless_tokenizing(*_):
+        started.set()
+        try:
+            wait_for(raise_if_cancelled)
+        finally:
+            stopped.set()
+
+    monkeypatch.setattr(parts_of(watched[1]).preparer, "chat", endless_tokenizing)
+    with send_and_never_read(str(watched[0].base_url), HELLO):
+        assert started.wait(60)
+        assert watched[0].post("/tokenize", json={"content": "a"}).status_code == 200
+    assert stopped.wait(60)
 
 
 def test_a_busy_port(url):

@@ -39,7 +39,7 @@ def _add(topic: str, name: str, command: Command, *examples: str, **more: Any) -
 
 
 _add(CHAT, "run", run, '-m 4b "Why is the sea salty?"', "--file invoice.pdf --schema 'supplier, total float' Extract.")
-_add(CHAT, "serve", serve, "-m 4b", "--port 11434")
+_add(CHAT, "serve", serve, "-m 4b", "-m 4b -m 0.8b --idle-unload 1h", "--on-demand --port 11434")
 _add(TABLES, "batch", batch, 'tickets.csv --prompt "Classify: {text}" --schema ticket.json -o tagged.csv')
 _add(TABLES, "eval", evaluate, "tasks.csv -m 2b -m 4b -m 4b,think=off")
 _add(TABLES, "cost", cost, "--preset rag -m 4b")

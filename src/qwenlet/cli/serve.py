@@ -1,76 +1,147 @@
 """`qwenlet serve`."""
 
+import ipaddress
+import logging
+import math
 import signal
-import socket
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from qwenlet.cli.options import default_flags, engine_flags, model_flags, stream_flags, with_flags
-from qwenlet.core.errors import Error
+from qwenlet.cli.config import load_config
+from qwenlet.cli.options import (
+    MODEL_HELP,
+    default_flags,
+    engine_flags,
+    length_flags,
+    loading_flags,
+    sampling_flags,
+    stream_flags,
+    with_flags,
+)
+from qwenlet.core.durations import parse_duration
+from qwenlet.core.errors import RequestError
 from qwenlet.core.report import notice
 
+if TYPE_CHECKING:
+    from qwenlet.server.host import Host
 
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024
-        )
-    except (OSError, UnicodeError, TypeError) as error:
-        raise Error(f"Cannot listen on {host} port {port}: {error}. Choose another --port or --host.") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # a token must not wait for the next one
-    return listener
+ON_DEMAND_IDLE_SECONDS = 30 * 60  # unloading drops the prefix cache, which a CPU is slow to fill again
+LOG_LEVELS = ("debug", "info", "warning", "error")
+MODEL = "Model"
+ACCESS = "Who may ask for what"
 
 
-@with_flags(settings=[*model_flags, engine_flags, stream_flags], defaults=[default_flags])
+@with_flags(
+    settings=[loading_flags, engine_flags, stream_flags], defaults=[default_flags, length_flags, sampling_flags]
+)
 def serve(
     settings: dict[str, Any],
     defaults: dict[str, Any],
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8080,
-    api_key: Annotated[str | None, Option(envvar="QWENLET_API_KEY", help="A key that clients must send.")] = None,
-    allow_host: Annotated[list[str] | None, Option(help="A host name that clients may use. Repeatable.")] = None,
-    allow_origin: Annotated[list[str] | None, Option(help="A web origin that may call the APIs. Repeatable.")] = None,
-    allow_media_dir: Annotated[
-        list[Path] | None, Option(help="A folder whose files requests may name. Repeatable.")
-    ] = None,
-    allow_media_urls: Annotated[bool, Option("--allow-media-urls", help="Fetch the URLs that requests name.")] = False,
     max_queue: Annotated[int, Option(min=1, help="Requests in progress or waiting.")] = 256,
     drain_seconds: Annotated[int, Option(min=0, help="How long replies may go on after SIGTERM.")] = 60,
+    log_level: Annotated[str, Option(help="debug, info (a line for each request), warning or error.")] = "info",
+    config: Annotated[
+        Path | None,
+        Option(callback=load_config, is_eager=True, envvar="QWENLET_CONFIG", help="A TOML file of these flags."),
+    ] = None,
+    model: Annotated[
+        list[str] | None,
+        Option("--model", "-m", help=f"{MODEL_HELP} Repeatable. Default: 4b.", rich_help_panel=MODEL),
+    ] = None,
+    on_demand: Annotated[
+        bool,
+        Option("--on-demand", help="Serve every downloaded model, and let clients pull more.", rich_help_panel=MODEL),
+    ] = False,
+    idle_unload: Annotated[
+        str | None,
+        Option(
+            metavar="TIME",
+            help="Unload a model that is idle for this long. Default: never, or 30m with --on-demand.",
+            rich_help_panel=MODEL,
+        ),
+    ] = None,
+    api_key: Annotated[
+        str | None, Option(envvar="QWENLET_API_KEY", help="A key that clients must send.", rich_help_panel=ACCESS)
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, Option(help="A host name that clients may use. Repeatable.", rich_help_panel=ACCESS)
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        Option(help="A web origin that may call the APIs; * stands for anything. Repeatable.", rich_help_panel=ACCESS),
+    ] = None,
+    allow_media_dir: Annotated[
+        list[Path] | None, Option(help="A folder whose files requests may name. Repeatable.", rich_help_panel=ACCESS)
+    ] = None,
+    allow_media_urls: Annotated[
+        bool, Option("--allow-media-urls", help="Fetch the URLs that requests name.", rich_help_panel=ACCESS)
+    ] = False,
 ) -> None:
-    """Serve the OpenAI, Anthropic and Ollama APIs and a web chat."""
-    import uvicorn
+    """Serve the OpenAI, Anthropic and Ollama APIs and a web chat.
 
+    The flags for replies, sampling and media are defaults, which a request may change. --max-tokens is also a ceiling.
+    """
+    from qwenlet.backends.devices import open_backend
     from qwenlet.chat.options import Options
     from qwenlet.media.sources import MediaAccess
-    from qwenlet.protocols.exchange import Served
-    from qwenlet.runtime.loaded import LoadedModel
+    from qwenlet.runtime.library import Library
+    from qwenlet.runtime.models import ModelSet
     from qwenlet.runtime.settings import Settings
-    from qwenlet.server.app import create_app
     from qwenlet.server.guard import Access
+    from qwenlet.server.host import Host
+    from qwenlet.server.sockets import Server, listen, url_of
 
+    _start_log(log_level)
     default_options = Options.of(defaults)
-    listener, model = _listen(host, port), settings["model"]  # a busy port must not wait for a download
-    name = Path(model).resolve().name.removesuffix(".gguf") if Path(model).exists() else model
-    loaded = LoadedModel(Settings.of(settings), MediaAccess(allow_media_dir or [], allow_media_urls))
-    access = Access(api_key, [host, *(allow_host or [])], [origin.rstrip("/") for origin in allow_origin or []])
-    app = create_app(Served(name, loaded, default_options), access, max_queue)
-    address, port = listener.getsockname()[:2]
-    if not (api_key or address.startswith("127.") or address == "::1"):
-        notice("Anyone who can reach this machine can use the model. Set --api-key to prevent that.")
-    notice("Serving %s at http://%s:%d", name, f"[{address}]" if ":" in address else address, port)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn drains, and then passes the signal on
-    config = uvicorn.Config(
-        app,
-        log_level="warning",
-        lifespan="off",
-        ws="none",
-        interface="asgi3",
-        server_header=False,
-        timeout_keep_alive=75,
-        timeout_graceful_shutdown=drain_seconds,
-    )
-    with loaded:
-        uvicorn.Server(config).run([listener])
+    checked = Settings.of(settings)
+    idle_seconds = _idle_seconds(idle_unload, on_demand)
+    names = model or ([] if on_demand and not checked.adapter else [checked.model])
+    media_access = MediaAccess([folder.expanduser() for folder in allow_media_dir or []], allow_media_urls)
+    access = Access(api_key, [host, *(allow_host or [])], allow_origin or [])
+    listener = listen(host, port)
+    backend = open_backend(checked.device, checked.threads)
+    library = Library(names, checked, media_access, backend, on_demand)
+    with ModelSet(backend, idle_seconds, checked.cache_memory) as models:
+        shared = Host(library, models, default_options)
+        _load_first_model(shared)
+        server = Server(shared, access, max_queue, drain_seconds)
+        if not (api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
+            notice("Anyone who can reach this machine can use the model. Set --api-key to prevent that.")
+        notice("Serving %s at %s", _served_names(shared), url_of(listener))
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn drains, and then passes the signal on
+        server.run([listener])
+
+
+def _start_log(level: str) -> None:
+    from qwenlet.server.log import LOGGER
+
+    if level.lower() not in LOG_LEVELS:
+        raise RequestError(f"--log-level must be one of {', '.join(LOG_LEVELS)}, not {level!r}.")
+    LOGGER.setLevel(level.upper())
+    LOGGER.addHandler(logging.StreamHandler())
+    LOGGER.propagate = False
+
+
+def _idle_seconds(given: str | None, on_demand: bool) -> float:
+    if given is not None:
+        return parse_duration(given, "--idle-unload")
+    return ON_DEMAND_IDLE_SECONDS if on_demand else math.inf
+
+
+def _load_first_model(host: "Host") -> None:
+    """So that a mistake shows at the start, and the first request is quick. The others load at their first use."""
+    for offer in host.library.named[:1]:
+        with host.models.using(host.library.loader(offer)):
+            pass
+
+
+def _served_names(host: "Host") -> str:
+    names = [offer.name for offer in host.library.named]
+    if host.library.on_demand:
+        names.append("every downloaded model")
+    return ", ".join(names)

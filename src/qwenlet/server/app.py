@@ -1,110 +1,152 @@
-"""Routes requests, after checking who sent them and how large they are."""
+"""The server's routes, as an ASGI application."""
 
-import asyncio
-import json
-from collections.abc import Callable
-from importlib.resources import files
-from typing import NoReturn
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from qwenlet.core.json import Json, require_shallow
-from qwenlet.protocols import ollama, openai_chat
-from qwenlet.protocols.errors import Refusal, describe
+from qwenlet.core.json import Json
+from qwenlet.protocols import embeddings, routes
+from qwenlet.protocols.catalog import OLLAMA_VERSION
+from qwenlet.protocols.errors import Refusal
 from qwenlet.protocols.exchange import Served
-from qwenlet.protocols.routes import GENERATING, POSTS
-from qwenlet.server.driver import Driver, json_response
+from qwenlet.protocols.history import History
+from qwenlet.runtime.embedder import LoadedEmbedder
+from qwenlet.runtime.library import Kind
+from qwenlet.server import listing
+from qwenlet.server.call import Call, json_response
+from qwenlet.server.door import Door, Endpoint, Handler
+from qwenlet.server.generating import generate
 from qwenlet.server.guard import Access
+from qwenlet.server.host import Host
+from qwenlet.server.metrics import Metrics
+from qwenlet.server.web_chat.routes import WebChat
 
-MAX_BODY_BYTES = 32 << 20
-MAX_BODY_NESTING = 100
-BODY_SECONDS = 120
-
-GETS: dict[str, Callable[[Served], Json]] = {
-    "/health": lambda _: {"status": "ok"},
-    "/v1/models": openai_chat.models,
-    "/api/tags": ollama.tags,
-    "/api/ps": ollama.tags,
-    "/api/version": ollama.version,
-}
-PAGES = {
-    "/": "text/html",
-    "/chat.js": "text/javascript",
-    "/markdown.js": "text/javascript",
-    "/attachments.js": "text/javascript",
-    "/chat.css": "text/css",
-}
-PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src data:; media-src data:; "
-    "frame-ancestors 'none'; base-uri 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
-}
+Entry = tuple[str, str, Endpoint]  # a method, a path and what answers it
 
 
-def _no_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not JSON")
+def create_app(host: Host, door: Door, access: Access) -> ASGIApp:
+    """Routes every API and the web chat."""
+    metrics = Metrics(host.models)
+    web_chat = WebChat()
+    entries = [
+        *_listing_routes(host, door),
+        *_model_routes(host, door, metrics, web_chat),
+        *_other_routes(host, door, metrics, web_chat),
+    ]
+    table = [Route(path, endpoint, methods=[method]) for method, path, endpoint in entries]
+    table += [Route(path, Endpoint(door, partial(_wrong_method, method))) for method, path, _ in entries]
+    router = Router(table, redirect_slashes=False, default=Endpoint(door, _no_such_route))
+
+    async def without_trailing_slash(scope: Scope, receive: Receive, send: Send) -> None:
+        await router({**scope, "path": scope["path"].rstrip("/") or "/"}, receive, send)
+
+    return _CrossOrigin(without_trailing_slash, access)
 
 
-async def _read_body(request: Request) -> Json:
-    too_large = Refusal(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB. Send less.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    data = bytearray()
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for piece in request.stream():
-                data += piece
-                if len(data) > MAX_BODY_BYTES:
-                    raise too_large
-        body = json.loads(data, parse_constant=_no_constant)
-    except (TimeoutError, ClientDisconnect):
-        raise Refusal(408, "The body did not arrive. Send the request again.") from None
-    except (ValueError, RecursionError) as error:
-        raise Refusal(400, f"The body is not valid JSON: {error!s:.200}.") from None
-    if not isinstance(body, dict):
-        raise Refusal(400, "The body must be a JSON object.")
-    await asyncio.to_thread(require_shallow, body, "The body", MAX_BODY_NESTING)
-    return body
+def _model_routes(host: Host, door: Door, metrics: Metrics, web_chat: WebChat) -> Iterator[Entry]:
+    """Those that load a model."""
+    for path, open_exchange in (routes.GENERATING | web_chat.generating).items():
+        yield "POST", path, Endpoint(door, partial(generate, host, metrics, open_exchange), queues=True)
+    for path, answer in (routes.POSTS | web_chat.posts).items():
+        yield "POST", path, Endpoint(door, partial(_post_to_model, host, answer), queues=True)
+    for path, describe in routes.GETS.items():
+        yield "GET", path, Endpoint(door, partial(_get_from_model, host, describe), routine=True)
+    for kind, table in ((Kind.EMBEDDER, embeddings.EMBEDDING), (Kind.RERANKER, embeddings.RERANKING)):
+        for path, embed in table.items():
+            yield "POST", path, Endpoint(door, partial(_post_to_embedder, host, kind, embed), queues=True)
 
 
-def create_app(served: Served, access: Access, max_queue: int) -> ASGIApp:
-    driver = Driver(served, max_queue)
+def _listing_routes(host: Host, door: Door) -> Iterator[Entry]:
+    """Those about which models there are."""
 
-    async def respond(request: Request, path: str, send: Send) -> Response | None:
-        """None if the answer is sent already."""
-        known = path in GETS or path in PAGES or path == "/metrics" or path.startswith("/v1/models/")
-        if not (known or path in GENERATING or path in POSTS):
-            raise Refusal(404, f"There is no route {path[:100]!r}. The APIs are under /v1 and /api.")
-        if request.method not in (("GET", "HEAD") if known else ("POST",)):
-            raise Refusal(405, f"This route takes {'GET' if known else 'POST'}.")
-        if path in PAGES:
-            page = files("qwenlet.server") / "web" / (path[1:] or "index.html")
-            return Response(page.read_bytes(), headers=PAGE_HEADERS, media_type=PAGES[path])
-        if path == "/metrics":
-            return Response(generate_latest(driver.metrics.registry), media_type=CONTENT_TYPE_LATEST)
-        if known:
-            return json_response(GETS[path](served) if path in GETS else openai_chat.models(served)["data"][0])
-        if path in POSTS:
-            return json_response(await asyncio.to_thread(POSTS[path], served, await _read_body(request)))
-        await driver.run(GENERATING[path], await _read_body(request), request.scope, request.receive, send)
-        return None
+    async def one_model(call: Call) -> None:
+        await call.respond_in_thread(lambda: listing.one_openai_model(host, call.request.path_params["name"]))
 
-    async def routes(scope: Scope, receive: Receive, send: Send) -> None:
-        request, path = Request(scope, receive), scope["path"].rstrip("/") or "/"
-        try:
-            access.check(request.headers, needs_key=path not in PAGES and path != "/health")
-            response = await respond(request, path, send)
-        except Exception as error:
-            status, body = describe(path, error)
-            response = json_response(body, status)
-        if response:
-            await response(scope, receive, send)
+    lists = {
+        "/v1/models": listing.openai_models,
+        "/models": listing.openai_models,
+        "/api/tags": listing.tags,
+        "/api/ps": listing.processes,
+    }
+    for path, list_models in lists.items():
+        yield "GET", path, Endpoint(door, partial(_get, partial(list_models, host)), routine=True)
+    yield "GET", "/v1/models/{name:path}", Endpoint(door, one_model, routine=True)
+    yield "POST", "/api/show", Endpoint(door, partial(_post, partial(listing.show, host)), routine=True)
+    yield "POST", "/api/pull", Endpoint(door, partial(listing.pull, host), queues=True)
+    yield "DELETE", "/api/delete", Endpoint(door, partial(listing.delete, host), queues=True)
 
-    if not access.origins:
-        return routes
-    return CORSMiddleware(routes, allow_origins=access.origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+
+def _other_routes(host: Host, door: Door, metrics: Metrics, web_chat: WebChat) -> Iterator[Entry]:
+    def report() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    health = partial(json_response, {"status": "ok"})
+    version = partial(json_response, {"version": OLLAMA_VERSION})
+    yield "GET", "/health", Endpoint(door, _at_once(health), needs_key=False, routine=True)
+    yield "GET", "/api/version", Endpoint(door, _at_once(version), routine=True)
+    yield "GET", "/metrics", Endpoint(door, _at_once(report), routine=True)
+    for (method, path), about_item in routes.ITEM_ROUTES.items():
+        yield method, path, Endpoint(door, partial(_stored_item, host.history, about_item))
+    for path, answer in web_chat.plain_posts.items():
+        yield "POST", path, Endpoint(door, partial(_post, answer), routine=True)
+    for path, page in web_chat.pages.items():
+        yield "GET", path, Endpoint(door, _at_once(page), needs_key=False, routine=True)
+
+
+def _at_once(respond: Callable[[], Response]) -> Handler:
+    """For an answer that is too quick to need a thread."""
+    return lambda call: call.respond(respond())
+
+
+async def _get(answer: Callable[[], Json], call: Call) -> None:
+    await call.respond_in_thread(answer)
+
+
+async def _post(answer: Callable[[Json], Json], call: Call) -> None:
+    async with call.body() as body:
+        response = await call.in_thread(lambda: json_response(answer(body)))
+    await call.respond(response)
+
+
+async def _post_to_model(host: Host, answer: Callable[[Served, Json], Json], call: Call) -> None:
+    await _post(lambda body: answer(host.served(call, body), body), call)
+
+
+async def _post_to_embedder(
+    host: Host, kind: Kind, answer: Callable[[LoadedEmbedder, str, Json], Json], call: Call
+) -> None:
+    await _post(lambda body: answer(*host.embedder(call, body, kind), body), call)
+
+
+async def _get_from_model(host: Host, answer: Callable[[Served], Json], call: Call) -> None:
+    call.watch_the_client()
+    query = {"model": call.request.query_params.get("model")}
+    await call.respond_in_thread(lambda: answer(host.served(call, query)))
+
+
+async def _stored_item(history: History, answer: Callable[[History, str], Json], call: Call) -> None:
+    await call.respond_in_thread(lambda: answer(history, call.request.path_params["id"]))
+
+
+async def _wrong_method(method: str, call: Call) -> None:
+    raise Refusal(405, f"This route takes {method}.")
+
+
+async def _no_such_route(call: Call) -> None:
+    raise Refusal(404, f"There is no route {call.path[:100]!r}. The APIs are under /v1 and /api.")
+
+
+class _CrossOrigin(CORSMiddleware):
+    """Tells browsers which origins the guard allows."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        super().__init__(app, allow_methods=["GET", "POST", "DELETE"], allow_headers=["*"])
+        self._access = access
+
+    def is_allowed_origin(self, origin: str) -> bool:
+        return self._access.allows_origin(origin)

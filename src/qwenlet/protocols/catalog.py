@@ -1,0 +1,124 @@
+"""Lists and describes models in the shapes of OpenAI's, Anthropic's and Ollama's APIs."""
+
+import hashlib
+import math
+import time
+from datetime import UTC, datetime
+
+from qwenlet.checkpoint.hub import FileProgress
+from qwenlet.core.json import Json
+from qwenlet.runtime.cards import ModelCard
+from qwenlet.runtime.library import Offer
+from qwenlet.runtime.models import Residence
+
+OLLAMA_VERSION = "0.13.4"  # clients decide by it which features to use, and `codex --oss` refuses an older one
+NEVER = "2999-01-01T00:00:00Z"
+TEMPLATE = "{{ .Prompt }}"
+# Continue looks for `.Suffix` in the template before it asks to fill in the middle.
+INFILL_TEMPLATE = (
+    "{{ if .Suffix }}<|fim_prefix|>{{ .Prompt }}<|fim_suffix|>{{ .Suffix }}<|fim_middle|>"
+    "{{ else }}{{ .Prompt }}{{ end }}"
+)
+
+
+def openai_model(offer: Offer, card: ModelCard, think: bool | None) -> Json:
+    """An entry of /v1/models, which Anthropic's clients can read too. `think` is the server's default."""
+    thinks = card.thinks_by_default if think is None else think
+    return {
+        "id": offer.name,
+        "object": "model",
+        "created": int(card.modified),
+        "owned_by": "qwenlet",
+        "type": "model",
+        "display_name": offer.name,
+        "created_at": _timestamp(card.modified),
+        "max_model_len": card.context,
+        "capabilities": list(card.capabilities),
+        "thinks": thinks and "thinking" in card.capabilities,
+    }
+
+
+def ollama_tag(offer: Offer, card: ModelCard) -> Json:
+    """An entry of /api/tags."""
+    return {
+        "name": offer.name,
+        "model": offer.name,
+        "digest": _digest(offer.name),
+        "size": card.size_bytes,
+        "size_vram": 0,
+        "details": _details(card),
+        "modified_at": _timestamp(card.modified),
+        "expires_at": NEVER,
+        "context_length": card.context,
+    }
+
+
+def ollama_process(offer: Offer, card: ModelCard, residence: Residence, on_gpu: bool) -> Json:
+    """An entry of /api/ps."""
+    forever = residence.seconds_left > 1e9
+    return ollama_tag(offer, card) | {
+        "size": residence.size_bytes,
+        "size_vram": residence.size_bytes if on_gpu else 0,
+        "expires_at": NEVER if forever else _timestamp(time.time() + residence.seconds_left),
+    }
+
+
+def ollama_show(card: ModelCard) -> Json:
+    """The answer of /api/show."""
+    family = card.architecture
+    return {
+        "modelfile": "",
+        "parameters": f"num_ctx {card.context}",
+        "template": INFILL_TEMPLATE if "insert" in card.capabilities else TEMPLATE,
+        "details": _details(card),
+        "model_info": {
+            "general.architecture": family,
+            "general.parameter_count": card.num_parameters,
+            f"{family}.context_length": card.context,
+            f"{family}.embedding_length": card.hidden_size,
+            f"{family}.block_count": card.num_layers,
+        },
+        "capabilities": list(card.capabilities),
+        "modified_at": _timestamp(card.modified),
+    }
+
+
+def ollama_unloaded(route: str, name: str) -> Json:
+    """The answer to a request that only unloads a model."""
+    text: Json = {"message": {"role": "assistant", "content": ""}} if route == "/api/chat" else {"response": ""}
+    return {"model": name, "created_at": _timestamp(time.time()), **text, "done": True, "done_reason": "unload"}
+
+
+def ollama_progress(progress: FileProgress) -> Json:
+    """A line of /api/pull. Ollama's command draws one bar for each digest."""
+    return {
+        "status": f"pulling {progress.name}",
+        "digest": f"sha256:{_digest(progress.name + progress.digest)}",
+        "total": progress.total_bytes,
+        "completed": progress.done_bytes,
+    }
+
+
+def _details(card: ModelCard) -> Json:
+    return {
+        "parent_model": "",
+        "format": "gguf",
+        "family": card.architecture,
+        "families": [card.architecture],
+        "parameter_size": _parameter_size(card.num_parameters),
+        "quantization_level": card.weight_type,
+    }
+
+
+def _parameter_size(count: int) -> str:
+    if not count:
+        return ""
+    return f"{count / 1e9:.1f}B" if count >= 5e8 else f"{math.ceil(count / 1e6)}M"
+
+
+def _digest(name: str) -> str:
+    return hashlib.sha256(ascii(name).encode()).hexdigest()
+
+
+def _timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")

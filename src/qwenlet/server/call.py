@@ -1,0 +1,135 @@
+"""One HTTP request while it is being answered."""
+
+import asyncio
+import json
+import threading
+from collections.abc import AsyncIterator, Callable, Iterable
+from concurrent.futures import Executor
+from contextlib import ExitStack, asynccontextmanager
+from typing import TypeVar
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Send
+
+from qwenlet.checkpoint.catalog import NotDownloaded
+from qwenlet.checkpoint.hub import NoSuchRepo
+from qwenlet.core.cancellation import Cancelled, cancelled_by, raise_if_cancelled
+from qwenlet.core.json import Json
+from qwenlet.protocols.errors import Refusal, describe
+from qwenlet.runtime.library import NoSuchModel
+from qwenlet.server.body import SMALL_BODY_BYTES, IncomingBody, LargeBodies, parse_body
+from qwenlet.server.log import CLIENT_LEFT, LogEntry
+
+Result = TypeVar("Result")
+
+
+def _serialized(data: Json) -> str:
+    """In pieces, since `json.dumps` would hold the GIL for the whole of a large answer."""
+    return "".join(json.JSONEncoder().iterencode(data))
+
+
+def json_response(data: Json, status: int = 200) -> Response:
+    headers = {"Retry-After": "1"} if status == 429 else None
+    return Response(_serialized(data), status, headers, "application/json")
+
+
+class Call:
+    """Gives a route the request's body, worker threads that stop when the client leaves, and ways to answer."""
+
+    def __init__(self, request: Request, send: Send, workers: Executor, large_bodies: LargeBodies) -> None:
+        self.request = request
+        self.path: str = request.scope["path"]
+        self.log = LogEntry(request.method, self.path)
+        self.resources = ExitStack()  # released when the answer is sent
+        self.streaming = False
+        self._send = send
+        self._workers = workers
+        self._large_bodies = large_bodies
+        self._cancelled = threading.Event()
+        self._client_left = False
+        self._on_cancel: list[Callable[[], object]] = []
+
+    @asynccontextmanager
+    async def body(self) -> AsyncIterator[Json]:
+        """Gives the parsed body. A large one holds up other large ones until the block ends."""
+        incoming = IncomingBody(self.request)
+        if await incoming.receive(SMALL_BODY_BYTES):
+            self.watch_the_client()
+            yield parse_body(incoming.data)
+            return
+        async with self._large_bodies.room_for(incoming.most_bytes):
+            await incoming.receive_the_rest()
+            self.watch_the_client()
+            yield await self.in_thread(lambda: parse_body(incoming.data))
+
+    def watch_the_client(self) -> None:
+        """From now on, cancels the work if the client leaves. Whatever it still sends is discarded."""
+
+        async def watch() -> None:
+            while (await self.request.receive())["type"] != "http.disconnect":
+                pass
+            self._client_left = True
+            self.cancel()
+
+        self.resources.callback(asyncio.create_task(watch()).cancel)
+
+    async def in_thread(self, work: Callable[[], Result]) -> Result:
+        """Runs work off the event loop. If the call is cancelled, it raises `Cancelled` once the work has stopped."""
+
+        def run() -> Result:
+            with cancelled_by(self._cancelled):
+                raise_if_cancelled()
+                return work()
+
+        return await asyncio.get_running_loop().run_in_executor(self._workers, run)
+
+    def cancel(self) -> None:
+        """Stops the work, because the client has left or the server is stopping."""
+        self._cancelled.set()
+        for stop in self._on_cancel:
+            stop()
+
+    def on_cancel(self, stop: Callable[[], object]) -> None:
+        self._on_cancel.append(stop)
+        if self._cancelled.is_set():
+            stop()
+
+    async def respond(self, response: Response) -> None:
+        await response(self.request.scope, self.request.receive, self._send)
+
+    async def respond_in_thread(self, answer: Callable[[], Json]) -> None:
+        """Sends an answer that is worked out and serialized off the event loop."""
+        await self.respond(await self.in_thread(lambda: json_response(answer())))
+
+    async def start_stream(self, media_type: str) -> None:
+        headers = [
+            (b"content-type", media_type.encode()),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),
+        ]
+        self.streaming = True
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def write(self, chunks: Iterable[str]) -> bool:
+        """Sends more of a stream, and says whether there was anything to send."""
+        text = "".join(chunks)
+        if not text:
+            return False
+        await self._send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+        await asyncio.sleep(0)  # with events queued, nothing else would let a disconnect be noticed
+        return True
+
+    async def end_stream(self) -> None:
+        await self._send({"type": "http.response.body", "body": b""})
+
+    def failure(self, error: Exception | Cancelled) -> tuple[int, Json]:
+        """Notes a failure for the log, and returns its status and its body in the shape of the API that was called."""
+        if isinstance(error, Cancelled):
+            error = Refusal(503, "The server is stopping. Send the request again when it is back.")
+        if isinstance(error, NoSuchModel | NotDownloaded | NoSuchRepo):
+            error = Refusal(404, str(error))
+        status, body = describe(self.path, error)
+        self.log.status = CLIENT_LEFT if self._client_left else status
+        self.log.cause = "The client left." if self._client_left else type(error).__name__
+        return status, body

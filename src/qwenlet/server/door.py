@@ -1,0 +1,85 @@
+"""Every request passes through here: the guard, the queue's limit, its route, errors, and the log."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from starlette.requests import Request
+from starlette.types import Receive, Scope, Send
+
+from qwenlet.core.cancellation import Cancelled
+from qwenlet.protocols.errors import Refusal
+from qwenlet.server.body import LargeBodies
+from qwenlet.server.call import Call, json_response
+from qwenlet.server.guard import Access
+
+SPARE_WORKERS = 8  # for the routes that do not count towards the queue
+
+Handler = Callable[[Call], Awaitable[None]]
+
+
+class Door:
+    """Knows the calls in progress."""
+
+    def __init__(self, access: Access, max_queue: int) -> None:
+        self._access = access
+        self._max_queue = max_queue
+        self._num_queued = 0
+        self._calls: set[Call] = set()
+        self._large_bodies = LargeBodies()
+        # A thread for each call, so that none waits behind another's slow work. They start only when needed.
+        self._workers = ThreadPoolExecutor(max_queue + SPARE_WORKERS, "qwenlet-request")
+
+    def cancel_all(self) -> None:
+        """Ends the calls in progress, each with an error in its API's shape."""
+        for call in self._calls:
+            call.cancel()
+
+    async def answer(self, endpoint: "Endpoint", request: Request, send: Send) -> None:
+        call = Call(request, send, self._workers, self._large_bodies)
+        call.log.routine = endpoint.routine
+        self._calls.add(call)
+        try:
+            with call.resources:
+                self._access.check(request.headers, endpoint.needs_key)
+                if endpoint.queues:
+                    self._join_queue(call)
+                await endpoint.handler(call)
+        except (Exception, Cancelled) as error:
+            await _send_failure(call, error)
+        except asyncio.CancelledError:  # the server has given up on a client that neither sends nor reads
+            call.cancel()
+            await _send_failure(call, Cancelled())
+        finally:
+            self._calls.discard(call)
+            call.log.write()
+
+    def _join_queue(self, call: Call) -> None:
+        if self._num_queued >= self._max_queue:
+            raise Refusal(429, f"{self._max_queue} requests are in progress. Try again soon, or raise --max-queue.")
+        self._num_queued += 1
+        call.resources.callback(self._leave_queue)
+
+    def _leave_queue(self) -> None:
+        self._num_queued -= 1
+
+
+async def _send_failure(call: Call, error: Exception | Cancelled) -> None:
+    status, body = call.failure(error)
+    if not call.streaming:
+        await call.respond(json_response(body, status))
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A handler as an ASGI application, for Starlette to route to."""
+
+    door: Door
+    handler: Handler
+    queues: bool = False  # it counts towards --max-queue
+    needs_key: bool = True
+    routine: bool = False  # clients poll it, so success is logged only at the debug level
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.door.answer(self, Request(scope, receive), send)

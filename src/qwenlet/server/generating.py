@@ -1,0 +1,113 @@
+"""Carries an exchange between a socket and the engine."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from qwenlet.chat.prepared import PreparedRequest
+from qwenlet.chat.reply import Event
+from qwenlet.core.cancellation import Cancelled, raise_if_cancelled
+from qwenlet.core.json import Json
+from qwenlet.protocols.catalog import ollama_unloaded
+from qwenlet.protocols.exchange import Exchange, Served
+from qwenlet.runtime.library import Kind
+from qwenlet.runtime.submission import Submission
+from qwenlet.server.call import Call
+from qwenlet.server.host import Host, keep_alive, model_name
+from qwenlet.server.metrics import Metrics
+
+KEEP_ALIVE_SECONDS = 5.0
+
+OpenExchange = Callable[[Served, Json], Exchange]
+
+
+@dataclass(frozen=True)
+class Started:
+    """An exchange whose requests are in the engine."""
+
+    exchange: Exchange
+    requests: Sequence[PreparedRequest]
+    submission: Submission
+
+
+async def generate(host: Host, metrics: Metrics, open_exchange: OpenExchange, call: Call) -> None:
+    """Answers a request that generates, whole or as a stream."""
+    async with call.body() as body:
+        if _only_unloads(call, body):
+            await call.respond_in_thread(lambda: _unload(host, call, body))
+            return
+        started = await call.in_thread(lambda: _start(host, metrics, open_exchange, call, body))
+    call.on_cancel(started.submission.cancel)
+    if started.exchange.stream:
+        await _stream(started, call)
+        return
+    async for _, event in started.submission:
+        _note_reply(event, call)
+    await call.respond_in_thread(lambda: started.exchange.whole(started.submission.replies()))
+
+
+def _only_unloads(call: Call, body: Json) -> bool:
+    """Whether this is how `ollama stop` asks."""
+    asks_something = any(body.get(field) for field in ("messages", "prompt", "images", "suffix"))
+    return call.path in ("/api/chat", "/api/generate") and not asks_something and keep_alive(body) == 0
+
+
+def _unload(host: Host, call: Call, body: Json) -> Json:
+    name = model_name(body)
+    offer = host.library.find(name) or host.library.choose(name, Kind.CHAT)
+    call.log.model = offer.name
+    host.models.unload(offer.path)
+    return ollama_unloaded(call.path, name or offer.name)
+
+
+def _start(host: Host, metrics: Metrics, open_exchange: OpenExchange, call: Call, body: Json) -> Started:
+    served = host.served(call, body)
+    exchange = open_exchange(served, body)
+    requests = exchange.prepare()
+    if ceiling := host.defaults.max_tokens:
+        requests = [replace(request, max_tokens=min(request.max_tokens, ceiling)) for request in requests]
+    raise_if_cancelled()
+    submission = served.model.submit(requests, exchange.events, metrics.record)
+    return Started(exchange, requests, call.resources.enter_context(submission))
+
+
+def _note_reply(event: Event, call: Call) -> None:
+    """Notes a finished reply for the log. One that was cancelled must not pass for an answer."""
+    if not event.reply:
+        return
+    call.log.replies.append(event.reply)
+    if event.reply.finish_reason == "cancelled":
+        raise Cancelled
+
+
+async def _stream(started: Started, call: Call) -> None:
+    """Sends events as they come. A failure after the stream has begun becomes its last event."""
+    exchange = started.exchange
+    await call.start_stream(exchange.media_type)
+    try:
+        await call.write(exchange.opening(started.requests))
+        await _relay_events(started, call)
+        await call.write(exchange.closing(started.submission.replies()))
+    except (Exception, Cancelled) as error:
+        _, body = call.failure(error)
+        await call.write([exchange.broken(body)])
+    await call.end_stream()
+
+
+async def _relay_events(started: Started, call: Call) -> None:
+    """Until every request is done, with a keep-alive after each silence."""
+    clock = asyncio.get_running_loop().time
+    last_written = clock()
+    while True:
+        try:
+            async with asyncio.timeout_at(last_written + KEEP_ALIVE_SECONDS):
+                index, event = await anext(started.submission)
+        except StopAsyncIteration:
+            return
+        except TimeoutError:
+            await call.write([started.exchange.keep_alive()])
+            last_written = clock()
+            continue
+        _note_reply(event, call)
+        if await call.write(started.exchange.chunks(index, event)):
+            last_written = clock()

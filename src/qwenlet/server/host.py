@@ -1,0 +1,57 @@
+"""What the routes of one server share."""
+
+from dataclasses import dataclass, field
+
+from qwenlet.chat.options import Options
+from qwenlet.core.durations import parse_duration
+from qwenlet.core.errors import RequestError
+from qwenlet.core.json import Json
+from qwenlet.protocols.exchange import Served
+from qwenlet.protocols.history import History
+from qwenlet.runtime.embedder import LoadedEmbedder
+from qwenlet.runtime.library import Kind, Library, Offer
+from qwenlet.runtime.models import ModelSet
+from qwenlet.server.call import Call
+
+MAX_NAME_LENGTH = 1024
+
+
+def model_name(body: Json) -> str:
+    """The model that a request names, or an empty string. Ollama's older clients say `name`."""
+    name = body.get("model") or body.get("name") or ""
+    if not isinstance(name, str) or len(name) > MAX_NAME_LENGTH:
+        raise RequestError(f"model must be a name of at most {MAX_NAME_LENGTH} characters.")
+    return name
+
+
+def keep_alive(body: Json) -> float | None:
+    """For how many seconds a request wants its model to stay loaded afterwards, if it says."""
+    given = body.get("keep_alive")
+    return None if given in (None, "") else parse_duration(given, "keep_alive")
+
+
+@dataclass(frozen=True)
+class Host:
+    """The models, and the operator's defaults. Its methods block, so they belong on a worker thread."""
+
+    library: Library
+    models: ModelSet
+    defaults: Options  # for what a request leaves out; its max_tokens is also a ceiling
+    history: History = field(default_factory=History)
+
+    def served(self, call: Call, body: Json) -> Served:
+        """The chat model that a request means. It stays loaded until the call is answered."""
+        offer = self._choose(call, body, Kind.CHAT)
+        model = call.resources.enter_context(self.models.using(self.library.chat_loader(offer), keep_alive(body)))
+        return Served(offer.name, model, self.defaults, self.history)
+
+    def embedder(self, call: Call, body: Json, kind: Kind) -> tuple[LoadedEmbedder, str]:
+        """The embedder or reranker that a request means, with its name. It stays loaded until the call is answered."""
+        offer = self._choose(call, body, kind)
+        lease = self.models.using(self.library.embedder_loader(offer), keep_alive(body))
+        return call.resources.enter_context(lease), offer.name
+
+    def _choose(self, call: Call, body: Json, kind: Kind) -> Offer:
+        offer = self.library.choose(model_name(body), kind)
+        call.log.model = offer.name
+        return offer

@@ -1,0 +1,54 @@
+"""Listens on a port, serves until a signal, and lets replies finish."""
+
+import asyncio
+import socket
+
+import uvicorn
+
+from qwenlet.core.errors import Error
+from qwenlet.server.app import create_app
+from qwenlet.server.door import Door
+from qwenlet.server.guard import Access
+from qwenlet.server.host import Host
+
+LAST_WORDS_SECONDS = 5  # after the drain time, for sending each client its error
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Opens the listening socket, which is done before any download so that a busy port fails at once."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=1024)
+    except (OSError, UnicodeError, TypeError) as error:
+        raise Error(f"Cannot listen on {host} port {port}: {error}. Choose another --port or --host.") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # a token must not wait for the next one
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    address, port = listener.getsockname()[:2]
+    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+
+
+class Server(uvicorn.Server):
+    """After SIGTERM or Ctrl-C it takes no new request, and ends those that outlast `drain_seconds` with an error."""
+
+    def __init__(self, host: Host, access: Access, max_queue: int, drain_seconds: int) -> None:
+        self._door = Door(access, max_queue)
+        self._drain_seconds = drain_seconds
+        config = uvicorn.Config(
+            create_app(host, self._door, access),
+            log_level="warning",
+            lifespan="off",
+            ws="none",
+            interface="asgi3",
+            server_header=False,
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=drain_seconds + LAST_WORDS_SECONDS,
+        )
+        super().__init__(config)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._door.cancel_all)
+        await super().shutdown(sockets)
+        self._door.cancel_all()  # a second Ctrl-C ends the wait early
