@@ -36,6 +36,7 @@ class PreparedRequest:
     keep_reply: bool  # whether a later prompt is likely to go on from the end of the reply
     score_prompt: bool = False  # the reply's logprobs then begin with those of the prompt, from its second token
     tool_loop: Sequence[Message] = ()  # the conversation, if the reply may end a tool loop
+    notices: Sequence[str] = ()  # of what was left out of the attachments, or guessed
 
     def for_choice(self, index: int) -> Self:
         """The same request as one of `n` choices, each of which has its own seed."""

@@ -32,6 +32,7 @@ class TokenChance:
     token: int
     logprob: float
     top: list[tuple[int, float]]  # the likeliest tokens at its place
+    kept_bytes: int | None = None  # how much of it is in the answer, if a stop string cut it
 
 
 @dataclass
@@ -52,6 +53,7 @@ class Reply:
     logprobs: list[TokenChance] = field(default_factory=list)
     answer_cut: str | None = None  # repetition, if the loop guard ended the answer; the finish reason is then length
     schema_error: str | None = None  # why the answer or a call fails its schema, if the finish reason is invalid
+    notices: list[str] = field(default_factory=list)  # of what was left out of the attachments, or guessed
 
     def __post_init__(self) -> None:
         self.parsed: Any = None
