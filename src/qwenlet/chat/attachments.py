@@ -1,102 +1,97 @@
 """Replaces the attachments in messages by text and pictures."""
 
-import threading
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import BinaryIO
 
 from qwenlet.chat.messages import Message
 from qwenlet.chat.options import Options
-from qwenlet.core.errors import ContextError
+from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.recent import Recent
-from qwenlet.core.vision import Picture, VisionCheckpoint
+from qwenlet.core.report import notice
+from qwenlet.core.vision import VisionCheckpoint
+from qwenlet.media.content import MOST_CHARACTERS_PER_TOKEN, Content, Decoding, Part, Tally
+from qwenlet.media.decoders import Turns
+from qwenlet.media.documents.pages import Reading
 from qwenlet.media.sizing import Limits
-from qwenlet.media.sources import Attachment, MediaAccess, opened
-from qwenlet.media.text import read_text
+from qwenlet.media.sources import Attachment, MediaAccess, file_name, opened
+from qwenlet.media.text import checked_encoding
+
+__all__ = ["MOST_CHARACTERS_PER_TOKEN", "Attachments", "Content", "require_plausible"]
 
 KEPT_BYTES = 128 << 20  # of decoded attachments, since a chat sends them again with every turn
-MOST_CHARACTERS_PER_TOKEN = 16  # over a whole prompt; prose has about 4
-
-Parts = list[str | Picture]
+IMAGES_AT_ONCE = 2
+GAP = "\n\n"
 
 
 def require_plausible(parts: Sequence[object], context: int) -> None:
     """Refuses what is far past the context without the minutes that counting its tokens could take."""
-    least = sum(len(part) for part in parts if isinstance(part, str)) // MOST_CHARACTERS_PER_TOKEN
-    least += sum(part.num_tokens for part in parts if isinstance(part, Picture))
-    if least > max(context, 65536):
-        raise ContextError(least, context, at_least=True)
+    Tally(context).add(parts)
 
 
 class Attachments:
+    """Decodes the attachments of one model's requests, and keeps the latest. Safe from any thread."""
+
     def __init__(self, open_tower: Callable[[], VisionCheckpoint], context: int, access: MediaAccess) -> None:
         """The tower, which says how large pictures are made, is opened at the first of them."""
+        self._open_tower = open_tower
+        self._context = context
         self._access = access
-        self._open_tower, self._context = open_tower, context
-        self._decoding = threading.Semaphore(2)  # a decoder can take 500 MB
-        self._decoded = Recent[object, Parts](KEPT_BYTES)
+        self._image_turns = Turns(IMAGES_AT_ONCE)
+        self._decoded = Recent[object, Content](KEPT_BYTES)
 
     def resolve(self, messages: Sequence[Message], options: Options) -> list[Message]:
-        resolved, everything = [], list[object]()
-        for message in messages:
-            parts: Parts = []
-            for index, part in enumerate(message.parts or [message.content]):
-                new = self._read(part, options) if isinstance(part, Attachment) else [part]
-                if isinstance(part, Attachment):
-                    require_plausible([*everything, *parts, *new], self._context)
-                if isinstance(part, Attachment) and any(isinstance(item, str) for item in new):
-                    new = ["\n\n" * (index > 0 and parts[-1:] != ["\n\n"]), *new, "\n\n"]  # a document stands apart
-                parts += new
-            everything += parts
-            resolved.append(replace(message, parts=parts, content="".join(p for p in parts if isinstance(p, str))))
-        require_plausible(everything, self._context)
-        return resolved
+        """Returns the messages with each attachment's content in its place, and its notices."""
+        tally = self._tally()
+        return [self._resolve(message, options, tally) for message in messages]
 
-    def _read(self, attachment: Attachment, options: Options) -> Parts:
-        chosen = options.image_tokens, options.video_tokens, options.video_fps
+    def read(self, attachment: Attachment, options: Options) -> Content:
+        """What one attachment puts in the prompt."""
+        return self._read(attachment, options, self._tally())
+
+    def _tally(self) -> Tally:
+        return Tally(self._context, is_own=self._access.any_path)
+
+    def _resolve(self, message: Message, options: Options, tally: Tally) -> Message:
+        parts: list[Part] = []
+        notices: list[str] = []
+        for part in message.parts or [message.content]:
+            if not isinstance(part, Attachment):
+                tally.add([part])
+                parts.append(part)
+                continue
+            content = self._read(part, options, replace(tally))
+            tally.add(content.parts)
+            tally.require_memory("The request")
+            notices += content.notices
+            is_document = any(isinstance(item, str) for item in content.parts)  # it stands apart from other text
+            if is_document and parts and parts[-1] != GAP:
+                parts.append(GAP)
+            parts += content.parts
+            if is_document:
+                parts.append(GAP)
+        text = "".join(part for part in parts if isinstance(part, str))
+        return replace(message, parts=parts, content=text)
+
+    def _read(self, attachment: Attachment, options: Options, tally: Tally) -> Content:
+        raise_if_cancelled()
+        sizes = (options.image_tokens, options.video_tokens, options.video_fps)
 
         def limits() -> Limits:
-            return Limits.of(self._open_tower(), *chosen)
+            return Limits.of(self._open_tower(), *sizes)
 
         if hasattr(attachment.source, "getexif"):  # a Pillow image
             from qwenlet.media.images import read_image
 
-            return [read_image(attachment.source, "The image", limits())]
-        with opened(attachment, self._access) as (file, name, identity):
-            key = identity, attachment.kind, attachment.pages, chosen
-            if (parts := self._decoded.get(key)) is None:
-                parts = []
-                with self._decoding, closing(_decode(attachment, file, name, limits)) as decoded:
-                    for part in decoded:
-                        parts.append(part)
-                        require_plausible(parts, self._context)
-                self._decoded.put(key, parts, sum(len(p) if isinstance(p, str) else p.pixels.nbytes for p in parts))
-            return parts
-
-
-def _decode(
-    attachment: Attachment, file: BinaryIO, name: str, limits: Callable[[], Limits]
-) -> Generator[str | Picture, None, None]:
-    start, kind = file.read(1024), attachment.kind
-    file.seek(0)
-    if kind == "file" and start.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")):
-        kind = "image"
-    # Ollama's API calls everything an image, and OpenAI's calls a video a file.
-    still = start[8:12] in (b"avif", b"avis", b"heic", b"heix", b"mif1", b"msf1")
-    if start[4:8] == b"ftyp" or start.startswith(b"\x1aE\xdf\xa3"):
-        kind = "image" if still else "video"
-    if start.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"%PDF-"):
-        from qwenlet.media.pdf import read_pdf
-
-        yield from read_pdf(file, name, attachment.pages, limits)
-    elif kind == "image":
-        from qwenlet.media.images import read_image
-
-        yield read_image(file, name, limits())
-    elif kind == "video":
-        from qwenlet.media.video import read_video
-
-        yield from read_video(file, name, limits())
-    else:
-        yield read_text(file, name)
+            return Content([read_image(attachment.source, "The image", limits())])
+        if options.encoding:
+            checked_encoding(options.encoding)
+        reading = Reading(file_name(attachment), attachment.pages, options.document_mode, options.encoding)
+        with opened(attachment, self._access) as file:
+            key = (file.identity, attachment.kind, reading, sizes)
+            content = self._decoded.get(key)
+            if content is None:
+                content = Decoding(file, reading, limits, tally, self._image_turns).content(attachment.kind)
+                self._decoded.put(key, content, content.size_bytes)
+                for text in content.notices:
+                    notice("%s", text)
+            return content

@@ -6,13 +6,18 @@ from dataclasses import dataclass
 from qwenlet.core.errors import RequestError
 from qwenlet.core.vision import TOKEN_SIDE, VisionCheckpoint
 
-DEFAULT_IMAGE_TOKENS, DEFAULT_VIDEO_TOKENS, DEFAULT_FPS = 1024, 4096, 2.0
+DEFAULT_IMAGE_TOKENS = 1024
+DEFAULT_VIDEO_TOKENS = 4096
+DEFAULT_FPS = 2.0
 MAX_ASPECT = 200
+TOKEN_PIXELS = TOKEN_SIDE**2
 
 
 @dataclass(frozen=True)
 class Limits:
-    image_pixels: tuple[int, int]  # the least and the most
+    """The least and the most pixels that pictures are given, and how often a video is sampled."""
+
+    image_pixels: tuple[int, int]
     video_pixels: tuple[int, int]  # over all frames
     fps: float
 
@@ -20,30 +25,47 @@ class Limits:
     def of(
         cls, tower: VisionCheckpoint, image_tokens: int | None, video_tokens: int | None, fps: float | None
     ) -> "Limits":
-        def between(
-            published: tuple[int, int], tokens: int | None, default: int, pixels_per_token: int
-        ) -> tuple[int, int]:
-            most = tokens * pixels_per_token if tokens else min(default * pixels_per_token, published[1])
-            return min(published[0], most // 4), most
+        """The limits that a request chose, and for the rest the defaults, within what the tower's publisher allows."""
+        image = _bounds(tower.image_pixels, image_tokens, DEFAULT_IMAGE_TOKENS, TOKEN_PIXELS)
+        video = _bounds(tower.video_pixels, video_tokens, DEFAULT_VIDEO_TOKENS, 2 * TOKEN_PIXELS)
+        return cls(image, video, fps or DEFAULT_FPS)
 
-        image = between(tower.image_pixels, image_tokens, DEFAULT_IMAGE_TOKENS, TOKEN_SIDE**2)
-        return cls(
-            image,
-            between(tower.video_pixels, video_tokens, DEFAULT_VIDEO_TOKENS, 2 * TOKEN_SIDE**2),
-            fps or DEFAULT_FPS,
-        )
+
+def _bounds(published: tuple[int, int], tokens: int | None, default: int, pixels_per_token: int) -> tuple[int, int]:
+    published_least, published_most = published
+    most = tokens * pixels_per_token if tokens else min(default * pixels_per_token, published_most)
+    return min(published_least, most // 4), most
+
+
+def default_image_pixels(image_tokens: int | None) -> tuple[int, int]:
+    """The least and the most pixels of an image for the released Qwen3.5 models, for use with no model at hand."""
+    if image_tokens is not None and not (isinstance(image_tokens, int) and 4 <= image_tokens <= 16384):
+        raise RequestError(f"image_tokens must be a whole number from 4 to 16384, not {image_tokens!r:.40}.")
+    return _bounds(VisionCheckpoint.image_pixels, image_tokens, DEFAULT_IMAGE_TOKENS, TOKEN_PIXELS)
 
 
 def fitted(width: int, height: int, pixels: tuple[int, int], num_frames: int = 1) -> tuple[int, int]:
-    """Whole tokens on each side, with no padding, and the pixels of all frames within the bounds."""
+    """Returns a size of whole tokens on each side, with no padding, and the pixels of all frames within the bounds."""
     if max(width, height) > MAX_ASPECT * min(width, height):
         raise RequestError(
             f"A picture of {width} x {height} is over {MAX_ASPECT} times as long as it is wide. Crop it."
         )
-    sides, area = [round(side / TOKEN_SIDE) for side in (width, height)], num_frames * width * height
-    rounded = num_frames * sides[0] * sides[1] * TOKEN_SIDE**2
-    if rounded > pixels[1]:
-        sides = [max(1, math.floor(side / math.sqrt(area / pixels[1]) / TOKEN_SIDE)) for side in (width, height)]
-    elif rounded < pixels[0]:
-        sides = [math.ceil(side * math.sqrt(pixels[0] / area) / TOKEN_SIDE) for side in (width, height)]
-    return sides[0] * TOKEN_SIDE, sides[1] * TOKEN_SIDE
+    least, most = pixels
+    area = num_frames * width * height
+    columns = round(width / TOKEN_SIDE)
+    rows = round(height / TOKEN_SIDE)
+    rounded_area = num_frames * columns * rows * TOKEN_PIXELS
+    if rounded_area > most:
+        excess = math.sqrt(area / most)
+        columns = max(1, math.floor(width / excess / TOKEN_SIDE))
+        rows = max(1, math.floor(height / excess / TOKEN_SIDE))
+    elif rounded_area < least:
+        shortfall = math.sqrt(least / area)
+        columns = math.ceil(width * shortfall / TOKEN_SIDE)
+        rows = math.ceil(height * shortfall / TOKEN_SIDE)
+    return columns * TOKEN_SIDE, rows * TOKEN_SIDE
+
+
+def fitted_tokens(width: int, height: int, pixels: tuple[int, int]) -> int:
+    """How many tokens an image of this size becomes."""
+    return math.prod(fitted(width, height, pixels)) // TOKEN_PIXELS

@@ -1,6 +1,8 @@
 """A video to pairs of frames. Only the chosen frames are kept, and only once they are small."""
 
+import bisect
 from collections.abc import Iterator
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, BinaryIO, NoReturn
 
@@ -11,13 +13,26 @@ from numpy.typing import NDArray
 from qwenlet.core.errors import RequestError
 from qwenlet.core.vision import TOKEN_SIDE, Picture
 from qwenlet.media.images import resized
-from qwenlet.media.sizing import Limits, fitted
+from qwenlet.media.sizing import TOKEN_PIXELS, Limits, fitted
 
 # Playlists and scripts, which name other files or URLs, are not among these.
 CONTAINER_OPTIONS = {"format_whitelist": "mov,matroska,gif,avi,mpegts,ogg", "protocol_whitelist": "none"}
 MAX_FRAME_PIXELS = 8192 * 4352
-LEAST_FRAMES, MOST_FRAMES = 4, 768
+LEAST_FRAMES = 4
+MOST_FRAMES = 768
+SEEK_SECONDS = 2  # a keyframe that is nearer than this is reached by decoding
+NUM_THREADS = 4  # each holds frames of its own
 LEAST_PAIR_TOKENS = 32  # a long video gets fewer frames before it gets smaller ones than this
+
+
+@dataclass(frozen=True)
+class _Timeline:
+    """When a video's frames are shown."""
+
+    timestamps: list[int]  # ascending, in the stream's own unit
+    keyframes: list[int]  # the timestamps at which decoding can begin
+    seconds: NDArray[np.float64]  # of each frame, from the first
+    stretch: float  # a pixel's width over its height
 
 
 def _refuse(*_: Any) -> NoReturn:
@@ -30,63 +45,117 @@ def _open(source: BinaryIO) -> Any:
     container = av.open(source, "r", options=CONTAINER_OPTIONS | limit, io_open=_refuse, metadata_errors="ignore")
     for stream in container.streams.video[:1]:
         if stream.codec_context:
-            stream.codec_context.options, stream.thread_type = limit, "AUTO"
+            stream.codec_context.options = limit
+            stream.codec_context.thread_count = NUM_THREADS
+            stream.thread_type = "AUTO"
     return container
 
 
+def _timeline(source: BinaryIO) -> _Timeline:
+    """Goes through the packets, since headers often lack the length."""
+    timestamps = set()
+    keyframes = set()
+    with _open(source) as container:
+        stream = container.streams.video[0]
+        for packet in container.demux(stream):
+            if packet.pts is None or packet.is_discard:
+                continue
+            timestamps.add(packet.pts)
+            if packet.is_keyframe:
+                keyframes.add(packet.pts)
+        unit = Fraction(stream.time_base)
+        stretch = min(max(float(stream.sample_aspect_ratio or 1), 0.25), 4)
+    ordered = sorted(timestamps)
+    seconds = (np.array(ordered, np.float64) - ordered[0]) * unit.numerator / unit.denominator
+    return _Timeline(ordered, sorted(keyframes), seconds, stretch)
+
+
 def choose_frames(times: NDArray[np.float64], limits: Limits) -> list[int]:
-    """Evenly in time, an even number of them. At a constant rate these are the reference's."""
+    """Picks an even number of frames, evenly in time. At a constant rate these are the reference's."""
     seconds = times[-1] * len(times) / max(len(times) - 1, 1)
-    affordable = max(8, limits.video_pixels[1] // (LEAST_PAIR_TOKENS * TOKEN_SIDE**2))
-    count = min(max(int(seconds * limits.fps + 0.01), LEAST_FRAMES), MOST_FRAMES, affordable, len(times))
+    wanted = max(int(seconds * limits.fps + 0.01), LEAST_FRAMES)
+    affordable = max(8, limits.video_pixels[1] // (LEAST_PAIR_TOKENS * TOKEN_PIXELS))
+    count = min(wanted, MOST_FRAMES, affordable, len(times))
     places = np.interp(np.linspace(0, times[-1], count), times, np.arange(len(times)))
     chosen: list[int] = places.round(6).round().astype(int).tolist()
-    return chosen + chosen[-1:] * (count % 2)
+    if count % 2:
+        chosen.append(chosen[-1])
+    return chosen
 
 
-def _decoded(container: Any, wanted: list[int], keyframes: list[int]) -> Iterator[Any]:
-    """The frame for each wanted timestamp. It seeks whenever a keyframe lies between here and there."""
+def _frames_at(container: Any, wanted: list[int], timeline: _Timeline) -> Iterator[Any]:
+    """The frame for each wanted timestamp. It seeks whenever a keyframe lies well between here and there."""
     stream = container.streams.video[0]
-    frames, frame = container.decode(stream), None
+    frames = container.decode(stream)
+    frame = None
     for timestamp in wanted:
-        keyframe = max((key for key in keyframes if key <= timestamp), default=None)
-        if frame is not None and keyframe is not None and keyframe > frame.pts + 2 / stream.time_base:
-            container.seek(keyframe, stream=stream)
+        here = timeline.timestamps[0] if frame is None else frame.pts
+        num_before = bisect.bisect_right(timeline.keyframes, timestamp)
+        if num_before and timeline.keyframes[num_before - 1] > here + SEEK_SECONDS / stream.time_base:
+            container.seek(timeline.keyframes[num_before - 1], stream=stream)
             frames = container.decode(stream)
-        while (frame is None or frame.pts < timestamp) and (following := next(frames, None)) is not None:
-            frame = following if following.pts is not None else frame
+        while frame is None or frame.pts < timestamp:
+            following = next(frames, None)
+            if following is None:
+                break
+            if following.pts is not None:
+                frame = following
         if frame is None:
             raise ValueError("it has no frames")
         yield frame
 
 
-def read_video(source: BinaryIO, name: str, limits: Limits) -> list[Picture]:
+def _frame_size(frame: Any, stretch: float, num_frames: int, limits: Limits) -> tuple[int, int]:
+    width = round(frame.width * stretch)
+    height = frame.height
+    if frame.rotation % 180:
+        width, height = height, width
+    growth = max(1, TOKEN_SIDE / min(width, height))
+    least, most = limits.video_pixels
+    most = min(most, limits.image_pixels[1] * num_frames)
+    return fitted(int(width * growth), int(height * growth), (least, most), num_frames)
+
+
+def _pairs(source: BinaryIO, limits: Limits, num_skipped: int) -> Iterator[Picture]:
+    timeline = _timeline(source)
+    chosen = choose_frames(timeline.seconds, limits)
+    remaining = chosen[2 * num_skipped :]
+    size = None
+    with _open(source) as container:
+        frames = _frames_at(container, [timeline.timestamps[index] for index in remaining], timeline)
+        for first, second in zip(remaining[::2], remaining[1::2]):
+            pixels = []
+            for _ in range(2):
+                frame = next(frames)
+                size = size or _frame_size(frame, timeline.stretch, len(chosen), limits)
+                pixels.append(resized(_upright(frame, size), size))
+            yield Picture(np.stack(pixels), float(timeline.seconds[first] + timeline.seconds[second]) / 2)
+
+
+def _upright(frame: Any, size: tuple[int, int]) -> Any:
+    """A frame as a Pillow image. One past 4K is first shrunk by FFmpeg, since its RGB copies would be large."""
+    if frame.width * frame.height > MAX_FRAME_PIXELS // 4 and size[0] * size[1] < frame.width * frame.height // 4:
+        image = frame.to_image(width=frame.width // 2, height=frame.height // 2, interpolation="AREA")
+    else:
+        image = frame.to_image()
+    return image.rotate(frame.rotation, expand=True) if frame.rotation else image
+
+
+def video_pairs(name: str, limits: Limits, source: BinaryIO, num_skipped: int = 0) -> Iterator[Picture]:
+    """Yields a video's pairs of frames, each with its time."""
     try:
-        with _open(source) as container:  # headers often lack the length, so the packets are counted
-            stream = container.streams.video[0]
-            packets = [
-                (p.pts, p.is_keyframe) for p in container.demux(stream) if p.pts is not None and not p.is_discard
-            ]
-            stamps, unit = sorted({stamp for stamp, _ in packets}), Fraction(stream.time_base)
-            times = (np.array(stamps, np.float64) - stamps[0]) * unit.numerator / unit.denominator
-            stretch = min(max(float(stream.sample_aspect_ratio or 1), 0.25), 4)
-        chosen, frames, size = choose_frames(times, limits), [], None
-        with _open(source) as container:
-            for frame in _decoded(container, [stamps[i] for i in chosen], [stamp for stamp, key in packets if key]):
-                if size is None:
-                    sides = [round(frame.width * stretch), frame.height][:: -1 if frame.rotation % 180 else 1]
-                    width, height = (int(side * max(1, TOKEN_SIDE / min(sides))) for side in sides)
-                    most = min(limits.video_pixels[1], limits.image_pixels[1] * len(chosen))
-                    size = fitted(width, height, (limits.video_pixels[0], most), len(chosen))
-                frames.append(resized(frame.to_image().rotate(frame.rotation, expand=True), size))
+        yield from _pairs(source, limits, num_skipped)
     except RequestError:
         raise
     except (av.FFmpegError, OSError, ValueError, IndexError, TypeError) as error:
-        reason = "it has no frames" if isinstance(error, IndexError) else getattr(error, "strerror", None) or error
+        reason = getattr(error, "strerror", None) or error
+        if isinstance(error, IndexError):
+            reason = "it has no frames"
         raise RequestError(
             f"{name} cannot be read as an MP4, MOV, WebM or GIF video of up to 8K: {reason}. Export it again."
         ) from error
-    return [
-        Picture(np.stack(frames[i : i + 2]), float(times[chosen[i : i + 2]].sum() / 2))
-        for i in range(0, len(chosen), 2)
-    ]
+
+
+def read_video(source: BinaryIO, name: str, limits: Limits) -> list[Picture]:
+    """All of a video's pairs of frames, decoded in this process."""
+    return list(video_pairs(name, limits, source))

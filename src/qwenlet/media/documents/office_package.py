@@ -1,0 +1,135 @@
+"""The zip archive of an Office, OpenDocument or EPUB file."""
+
+import io
+import posixpath
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+from qwenlet.core.errors import RequestError
+
+MAX_UNPACKED_BYTES = 256 << 20
+MAX_XML_BYTES = 64 << 20  # of one part; a parsed part takes several times its size
+DIVIDER = "\u2063next slide\u2063"
+PRESENTATION = "ppt/presentation.xml"
+RELATIONSHIPS = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
+ODF = "urn:oasis:names:tc:opendocument:xmlns"
+
+_PPTX_DIVIDER = f"""<sld xmlns="http://schemas.openxmlformats.org/presentationml/2006/main"
+xmlns:a="http://schemas.openxmlformats.org/drawingml/2006/main"><cSld><spTree><sp><txBody>
+<a:p><a:r><a:t>{DIVIDER}</a:t></a:r></a:p></txBody></sp></spTree></cSld></sld>"""
+_ODP_DIVIDER = f"""<page xmlns="{ODF}:drawing:1.0"><frame><text-box>
+<p xmlns="{ODF}:text:1.0">{DIVIDER}</p></text-box></frame></page>"""
+
+
+def local(name: str) -> str:
+    """An XML name without its namespace."""
+    return name.rpartition("}")[2]
+
+
+class Package:
+    """Reads the parts of an archive, having checked that it does not expand enormously."""
+
+    def __init__(self, data: bytes, name: str) -> None:
+        self._data = data
+        self._name = name
+        with self._errors():
+            self._archive = zipfile.ZipFile(io.BytesIO(data))
+        entries = self._archive.infolist()
+        self.names = dict.fromkeys(entry.filename for entry in entries)
+        size_bytes = sum(entry.file_size for entry in entries)
+        largest_xml_bytes = max((entry.file_size for entry in entries if entry.filename.endswith("ml")), default=0)
+        if size_bytes > MAX_UNPACKED_BYTES or largest_xml_bytes > MAX_XML_BYTES:
+            raise RequestError(
+                f"{name} is too large once it is unpacked: {size_bytes >> 20:,} MiB, where the limit is "
+                f"{MAX_UNPACKED_BYTES >> 20} MiB, and {MAX_XML_BYTES >> 20} MiB for the text of one part. "
+                "Split it, or save a sheet as CSV."
+            )
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (RequestError, MemoryError):
+            raise
+        except Exception as error:  # zipfile and its decompressors raise all kinds
+            raise RequestError(f"{self._name} is a damaged archive: {error!s:.200}. Save it again.") from error
+
+    def read(self, part: str) -> bytes:
+        """A part's bytes. No more is unpacked than its entry declares."""
+        with self._errors(), self._archive.open(part) as file:
+            return file.read(self._archive.getinfo(part).file_size)
+
+    def xml(self, part: str) -> Element:
+        """A part's XML, or an empty element if it is absent. Expat fetches no entity, and bounds their expansion."""
+        if part not in self.names:
+            return Element("absent")
+        with self._errors():
+            return ElementTree.fromstring(self.read(part))
+
+    def related(self, part: str) -> dict[str, str]:
+        """The parts that a part of an Office file refers to, by the ids of the references."""
+        folder = posixpath.dirname(part)
+        targets = {}
+        for relation in self.xml(_relations_of(part)):
+            target = posixpath.normpath(posixpath.join(folder, relation.get("Target", ""))).lstrip("/")
+            if target in self.names:
+                targets[relation.get("Id", "")] = target
+        return targets
+
+    def slides(self) -> list[str]:
+        """The parts that hold a PowerPoint file's slides, in order; "" for one that is missing."""
+        targets = self.related(PRESENTATION)
+        entries = self.xml(PRESENTATION).iterfind("{*}sldIdLst/{*}sldId")
+        return [targets.get(_reference(entry), "") for entry in entries]
+
+    def with_slide_dividers(self) -> bytes | None:
+        """A copy of a presentation with a divider before each slide, since anydoc runs slides together; else None."""
+        if PRESENTATION in self.names:
+            return self._divided_pptx()
+        if "mimetype" in self.names and b"presentation" in self.read("mimetype"):
+            return self._divided_odp()
+        return None
+
+    def _divided_pptx(self) -> bytes | None:
+        presentation = self.xml(PRESENTATION)
+        relations = self.xml(_relations_of(PRESENTATION))
+        slides = presentation.find("{*}sldIdLst")
+        if slides is None or not len(slides) or not len(relations):
+            return None
+        attributes = {"Id": "divider", "Type": f"{RELATIONSHIPS}/slide", "Target": "divider.xml"}
+        relations.append(Element(relations[0].tag, attributes))
+        divider = Element(slides[0].tag, {f"{{{RELATIONSHIPS}}}id": "divider"})
+        slides[:] = [entry for slide in slides for entry in (divider, slide)]
+        changed = {PRESENTATION: presentation, _relations_of(PRESENTATION): relations}
+        return self._with_parts({**changed, "ppt/divider.xml": ElementTree.fromstring(_PPTX_DIVIDER)})
+
+    def _divided_odp(self) -> bytes | None:
+        if b"encryption-data" in ElementTree.tostring(self.xml("META-INF/manifest.xml")):
+            return None
+        content = self.xml("content.xml")
+        presentation = content.find("{*}body/{*}presentation")
+        if presentation is None:
+            return None
+        divider = ElementTree.fromstring(_ODP_DIVIDER)
+        presentation[:] = [entry for page in presentation.findall("{*}page") for entry in (divider, page)]
+        return self._with_parts({"content.xml": content})
+
+    def _with_parts(self, changed: dict[str, Element]) -> bytes:
+        copy = io.BytesIO()
+        with zipfile.ZipFile(copy, "w") as archive:
+            for part in self.names | changed:
+                archive.writestr(part, ElementTree.tostring(changed[part]) if part in changed else self.read(part))
+        return copy.getvalue()
+
+
+def _relations_of(part: str) -> str:
+    folder, name = posixpath.split(part)
+    return posixpath.join(folder, "_rels", f"{name}.rels")
+
+
+def _reference(element: Element) -> str:
+    """The id by which an element refers to another part. It is the only `id` that has a namespace."""
+    return next((value for name, value in element.items() if name.endswith("}id")), "")
