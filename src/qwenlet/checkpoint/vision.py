@@ -1,17 +1,19 @@
 """Finds a model's vision tower: in its safetensors, in Ollama's single file, or in an mmproj file."""
 
 from collections.abc import Mapping
-from contextlib import suppress
+from dataclasses import replace
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qwenlet.checkpoint.base import layer_count, reading_settings, require_shape
+from qwenlet.checkpoint.base import Shape, layer_count, reading_settings, require_shape
+from qwenlet.checkpoint.gguf_config import check_foreign_keys
 from qwenlet.checkpoint.gguf_file import GgufFile, read_gguf
 from qwenlet.checkpoint.hub import cached_repos
 from qwenlet.checkpoint.safetensors_model import read_json, read_shards
+from qwenlet.checkpoint.unsupported import Assumptions, refuse_tensors, require_assumptions
 from qwenlet.core.errors import ModelError, RequestError
 from qwenlet.core.tensors import Floats, StoredTensor
 from qwenlet.core.vision import PATCH, VisionCheckpoint
@@ -31,48 +33,120 @@ RENAMED = {  # the release's and Ollama's words, to llama.cpp's
     "merger.linear_fc1": "mm.0",
     "merger.linear_fc2": "mm.2",
 }
+# Under the names of config.json, of the preprocessors' files and of GGUF.
+ASSUMED: Assumptions = {
+    "hidden_act": ["gelu_pytorch_tanh", "gelu_new"],
+    "patch_size": [PATCH],
+    "temporal_patch_size": [2],
+    "spatial_merge_size": [2],
+    "merge_size": [2],
+    "deepstack_visual_indexes": [[]],
+    "image_mean": [[0.5, 0.5, 0.5], 0.5],
+    "image_std": [[0.5, 0.5, 0.5], 0.5],
+    "do_normalize": [True],
+    "do_rescale": [True],
+    "rescale_factor": [1 / 255],
+    "attention.layer_norm_epsilon": [1e-6],
+    "rope.freq_base": [10000],
+}
+ASSUMED_OF_MMPROJ: Assumptions = {"clip.projector_type": ["qwen3vl_merger"], "clip.use_silu": [False]}
 PATCH_VALUES = 3 * 2 * PATCH * PATCH
+POSITION_GRID = 48  # rows and columns of the table of positions
+SECOND_FRAME = "patch_embd.weight.1"  # llama.cpp keeps a patch's two frames apart
+
+PixelRange = tuple[int, int]
 
 
 class NoVisionTower(RequestError):
-    pass
+    """The model cannot see."""
 
 
 def renamed(name: str) -> str:
+    """A tensor's name in llama.cpp's words."""
     for theirs, ours in RENAMED.items():
         name = name.replace(theirs, ours)
     return name
 
 
 def open_vision(model: Path, mmproj: Path | None, text_width: int) -> VisionCheckpoint:
-    if mmproj or not model.is_dir():
-        file = read_gguf(mmproj or model)
-        if not (mmproj or any(name.startswith("v.") for name in file.tensors)):
-            file = _find_mmproj(model, text_width)
-        keys = {key.partition(".vision.")[2]: value for key, value in file.metadata.items()}
-        with reading_settings(file.paths[0]):
-            bounds = {f"{k}_pixels": [f"{k}_min_pixels", f"{k}_max_pixels"] for k in ("image", "video")}
-            limits = {
-                name: (int(keys[low]), int(keys[high]))
-                for name, (low, high) in bounds.items()
-                if {low, high} <= set(keys)
-            }
-        stored = {name.removeprefix("v."): tensor for name, tensor in file.tensors.items()}
-        return _checkpoint(file.paths[0], stored, keys.get("attention.head_count"), text_width, **limits)
-    stored = {name.split("visual.")[1]: tensor for name, tensor in read_shards(model)[1].items() if "visual." in name}
+    """Opens the tower in `mmproj`, or else the model's own, which is downloaded if the model was."""
+    if mmproj:
+        return _from_gguf(read_gguf(mmproj), text_width)
+    if model.is_dir():
+        return _from_safetensors(model, text_width)
+    file = read_gguf(model)
+    if not any(name.startswith("v.") for name in file.tensors):
+        file = _find_mmproj(model, text_width)
+    return _from_gguf(file, text_width)
+
+
+def tower_shapes(width: int, ffn_size: int, num_layers: int, text_width: int) -> dict[str, Shape]:
+    """Every tensor that `VisionCheckpoint.read` gives."""
+    layer: dict[str, Shape] = {
+        "ln1": (width,),
+        "attn_q": (width, width),
+        "attn_k": (width, width),
+        "attn_v": (width, width),
+        "attn_out": (width, width),
+        "ln2": (width,),
+        "ffn_up": (ffn_size, width),
+        "ffn_down": (width, ffn_size),
+    }
+    modules = {f"blk.{index}.{name}": shape for index in range(num_layers) for name, shape in layer.items()}
+    modules["patch_embd"] = (width, PATCH_VALUES)
+    modules["post_ln"] = (width,)
+    modules["mm.0"] = (4 * width, 4 * width)
+    modules["mm.2"] = (text_width, 4 * width)
+    shapes: dict[str, Shape] = {"position_embd.weight": (POSITION_GRID**2, width)}
+    for name, shape in modules.items():
+        shapes[f"{name}.weight"] = shape
+        shapes[f"{name}.bias"] = shape[:1]
+    return shapes
+
+
+def _from_gguf(file: GgufFile, text_width: int) -> VisionCheckpoint:
+    source = file.paths[0]
+    keys = {key.partition(".vision.")[2]: value for key, value in file.metadata.items()}
+    stored = {
+        name.removeprefix("v."): tensor for name, tensor in file.tensors.items() if name.startswith(("v.", "mm."))
+    }
+    with reading_settings(source):
+        require_assumptions(source, file.metadata, ASSUMED_OF_MMPROJ)
+        require_assumptions(source, keys, ASSUMED, "vision.")
+        check_foreign_keys(source, file.metadata, ("clip.", f"{file.metadata.get('general.architecture')}."))
+        tower = _tower(source, stored, keys.get("attention.head_count"), text_width)
+
+        def pixels(kind: str, default: PixelRange) -> PixelRange:
+            if f"{kind}_min_pixels" in keys and f"{kind}_max_pixels" in keys:
+                return int(keys[f"{kind}_min_pixels"]), int(keys[f"{kind}_max_pixels"])
+            return default
+
+        image_pixels = pixels("image", tower.image_pixels)
+        return replace(tower, image_pixels=image_pixels, video_pixels=pixels("video", tower.video_pixels))
+
+
+def _from_safetensors(folder: Path, text_width: int) -> VisionCheckpoint:
+    _, tensors = read_shards(folder)
+    stored = {name.split("visual.")[1]: tensor for name, tensor in tensors.items() if "visual." in name}
     if not stored:
-        raise _blind(model, "Use a Qwen3.5 model that has one, or name an mmproj file with --mmproj.")
-    with reading_settings(model):
-        limits = {}
-        for key, name in (
-            ("image_pixels", "preprocessor_config.json"),
-            ("video_pixels", "video_preprocessor_config.json"),
-        ):
-            if size := read_json(model / name, optional=True).get("size"):
-                limits[key] = int(size["shortest_edge"]), int(size["longest_edge"])
-        return _checkpoint(
-            model, stored, read_json(model / "config.json")["vision_config"]["num_heads"], text_width, **limits
+        raise _blind(folder, "Use a Qwen3.5 model that has one, or name an mmproj file with --mmproj.")
+    with reading_settings(folder):
+        settings = read_json(folder / "config.json")["vision_config"]
+        require_assumptions(folder / "config.json", settings, ASSUMED, "vision_config.")
+        tower = _tower(folder, stored, settings["num_heads"], text_width)
+        return replace(
+            tower,
+            image_pixels=_preprocessor_pixels(folder / "preprocessor_config.json") or tower.image_pixels,
+            video_pixels=_preprocessor_pixels(folder / "video_preprocessor_config.json") or tower.video_pixels,
         )
+
+
+def _preprocessor_pixels(path: Path) -> PixelRange | None:
+    """The fewest and the most pixels, which these files call edges."""
+    settings = read_json(path, optional=True)
+    require_assumptions(path, settings, ASSUMED)
+    size = settings.get("size")
+    return (int(size["shortest_edge"]), int(size["longest_edge"])) if size else None
 
 
 def _blind(model: Path, fix: str) -> NoVisionTower:
@@ -81,74 +155,64 @@ def _blind(model: Path, fix: str) -> NoVisionTower:
 
 def _find_mmproj(model: Path, text_width: int) -> GgufFile:
     """The best-named file beside the model that fits it. For a download, the repo's is fetched."""
-    candidates = sorted(model.parent.glob("*mmproj*.gguf"))
-    for repo in cached_repos():
-        names = sorted(
-            (n for n in repo.files if "mmproj" in n and n.endswith(".gguf")), key=lambda n: "-f16" not in n.lower()
-        )
-        if names and repo.folder in model.parents:
-            candidates = [repo.fetch(next(filter(repo.has, names), names[0]))]
+    downloaded = _fetch_mmproj(model)
+    candidates = [downloaded] if downloaded else sorted(model.parent.glob("*mmproj*.gguf"))
 
     def likeness(path: Path) -> float:
         return SequenceMatcher(None, path.name.lower(), model.name.lower()).ratio()
 
     for path in sorted(candidates, key=likeness, reverse=True):
         file = read_gguf(path)
-        with suppress(KeyError):
-            if file.tensors["mm.2.weight"].shape[0] == text_width:
-                return file
+        last = file.tensors.get("mm.2.weight")
+        if last and last.shape[0] == text_width:
+            return file
     raise _blind(model, "Put its mmproj file in the same folder, or name one with --mmproj.")
 
 
-def _checkpoint(
-    source: Path, given: Mapping[str, StoredTensor], num_heads: Any, text_width: int, **limits: tuple[int, int]
-) -> VisionCheckpoint:
+def _fetch_mmproj(model: Path) -> Path | None:
+    """The vision file of the repo that a model came from: one that is here already, or else the one in F16."""
+    for repo in cached_repos():
+        names = [name for name in repo.files if "mmproj" in name and name.endswith(".gguf")]
+        if names and repo.folder in model.parents:
+            return repo.fetch(max(names, key=lambda name: (repo.has(name), "-f16" in name.lower())))
+    return None
+
+
+def _tower(source: Path, given: Mapping[str, StoredTensor], num_heads: Any, text_width: int) -> VisionCheckpoint:
     stored = {renamed(name): tensor for name, tensor in given.items()}
-    with reading_settings(source):
-        ffn_size, width = stored["blk.0.ffn_up.weight"].shape
-        num_layers = layer_count(sum(name.endswith("ln1.weight") for name in stored))
-        if (
-            not isinstance(num_heads, int)
-            or num_heads < 1
-            or width % 32
-            or width % (4 * num_heads)
-            or width > 512 * num_heads
-        ):
-            raise ValueError(f"a vision tower {width} wide with {num_heads!r:.20} heads")
-        if stored["mm.2.weight"].shape[0] != text_width or any("deepstack" in name for name in stored):
-            raise ModelError(
-                f"The vision tower in {source} belongs to another model. Use the one published with this one."
-            )
-    layer = {
-        "ln1": (width,),
-        "ln2": (width,),
-        "attn_out": (width, width),
-        "ffn_up": (ffn_size, width),
-        "ffn_down": (width, ffn_size),
-    }
-    layer |= {f"attn_{part}": (width, width) for part in "qkv"}
-    modules = {f"blk.{index}.{name}": shape for index in range(num_layers) for name, shape in layer.items()}
-    modules |= {
-        "patch_embd": (width, PATCH_VALUES),
-        "post_ln": (width,),
-        "mm.0": (4 * width, 4 * width),
-        "mm.2": (text_width, 4 * width),
-    }
-    shapes = {f"{name}.weight": shape for name, shape in modules.items()} | {
-        f"{n}.bias": s[:1] for n, s in modules.items()
-    }
-    shapes["position_embd.weight"] = (48 * 48, width)
+    ffn_size, width = stored["blk.0.ffn_up.weight"].shape
+    num_layers = layer_count(sum(name.endswith("ln1.weight") for name in stored))
+    if not _heads_fit(num_heads, width):
+        raise ValueError(f"a vision tower {width} wide with {num_heads!r:.20} heads")
+    if stored["mm.2.weight"].shape[0] != text_width or any("deepstack" in name for name in stored):
+        raise ModelError(f"The vision tower in {source} belongs to another model. Use the one published with this one.")
+    shapes = tower_shapes(width, ffn_size, num_layers, text_width)
+    known = {*shapes, SECOND_FRAME}
+    refuse_tensors(source, [name for name in stored if name.replace("attn_qkv", "attn_q") not in known])
 
     def read(name: str) -> Floats:
         with reading_settings(source):
-            if name == "patch_embd.weight":  # llama.cpp keeps the two frames apart
-                frames = [stored[key].floats() for key in (name, f"{name}.1") if key in stored]
-                return (np.stack(frames, axis=2) if frames[1:] else frames[0]).reshape(shapes[name])
-            module, kind = name.rsplit(".", 1)
-            if name not in stored and module.endswith(("attn_q", "attn_k", "attn_v")):
-                fused = f"{module[:-1]}qkv.{kind}"
-                whole = require_shape(source, fused, stored.get(fused), (3 * width, *shapes[name][1:])).floats()
-                return whole["qkv".index(module[-1]) * width :][:width]
-            return require_shape(source, name, stored.get(name), shapes[name]).floats()
+            return _read(source, stored, name, shapes[name])
 
-    return VisionCheckpoint(width, ffn_size, num_heads, num_layers, read, **limits)
+    return VisionCheckpoint(width, ffn_size, num_heads, num_layers, read)
+
+
+def _heads_fit(num_heads: Any, width: int) -> bool:
+    if not isinstance(num_heads, int) or num_heads < 1:
+        return False
+    return width % 32 == 0 and width % (4 * num_heads) == 0 and width <= 512 * num_heads
+
+
+def _read(source: Path, stored: Mapping[str, StoredTensor], name: str, shape: Shape) -> Floats:
+    """One tensor's values, however the file has split or fused it."""
+    if name == "patch_embd.weight":
+        values = stored[name].floats()
+        if SECOND_FRAME in stored:
+            values = np.stack([values, stored[SECOND_FRAME].floats()], axis=2)
+        return values.reshape(shape)
+    module, kind = name.rsplit(".", 1)
+    if name not in stored and module.endswith(("attn_q", "attn_k", "attn_v")):
+        fused = f"{module[:-1]}qkv.{kind}"
+        whole = require_shape(source, fused, stored.get(fused), (3 * shape[0], *shape[1:])).floats()
+        return np.split(whole, 3)["qkv".index(module[-1])]
+    return require_shape(source, name, stored.get(name), shape).floats()

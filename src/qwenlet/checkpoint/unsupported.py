@@ -1,0 +1,75 @@
+"""Refuses, by name, the tensors and settings that would change what a model computes and that qwenlet cannot apply."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qwenlet.core.errors import ModelError
+from qwenlet.core.report import notice
+
+OTHER_FILE = "Use the original weights, or a standard GGUF file such as Q4_K_M or Q8_0."
+# Words in the name of an unknown setting which say that weights or activations are transformed.
+TRANSFORMING = re.compile(
+    r"hadamard|rotation|rotate|permut|smooth|softcap|multiplier|alibi|clip_qkv|clamp|sparsity|(\b|_)scale", re.I
+)
+
+Assumptions = Mapping[str, Sequence[object]]  # for each setting, the values that mean what qwenlet computes
+
+
+def unsupported_setting(source: Path, key: str, value: object) -> ModelError:
+    """The error for one setting."""
+    shown = value.tolist() if isinstance(value, np.ndarray) else value
+    return ModelError(
+        f"{source} sets {key!r:.80} to {shown!r:.60}, which changes what the model computes, and qwenlet cannot "
+        f"apply it. {OTHER_FILE}"
+    )
+
+
+def require_assumptions(source: Path, settings: Mapping[str, Any], assumed: Assumptions, prefix: str = "") -> None:
+    """Refuses the first setting that is given and has none of its assumed values."""
+    for key, values in assumed.items():
+        given = settings.get(key)
+        if given is not None and not any(_is_same(given, value) for value in values):
+            raise unsupported_setting(source, prefix + key, given)
+
+
+def require_interleaved_axes(source: Path, key: str, sections: Any, rotary_size: int) -> None:
+    """Refuses rope sections under which the frequencies do not take turns at time, row and column throughout."""
+    if sections is None:
+        return
+    for axis in (1, 2):
+        if sections[axis] < len(range(axis, rotary_size // 2, 3)):
+            raise unsupported_setting(source, key, sections)
+
+
+def refuse_tensors(source: Path, names: Sequence[str]) -> None:
+    """Refuses a model that has these tensors beyond its architecture's, if there are any."""
+    if names:
+        raise ModelError(
+            f"{source} has the tensor {first_of(names)}, which qwenlet cannot apply, so its answers would be wrong. "
+            f"{OTHER_FILE}"
+        )
+
+
+def notice_draft_tensors(source: Path, names: Sequence[str]) -> None:
+    """Says that parts of an MTP head are not used, if there are any."""
+    if names:
+        notice("Not used in %s: the MTP tensor %s. That can only make drafts worse.", source.name, first_of(names))
+
+
+def first_of(names: Sequence[str]) -> str:
+    """The first name, and how many follow it."""
+    first = f"{names[0]!r:.100}"
+    return f"{first} and {len(names) - 1} more" if len(names) > 1 else first
+
+
+def _is_same(given: Any, assumed: object) -> bool:
+    if isinstance(given, np.ndarray):
+        given = given.tolist()
+    if isinstance(given, float) and isinstance(assumed, int | float):
+        return math.isclose(given, assumed, rel_tol=1e-5)  # GGUF stores 32 bits
+    return bool(given == assumed)
