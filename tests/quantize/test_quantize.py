@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 from pydoc_data.topics import topics
 
 import gguf
@@ -12,7 +13,7 @@ import transformers
 from helpers import CASES, DATA, MMPROJ, RELEASE, TINY, TINY_GGUF, as_raw, ask, assert_close, cli
 
 import qwenlet
-from qwenlet.checkpoint.safetensors_model import _config
+from qwenlet.checkpoint.safetensors_model import read_folder_config
 from qwenlet.quantize.recipes import RECIPES, type_for
 
 
@@ -83,7 +84,7 @@ def test_check_gives_transformers_figures_and_calibration_helps(smollm2_folder, 
 
 @pytest.mark.parametrize("recipe", ["q4_k_m", "q4_0"])
 def test_the_9b_at_4_bits_is_under_6_gb(recipe):
-    config = _config(RELEASE, "qwen35", json.loads((RELEASE / "9B/config.json").read_text()), {"mtp.fc.weight": None})
+    config = replace(read_folder_config(RELEASE / "9B"), has_mtp=True)
     types = {name: (type_for(recipe, config, name, shape), shape) for name, shape in config.tensor_shapes().items()}
     assert 5e9 < sum(math.prod(shape) // t.block_values * t.block_bytes for t, shape in types.values()) < 5.95e9
 

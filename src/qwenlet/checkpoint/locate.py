@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qwenlet.checkpoint.base import Checkpoint
+from qwenlet.checkpoint.embedder import ENCODER_TYPES, foreign_embedder
 from qwenlet.checkpoint.gguf_file import part_names
 from qwenlet.checkpoint.gguf_model import open_gguf
 from qwenlet.checkpoint.hub import NoSuchRepo, OnProgress, Repo
+from qwenlet.checkpoint.safetensors_config import ARCHITECTURES
 from qwenlet.checkpoint.safetensors_model import (
     INDEX,
     SIDE_FILES,
     open_safetensors,
-    read_architecture,
+    read_folder_config,
     read_json,
     shard_names,
 )
@@ -23,7 +25,6 @@ from qwenlet.checkpoint.spelling import DEFAULT_MODEL as DEFAULT_MODEL
 from qwenlet.core.errors import ModelError
 
 USUAL_TAGS = ("Q4_K_M", "Q8_0")  # taken, in this order, when nothing picks among a repo's files
-ENCODER_KINDS = ("bert", "roberta", "xlm-roberta")
 # What sentence-transformers adds to a model: its modules, each in a numbered folder, and a WordPiece vocabulary.
 EMBEDDER_FILES = re.compile(
     r"(modules|sentence_bert_config|config_sentence_transformers|special_tokens_map)\.json|vocab\.txt"
@@ -185,8 +186,7 @@ def _gather(repo: Repo, tag: str, quant: str | None, fetching: Fetching, downloa
         weights = part_names(first)
     else:
         need(["config.json"])
-        if not (fetching.encoders and is_encoder(repo.folder)):
-            read_architecture(repo.folder)  # refuses a foreign model before gigabytes are fetched
+        _check_kind(repo, fetching.encoders)
         need(name for name in (*SIDE_FILES, INDEX) if name in repo.files)
         if fetching.encoders:
             need(filter(EMBEDDER_FILES.fullmatch, repo.files))
@@ -199,6 +199,16 @@ def _gather(repo: Repo, tag: str, quant: str | None, fetching: Fetching, downloa
     return path
 
 
+def _check_kind(repo: Repo, encoders: bool) -> None:
+    """Refuses a model that cannot be run, before gigabytes of it are fetched."""
+    if encoders and is_encoder(repo.folder):
+        return
+    model_type = str(read_json(repo.folder / "config.json").get("model_type"))
+    if encoders and model_type not in ARCHITECTURES and "modules.json" in repo.files:
+        raise foreign_embedder(repo.name, model_type)
+    read_folder_config(repo.folder)
+
+
 def is_encoder(folder: Path) -> bool:
     """Whether a folder holds a BERT-type model, which cannot generate."""
-    return read_json(folder / "config.json").get("model_type") in ENCODER_KINDS
+    return read_json(folder / "config.json").get("model_type") in ENCODER_TYPES
