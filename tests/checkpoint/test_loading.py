@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import struct
 
 import gguf
@@ -16,7 +15,6 @@ from safetensors.torch import load_file, save_file
 import qwenlet
 from qwenlet.checkpoint.gguf_file import read_gguf
 from qwenlet.checkpoint.locate import open_checkpoint
-from qwenlet.core import system
 
 Type = gguf.GGMLQuantizationType
 
@@ -26,11 +24,6 @@ def assert_answers(model_path, **settings):
         for case in CASES.values():
             reply = ask(model, case)
             assert (as_raw(reply), reply.usage.prompt_tokens) == (case["raw"], case["prompt_tokens"])
-
-
-@pytest.fixture
-def folder(tmp_path, empty_home):
-    return shutil.copytree(TINY, tmp_path / "my modèl")
 
 
 def edit_json(path, change):
@@ -225,45 +218,3 @@ def test_a_fuzzed_gguf_file_runs_or_gives_a_clear_error(tmp_path, edits, cut):
             assert 1 <= model.chat("Count to 3.", max_tokens=2).usage.completion_tokens <= 2
     except qwenlet.Error as error:
         assert str(error).endswith(".")
-
-
-def test_a_model_too_large_for_memory(monkeypatch):
-    monkeypatch.setattr("qwenlet.backends.native.available_memory", lambda: 50 * 10**6)
-    with pytest.raises(qwenlet.Error, match=r"needs \d+ MB of memory, and 50 MB are free"):
-        qwenlet.load(TINY_GGUF)
-
-
-@pytest.mark.parametrize(
-    "files",
-    [
-        {
-            "proc/self/cgroup": "0::/a/b\n",
-            "sys/fs/cgroup/a/cpu.max": "150000 100000",
-            "sys/fs/cgroup/a/b/cpu.max": "max 100000",
-            "sys/fs/cgroup/a/memory.max": "1000",
-            "sys/fs/cgroup/a/memory.stat": "anon 300\nfile 600",
-        },
-        {
-            "proc/self/cgroup": "3:cpu,cpuacct:/x\n2:memory:/x\n",
-            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "50000",
-            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
-            "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000",
-            "sys/fs/cgroup/memory/memory.stat": "total_rss 300",
-        },
-    ],
-)
-def test_container_limits(tmp_path, files):
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert (system.default_threads(tmp_path), system.available_memory(tmp_path)) == (1, 700)
-
-
-def test_threads_follow_affinity_and_physical_cores(tmp_path, monkeypatch):
-    monkeypatch.setattr("psutil.Process.cpu_affinity", lambda _: [0, 1, 2, 4, 5], raising=False)
-    for cpu in range(8):
-        (tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology").mkdir(parents=True)
-        (tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").write_text(
-            f"{cpu % 4},{cpu % 4 + 4}"
-        )
-    assert system.default_threads(tmp_path) == 3

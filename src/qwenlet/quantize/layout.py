@@ -9,8 +9,7 @@ from qwenlet.checkpoint.base import Checkpoint
 from qwenlet.core.config import ModelConfig
 from qwenlet.core.tensors import F16, F32, Bytes, Floats, StoredTensor, from_floats
 from qwenlet.core.vision import PATCH, VisionCheckpoint
-
-FILE_TYPES = {"q4_0": 2, "q8_0": 7, "q4_k_m": 15, "q5_k_m": 17, "q6_k": 18, "bf16": 32}
+from qwenlet.quantize.recipes import RECIPES
 
 Layout = tuple[dict[str, Any], dict[str, StoredTensor]]
 
@@ -52,7 +51,7 @@ def model_layout(checkpoint: Checkpoint, name: str, recipe: str) -> Layout:
     config = checkpoint.config
     architecture = config.architecture + "moe" * bool(config.experts)
     settings: dict[str, Any] = {"general.architecture": architecture, "general.type": "model", "general.name": name}
-    settings |= {"general.file_type": FILE_TYPES[recipe], "general.quantization_version": 2}
+    settings |= {"general.file_type": RECIPES[recipe].file_type, "general.quantization_version": 2}
     settings |= {"general.finetune": "Base"} if checkpoint.chat_template is None else {}
     settings |= {f"{architecture}.{key}": value for key, value in _dimensions(config).items()}
     words = checkpoint.load_tokenizer().gguf_settings(config.vocab_size)

@@ -1,48 +1,84 @@
 """Which type each tensor gets."""
 
 import math
+from dataclasses import dataclass
+from typing import NoReturn
 
+from qwenlet.checkpoint.base import Checkpoint, Shape
 from qwenlet.core.config import ModelConfig, is_matrix
-from qwenlet.core.tensors import BF16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, TensorType
+from qwenlet.core.tensors import BF16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, StoredTensor, TensorType
 
-# For most matrices, for the DeltaNet's two projections, and for the sensitive ones in the sensitive layers.
-TYPES = {
-    "q8_0": (Q8_0, Q8_0, Q8_0),
-    "q6_k": (Q6_K, Q6_K, Q6_K),
-    "q5_k_m": (Q5_K, Q6_K, Q6_K),
-    "q4_k_m": (Q4_K, Q5_K, Q6_K),
-    "q4_0": (Q4_0, Q5_K, Q4_K),
-    "bf16": (BF16, BF16, BF16),
+
+@dataclass(frozen=True)
+class Recipe:
+    usual: TensorType
+    recurrent: TensorType  # for the DeltaNet's two large projections
+    sensitive: TensorType  # for ffn_down and attn_v in the sensitive layers
+    file_type: int  # llama.cpp's number for it
+
+
+RECIPES = {
+    "q8_0": Recipe(Q8_0, Q8_0, Q8_0, file_type=7),
+    "q6_k": Recipe(Q6_K, Q6_K, Q6_K, file_type=18),
+    "q5_k_m": Recipe(Q5_K, Q6_K, Q6_K, file_type=17),
+    "q4_k_m": Recipe(Q4_K, Q5_K, Q6_K, file_type=15),
+    "q4_0": Recipe(Q4_0, Q5_K, Q4_K, file_type=2),
+    "bf16": Recipe(BF16, BF16, BF16, file_type=32),
 }
-RECIPES = tuple(TYPES)
 NARROW = {Q4_K: Q5_0, Q5_K: Q5_0, Q6_K: Q8_0}  # for rows that do not fill blocks of 256
+SMALL_MODEL_PARAMETERS = 2.5e9
 
 
 def default_recipe(config: ModelConfig) -> str:
-    """Models up to the 2B's size lose most at 4 bits."""
-    return "q8_0" if sum(map(math.prod, config.tensor_shapes().values())) < 2.5e9 else "q4_k_m"
+    """8 bits for models up to the 2B's size, which lose most at 4, and 4 bits above."""
+    num_parameters = sum(math.prod(shape) for shape in config.tensor_shapes().values())
+    return "q8_0" if num_parameters < SMALL_MODEL_PARAMETERS else "q4_k_m"
 
 
-def type_for(recipe: str, config: ModelConfig, name: str, shape: tuple[int, ...]) -> TensorType:
-    part = name.rsplit(".", 1)[-1]
-    if not is_matrix(name, shape) or shape[1] % Q8_0.block_values or part.startswith("ffn_gate_inp"):
+def type_for(recipe: str, config: ModelConfig, name: str, shape: Shape) -> TensorType:
+    """The type of one tensor under a recipe."""
+    is_router = "ffn_gate_inp" in name
+    if not is_matrix(name, shape) or shape[1] % Q8_0.block_values or is_router:
         return F32
-    usual, recurrent, sensitive = TYPES[recipe]
-    chosen = usual
-    if usual in (BF16, Q8_0):
-        return usual
+    chosen = _preferred_type(RECIPES[recipe], config, name)
+    if shape[1] % chosen.block_values == 0:
+        return chosen
+    if recipe == "q4_0" and chosen == Q4_K:
+        return Q4_0
+    return NARROW[chosen]
+
+
+def outline(config: ModelConfig, recipe: str) -> Checkpoint:
+    """A checkpoint that has only its types and shapes, to be measured before its weights are here."""
+
+    def absent(*_: int) -> NoReturn:
+        raise AssertionError("an outline has no files")
+
+    shapes = config.tensor_shapes()
+    tensors = {
+        name: StoredTensor(type_for(recipe, config, name, shape), shape, absent) for name, shape in shapes.items()
+    }
+    return Checkpoint(config, tensors, [], absent, None)
+
+
+def _preferred_type(recipe: Recipe, config: ModelConfig, name: str) -> TensorType:
+    part = name.rsplit(".", 1)[-1]
+    if recipe.usual in (BF16, Q8_0):
+        return recipe.usual
     if part in ("ssm_alpha", "ssm_beta", "eh_proj"):  # tiny, and an error in a gate is carried along the sequence
         return Q8_0
     if name == config.head_name:
-        chosen = Q6_K
-    elif part in ("attn_qkv", "ssm_out"):
-        chosen = recurrent
-    elif usual == Q5_K and part in ("attn_k", "attn_v"):
-        chosen = sensitive
-    elif part.startswith(("ffn_down", "attn_v")):  # the first and last eighth of the layers, and every third between
-        layer, eighth = int(name.split(".")[1]), config.num_layers // 8
-        if not eighth <= layer < config.num_layers - eighth or (layer - eighth) % 3 == 2:
-            chosen = sensitive
-    if shape[1] % chosen.block_values == 0:
-        return chosen
-    return Q4_0 if usual == Q4_0 and chosen == Q4_K else NARROW[chosen]
+        return Q6_K
+    if part in ("attn_qkv", "ssm_out"):
+        return recipe.recurrent
+    if recipe.usual == Q5_K and part in ("attn_k", "attn_v"):
+        return recipe.sensitive
+    if part.startswith(("ffn_down", "attn_v")) and _is_sensitive(int(name.split(".")[1]), config.num_layers):
+        return recipe.sensitive
+    return recipe.usual
+
+
+def _is_sensitive(layer: int, num_layers: int) -> bool:
+    """The first and last eighth of the layers are, and every third between."""
+    eighth = num_layers // 8
+    return layer < eighth or layer >= num_layers - eighth or (layer - eighth) % 3 == 2

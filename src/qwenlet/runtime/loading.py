@@ -4,18 +4,19 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from qwenlet.backends.devices import asked_for, open_backend
+from qwenlet.backends.devices import open_backend
 from qwenlet.cache.disk import DiskCache
 from qwenlet.cache.pool import Pool
 from qwenlet.cache.prefix import PrefixCache
 from qwenlet.chat.attachments import Attachments
 from qwenlet.chat.preparer import Preparer
 from qwenlet.chat.prompt import Prompter
+from qwenlet.checkpoint.adapter import WEIGHTS as ADAPTER_WEIGHTS
 from qwenlet.checkpoint.adapter import Adapter, open_adapter
 from qwenlet.checkpoint.base import Checkpoint
-from qwenlet.checkpoint.locate import locate
+from qwenlet.checkpoint.locate import Fetching, locate
 from qwenlet.checkpoint.tokenizer import Tokenizer
-from qwenlet.core.errors import RequestError, ResourceError
+from qwenlet.core.errors import RequestError
 from qwenlet.core.ops import Backend
 from qwenlet.core.report import human_bytes, notice
 from qwenlet.engine.loop import Engine
@@ -25,6 +26,7 @@ from qwenlet.media.sources import MediaAccess
 from qwenlet.model.decoder import Decoder
 from qwenlet.runtime.facts import ModelFacts
 from qwenlet.runtime.memory import MemoryPlan, plan_memory
+from qwenlet.runtime.room import Room, cache_budget, least_bytes
 from qwenlet.runtime.settings import Settings
 from qwenlet.runtime.tower import LazyTower
 from qwenlet.runtime.weights import low_rank_pairs, runnable_checkpoint
@@ -46,26 +48,25 @@ def assemble(settings: Settings, access: MediaAccess, backend: Backend | None = 
     if settings.mmproj and not settings.mmproj.is_file():
         raise RequestError(f"There is no file {settings.mmproj}. Check --mmproj.")
     adapter = open_adapter(settings.adapter) if settings.adapter else None
-    path = locate(settings.model, settings.quant, settings.source)
-    _notice_unused_quant(path, settings)
+    room = Room(settings, backend)
+    path = locate(settings.model, settings.quant, settings.source, Fetching(before_download=room.require_for))
+    _notice_unused(path, settings)
     checkpoint = runnable_checkpoint(path, settings, adapter)
     config = checkpoint.config
 
     plan = plan_memory(backend, checkpoint, settings.kv_type)
-    needed = plan.weights + plan.runtime + plan.sequence(1)
-    available = backend.free_bytes()
-    if needed > available and backend.is_gpu and asked_for(settings.device) == "auto":
-        sizes = human_bytes(needed), human_bytes(available)
-        notice("Running on the CPU: the model needs %s, and the GPU has %s free.", *sizes)
+    needed = least_bytes(plan)
+    free = backend.free_bytes()
+    if needed > free and room.may_leave_gpu:
+        notice(f"Running on the CPU: the model needs {human_bytes(needed)}, and the GPU has {human_bytes(free)} free.")
         return assemble(settings.model_copy(update={"device": "cpu"}), access)
-    if needed > available:
-        raise _too_large(backend, needed, available)
+    room.require(needed)
     try:
         decoder, tokenizer = _load_weights(backend, checkpoint, settings, adapter)
     except MemoryError:
-        raise _too_large(backend, needed, available) from None
+        raise room.too_large(needed) from None
 
-    budget = settings.cache_memory or plan.default_cache_budget(available, config.context)
+    budget = cache_budget(settings, backend, plan, config.context, free)
     pool = Pool(backend, plan.page, plan.state, budget)
     cache = PrefixCache(pool, _disk_cache(backend, pool, checkpoint, settings, adapter), settings.prefix_cache)
     scheduler = Scheduler(pool, cache, settings.max_streams)
@@ -79,26 +80,25 @@ def assemble(settings: Settings, access: MediaAccess, backend: Backend | None = 
     return Parts(engine, preparer, tower, facts)
 
 
+def fetch(settings: Settings, backend: Backend) -> Path:
+    """Returns the path of a model of any kind. One that is not here is downloaded, unless it cannot fit in memory."""
+    fetching = Fetching(encoders=True, before_download=Room(settings, backend).require_for)
+    return locate(settings.model, settings.quant, settings.source, fetching)
+
+
 def predict_memory(settings: Settings, backend: Backend) -> MemoryPlan:
     """What a model will need, from the headers of its files. It is downloaded if need be, but not loaded."""
     adapter = open_adapter(settings.adapter) if settings.adapter else None
-    path = locate(settings.model, settings.quant, settings.source)
-    checkpoint = runnable_checkpoint(path, settings, adapter, quantize=False)
+    checkpoint = runnable_checkpoint(fetch(settings, backend), settings, adapter, quantize=False)
     return plan_memory(backend, checkpoint, settings.kv_type)
 
 
-def _notice_unused_quant(path: Path, settings: Settings) -> None:
+def _notice_unused(path: Path, settings: Settings) -> None:
+    """Says what the user may expect to be applied, and is not."""
     if settings.quant and not settings.exact and not path.is_dir() and settings.quant not in path.name.lower():
         notice("%s runs as it is: --quant applies to safetensors.", path.name)
-
-
-def _too_large(backend: Backend, needed: int, available: int) -> ResourceError:
-    memory = "the GPU's memory" if backend.is_gpu else "memory"
-    choices = "--quant q4_k_m or --device cpu" if backend.is_gpu else "--quant q4_k_m"
-    return ResourceError(
-        f"The model needs {human_bytes(needed)} of {memory}, and {human_bytes(available)} are free. "
-        f"Close other programs, or choose a smaller size or {choices}."
-    )
+    if not settings.adapter and (path / ADAPTER_WEIGHTS).exists():
+        notice("%s also holds an adapter, which is not applied. To apply it, name the folder with --adapter.", path)
 
 
 def _load_weights(
