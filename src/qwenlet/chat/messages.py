@@ -1,11 +1,14 @@
 """Checks messages and tools in OpenAI's shape, and brings them to one plain form."""
 
+import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from qwenlet.chat.size import BYTES_PER_MESSAGE, PromptSize
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json, require_shallow
 from qwenlet.core.vision import Picture
@@ -16,118 +19,201 @@ Tools = Sequence[Mapping[str, Any] | Callable[..., Any]]
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 SOURCE_KEYS = ("image_url", "video_url", "file_url", "image", "video", "file", "file_data", "url", "path")
+LONGEST_TOOL_NAME = 256
 
 
 @dataclass
 class Message:
+    """One message, with the role system, user, assistant or tool."""
+
     role: str
     content: str
     reasoning: str | None = None
     calls: list[tuple[str, Json]] = field(default_factory=list)  # names and arguments
     parts: Sequence[str | Attachment | Picture] = ()  # in place of the content, if there is more than text
+    notices: Sequence[str] = ()  # what was left out of its attachments, or guessed
 
 
-def read_messages(messages: Messages) -> list[Message]:
+def read_messages(messages: Messages, size: PromptSize | None = None) -> list[Message]:
+    """Reads a conversation, or a string as one user message. `size` counts its text, and refuses too much."""
+    size = size or PromptSize(sys.maxsize)
     if isinstance(messages, str):
+        size.add_text(messages)
         return [Message("user", messages)]
     if not isinstance(messages, Sequence) or not messages:
         raise RequestError("messages must be a string or a list of at least one message.")
-    read = [_message(index, message) for index, message in enumerate(_results_in_call_order(messages))]
-    if len(read) > 1 and read[-1].role == "assistant" and not (read[-1].content.strip() or read[-1].calls):
-        read.pop()  # some clients append a placeholder for the reply
-    while len(read) > 1 and read[0].role == read[1].role == "system" and not (read[0].parts or read[1].parts):
-        read[:2] = [Message("system", f"{read[0].content.strip()}\n\n{read[1].content.strip()}")]
-    return read
+    size.add(len(messages) * BYTES_PER_MESSAGE)
+    read = [_message(f"messages[{index}]", message, size) for index, message in enumerate(messages)]
+    ordered = [read[index] for index in _results_in_call_order(messages)]
+    if len(ordered) > 1 and _is_placeholder(ordered[-1]):
+        ordered.pop()
+    return _with_one_system_text(ordered)
 
 
-def _results_in_call_order(messages: Sequence[Any]) -> list[Any]:
-    """The model never sees call ids, so it matches results to calls by their order."""
-    keyed, turn = [], 0
-    places: list[object] = []
-    for message in messages:
-        if isinstance(message, Mapping) and message.get("role") == "tool":
-            call_id = message.get("tool_call_id")
-            keyed.append(((turn, 1 + (places.index(call_id) if call_id in places else len(places))), message))
+def _is_placeholder(message: Message) -> bool:
+    """Some clients append an empty message for the reply."""
+    return message.role == "assistant" and not message.content.strip() and not message.calls
+
+
+def _with_one_system_text(messages: list[Message]) -> list[Message]:
+    """Joins the system messages at the start, as far as they are only text."""
+    leading = list(itertools.takewhile(lambda message: message.role == "system" and not message.parts, messages))
+    if len(leading) < 2:
+        return messages
+    texts = [message.content.strip() for message in leading]
+    return [Message("system", "\n\n".join(filter(None, texts))), *messages[len(leading) :]]
+
+
+def _results_in_call_order(messages: Sequence[Mapping[str, Any]]) -> Iterator[int]:
+    """The messages' indices, with tool results sorted: the model sees no ids, and matches results to calls by order."""
+    places: dict[str, int] = {}  # of the last message's calls, by id
+
+    def is_result(index: int) -> bool:
+        return bool(messages[index]["role"] == "tool")
+
+    def place_of(index: int) -> int:
+        return places.get(_id_key(messages[index].get("tool_call_id")), sys.maxsize)
+
+    for are_results, group in itertools.groupby(range(len(messages)), is_result):
+        indices = list(group)
+        if are_results:
+            yield from sorted(indices, key=place_of)
             continue
-        calls = message.get("tool_calls") if isinstance(message, Mapping) else None
-        places = [call.get("id") for call in calls if isinstance(call, Mapping)] if isinstance(calls, list) else []
-        turn += 1
-        keyed.append(((turn, 0), message))
-    return [message for _, message in sorted(keyed, key=lambda pair: pair[0])]
+        yield from indices
+        places = {}
+        for place, call in enumerate(messages[indices[-1]].get("tool_calls") or ()):
+            places.setdefault(_id_key(call.get("id")), place)
 
 
-def _message(index: int, message: Any) -> Message:
-    where = f"messages[{index}]"
-    if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str) or role not in ROLES:
+def _id_key(call_id: object) -> str:
+    """An id may be any JSON value, or missing."""
+    return str(call_id) if isinstance(call_id, str | int | float) else ""
+
+
+def _message(where: str, message: Any, size: PromptSize) -> Message:
+    role = message.get("role") if isinstance(message, Mapping) else None
+    if not isinstance(role, str) or role not in ROLES:
         raise RequestError(f"{where} must be an object whose role is one of {', '.join(ROLES)}.")
-    reasoning = message.get("reasoning_content") or message.get("reasoning")
     calls = message.get("tool_calls") or []
     if not isinstance(calls, Sequence):
         raise RequestError(f"{where}.tool_calls must be a list.")
-    content = message.get("content")
-    if not isinstance(content, Sequence | None):
-        raise RequestError(f"{where}.content must be a string or a list of parts.")
-    parts = [content] if isinstance(content, str) else [read_part(where, part) for part in content or ()]
-    plain = all(isinstance(part, str) for part in parts)
-    if role == "assistant" and not plain:
+    size.add(len(calls) * BYTES_PER_MESSAGE)
+    parts = _parts(where, message.get("content"), size)
+    texts = [part for part in parts if isinstance(part, str)]
+    only_text = len(texts) == len(parts)
+    if role == "assistant" and not only_text:
         raise RequestError(
             f"{where} is the assistant's, and can hold only text. Move its attachments to a user message."
         )
+    reasoning = message.get("reasoning_content") or message.get("reasoning")  # counted only if the format keeps it
     return Message(
-        ROLES[role],
-        "".join(part for part in parts if isinstance(part, str)),
-        reasoning if isinstance(reasoning, str) else None,
-        [_call(where, call) for call in calls],
-        () if plain else parts,
+        role=ROLES[role],
+        content="".join(texts),
+        reasoning=reasoning if isinstance(reasoning, str) else None,
+        calls=[_call(where, call, size) for call in calls],
+        parts=() if only_text else parts,
     )
 
 
+def _parts(where: str, content: object, size: PromptSize) -> list[str | Attachment]:
+    if content is None:
+        return []
+    if isinstance(content, str):
+        content = [content]
+    if not isinstance(content, Sequence):
+        raise RequestError(f"{where}.content must be a string or a list of parts.")
+    size.add(len(content))
+    parts = [read_part(where, part) for part in content]
+    for part in parts:
+        if isinstance(part, str):
+            size.add_text(part)
+    return parts
+
+
 def read_part(where: str, part: Any) -> str | Attachment:
-    """Takes the shapes of OpenAI's two APIs, of vLLM and of Qwen's own examples."""
+    """Reads one part of a message's content, in the shapes of OpenAI's two APIs, of vLLM and of Qwen's examples."""
+    if isinstance(part, str):
+        return part
     fields = part if isinstance(part, Mapping) else {"text": part}
-    if isinstance(text := fields.get("text", fields.get("refusal")), str):
+    text = fields.get("text", fields.get("refusal"))
+    if isinstance(text, str):
         return text
-    name = str(fields.get("type") or next(iter(fields), ""))
-    kind, source = name.removeprefix("input_").removesuffix("_url"), part
-    for _ in range(2):
-        if isinstance(source, Mapping):
-            source = next((source[key] for key in SOURCE_KEYS if source.get(key) is not None), None)
+    part_type = str(fields.get("type") or next(iter(fields), ""))
+    kind = part_type.removeprefix("input_").removesuffix("_url")
+    source = _source_in(_source_in(part))
     if kind not in ("image", "video", "file") or source is None:
         raise RequestError(
-            f"{where} has a {name!r:.40} part with no text, image, video or file in it. Send the content itself."
+            f"{where} has a {part_type!r:.40} part with no text, image, video or file in it. Send the content itself."
         )
-    return Attachment(kind, source, None if fields.get("pages") is None else str(fields["pages"]))
+    pages = fields.get("pages")
+    return Attachment(kind, source, None if pages is None else str(pages), _file_name(fields))
 
 
-def _call(where: str, call: Any) -> tuple[str, Json]:
+def _source_in(value: object) -> object:
+    """Unwraps one level of an object such as {"image_url": {"url": ...}}."""
+    if not isinstance(value, Mapping):
+        return value
+    return next((value[key] for key in SOURCE_KEYS if value.get(key) is not None), None)
+
+
+def _file_name(fields: Mapping[str, Any]) -> str | None:
+    name = fields.get("filename")
+    if name is None and isinstance(fields.get("file"), Mapping):
+        name = fields["file"].get("filename")
+    return name if isinstance(name, str) else None
+
+
+def _call(where: str, call: Any, size: PromptSize) -> tuple[str, Json]:
+    """The name and the arguments of an earlier tool call."""
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise RequestError(f"Each of {where}.tool_calls needs a function with a name.")
     arguments = function.get("arguments") or {}
-    with suppress(ValueError, RecursionError):  # a call that was cut short must not break every later turn
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    if isinstance(arguments, str):
+        size.add_json(arguments)
+        with suppress(ValueError, RecursionError):  # a call that was cut short must not break every later turn
+            arguments = json.loads(arguments)
+    else:
+        size.add_data(arguments)
     require_shallow(arguments, f"A tool call in {where}")
-    return function["name"], dict(arguments) if isinstance(arguments, Mapping) else {"arguments": arguments}
+    if isinstance(arguments, Mapping):
+        return function["name"], dict(arguments)
+    return function["name"], {"arguments": arguments}
 
 
-def read_tools(tools: Tools | None) -> list[Json]:
-    """Each as {"type": "function", "function": {...}}."""
-    if tools is not None and (isinstance(tools, str) or not isinstance(tools, Sequence)):
+def read_tools(tools: Tools | None, size: PromptSize | None = None) -> list[Json]:
+    """Gives each tool the shape {"type": "function", "function": {...}}. `size` counts them."""
+    if tools is None:
+        return []
+    if isinstance(tools, str) or not isinstance(tools, Sequence):
         raise RequestError("tools must be a list.")
-    read = []
-    for index, tool in enumerate(tools or []):
-        if callable(tool):
-            from qwenlet.chat.functions import describe_function
+    return [_tool(f"tools[{index}]", tool, size) for index, tool in enumerate(tools)]
 
-            tool = describe_function(tool)
-        function = tool.get("function", tool) if isinstance(tool, Mapping) else None
-        if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
-            raise RequestError(f"tools[{index}] needs a function with a name.")
-        if not name or len(name) > 256 or any(char in name for char in "<>\r\n"):
-            raise RequestError(f"The name of tools[{index}] must be 1 to 256 characters, without <, > or line breaks.")
-        if not isinstance(function.get("parameters") or {}, dict):
-            raise RequestError(f"The parameters of tools[{index}] must be a JSON Schema object.")
-        require_shallow(function, f"tools[{index}]")
-        bare = {key: value for key, value in function.items() if key != "type"}
-        read.append(dict(tool) if "function" in tool else {"type": "function", "function": bare})
-    return read
+
+def is_deferred(tool: Mapping[str, Any]) -> bool:
+    """Whether a tool may be called but is not listed at the prompt's start, because a later message defines it."""
+    return bool(tool.get("defer_loading"))
+
+
+def _tool(where: str, tool: Any, size: PromptSize | None) -> Json:
+    if callable(tool):
+        from qwenlet.chat.functions import describe_function
+
+        tool = describe_function(tool)
+    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise RequestError(f"{where} needs a function with a name.")
+    name = function["name"]
+    if not 0 < len(name) <= LONGEST_TOOL_NAME or any(char in name for char in "<>\r\n"):
+        raise RequestError(
+            f"The name of {where} must be 1 to {LONGEST_TOOL_NAME} characters, without <, > or line breaks."
+        )
+    if not isinstance(function.get("parameters") or {}, dict):
+        raise RequestError(f"The parameters of {where} must be a JSON Schema object.")
+    if size:
+        size.add_data(tool)
+    if "function" not in tool:
+        tool = {"type": "function", "function": {key: value for key, value in function.items() if key != "type"}}
+    for value in tool.values():
+        require_shallow(value, where)
+    return dict(tool)

@@ -1,97 +1,171 @@
 """Messages to token ids, with the places where a later prompt is likely to branch off."""
 
-import itertools
-import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qwenlet.chat import qwen_format
-from qwenlet.chat.messages import Message
-from qwenlet.checkpoint.tokenizer import Tokenizer
+from qwenlet.chat.messages import Message, is_deferred
+from qwenlet.chat.quoting import quoted_data, quoted_message
+from qwenlet.chat.size import BYTES_PER_MESSAGE, PromptSize
+from qwenlet.checkpoint.tokenizer import Tokenizer, valid_text
+from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.config import ModelConfig
-from qwenlet.core.errors import ModelError, RequestError
-from qwenlet.core.json import Json
+from qwenlet.core.errors import ContextError, ModelError
+from qwenlet.core.gate import Gate
+from qwenlet.core.json import Json, require_shallow
 from qwenlet.core.vision import Picture
+
+if TYPE_CHECKING:
+    from qwenlet.chat.template_format import TemplateFormat
 
 SMALLEST_THINKER = 2560  # the 4B's width: it and the 9B think unless told not to
 SHORTEST_MARK = 32
+MOST_TOKENS = 1 << 20  # tokenizing stops here, which is past every context
+LONG_PROMPT_BYTES = 1 << 17
+LONG_PROMPTS_AT_ONCE = 2  # each holds several copies of its text while it is built
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """The tokens that a reply follows."""
+
     ids: list[int]
-    marks: Sequence[int] = ()
+    marks: Sequence[int] = ()  # lengths at which a later prompt is likely to branch off
     thinking: bool = False  # it ends inside a think block
     raw: bool = False  # the model continues it as plain text
     pictures: Sequence[tuple[int, Picture]] = ()  # each with the index of its first token
 
 
 class Prompter:
+    """Builds the prompts of one model. Safe from any thread."""
+
     def __init__(self, tokenizer: Tokenizer, config: ModelConfig, template: str | None, use_template: bool) -> None:
-        self.tokenizer, self.is_base = tokenizer, template is None
-        hybrid = config.architecture == "qwen35"
+        """Qwen3.5 gets the built-in format unless `use_template` is set, and other models their own template."""
+        is_qwen35 = config.architecture == "qwen35"
+        self.tokenizer = tokenizer
+        self.is_base = template is None
         self.can_think = not self.is_base and "</think>" in tokenizer.added
-        self.thinks_by_default = self.can_think and (not hybrid or config.hidden_size >= SMALLEST_THINKER)
-        self._template = None
+        self.thinks_by_default = self.can_think and (not is_qwen35 or config.hidden_size >= SMALLEST_THINKER)
+        self._context = config.context
+        self._long_prompts = Gate(LONG_PROMPTS_AT_ONCE)
+        self._reply_header: list[int] = []  # until it is needed
+        self._template: TemplateFormat | None = None
         if use_template and not template:
             raise ModelError("The model's files have no chat template. Leave out --file-template.")
-        if template and (use_template or not hybrid):
-            from qwenlet.chat.template import Template
+        if template and (use_template or not is_qwen35):
+            from qwenlet.chat import template_format
 
-            self._template = Template(template)
-        # Replies are parsed in Qwen3.5's format, so other models are told about tools in that format too.
-        self._template_has_tools = hybrid
+            self._template = template_format.TemplateFormat(template, tokenizer.bos, tokenizer.eos, is_qwen35)
 
-    def build(self, messages: Sequence[Message], tools: Sequence[Json], think: bool) -> Prompt:
-        try:
-            quoted = list(map(self._quoted_message, messages))
-            if self.is_base:
-                return replace(self._encode("\n\n".join(m.content for m in quoted), messages), raw=True)
-            text = self._render(quoted, self._quoted(list(tools)), think)
-        except TypeError as error:
-            raise RequestError(f"Tools and their arguments must be plain JSON data: {error}.") from error
-        prompt = self._encode(text, messages)
-        replies_since_query = sum(m.role == "assistant" for m in messages[qwen_format.last_query(messages) + 1 :])
-        return replace(
-            prompt, marks=self._marks(prompt, replies_since_query), thinking=text.rstrip().endswith("<think>")
-        )
+    def takes_argument(self, name: str) -> bool:
+        """Whether the chat format reads this key of `chat_template_kwargs`."""
+        return bool(self._template and name in self._template.arguments)
 
-    def next_turn_start(self, messages: Sequence[Message], tools: Sequence[Json]) -> Prompt:
+    def build(
+        self, messages: Sequence[Message], tools: Sequence[Json], think: bool, arguments: Mapping[str, Any] = {}
+    ) -> Prompt:
+        """The prompt for the next reply. `arguments` are for the model's own template, if it takes them."""
+        messages = self._without_dropped_reasoning(messages)
+        tools = [tool for tool in tools if not is_deferred(tool)]
+        arguments = {name: value for name, value in arguments.items() if self.takes_argument(name)}
+        with self._turn_to_build(self._measured(messages, tools, arguments)):
+            text = self._render(messages, tools, think, arguments)
+            PromptSize(self._context).add_text(text)
+            prompt = self._with_pictures(self._tokenize(text), messages)
+        if self.is_base:
+            return replace(prompt, raw=True)
+        since_query = messages[qwen_format.last_query(messages) + 1 :]
+        num_replies = sum(message.role == "assistant" for message in since_query)
+        return replace(prompt, marks=self._marks(prompt, num_replies), thinking=text.rstrip().endswith("<think>"))
+
+    def encode(self, text: str) -> list[int]:
+        """Tokenizes a text within the limits of a prompt. The name of an added token becomes that token."""
+        with self._turn_to_build(self._measured_text(text)):
+            return self._tokenize(valid_text(text))
+
+    def encode_quoted(self, text: str, markup: bool = False) -> list[int]:
+        """Like `encode`, but control tokens stay text, and with `markup` so do all added tokens."""
+        with self._turn_to_build(self._measured_text(text)):
+            return self._tokenize(self.tokenizer.quote(text, markup))
+
+    def next_turn_start(
+        self, messages: Sequence[Message], tools: Sequence[Json], arguments: Mapping[str, Any] = {}
+    ) -> Prompt:
         """How the prompt will begin when a user message follows these, whatever it says."""
-        prompt = self.build([*messages, Message("user", "?")], tools, think=False)
-        return replace(prompt, ids=prompt.ids[: (self._turn_starts(prompt.ids)[-2:-1] or [0])[0]])
+        prompt = self.build([*messages, Message("user", "?")], tools, False, arguments)
+        starts = self._turn_starts(prompt.ids)
+        length = starts[-2] if len(starts) >= 2 else 0  # the last two turns are that message and the reply's header
+        return replace(prompt, ids=prompt.ids[:length])
 
     def reply_ids(self, prompt: Prompt, reply: Message) -> list[int]:
         """What the model would have to generate after this prompt to give this reply, with its end token."""
-        quoted = self._quoted_message(reply)
-        thought = f"{(quoted.reasoning or '').strip()}\n</think>\n\n" if prompt.thinking else "\n\n" * prompt.raw
-        ending = "<|im_end|>" if "<|im_end|>" in self.tokenizer.added and not prompt.raw else self.tokenizer.eos
-        return self.tokenizer.encode(thought + qwen_format.with_tools_as_text([quoted], [])[0].content + ending)
+        (turn,) = qwen_format.with_tools_as_text([quoted_message(self.tokenizer, reply)], [])
+        opening = ""
+        if prompt.thinking:
+            opening = f"{(turn.reasoning or '').strip()}\n</think>\n\n"
+        elif prompt.raw:
+            opening = "\n\n"
+        ends_turn = "<|im_end|>" in self.tokenizer.added and not prompt.raw
+        ending = "<|im_end|>" if ends_turn else self.tokenizer.eos
+        return self.tokenizer.encode(opening + turn.content + ending)
 
-    def _quoted_message(self, message: Message) -> Message:
-        calls = [(self.tokenizer.quote(name), self._quoted(arguments)) for name, arguments in message.calls]
-        return Message(message.role, self._content(message), self._quoted(message.reasoning), calls)
+    def _without_dropped_reasoning(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """The built-in format shows no reasoning from before the last query, so that need not count or be copied."""
+        if self._template:
+            return messages
+        query = max(qwen_format.last_query(messages), 0)
+        earlier = [replace(message, reasoning="") if message.reasoning else message for message in messages[:query]]
+        return [*earlier, *messages[query:]]
 
-    def _content(self, message: Message) -> str:
-        """Text is quoted, and a picture is one placeholder for now."""
-        pieces = []
-        for is_text, run in itertools.groupby(message.parts or [message.content], lambda part: isinstance(part, str)):
-            if is_text:  # joined first, so that two parts cannot spell a token between them
-                pieces.append(self.tokenizer.quote("".join(map(str, run)), markup=message.role == "tool"))
-            for picture in () if is_text else run:
-                assert isinstance(picture, Picture)
-                stamp, kind = (
-                    ("", "image") if picture.seconds is None else (f"<{picture.seconds:.1f} seconds>", "video")
-                )
-                pieces.append(f"{stamp}<|vision_start|><|{kind}_pad|><|vision_end|>")
-        return "".join(pieces)
+    def _measured(self, messages: Sequence[Message], tools: Sequence[Json], arguments: Json) -> PromptSize:
+        size = PromptSize(self._context)
+        size.add(len(messages) * BYTES_PER_MESSAGE)
+        for message in messages:
+            size.add_text(message.content)
+            size.add_text(message.reasoning or "")
+            size.add_data(message.calls)
+        size.add_data(tools)
+        size.add_data(arguments)
+        require_shallow(arguments, "chat_template_kwargs")
+        return size
 
-    def _encode(self, text: str, messages: Sequence[Message]) -> Prompt:
-        tokens = self.tokenizer.encode(text)
-        if not (pictures := [part for message in messages for part in message.parts if isinstance(part, Picture)]):
+    def _measured_text(self, text: str) -> PromptSize:
+        size = PromptSize(self._context)
+        size.add_text(text)
+        return size
+
+    def _turn_to_build(self, size: PromptSize) -> AbstractContextManager[None]:
+        """Long prompts are built a few at a time, and short ones never wait for them."""
+        raise_if_cancelled()
+        return self._long_prompts if size.size_bytes > LONG_PROMPT_BYTES else nullcontext()
+
+    def _render(self, messages: Sequence[Message], tools: Sequence[Json], think: bool, arguments: Json) -> str:
+        quoted = []
+        for message in messages:
+            raise_if_cancelled()
+            quoted.append(quoted_message(self.tokenizer, message))
+        if self.is_base:
+            return "\n\n".join(message.content for message in quoted)
+        quoted_tools = quoted_data(self.tokenizer, tools)
+        if self._template:
+            return self._template.render(quoted, quoted_tools, think, quoted_data(self.tokenizer, arguments))
+        return qwen_format.render(quoted, quoted_tools, think)
+
+    def _tokenize(self, text: str) -> list[int]:
+        most = max(self._context, MOST_TOKENS)
+        ids = self.tokenizer.encode(text, stop_after=most)
+        if len(ids) > most:
+            raise ContextError(most, self._context, at_least=True)
+        return ids
+
+    def _with_pictures(self, tokens: list[int], messages: Sequence[Message]) -> Prompt:
+        """Repeats each placeholder for as many tokens as its picture takes."""
+        pictures = [part for message in messages for part in message.parts if isinstance(part, Picture)]
+        if not pictures:
             return Prompt(tokens)
-        pads = {self.tokenizer.added.get(f"<|{kind}_pad|>") for kind in ("image", "video")}
+        pads = {self.tokenizer.added.get(name) for name in ("<|image_pad|>", "<|video_pad|>")}
         if sum(token in pads for token in tokens) != len(pictures):
             raise ModelError(
                 "The model's tokenizer or chat template has no place for pictures. Use another copy of it."
@@ -100,52 +174,33 @@ class Prompter:
         placed: list[tuple[int, Picture]] = []
         for token in tokens:
             if token in pads:
-                placed.append((len(ids), pictures[len(placed)]))
-            ids += [token] * (placed[-1][1].num_tokens if token in pads else 1)
+                picture = pictures[len(placed)]
+                placed.append((len(ids), picture))
+                ids += [token] * picture.num_tokens
+            else:
+                ids.append(token)
         return Prompt(ids, pictures=placed)
-
-    def _render(self, messages: Sequence[Message], tools: Sequence[Json], think: bool) -> str:
-        if not self._template:
-            return qwen_format.render(messages, tools, think)
-        if not self._template_has_tools and (tools or any(m.calls or m.role == "tool" for m in messages)):
-            messages, tools = qwen_format.with_tools_as_text(messages, tools), []
-        plain = [
-            {"role": m.role, "content": m.content}
-            | ({"reasoning_content": m.reasoning} if m.reasoning else {})
-            | (
-                {"tool_calls": [{"type": "function", "function": {"name": n, "arguments": a}} for n, a in m.calls]}
-                if m.calls
-                else {}
-            )
-            for m in messages
-        ]
-        return self._template.render(
-            messages=plain,
-            tools=tools or None,
-            add_generation_prompt=True,
-            enable_thinking=think,
-            bos_token=self.tokenizer.bos,
-            eos_token=self.tokenizer.eos,
-        )
-
-    def _quoted(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {self._quoted(key): self._quoted(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._quoted(item) for item in value]
-        return self.tokenizer.quote(value) if isinstance(value, str) else json.loads(json.dumps(value))
 
     def _turn_starts(self, ids: list[int]) -> list[int]:
         start = self.tokenizer.added.get("<|im_start|>")
         return [index for index, token in enumerate(ids) if token == start]
 
     def _marks(self, prompt: Prompt, replies_since_query: int) -> list[int]:
-        """Earlier replies lose their think blocks, so the next prompt leaves this one just after a reply's header:
-        the last header within a tool loop, and the first since the user's query after it. Other chats leave it
-        after the system text, and other questions after the last picture."""
-        ids = prompt.ids
-        seen = [start + picture.num_tokens + 1 for start, picture in prompt.pictures[-1:]]
-        starts, header = self._turn_starts(ids), self.tokenizer.encode("<|im_start|>assistant\n")
-        replies = [start + len(header) for start in starts if ids[start : start + len(header)] == header]
-        system = [start for start in starts[1:2] if start >= SHORTEST_MARK and start + len(header) not in replies]
-        return sorted({*system, *seen, *replies[-1:], *replies[-1 - replies_since_query :][:1]})
+        """The lengths at which a later prompt is likely to leave this one."""
+        self._reply_header = self._reply_header or self.tokenizer.encode(qwen_format.REPLY_HEADER)
+        header = self._reply_header
+        starts = self._turn_starts(prompt.ids)
+        reply_starts = [start for start in starts if prompt.ids[start : start + len(header)] == header]
+        marks = set()
+        if reply_starts:
+            # Earlier replies lose their think blocks, so the next prompt leaves this one just after a reply's header:
+            # the last one while a tool loop goes on, and the first since the query once the loop is over.
+            first_since_query = max(len(reply_starts) - 1 - replies_since_query, 0)
+            marks.add(reply_starts[-1] + len(header))
+            marks.add(reply_starts[first_since_query] + len(header))
+        if len(starts) > 1 and starts[1] >= SHORTEST_MARK and starts[1] not in reply_starts:
+            marks.add(starts[1])  # other chats share the system text
+        if prompt.pictures:
+            start, picture = prompt.pictures[-1]
+            marks.add(start + picture.num_tokens + 1)  # other questions are about the same pictures
+        return sorted(marks)

@@ -4,12 +4,14 @@ It gives the release's template's text wherever that accepts a conversation. It 
 refuses: a system message in mid-conversation, which stays in its place, and a history with no user turn.
 """
 
+import itertools
 import json
 from collections.abc import Sequence
 
 from qwenlet.chat.messages import Message
 from qwenlet.core.json import Json
 
+REPLY_HEADER = "<|im_start|>assistant\n"
 TOOLS_START = "# Tools\n\nYou have access to the following functions:\n\n<tools>\n"
 TOOLS_END = """
 </tools>
@@ -43,51 +45,73 @@ the user about function calls
 def last_query(messages: Sequence[Message]) -> int:
     """The index of the last user message that is not a tool's result, or -1."""
     for index in reversed(range(len(messages))):
-        text = messages[index].content.strip()
-        if messages[index].role == "user" and not (
-            text.startswith("<tool_response>") and text.endswith("</tool_response>")
-        ):
+        if messages[index].role == "user" and not _is_result(messages[index].content):
             return index
     return -1
+
+
+def _is_result(content: str) -> bool:
+    text = content.strip()
+    return text.startswith("<tool_response>") and text.endswith("</tool_response>")
 
 
 def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Json]) -> list[Message]:
     """The same conversation with tools, calls and results written into plain turns."""
     turns: list[Message] = []
-    for previous, message in zip([None, *messages], messages):
-        text = message.content.strip()
-        if message.role == "tool":
-            text = f"<tool_response>\n{text}\n</tool_response>"
-            if previous and previous.role == "tool":
-                text = f"{turns.pop().content}\n{text}"
-        elif message.role == "assistant" and message.calls:
-            text += ("\n\n" if text else "") + "\n".join(_call(name, arguments) for name, arguments in message.calls)
-        turns.append(Message("user" if message.role == "tool" else message.role, text, message.reasoning))
-    if tools:
-        text = TOOLS_START + "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools) + TOOLS_END
-        own = turns.pop(0).content if turns[0].role == "system" else ""
-        turns.insert(0, Message("system", f"{text}\n\n{own}" if own else text))
-    return turns
+    for role, run in itertools.groupby(messages, lambda message: message.role):
+        if role == "tool":
+            results = [f"<tool_response>\n{message.content.strip()}\n</tool_response>" for message in run]
+            turns.append(Message("user", "\n".join(results)))
+        else:
+            turns += [Message(role, _text_with_calls(message), message.reasoning) for message in run]
+    if not tools:
+        return turns
+    system_text = TOOLS_START + "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools) + TOOLS_END
+    own_text = turns.pop(0).content if turns[0].role == "system" else ""
+    if own_text:
+        system_text += f"\n\n{own_text}"
+    return [Message("system", system_text), *turns]
 
 
 def render(messages: Sequence[Message], tools: Sequence[Json], think: bool) -> str:
+    """The prompt for the next reply. Only the replies since the last query keep their reasoning."""
     turns = with_tools_as_text([reasoning_apart(message) for message in messages], tools)
-    query, text = last_query(turns), []
+    query = last_query(turns)
+    pieces = []
     for index, turn in enumerate(turns):
-        keeps_thought = turn.role == "assistant" and index > query
-        thought = f"<think>\n{(turn.reasoning or '').strip()}\n</think>\n\n" if keeps_thought else ""
-        text.append(f"<|im_start|>{turn.role}\n{thought}{turn.content}<|im_end|>\n")
-    return "".join(text) + "<|im_start|>assistant\n" + ("<think>\n" if think else "<think>\n\n</think>\n\n")
+        pieces.append(f"<|im_start|>{turn.role}\n")
+        if turn.role == "assistant" and index > query:
+            pieces.append(f"<think>\n{(turn.reasoning or '').strip()}\n</think>\n\n")
+        pieces.append(f"{turn.content}<|im_end|>\n")
+    pieces.append(REPLY_HEADER)
+    pieces.append("<think>\n" if think else "<think>\n\n</think>\n\n")
+    return "".join(pieces)
 
 
 def reasoning_apart(message: Message) -> Message:
+    """Moves a think block that a reply has in its content to its reasoning."""
     if message.role != "assistant" or message.reasoning is not None or "</think>" not in message.content:
         return message
-    first, *_, last = message.content.split("</think>")
-    return Message("assistant", last, first.rpartition("<think>")[2], message.calls)
+    before = message.content.partition("</think>")[0]
+    reasoning = before.rpartition("<think>")[2]
+    answer = message.content.rpartition("</think>")[2]
+    return Message("assistant", answer, reasoning, message.calls)
+
+
+def _text_with_calls(message: Message) -> str:
+    text = message.content.strip()
+    if message.role != "assistant" or not message.calls:
+        return text
+    calls = "\n".join(_call(name, arguments) for name, arguments in message.calls)
+    return f"{text}\n\n{calls}" if text else calls
 
 
 def _call(name: str, arguments: Json) -> str:
-    values = (json.dumps(v, ensure_ascii=False) if isinstance(v, dict | list) else str(v) for v in arguments.values())
-    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in zip(arguments, values))
+    parameters = "".join(f"<parameter={key}>\n{_value(value)}\n</parameter>\n" for key, value in arguments.items())
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+def _value(value: object) -> str:
+    if isinstance(value, dict | list):
+        return json.dumps(value, ensure_ascii=False)
+    return str(value)

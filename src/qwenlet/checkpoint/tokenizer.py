@@ -2,13 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tokenizers
 
-from qwenlet.checkpoint.bpe import Bpe
+from qwenlet.checkpoint.added_tokens import QUOTE, Names
+from qwenlet.checkpoint.added_tokens import valid_text as valid_text
+from qwenlet.checkpoint.bpe import PIECE_CHARS, Bpe
+from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import ModelError
 from qwenlet.core.tensors import Bytes
 
@@ -24,40 +28,24 @@ SPLIT_PATTERNS = {  # by GGUF's tokenizer.ggml.pre
 END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|end_of_text|>")
 # Latin, Greek, Cyrillic, Armenian and Hebrew, Arabic, Indic and Thai, Vietnamese, symbols, kana, Han, Hangul, the rest
 SCRIPT_STARTS = (0xC2, 0xCE, 0xD0, 0xD4, 0xD8, 0xE0, 0xE1, 0xE2, 0xE3, 0xE4, 0xEA, 0xEE)
-NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5  # GGUF's token types
+LEAD_BYTE = re.compile("[\xc2-\xf4]")  # of a character in UTF-8
 
-# A lone surrogate, which no valid text has. Inside a token's name it keeps the name from being recognised.
-QUOTE = "\ud800"
-_SURROGATES = re.compile("[\ud800-\udfff]")
+# GGUF's token types
+NORMAL = 1
+CONTROL = 3
+USER_DEFINED = 4
+UNUSED = 5
 
 # Byte-level vocabularies spell the unprintable bytes with the code points from 256 up.
 _UNPRINTABLE = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
 _TO_BYTES = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 
-
-def valid_text(text: str) -> str:
-    return _SURROGATES.sub("\ufffd", text)
-
-
-def _any_of(names: Iterable[str]) -> re.Pattern[str]:
-    return re.compile(f"({'|'.join(map(re.escape, sorted(filter(None, names), key=len, reverse=True))) or '(?!)'})")
-
-
-def _set_splitting(splitter: Any, name: str) -> None:
-    pre = tokenizers.pre_tokenizers
-    split = pre.Split(tokenizers.Regex(SPLIT_PATTERNS[name]), "isolated")
-    splitter.pre_tokenizer = pre.Sequence([split, pre.ByteLevel(add_prefix_space=False, use_regex=name == "smollm")])
-    if name.startswith("qwen"):
-        splitter.normalizer = tokenizers.normalizers.NFC()
-
-
-def _unsupported(kind: object) -> ModelError:
-    return ModelError(
-        f"The model's tokenizer is of the kind {kind!r:.60}. qwenlet reads Qwen's, SmolLM's and Llama 3's."
-    )
+Piece = str | int  # plain text, or the id of an added token
 
 
 class Tokenizer:
+    """A model's vocabulary. Safe from any thread."""
+
     def __init__(
         self,
         bpe: Bpe,
@@ -68,14 +56,19 @@ class Tokenizer:
         eos: str | None,
         end_ids: Iterable[int],
     ) -> None:
-        self._bpe, self._spellings = bpe, spellings
-        self.added, self.bos, self.eos = dict(added), bos or "", eos or ""
-        self._added_text = {token: text for text, token in added.items()}
-        self.control_ids = frozenset(added[text] for text in control)
-        self.end_ids = frozenset({*end_ids, *(added[text] for text in (*END_TOKENS, self.eos) if text in added)})
-        # Ids from here up only pad the embedding.
-        self.num_tokens: int = max([len(spellings), *(token + 1 for token in added.values())])
-        self._any_added, self._any_control = _any_of(added), _any_of(control)
+        """`added` has the tokens that are found by name, and `control` names those of them that are never text."""
+        self.added = dict(added)
+        self.bos = bos or ""
+        self.eos = eos or ""
+        self.control_ids = frozenset(added[name] for name in control)
+        named_ends = [added[name] for name in (*END_TOKENS, self.eos) if name in added]
+        self.end_ids = frozenset([*end_ids, *named_ends])
+        self.num_tokens: int = max(len(spellings), max(added.values(), default=-1) + 1)  # later ids are padding
+        self._bpe = bpe
+        self._spellings = spellings
+        self._added_text = {token: name for name, token in added.items()}
+        self._added_names = Names(added)
+        self._control_names = Names(control)
 
     @classmethod
     def from_json(
@@ -87,84 +80,103 @@ class Tokenizer:
         end_ids: Iterable[int],
         qwen35: bool,
     ) -> "Tokenizer":
-        if spec["model"].get("type", "BPE") != "BPE" or "ByteLevel" not in json.dumps(spec["decoder"]):
-            raise _unsupported(spec["model"].get("type"))
-        added = [*spec["added_tokens"], *({"id": token_id} | token for token_id, token in more_added.items())]
+        """Reads a tokenizer.json. `more_added` has the added tokens of tokenizer_config.json, by id."""
         model = spec["model"]
-        plain = {key: spec.get(key) for key in ("normalizer", "pre_tokenizer")} | {
-            "model": {"type": "BPE", "vocab": {}, "merges": []}
-        }
-        try:
-            splitter = tokenizers.Tokenizer.from_str(json.dumps(plain))
-        except Exception as error:  # the library raises nothing narrower
-            raise ValueError(error) from error
+        if model.get("type", "BPE") != "BPE" or "ByteLevel" not in json.dumps(spec["decoder"]):
+            raise _unsupported(model.get("type"))
+        splitter = _splitter_from_json(spec)
         if qwen35:  # copies saved through Qwen2Tokenizer carry that class's pattern, which is not this family's
             _set_splitting(splitter, "qwen35")
         spellings = [""] * len(model["vocab"])
-        for spelling, token_id in model["vocab"].items():
-            spellings[token_id] = spelling
+        for spelling, token in model["vocab"].items():
+            spellings[token] = spelling
         merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
         bpe = Bpe(splitter, model["vocab"], merges, bool(model.get("ignore_merges")))
-        control = [token["content"] for token in added if token["special"]]
-        return cls(bpe, spellings, {token["content"]: int(token["id"]) for token in added}, control, bos, eos, end_ids)
+        entries = [*spec["added_tokens"], *({"id": token} | entry for token, entry in more_added.items())]
+        added = {entry["content"]: int(entry["id"]) for entry in entries}
+        control = [entry["content"] for entry in entries if entry["special"]]
+        return cls(bpe, spellings, added, control, bos, eos, end_ids)
 
     @classmethod
     def from_gguf(cls, metadata: Mapping[str, Any]) -> "Tokenizer":
+        """Reads the `tokenizer.ggml.` keys of a GGUF file."""
         keys = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
         splitting = "qwen35" if metadata["general.architecture"].startswith("qwen35") else keys.get("pre")
         if keys["model"] != "gpt2" or splitting not in SPLIT_PATTERNS:
             raise _unsupported(f"{keys['model']}, {splitting}")
-        tokens, kinds = keys["tokens"], np.asarray(keys["token_type"])
-        num_tokens = int(np.flatnonzero(kinds != UNUSED)[-1]) + 1
-        added = {tokens[i]: i for i in np.flatnonzero((kinds == CONTROL) | (kinds == USER_DEFINED)).tolist()}
         splitter = tokenizers.Tokenizer(tokenizers.models.BPE())
         _set_splitting(splitter, splitting)
+
+        kinds = np.asarray(keys["token_type"])
+        num_tokens = int(np.flatnonzero(kinds != UNUSED)[-1]) + 1
+        tokens = keys["tokens"]
         bpe = Bpe(splitter, dict(zip(tokens, range(num_tokens))), keys["merges"], whole_words=splitting == "llama-bpe")
-        ends = [int(keys[key]) for key in ("eos_token_id", "eot_token_id") if key in keys]
+        added_ids = np.flatnonzero((kinds == CONTROL) | (kinds == USER_DEFINED)).tolist()
+        added = {tokens[token]: token for token in added_ids}
+        control = [name for name, token in added.items() if kinds[token] == CONTROL]
         bos = tokens[keys["bos_token_id"]] if "bos_token_id" in keys else None
-        control = [text for text, token in added.items() if kinds[token] == CONTROL]
-        return cls(bpe, tokens[:num_tokens], added, control, bos, tokens[keys["eos_token_id"]], ends)
+        eos = tokens[keys["eos_token_id"]]
+        end_ids = [int(keys[key]) for key in ("eos_token_id", "eot_token_id") if key in keys]
+        return cls(bpe, tokens[:num_tokens], added, control, bos, eos, end_ids)
+
+    def gguf_settings(self, vocab_size: int) -> dict[str, Any]:
+        """What a GGUF file holds under `tokenizer.ggml.` for this tokenizer."""
+        rules = json.loads(self._bpe.splitter.to_str())
+        splitting = _name_of_splitting(json.dumps(rules["pre_tokenizer"]))
+        tokens = list(self._spellings[:vocab_size])
+        kinds = [NORMAL] * len(tokens)
+        for token in range(len(tokens), vocab_size):
+            tokens.append(f"[PAD{token}]")
+            kinds.append(UNUSED)
+        for name, token in self.added.items():
+            if token < vocab_size:
+                is_control = token in self.control_ids or name.startswith("<|")  # as llama.cpp's converter has it
+                tokens[token] = name
+                kinds[token] = CONTROL if is_control else USER_DEFINED
+        settings: dict[str, Any] = {
+            "model": "gpt2",
+            "pre": splitting,
+            "tokens": tokens,
+            "token_type": kinds,
+            "merges": list(self._bpe.merges),
+            "add_bos_token": splitting == "llama-bpe",
+        }
+        if rules["normalizer"] == {"type": "NFC"}:
+            settings["normalizer.nfc"] = True
+        settings["eos_token_id"] = min(self.end_ids, default=0)
+        for role, name in {"bos": self.bos, "eos": self.eos, "padding": "<|endoftext|>"}.items():
+            if name in self.added:
+                settings[f"{role}_token_id"] = self.added[name]
+        return settings
 
     def same_words(self, other: "Tokenizer") -> bool:
         """Whether an id means the same to both. One may list more added tokens."""
-        words = [[s for i, s in enumerate(one._spellings) if i not in one._added_text] for one in (self, other)]
-        return words[0] == words[1] and all(other._added_text.get(i, s) == s for i, s in self._added_text.items())
-
-    def gguf_settings(self, vocab_size: int) -> dict[str, Any]:
-        """Under `tokenizer.ggml.`."""
-        rules = json.loads(self._bpe.splitter.to_str())
-        described = json.dumps(rules["pre_tokenizer"])
-        splitting = next((n for n, pattern in SPLIT_PATTERNS.items() if json.dumps(pattern) in described), None)
-        if not (splitting := splitting or ("smollm" if "Digits" in described else None)):
-            raise _unsupported(described)
-        tokens = [*self._spellings[:vocab_size], *(f"[PAD{i}]" for i in range(len(self._spellings), vocab_size))]
-        kinds = [NORMAL if i < len(self._spellings) else UNUSED for i in range(vocab_size)]
-        for text, token in self.added.items():
-            if token < vocab_size:
-                control = token in self.control_ids or text.startswith("<|")  # as llama.cpp's converter has it
-                tokens[token], kinds[token] = text, CONTROL if control else USER_DEFINED
-        roles = {"bos": self.bos, "eos": self.eos, "padding": "<|endoftext|>"}
-        settings: dict[str, Any] = {"model": "gpt2", "pre": splitting, "tokens": tokens, "token_type": kinds}
-        settings |= {"merges": list(self._bpe.merges), "add_bos_token": splitting == "llama-bpe"}
-        settings |= {"normalizer.nfc": True} if rules["normalizer"] == {"type": "NFC"} else {}
-        ids = {f"{role}_token_id": self.added[text] for role, text in roles.items() if text in self.added}
-        return settings | {"eos_token_id": min(self.end_ids, default=0)} | ids
+        if self._plain_spellings() != other._plain_spellings():
+            return False
+        return all(other._added_text.get(token, name) == name for token, name in self._added_text.items())
 
     def build_index(self) -> None:
         """Indexes the whole vocabulary now, and not when a text first makes that worthwhile."""
-        self._bpe.build_index()
+        self._bpe.whole_encoder()
 
     def quote(self, text: str, markup: bool = False) -> str:
-        """Marks the control tokens in this text, or with `markup` all added tokens, to be encoded as plain text."""
-        names = self._any_added if markup else self._any_control
-        return names.sub(lambda match: match[0][0] + QUOTE + match[0][1:], valid_text(text))
+        """Marks the control tokens in a text, or with `markup` all added tokens, to be encoded as plain text."""
+        names = self._added_names if markup else self._control_names
+        return names.quote(text)
 
-    def encode(self, text: str) -> list[int]:
-        pieces = self._any_added.split(text)  # text, added token, text, ...
-        plain = [valid_text(piece.replace(QUOTE, "")) for piece in pieces[::2]]
+    def encode(self, text: str, stop_after: int = sys.maxsize) -> list[int]:
+        """Tokenizes a text, in which the name of an added token is that token unless it is quoted.
+
+        It works on a little at a time, can be cancelled, and gives up once it has more than `stop_after` tokens.
+        """
+        encoder = self._bpe.encoder_for(_plain(self._pieces(text)), len(text))
         ids: list[int] = []
-        for index, encoded in enumerate(self._bpe.encode(plain)):
-            ids += [self.added[pieces[2 * index - 1]], *encoded] if index else encoded
+        for batch in _batches(self._pieces(text)):
+            encoded = iter(encoder(list(_plain(batch))))
+            for piece in batch:
+                ids += next(encoded) if isinstance(piece, str) else [piece]
+            if len(ids) > stop_after:
+                break
         return ids
 
     def encode_exactly(self, text: str) -> list[int]:
@@ -174,14 +186,91 @@ class Tokenizer:
 
     def scripts(self) -> Bytes:
         """A small number per token that tells writing systems apart: 0 for ASCII, else by the first UTF-8 lead byte."""
-        lead = re.compile("[\xc2-\xf4]").search
-        firsts = [ord(found[0]) if (found := lead(spelling)) else 0 for spelling in self._spellings]
-        return np.searchsorted(SCRIPT_STARTS, firsts, side="right").astype(np.uint8)
+        matches = map(LEAD_BYTE.search, self._spellings)
+        lead_bytes = [ord(match[0]) if match else 0 for match in matches]
+        return np.searchsorted(SCRIPT_STARTS, lead_bytes, side="right").astype(np.uint8)
 
     def token_bytes(self, token: int) -> bytes:
+        """The bytes that a token stands for, which may be part of a character. Padding has none."""
         if token in self._added_text:
             return self._added_text[token].encode()
-        return "".join(self._spellings[token : token + 1]).translate(_TO_BYTES).encode("latin-1", "replace")
+        if not 0 <= token < len(self._spellings):
+            return b""
+        return self._spellings[token].translate(_TO_BYTES).encode("latin-1", "replace")
 
     def decode(self, tokens: Sequence[int]) -> str:
+        """The text of some tokens. A character that is cut short becomes U+FFFD."""
         return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
+
+    def _plain_spellings(self) -> list[str]:
+        return [spelling for token, spelling in enumerate(self._spellings) if token not in self._added_text]
+
+    def _pieces(self, text: str) -> Iterator[Piece]:
+        """A text as its added tokens, and short pieces of what lies between them, no longer quoted."""
+        done = 0
+        for match in self._added_names.find(text):
+            yield from self._bpe.pieces(_unquoted(text[done : match.start()]))
+            yield self.added[match[0]]
+            done = match.end()
+        yield from self._bpe.pieces(_unquoted(text[done:]))
+
+
+def _unquoted(text: str) -> str:
+    return valid_text(text.replace(QUOTE, ""))
+
+
+def _plain(pieces: Iterable[Piece]) -> Iterator[str]:
+    return (piece for piece in pieces if isinstance(piece, str))
+
+
+def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    """Joins short pieces into lists of about PIECE_CHARS, and stops between two lists if the work is cancelled."""
+    batch: list[Piece] = []
+    size = 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece) if isinstance(piece, str) else 1
+        if size >= PIECE_CHARS:
+            yield batch
+            raise_if_cancelled()
+            batch = []
+            size = 0
+    yield batch
+
+
+def _splitter_from_json(spec: Mapping[str, Any]) -> Any:
+    """A Tokenizer with the file's normalizer and pre-tokenizer, and no vocabulary."""
+    empty = {
+        "normalizer": spec.get("normalizer"),
+        "pre_tokenizer": spec.get("pre_tokenizer"),
+        "model": {"type": "BPE", "vocab": {}, "merges": []},
+    }
+    try:
+        return tokenizers.Tokenizer.from_str(json.dumps(empty))
+    except Exception as error:  # the library raises nothing narrower
+        raise ValueError(error) from error
+
+
+def _set_splitting(splitter: Any, name: str) -> None:
+    pre_tokenizers = tokenizers.pre_tokenizers
+    split = pre_tokenizers.Split(tokenizers.Regex(SPLIT_PATTERNS[name]), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=name == "smollm")
+    splitter.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
+    if name.startswith("qwen"):
+        splitter.normalizer = tokenizers.normalizers.NFC()
+
+
+def _name_of_splitting(pre_tokenizer: str) -> str:
+    """GGUF's name for a pre-tokenizer that is given as JSON."""
+    for name, pattern in SPLIT_PATTERNS.items():
+        if json.dumps(pattern) in pre_tokenizer:
+            return name
+    if "Digits" in pre_tokenizer:
+        return "smollm"
+    raise _unsupported(pre_tokenizer)
+
+
+def _unsupported(kind: object) -> ModelError:
+    return ModelError(
+        f"The model's tokenizer is of the kind {kind!r:.60}. qwenlet reads Qwen's, SmolLM's and Llama 3's."
+    )

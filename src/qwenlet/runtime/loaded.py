@@ -35,6 +35,7 @@ class LoadedModel:
         """Loads the model. `access` says which files and URLs its messages may name."""
         parts = assemble(settings, access, backend)
         self.facts = parts.facts
+        self._cache_budget = parts.engine.pool.budget_bytes
         self._open_parts: Parts | None = parts
         parts.engine.start()
         self._stop_engine = weakref.finalize(self, parts.engine.close)
@@ -67,7 +68,11 @@ class LoadedModel:
 
     def encode(self, text: str) -> list[int]:
         """Tokenizes text as it is, control tokens included. Text that is far past the context is refused."""
-        return self._parts.preparer.encode(text)
+        return self._parts.preparer.prompter.encode(text)
+
+    def encode_text(self, text: str) -> list[int]:
+        """Like `encode`, but the name of every added token stays plain text."""
+        return self._parts.preparer.prompter.encode_quoted(text, markup=True)
 
     def prompt(self, messages: Messages, options: Options) -> Prompt:
         """The prompt that `prepare_chat` would build."""
@@ -158,6 +163,11 @@ class LoadedModel:
         Snapshots are dropped to meet it. Requests that were submitted before may still use the old budget.
         """
         self._parts.engine.limit_cache(size_bytes)
+
+    @property
+    def cache_budget(self) -> int:
+        """The cache budget in bytes that the model was loaded with."""
+        return self._cache_budget
 
     def warm_up(self) -> None:
         """Builds now the tokenizer's whole index, which would otherwise stop every thread during some later request."""
