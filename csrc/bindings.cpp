@@ -121,6 +121,7 @@ NB_MODULE(_core, m) {
   m.attr("PANEL_ROWS") = kPanelRows;
   m.attr("PAGE_TOKENS") = kPageTokens;
   m.attr("MAX_DRAFTS") = kMaxDrafts;
+  m.attr("Q8_0_PAIRED") = static_cast<int>(Type::Q8_0_PAIRED);
   m.def("instruction_sets", instruction_sets);
   m.def("sample", sample_row, "logits"_a, "allowed"_a.none(), "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a,
         "uniform"_a);
@@ -180,7 +181,7 @@ NB_MODULE(_core, m) {
       .def("norm", &Program::norm, "x"_a, "weight"_a, "bias"_a.none(), "epsilon"_a, "out"_a)
       .def("linear", &Program::linear, "x"_a, "weights"_a, "residuals"_a, "bias"_a.none(), "activation"_a, "outputs"_a)
       .def("attention", &Program::attention, "shape"_a, "page_offset"_a, "q_norm"_a.none(), "k_norm"_a.none(),
-           "q"_a.none(), "k"_a.none(), "v"_a.none(), "rotation"_a, "out"_a)
+           "q"_a.none(), "k"_a.none(), "v"_a.none(), "rotation"_a, "out"_a, "distance_bias"_a.none() = nb::none())
       .def("gated_delta", &Program::gated_delta)
       .def("experts", &Program::experts)
       .def("take_rows", &Program::take_rows)

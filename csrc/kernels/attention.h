@@ -165,6 +165,11 @@ void attend(const Attention& op, const AttentionTask& task, const AttentionScrat
                                 .stream = &stream},
                                scratch.widened);
     }
+    for (int64_t r = 0; op.distance_bias && r < rows; ++r) {
+      const int64_t head = task.kv_head * group + r % group, distance = key - task.first_token - r / group;
+      add_scaled(scratch.scores + r * kBlockTokens, op.distance_bias + (2 * head + 1) * op.bias_reach + distance, 1.0f,
+                 kBlockTokens);
+    }
     for (int64_t t = 0, r = 0; t < task.num_tokens; ++t) {
       const int64_t num_visible = task.span->start + (op.k.data ? task.first_token + t + 1 : 0) - key;
       for (int64_t head = 0; head < group; ++head, ++r)

@@ -23,10 +23,11 @@ struct Activations {
 };
 
 // Formats with equal keys read the same activations.
-template <class Format> constexpr int kActivationKey = Format::kHasMinimum ? -1 : Format::kOffset * 2 + Format::kGroups;
+template <class Format>
+constexpr int kActivationKey = Format::kHasMinimum ? -1 : (Format::kOffset * 2 + Format::kGroups) * 2 + Format::kPaired;
 
 template <class Format> inline void quantize_part(const float* x, Activations& out) {
-  const float largest = largest_magnitude(x, kPartCols);
+  const float largest = Format::activation_range(x);
   const F inverse = splat(largest > 1e-30f ? 127.0f / largest : 0.0f);
   out.scale = largest * (1.0f / 127);
   constexpr int kGroupCols = kPartCols / Format::kGroups;

@@ -80,6 +80,10 @@ struct Attention {
   Rows q, k, v, out;             // without q it only stores; without k, every query sees all that its sequence holds
   Rows rotation;                 // [tokens, rotary_size]: cosines, then sines
   Spans spans;
+  // Null, or [heads, 2 x bias_reach]: entry bias_reach + key - query is added to a score. It is only for queries
+  // without keys, whose positions count from the start of their span.
+  const float* distance_bias = nullptr;
+  int64_t bias_reach = 0;
 };
 
 struct DeltaShape {

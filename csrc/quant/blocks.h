@@ -33,7 +33,10 @@ template <Type kType, int kLevelBits, int kLevelOffset> struct Block {
   static constexpr BlockLayout kLayout = layout_of(kType);
   static constexpr int kBits = kLevelBits, kOffset = kLevelOffset, kGroups = 1;
   static constexpr int kParts = kLayout.values / kPartCols, kPanelBytes = kLayout.bytes * kPanelRows;
-  static constexpr bool kHasMinimum = false;
+  static constexpr bool kHasMinimum = false, kPaired = false;
+
+  // What becomes the level 127 among a part's activations.
+  static float activation_range(const float* x) { return largest_magnitude(x, kPartCols); }
 
   Block(const uint8_t* block, int first_row)
       : halves(block + 2 * first_row),
@@ -54,6 +57,28 @@ struct Q8_0 : Block<Type::Q8_0, 8, kByteOffset> {
   using Block::Block;
   I levels(int, int step) const { return word(step) ^ splat_word(kByteOffset * 0x01010101u); }
 };
+
+#if defined(QWENLET_AVX2) && !defined(QWENLET_VNNI)
+// AVX2 sums two byte products in 16 bits, which full bytes overflow unless the signs are first moved across. Here the
+// activations are scaled so that two neighbours sum to at most 128, and 255 x 128 fits. That takes three instructions
+// for every four and a third, and costs the activations about a third of a bit. The sums are as wide as those of 7 bits.
+struct Q8_0_Paired : Block<Type::Q8_0, 7, 128> {
+  static constexpr bool kPaired = true;
+  using Block::Block;
+
+  I levels(int, int step) const { return word(step) ^ splat_word(0x80808080u); }
+  static float activation_range(const float* x) {
+    F largest = splat(0.0f);
+    for (int col = 0; col < kPartCols; col += kLanes) {
+      const F values = load(x + col);
+      largest = max(largest, max(abs(values), abs(values + swap_neighbours(values))));
+    }
+    return max_of(largest);
+  }
+};
+#else
+using Q8_0_Paired = Q8_0;
+#endif
 
 struct Q4_0 : Block<Type::Q4_0, 4, 8> {
   using Block::Block;
@@ -135,6 +160,7 @@ template <class Body> inline bool with_format(Type type, const Body& body) {
     case Type::Q4_0: body(Tag<Q4_0>{}); return true;
     case Type::Q5_0: body(Tag<Q5_0>{}); return true;
     case Type::Q8_0: body(Tag<Q8_0>{}); return true;
+    case Type::Q8_0_PAIRED: body(Tag<Q8_0_Paired>{}); return true;
     case Type::Q4_K: body(Tag<Q4_K>{}); return true;
     case Type::Q5_K: body(Tag<Q5_K>{}); return true;
     case Type::Q6_K: body(Tag<Q6_K>{}); return true;

@@ -10,7 +10,7 @@
 
 namespace qwenlet {
 
-// The values are GGUF's.
+// The values are GGUF's, but for the last.
 enum class Type {
   F32 = 0,
   F16 = 1,
@@ -21,7 +21,8 @@ enum class Type {
   Q5_K = 13,
   Q6_K = 14,
   IQ4_XS = 23,
-  BF16 = 30
+  BF16 = 30,
+  Q8_0_PAIRED = 1008  // Q8_0's bytes, with a faster product on AVX2: see blocks.h
 };
 
 constexpr int kPanelRows = 32;
@@ -39,7 +40,8 @@ static constexpr BlockLayout layout_of(Type type) {
     case Type::BF16: return {1, 2, 0, 1, 0, 0};
     case Type::Q4_0: return {32, 18, 0, 1, 2, 4};
     case Type::Q5_0: return {32, 22, 0, 1, 2, 5};
-    case Type::Q8_0: return {32, 34, 0, 1, 2, 8};
+    case Type::Q8_0:
+    case Type::Q8_0_PAIRED: return {32, 34, 0, 1, 2, 8};
     case Type::Q4_K: return {256, 144, 0, 2, 4, 35};
     case Type::Q5_K: return {256, 176, 0, 2, 4, 43};
     case Type::Q6_K: return {256, 210, 208, 1, 0, 52};

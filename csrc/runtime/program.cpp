@@ -106,13 +106,14 @@ Spans Program::spans_over(int64_t num_rows) const {
 }
 
 void Program::attention(AttentionShape shape, int64_t page_offset, Memory q_norm, Memory k_norm, MaybeSlot q,
-                        MaybeSlot k, MaybeSlot v, Slot rotation, Slot out) {
+                        MaybeSlot k, MaybeSlot v, Slot rotation, Slot out, Memory distance_bias) {
   require_head(shape.head_size);
   require(shape.num_kv_heads > 0 && shape.num_heads > 0 && shape.num_heads % shape.num_kv_heads == 0,
           "unsupported head counts");
   require(shape.rotary_size >= 0 && shape.rotary_size % 2 == 0 && shape.rotary_size <= shape.head_size,
           "unsupported rotary size");
   require(page_offset >= 0 && page_offset % 64 == 0, "misplaced layer");
+  require(!distance_bias || (!k && shape.kv_type != KvType::Q8), "this attention takes no distance bias");
   ops_.push_back([=, this] {
     const int64_t rows = read(rotation).rows, size = shape.head_size;
     Attention op{shape, page_offset, floats_of(q_norm, size), floats_of(k_norm, size), {}, {},
@@ -128,6 +129,12 @@ void Program::attention(AttentionShape shape, int64_t page_offset, Memory q_norm
     if (q) {
       require_shape(op.q = read(*q), rows, shape.num_heads * size * (shape.gated ? 2 : 1));
       op.out = resize(out, rows, shape.num_heads * size);
+    }
+    if (distance_bias) {
+      op.bias_reach = static_cast<int64_t>(distance_bias->size() / sizeof(float)) / (2 * shape.num_heads);
+      op.distance_bias = floats_of(distance_bias, 2 * shape.num_heads * op.bias_reach);
+      for (const Span& span : spans_)
+        require(std::max(span.start, span.num_tokens) + kBlockTokens <= op.bias_reach, "the distance bias is too short");
     }
     device_->kernels.attention(op, device_->workers);
   });

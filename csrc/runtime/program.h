@@ -60,7 +60,7 @@ class Program {
   void linear(Slot x, std::vector<Weights> weights, std::vector<Slot> residuals, Memory bias, Activation activation,
               std::vector<Slot> outputs);
   void attention(AttentionShape shape, int64_t page_offset, Memory q_norm, Memory k_norm, MaybeSlot q, MaybeSlot k,
-                 MaybeSlot v, Slot rotation, Slot out);
+                 MaybeSlot v, Slot rotation, Slot out, Memory distance_bias = nullptr);
   // vectors: conv, decay rate, time bias, norm. inputs: qkv, z, alpha, beta.
   void gated_delta(DeltaShape shape, int64_t state_offset, std::vector<Memory> vectors, std::vector<Slot> inputs,
                    Slot out);

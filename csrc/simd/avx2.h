@@ -67,6 +67,8 @@ template <int kBits> struct Dot {
 
 constexpr int kByteOffset = 0;
 
+inline F swap_neighbours(F x) { return {_mm256_permute_ps(x.v, 0xb1)}; }
+
 // Integer sums may be reordered, and GCC would do all of a tile's products first and keep them on the stack.
 inline void settle([[maybe_unused]] __m256i& sum) {
 #if defined(__GNUC__) && !defined(QWENLET_EMULATE)

@@ -17,7 +17,7 @@ from qwenlet.core.tensors import Floats, StoredTensor
 
 DEFAULT_EMBEDDER = "ibm-granite/granite-embedding-107m-multilingual"
 DEFAULT_RERANKER = "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"
-ENCODER_TYPES = ("bert", "roberta", "xlm-roberta", "camembert", "distilbert")
+ENCODER_TYPES = ("bert", "roberta", "xlm-roberta", "camembert", "distilbert", "mpnet")
 MODEL_TYPES = (*ENCODER_TYPES, "qwen3")
 
 # Each pooling mode, by the switch that older files have for it. Several modes are joined in this order.

@@ -11,7 +11,7 @@ from qwenlet.core.errors import ModelError
 from qwenlet.core.tensors import Ints
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Encoded:
     """What a model reads at once: one text or a pair, with the special tokens around them."""
 
@@ -33,6 +33,11 @@ class EmbedderTokenizer:
             self._tokenizer = tokenizers.Tokenizer.from_buffer(path.read_bytes())
         except (ValueError, OSError) as error:
             raise ModelError(f"{path} cannot be read ({error!s:.200}). Download it again.") from error
+        splitters = tokenizers.pre_tokenizers
+        if isinstance(self._tokenizer.pre_tokenizer, splitters.Metaspace):
+            # SentencePiece and transformers make no token of a last space, but some converted files would.
+            both = [splitters.WhitespaceSplit(), self._tokenizer.pre_tokenizer]
+            self._tokenizer.pre_tokenizer = splitters.Sequence(both)
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self._tokenizer.encode_special_tokens = True  # "[SEP]" in a text is text

@@ -28,6 +28,9 @@ class AttentionLayer:
     index: int  # among the layers that share a page
     q_norm: Vector | None = None
     k_norm: Vector | None = None
+    # [heads, 2 x reach]: entry `reach + key - query` is added to a score. Only encoders have it, and only the CPU
+    # backend, on which they run, takes it: for queries without k and v, counted from the start of their span.
+    distance_bias: Vector | None = None
 
 
 @dataclass(frozen=True)

@@ -48,10 +48,10 @@ class CausalEncoder:
         weight_bytes = sum(tensor.size_bytes for tensor in tensors.values())
         self.size_bytes = self._pages.size_bytes + weight_bytes + checkpoint.tensors["token_embd"].size_bytes
 
-    def hidden_states(self, texts: Sequence[Encoded]) -> Iterator[Floats]:
-        """Yields each text's [tokens, width]."""
+    def hidden_states(self, texts: Sequence[Encoded]) -> Iterator[tuple[Encoded, Floats]]:
+        """Yields each text with its [tokens, width]."""
         for batch in batches(texts, STEP_TOKENS, BATCH_PAGES):
-            yield from self._run(batch)
+            yield from zip(batch, self._run(batch))
 
     def _run(self, texts: Sequence[Encoded]) -> list[Floats]:
         """Several texts take one step together. A text that is too long for a step comes alone, and takes several."""

@@ -1,159 +1,155 @@
 """A BERT-type encoder, run on batches of texts that are packed end to end."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from qwenlet.checkpoint.embedder_tokenizer import Encoded
-from qwenlet.checkpoint.encoder import Affine, EncoderCheckpoint, EncoderLayer
+from qwenlet.checkpoint.encoder import EncoderCheckpoint
 from qwenlet.core.batch import SequenceState, Span
 from qwenlet.core.cancellation import raise_if_cancelled
-from qwenlet.core.ops import AttentionLayer, Backend, Matrix, Ops, Tensor, Vector
-from qwenlet.core.tensors import Q8_0, Floats, Quantize, StoredTensor
+from qwenlet.core.ops import Backend, Program, Tensor
+from qwenlet.core.tensors import Floats
+from qwenlet.model.encoder_layer import Compress, LayerBuilder, Smoothing
 from qwenlet.model.packing import ReusedPages, WordTable, batches
+from qwenlet.model.pooling import normalized
 
 BATCH_TOKENS = 1056  # four of the products' groups of tokens; the activations stay in the last cache
 BATCH_PAGES = 32
-MPNET_MAX_DISTANCE = 128
+
+# Run at loading, to find the large channels and to check the 8-bit weights. Both show most at special tokens and
+# punctuation, in any language, and so in the shortest texts.
+SAMPLE_TEXTS = (
+    "",
+    "Why?",
+    "The ferry leaves at 7:45, and a return ticket costs 12 pounds.",
+    "Wie spät ist es jetzt? 现在几点? x = f(y)",
+)
+SHORT_TOKENS = 12
+MAX_SAMPLE_ERROR = 4e-4  # of a cosine; the worst of many texts is about twice the sample's
 
 
 @dataclass(frozen=True)
-class _Linear:
-    weight: Matrix
-    bias: Vector
+class _Weights:
+    programs: Mapping[str, Program]
+    size_bytes: int
 
 
 @dataclass(frozen=True)
-class _Norm:
-    weight: Vector
-    bias: Vector
-    epsilon: float
+class _Batch:
+    state: Floats  # [tokens, width], which each layer overwrites
+    no_rotation: Floats
+    starts: list[int]  # each text's first row
+    writing: list[Span]
+    reading: list[Span]
 
-    def __call__(self, ops: Ops, x: Tensor) -> list[Tensor]:
-        return [ops.norm(x, self.weight, self.epsilon, self.bias)]
-
-
-@dataclass(frozen=True)
-class _Layer:
-    """A layer in two steps, because every key must be written before any query reads.
-
-    Keys and values have no bias here. The keys' adds the same to all of a query's scores, which softmax ignores, and
-    the values' passes through the weighted mean unchanged, so it is folded into the output's.
-    """
-
-    attention: AttentionLayer
-    activation: str
-    query: _Linear
-    key: Matrix
-    value: Matrix
-    output: _Linear
-    attention_norm: _Norm
-    up: _Linear
-    down: _Linear
-    ffn_norm: _Norm
-
-    def write(self, ops: Ops, x: Tensor, rotation: Tensor) -> list[Tensor]:
-        k, v = ops.linears(x, self.key, self.value)
-        ops.attention(self.attention, None, k, v, rotation)
-        return []
-
-    def read(self, ops: Ops, x: Tensor, rotation: Tensor) -> list[Tensor]:
-        q = ops.linear(x, self.query.weight, bias=self.query.bias)
-        attended = ops.attention(self.attention, q, None, None, rotation)
-        [x] = self.attention_norm(ops, ops.linear(attended, self.output.weight, x, self.output.bias))
-        up = ops.linear(x, self.up.weight, bias=self.up.bias, activation=self.activation)
-        return self.ffn_norm(ops, ops.linear(up, self.down.weight, x, self.down.bias))
+    def first_tokens(self) -> "_Batch":
+        """The same texts with only their first tokens as queries, which still see every key."""
+        count = len(self.starts)
+        reading = [Span(span.state, range(1)) for span in self.reading]
+        return _Batch(self.state[self.starts], self.no_rotation[:count], list(range(count)), [], reading)
 
 
 class Encoder:
     """Gives the hidden states of texts. It serves one caller at a time."""
 
-    def __init__(
-        self, backend: Backend, checkpoint: EncoderCheckpoint, quantize: Quantize | None, first_only: bool
-    ) -> None:
-        """With `quantize`, products run in 8 bits. With `first_only`, the last layer runs only on first tokens."""
+    def __init__(self, backend: Backend, checkpoint: EncoderCheckpoint, first_only: bool) -> None:
+        """With `first_only`, the last layer runs only on each text's first token. It then needs `load_weights`."""
         self._backend = backend
         self._checkpoint = checkpoint
-        self._quantize = quantize
         self._first_only = first_only
+        self._norms = [checkpoint.embedding_norm, *(layer.ffn_norm for layer in checkpoint.layers)]
         self._words = WordTable(checkpoint.words)
         self._positions = checkpoint.positions + checkpoint.segments[0]
         self._to_second_segment = checkpoint.segments[:2][-1] - checkpoint.segments[0]
         self._pages = ReusedPages(backend, backend.attention_bytes(checkpoint.attention, "f32"), BATCH_PAGES)
-        self.size_bytes = self._pages.size_bytes + checkpoint.words.size_bytes
+        self._exact: _Weights | None = None
+        self._compressed: _Weights | None = None
+        self.exact_tokens = len(checkpoint.positions)  # texts of up to this many run at the stored precision
 
-        attention = AttentionLayer(checkpoint.attention, checkpoint.epsilon, "f32", 0)
-        steps: dict[str, tuple[Callable[..., list[Tensor]], int]] = {"norm": (self._norm(checkpoint.embedding_norm), 1)}
-        for index, stored in enumerate(checkpoint.layers):
-            layer = self._layer(stored, attention)
+    @property
+    def size_bytes(self) -> int:
+        weight_bytes = sum(weights.size_bytes for weights in (self._exact, self._compressed) if weights)
+        return weight_bytes + self._pages.size_bytes + self._checkpoint.words.size_bytes
+
+    def load_weights(self, compress: Compress | None, sample: Sequence[Encoded]) -> None:
+        """With `compress`, products run in 8 bits wherever `sample`, SAMPLE_TEXTS tokenized, shows that they may."""
+        if compress:
+            smoothings, expected = self._calibrate(sample)
+            self._compressed = self._compile(compress, smoothings)
+            actual = self._run(self._compressed, self._batch(sample))
+            errors = np.array([_error(ours, exact[: len(ours)]) for ours, exact in zip(actual, expected)])
+            is_short = np.array([len(text.ids) <= SHORT_TOKENS for text in sample])
+            if errors[~is_short].max(initial=0) <= MAX_SAMPLE_ERROR:
+                self.exact_tokens = 0 if errors.max() <= MAX_SAMPLE_ERROR else SHORT_TOKENS
+            else:
+                self._compressed = None
+        if self.exact_tokens:
+            self._exact = self._compile(None, [None] * len(self._checkpoint.layers))
+
+    def _calibrate(self, sample: Sequence[Encoded]) -> tuple[list[Smoothing], list[Floats]]:
+        """Runs the sample at the stored precision, with one layer in memory at a time."""
+        builder = LayerBuilder(self._backend, self._checkpoint, None)
+        batch = self._batch(sample)
+        inputs = [batch.state, batch.no_rotation]
+        smoothings = []
+        for stored, norm in zip(self._checkpoint.layers, self._norms):
+            layer = builder.layer(stored, norm)
+            self._backend.compile(layer.write, 2, 0)(batch.writing, inputs, ())
+            batch.state[:], *shown = self._backend.compile(layer.read_and_show, 2, 0)(batch.reading, inputs, ())
+            smoothings.append(Smoothing.measured(*shown))
+        [hidden] = self._backend.compile(builder.norm(self._norms[-1]).alone, 1, 0)([], [batch.state], ())
+        return smoothings, np.split(hidden.copy(), batch.starts[1:])
+
+    def _compile(self, compress: Compress | None, smoothings: Sequence[Smoothing | None]) -> _Weights:
+        builder = LayerBuilder(self._backend, self._checkpoint, compress)
+        steps: dict[str, tuple[Callable[..., list[Tensor]], int]] = {"norm": (builder.norm(self._norms[-1]).alone, 1)}
+        for index, stored in enumerate(self._checkpoint.layers):
+            layer = builder.layer(stored, self._norms[index], smoothings[index])
             steps[f"write {index}"] = layer.write, 2
             steps[f"read {index}"] = layer.read, 2
-        self._programs = backend.compile_family(steps)
+        return _Weights(self._backend.compile_family(steps), builder.size_bytes)
 
-    def _layer(self, stored: EncoderLayer, attention: AttentionLayer) -> _Layer:
-        folded = np.einsum("oi,i->o", stored.output.weight.floats(), stored.value.bias.floats())
-        output = Affine(stored.output.weight, StoredTensor.of(stored.output.bias.floats() + folded))
-        return _Layer(
-            attention=attention,
-            activation=self._checkpoint.activation,
-            query=self._linear(stored.query),
-            key=self._matrix(stored.key.weight),
-            value=self._matrix(stored.value.weight),
-            output=self._linear(output),
-            attention_norm=self._norm(stored.attention_norm),
-            up=self._linear(stored.up),
-            down=self._linear(stored.down),
-            ffn_norm=self._norm(stored.ffn_norm),
-        )
+    def hidden_states(self, texts: Sequence[Encoded]) -> Iterator[tuple[Encoded, Floats]]:
+        """Yields each text, in any order, with its [tokens, width], or [1, width], which is valid until the next."""
+        exact = [text for text in texts if len(text.ids) <= self.exact_tokens]
+        others = [text for text in texts if len(text.ids) > self.exact_tokens]
+        for weights, group in ((self._exact, exact), (self._compressed, others)):
+            for some in batches(group, BATCH_TOKENS, BATCH_PAGES):
+                assert weights
+                yield from zip(some, self._run(weights, self._batch(some)))
 
-    def _matrix(self, stored: StoredTensor) -> Matrix:
-        if self._quantize:
-            stored = stored.quantized(Q8_0, self._quantize)
-        self.size_bytes += stored.size_bytes
-        return self._backend.matrices([stored])[0]
-
-    def _linear(self, stored: Affine) -> _Linear:
-        return _Linear(self._matrix(stored.weight), self._backend.vector(stored.bias.floats()))
-
-    def _norm(self, stored: Affine) -> _Norm:
-        weight = self._backend.vector(stored.weight.floats())
-        bias = self._backend.vector(stored.bias.floats())
-        return _Norm(weight, bias, self._checkpoint.epsilon)
-
-    def hidden_states(self, texts: Sequence[Encoded]) -> Iterator[Floats]:
-        """Yields each text's [tokens, width], or with `first_only` its [1, width]."""
-        for batch in batches(texts, BATCH_TOKENS, BATCH_PAGES):
-            yield from self._run(batch)
-
-    def _run(self, texts: Sequence[Encoded]) -> list[Floats]:
-        lengths = [len(text.ids) for text in texts]
-        starts = np.cumsum([0, *lengths[:-1]])
-        pages = self._pages.lend(lengths)
-        empty = [SequenceState(0, own) for own in pages]
-        written = [SequenceState(length, own) for length, own in zip(lengths, pages)]
-        writing = [Span(state, range(length)) for state, length in zip(empty, lengths)]
-        reading = [Span(state, range(length)) for state, length in zip(written, lengths)]
-
-        x = self._embeddings(texts, starts.tolist())
-        no_rotation = np.tile(np.array([1, 0], np.float32), (len(x), 1))
-        [x[:]] = self._programs["norm"](writing, [x], ())
+    def _run(self, weights: _Weights, batch: _Batch) -> list[Floats]:
         num_layers = len(self._checkpoint.layers)
         for index in range(num_layers):
             raise_if_cancelled()
-            self._programs[f"write {index}"](writing, [x, no_rotation], ())
+            weights.programs[f"write {index}"](batch.writing, [batch.state, batch.no_rotation], ())
             if self._first_only and index == num_layers - 1:
-                x = x[starts]
-                starts = np.arange(len(texts))
-                reading = [Span(state, range(1)) for state in written]
-            [x[:]] = self._programs[f"read {index}"](reading, [x, no_rotation[: len(x)]], ())
-        return np.split(x, starts[1:])
+                batch = batch.first_tokens()
+            [batch.state[:]] = weights.programs[f"read {index}"](batch.reading, [batch.state, batch.no_rotation], ())
+        [hidden] = weights.programs["norm"]([], [batch.state], ())
+        return np.split(hidden, batch.starts[1:])
 
-    def _embeddings(self, texts: Sequence[Encoded], starts: Sequence[int]) -> Floats:
-        x = self._words[np.concatenate([text.ids for text in texts])]
-        for text, start in zip(texts, starts):
-            rows = x[start : start + len(text.ids)]
-            rows += self._positions[: len(rows)]
+    def _batch(self, texts: Sequence[Encoded]) -> _Batch:
+        state = self._words[np.concatenate([text.ids for text in texts])]
+        no_rotation = np.tile(np.array([1, 0], np.float32), (len(state), 1))
+        batch = _Batch(state, no_rotation, [], [], [])
+        start = 0
+        for text, pages in zip(texts, self._pages.lend([len(text.ids) for text in texts])):
+            length = len(text.ids)
+            rows = state[start : start + length]
+            rows += self._positions[:length]
             if text.second_start is not None:
                 rows[text.second_start :] += self._to_second_segment
-        return x
+            batch.starts.append(start)
+            batch.writing.append(Span(SequenceState(0, pages), range(length)))
+            batch.reading.append(Span(SequenceState(length, pages), range(length)))
+            start += length
+        return batch
+
+
+def _error(actual: Floats, expected: Floats) -> float:
+    """1 less the cosine of the two means."""
+    first, second = normalized(np.array([actual.mean(axis=0), expected.mean(axis=0)]))
+    return 1 - float((first * second).sum())

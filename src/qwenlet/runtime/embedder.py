@@ -202,8 +202,9 @@ class LoadedEmbedder:
             group = texts[first : first + GROUP_TEXTS]
             with self._running:
                 states = parts.network.hidden_states(group)
-                pooled = [pool(hidden, layout.pooling, text.num_unpooled) for hidden, text in zip(states, group)]
-            results[first : first + GROUP_TEXTS] = apply_modules(np.array(pooled), layout.modules)
+                pooled = {text: pool(hidden, layout.pooling, text.num_unpooled) for text, hidden in states}
+            vectors = np.array([pooled[text] for text in group])
+            results[first : first + GROUP_TEXTS] = apply_modules(vectors, layout.modules)
         if not np.isfinite(results).all():
             raise ModelError(f"{self.name} gives values that are not finite. Download it again.")
         return results

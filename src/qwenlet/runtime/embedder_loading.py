@@ -1,14 +1,12 @@
 """Puts the parts of an embedding model or a reranker together."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import xxhash
 
-from qwenlet.backends.native.quantizer import quantize_rows
+from qwenlet.backends.native.quantizer import in_paired_8_bits, quantize_rows
 from qwenlet.checkpoint.embedder import (
     ENCODER_TYPES,
     MODEL_TYPES,
@@ -24,9 +22,8 @@ from qwenlet.checkpoint.encoder import open_encoder
 from qwenlet.checkpoint.safetensors_model import open_safetensors, read_json, read_shards
 from qwenlet.core.errors import ModelError, ResourceError
 from qwenlet.core.ops import Backend
-from qwenlet.core.tensors import Quantize
 from qwenlet.model.causal_encoder import CausalEncoder
-from qwenlet.model.encoder import Encoder
+from qwenlet.model.encoder import SAMPLE_TEXTS, Encoder
 
 TOKENIZER_EXPANSION = 30  # a tokenizer's memory, as a multiple of its file's size
 
@@ -46,7 +43,7 @@ class EmbedderParts:
 
 @dataclass(frozen=True)
 class _Opened:
-    load: Callable[[], Encoder | CausalEncoder]
+    load: Callable[[EmbedderTokenizer], Encoder | CausalEncoder]
     layout: Layout
     hidden_size: int
     num_positions: int
@@ -54,22 +51,20 @@ class _Opened:
 
 
 def assemble_embedder(folder: Path, backend: Backend, exact: bool) -> EmbedderParts:
-    """Loads the weights and the tokenizer at once. Unless it is `exact`, products run in 8 bits."""
+    """Loads the tokenizer and the weights. Unless it is `exact`, products run in 8 bits."""
     model_type = read_json(folder / "config.json").get("model_type")
     if model_type not in MODEL_TYPES:
         raise foreign_embedder(folder, model_type)
     open_network = _open_encoder if model_type in ENCODER_TYPES else _open_decoder
-    opened = open_network(folder, backend, None if exact else quantize_rows)
+    opened = open_network(folder, backend, exact)
     text = read_text_settings(folder, opened.num_positions)
-    try:
-        with ThreadPoolExecutor(1) as executor:
-            loading = executor.submit(opened.load)
-            tokenizer = EmbedderTokenizer(folder, text.lower_case)
-            network = loading.result()
-    except MemoryError:
-        raise ResourceError(f"{folder} does not fit in memory. Close other programs, or take a smaller one.") from None
+    tokenizer = EmbedderTokenizer(folder, text.lower_case)
     if text.max_tokens <= tokenizer.num_special_in_pair:
         raise ModelError(f"{folder} gives its length as {text.max_tokens}, which cannot be right. Download it again.")
+    try:
+        network = opened.load(tokenizer)
+    except MemoryError:
+        raise ResourceError(f"{folder} does not fit in memory. Close other programs, or take a smaller one.") from None
 
     width = opened.hidden_size * len(opened.layout.pooling)
     for module in opened.layout.modules:
@@ -79,7 +74,7 @@ def assemble_embedder(folder: Path, backend: Backend, exact: bool) -> EmbedderPa
     return EmbedderParts(network, tokenizer, opened.layout, text, width, opened.is_reranker, size_bytes)
 
 
-def _open_encoder(folder: Path, backend: Backend, quantize: Quantize | None) -> _Opened:
+def _open_encoder(folder: Path, backend: Backend, exact: bool) -> _Opened:
     checkpoint = open_encoder(folder)
     width = checkpoint.words.shape[1]
     if checkpoint.head:
@@ -87,11 +82,18 @@ def _open_encoder(folder: Path, backend: Backend, quantize: Quantize | None) -> 
     else:
         layout = read_layout(folder, width, is_causal=False)
     first_only = layout.pooling == ("cls",) and layout.pools_prefix
-    load = partial(Encoder, backend, checkpoint, quantize, first_only)
+
+    def load(tokenizer: EmbedderTokenizer) -> Encoder:
+        room = len(checkpoint.positions) - tokenizer.num_special
+        sample = [tokenizer.single(ids[:room]) for ids in tokenizer.encode(SAMPLE_TEXTS)]
+        encoder = Encoder(backend, checkpoint, first_only)
+        encoder.load_weights(None if exact else in_paired_8_bits, sample)
+        return encoder
+
     return _Opened(load, layout, width, len(checkpoint.positions), is_reranker=bool(checkpoint.head))
 
 
-def _open_decoder(folder: Path, backend: Backend, quantize: Quantize | None) -> _Opened:
+def _open_decoder(folder: Path, backend: Backend, exact: bool) -> _Opened:
     if not (folder / "modules.json").exists():
         raise ModelError(
             f"{folder} has no modules.json, so it is not an embedding model. Name one, such as "
@@ -103,7 +105,11 @@ def _open_decoder(folder: Path, backend: Backend, quantize: Quantize | None) -> 
     checkpoint = open_safetensors(folder, with_head=False)
     config = checkpoint.config
     layout = read_layout(folder, config.hidden_size, is_causal=True)
-    return _Opened(partial(CausalEncoder, backend, checkpoint, quantize), layout, config.hidden_size, config.context)
+
+    def load(_: EmbedderTokenizer) -> CausalEncoder:
+        return CausalEncoder(backend, checkpoint, None if exact else quantize_rows)
+
+    return _Opened(load, layout, config.hidden_size, config.context)
 
 
 def fingerprint(folder: Path, parts: EmbedderParts) -> str:

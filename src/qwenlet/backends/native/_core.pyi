@@ -8,6 +8,7 @@ from qwenlet.core.tensors import Bytes, Floats
 PANEL_ROWS: int
 PAGE_TOKENS: int
 MAX_DRAFTS: int
+Q8_0_PAIRED: int
 
 def instruction_sets() -> list[str]: ...
 def sample(
@@ -83,6 +84,7 @@ class Program:
         v: int | None,
         rotation: int,
         out: int,
+        distance_bias: Buffer | None = None,
     ) -> None: ...
     def gated_delta(
         self, shape: DeltaShape, state_offset: int, vectors: Sequence[Buffer], inputs: Sequence[int], out: int, /

@@ -74,7 +74,9 @@ class Recorder:
     def attention(self, layer: AttentionLayer, q: Slot | None, k: Slot | None, v: Slot | None, rotation: Slot) -> Slot:
         out, shape = self.slot(), attention_shape(layer.config, layer.kv_type, layer.epsilon)
         slots = q.number if q else None, k.number if k else None, v.number if v else None, rotation.number, out.number
-        self.program.attention(shape, layer.index * shape.layer_bytes, layer.q_norm, layer.k_norm, *slots)
+        self.program.attention(
+            shape, layer.index * shape.layer_bytes, layer.q_norm, layer.k_norm, *slots, layer.distance_bias
+        )
         return out
 
     def gated_delta(self, layer: DeltaLayer, qkv: Slot, z: Slot, alpha: Slot, beta: Slot) -> Slot:
