@@ -1,0 +1,161 @@
+"""The index of a folder or a file: keeps it up to date, and finds passages in it."""
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from qwenlet.checkpoint.tokenizer import valid_text
+from qwenlet.core.errors import RequestError, ResourceError
+from qwenlet.core.files import writing_to
+from qwenlet.core.report import notice
+from qwenlet.runtime.embedder import DEFAULT_EMBEDDER, LoadedEmbedder
+from qwenlet.search.catalog import index_name, index_path
+from qwenlet.search.ranking import Evidence, gather_evidence
+from qwenlet.search.sources import checked_source, list_source
+from qwenlet.search.store import FileRecord, Passage, Store, is_damage
+from qwenlet.search.updating import Reading, Updater
+
+MAX_NOTICES = 10  # repeated at each search; all are given when their files are read
+MAX_QUERY_CHARACTERS = 100_000
+
+
+@dataclass(frozen=True)
+class Hit:
+    passage: Passage  # its file is a path that opens from where the source was named
+    score: float
+
+    @property
+    def place(self) -> str:
+        """Where the passage is, for people."""
+        parts = [self.passage.file]
+        if self.passage.attachment:
+            parts.append(f"attachment {self.passage.attachment}")
+        if self.passage.page is not None:
+            parts.append(f"page {self.passage.page}")
+        return " ".join(", ".join(parts).split())
+
+
+def checked_query(query: str) -> str:
+    if not query.strip():
+        raise RequestError("The query is empty. Say what to look for.")
+    if len(query) > MAX_QUERY_CHARACTERS:
+        raise RequestError(f"The query has over {MAX_QUERY_CHARACTERS:,} characters. Shorten it.")
+    return valid_text(query)
+
+
+class Index:
+    """An index that `open_index` has brought up to date."""
+
+    def __init__(self, store: Store, embedder: LoadedEmbedder, given: Path, is_folder: bool) -> None:
+        self._store = store
+        self._embedder = embedder
+        self._given = given
+        self._is_folder = is_folder
+
+    def search(self, query: str, count: int) -> list[Hit]:
+        """Returns the best passages, best first."""
+        self._store.begin_reading()
+        try:
+            if not self._store.num_passages():
+                return []
+            evidence = self.evidence(query)
+            scores = evidence.scores()
+            best = np.argsort(-scores, kind="stable")[:count]
+            return [Hit(self.passage(int(evidence.ids[place])), float(scores[place])) for place in best]
+        finally:
+            self._store.commit()
+
+    def evidence(self, query: str) -> Evidence:
+        """What speaks for each passage, before the two kinds are combined."""
+        query = checked_query(query)
+        embeddings = self._embedder.embed([query], "query", truncate=True)
+        if embeddings.notice:
+            notice("The query is longer than the embedding model takes, so its end counts only by its words.")
+        return gather_evidence(self._store, query, embeddings.vectors[0])
+
+    def passage(self, id_: int) -> Passage:
+        stored = self._store.passage(id_)
+        path = self._given / stored.file if self._is_folder else self._given
+        return replace(stored, file=valid_text(str(path)))
+
+
+@contextmanager
+def open_index(given: Path, embedder: LoadedEmbedder, reading: Reading | None = None) -> Iterator[Index]:
+    """Makes or updates the index of a folder or a file, and says what it lacks."""
+    if embedder.is_reranker:
+        raise RequestError(f"{embedder.name} is a reranker, which gives no embeddings. Use {DEFAULT_EMBEDDER}.")
+    source = checked_source(given)
+    path = index_path(source, embedder.folder)
+    with writing_to(path.parent):
+        path.parent.chmod(0o700)
+    with _explained(path):
+        store = _updated_store(path, source, embedder, reading or Reading())
+        with closing(store):
+            if not store.num_passages():
+                raise RequestError(
+                    f"{given} holds no text to search. Name a folder of documents, or add --ocr for scans."
+                )
+            yield Index(store, embedder, given, source.is_dir())
+
+
+def _updated_store(path: Path, source: Path, embedder: LoadedEmbedder, reading: Reading) -> Store:
+    with _only_writer(path):
+        store = Store(path, source, embedder.fingerprint())
+        try:
+            listing = list_source(source)
+            before = {line for record in store.files().values() for line in record.notices}
+            Updater(store, embedder, reading).update(listing.files)
+            _report(listing.notices, list(store.files().values()), before)
+        except BaseException:
+            store.close()
+            raise
+        return store
+
+
+@contextmanager
+def _only_writer(path: Path) -> Iterator[None]:
+    """The system lets go of the lock when its process dies."""
+    lock = FileLock(path.with_suffix(".lock"), mode=0o600)
+    try:
+        lock.acquire(timeout=1)
+    except Timeout:
+        notice("Waiting for another qwenlet that is updating this index.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        fix = "Check the disk's free space and permissions, or delete it" if not is_damage(error) else "Delete it"
+        raise ResourceError(f"The index {path} failed ({error}). {fix} with: qwenlet rm {index_name(path)}") from error
+
+
+def _report(listed: Sequence[str], records: Sequence[FileRecord], said_before: set[str]) -> None:
+    """Says what the index lacks. That holds for every search, so it is said each time, up to a point."""
+    lines = [*listed, *(line for record in records for line in record.notices)]
+    repeats = [line for line in lines if line in said_before]
+    left_out = set(repeats[MAX_NOTICES:])
+    for line in lines:
+        if line not in left_out:
+            notice("%s", valid_text(line))
+    if left_out:
+        notice("There are %s more such notices, which were given when the files were indexed.", f"{len(left_out):,}")
+    pictured = [record for record in records if record.num_unread_pictures]
+    if pictured:
+        num_pages = sum(record.num_unread_pictures for record in pictured)
+        pages = "1 page has" if num_pages == 1 else f"{num_pages:,} pages have"
+        files = ", ".join(valid_text(record.name) for record in pictured[:3])
+        if len(pictured) > 3:
+            files += f" and {len(pictured) - 3:,} more files"
+        notice("%s scans or pictures that are not indexed, in %s. Add --ocr to have the model read them.", pages, files)

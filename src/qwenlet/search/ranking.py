@@ -1,0 +1,65 @@
+"""Scores every passage for a query, by its words and by its embedding."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from qwenlet.core.tensors import Floats
+from qwenlet.search.store import Ids, Store
+from qwenlet.search.terms import terms_of
+
+WORD_WEIGHT = 8.0  # a passage with all of a query's words gains this many standard deviations of similarity
+MAX_TERMS = 256  # of a query; the rarest count
+COMMON_PASSAGES = 2000  # a term in more, and in over a quarter of all, costs much and says little
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """For each passage of an index."""
+
+    ids: Ids
+    similarity: Floats  # of its embedding to the query's, in standard deviations from the mean of all
+    coverage: Floats  # its BM25, where 1 is a passage of usual length that has each of the query's terms once
+
+    def scores(self) -> Floats:
+        """Neither part is scaled to its best passage, so words that barely match, as across languages, barely count."""
+        combined: Floats = self.similarity + WORD_WEIGHT * self.coverage
+        return combined
+
+
+def gather_evidence(store: Store, query: str, vector: Floats) -> Evidence:
+    """The index must have at least one passage."""
+    id_blocks = []
+    cosine_blocks = []
+    for ids, vectors in store.vector_blocks():
+        id_blocks.append(ids)
+        cosine_blocks.append(np.einsum("pw,w->p", vectors, vector))
+    ids = np.concatenate(id_blocks)
+    cosines = np.concatenate(cosine_blocks)
+    similarity = (cosines - cosines.mean()) / (cosines.std() + 1e-4)
+    return Evidence(ids, similarity, _coverage(store, query, ids))
+
+
+def _coverage(store: Store, query: str, ids: Ids) -> Floats:
+    total = len(ids)
+    counts = {term: store.num_passages_with(term) for term in terms_of(query)}
+    present = sorted((term for term, count in counts.items() if count), key=counts.__getitem__)
+    common = max(COMMON_PASSAGES, total // 4)
+    telling = [term for term in present if counts[term] <= common] or present
+    scores = np.zeros(total, np.float32)
+    for term in telling[:MAX_TERMS]:
+        found, bm25 = store.passages_with(term)
+        scores[np.searchsorted(ids, found)] += bm25 / _fts5_rarity(counts[term], total) * _rarity(counts[term], total)
+    most = sum(_rarity(count, total) for count in counts.values())
+    return scores / most if counts else scores
+
+
+def _rarity(count: int, total: int) -> float:
+    """The inverse document frequency that stays above 0. FTS5's is nothing for any term among two passages."""
+    return math.log(1 + (total - count + 0.5) / (count + 0.5))
+
+
+def _fts5_rarity(count: int, total: int) -> float:
+    rarity = math.log((total - count + 0.5) / (count + 0.5))
+    return rarity if rarity > 0 else 1e-6

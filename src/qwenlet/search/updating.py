@@ -1,0 +1,150 @@
+"""Brings an index up to date with its files, doing only the work that their changes need."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+
+from qwenlet.checkpoint.tokenizer import valid_text
+from qwenlet.core.errors import RequestError
+from qwenlet.core.report import notice, progress
+from qwenlet.media.documents import Page, notices_of, read_pages
+from qwenlet.media.documents.pages import PICTURE_LEFT_OUT, SMALL_PICTURE_LEFT_OUT, Mode
+from qwenlet.runtime.embedder import LoadedEmbedder
+from qwenlet.search.passages import Splitter
+from qwenlet.search.sources import SourceFile
+from qwenlet.search.store import FileRecord, Passage, Store
+from qwenlet.search.terms import terms_of
+
+COMMIT_PASSAGES = 128  # embedded and committed together: a kill loses a few seconds
+# Pictures that were not read are counted in one notice for the whole index, and a logo is nothing to search for.
+NOT_REPEATED = (PICTURE_LEFT_OUT, SMALL_PICTURE_LEFT_OUT)
+
+Transcribe = Callable[[Page], Page]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How files are read."""
+
+    encoding: str | None = None
+    transcribe: Transcribe | None = None  # OCR
+    image_tokens: int | None = None
+
+
+class _Unreadable(Exception):
+    """A file's own fault, which must not stop the others."""
+
+
+class Updater:
+    def __init__(self, store: Store, embedder: LoadedEmbedder, reading: Reading) -> None:
+        self._store = store
+        self._embedder = embedder
+        self._reading = reading
+        self._splitter = Splitter(embedder.token_starts, embedder.room_for("document"))
+        self._unembedded: dict[str, None] = {}  # an ordered set
+
+    def update(self, files: Sequence[SourceFile]) -> None:
+        known = self._store.files()
+        gone = known.keys() - {file.name for file in files}
+        stale = [file for file in files if not self._is_current(known.get(file.name), file.stamp)]
+        if not (gone or stale):
+            return
+        for name in gone:
+            self._store.remove_file(known[name])
+        if stale:
+            label = f"Indexing {len(stale):,} files" if len(stale) > 1 else f"Indexing {valid_text(stale[0].name)}"
+            with progress(label, len(stale), counted=True) as show:
+                for done, file in enumerate(stale):
+                    for page in self._index(file, known.get(file.name)):
+                        show(done, f"Page {page.number:,}." if page.number else "")
+        self._store.remove_unused()
+        self._commit()
+
+    def _is_current(self, record: FileRecord | None, stamp: str | None) -> bool:
+        if not record or not record.stamp or record.stamp != stamp:
+            return False
+        if self._reading.transcribe and record.num_unread_pictures:
+            return False
+        return self._reading.encoding in (None, record.encoding)
+
+    def _index(self, file: SourceFile, old: FileRecord | None) -> Iterator[Page]:
+        """Replaces a file's passages, and yields each page when it is done."""
+        digest = _content_digest(file)
+        if old and digest and old.digest == digest and self._is_current(old, old.stamp):
+            self._store.save_file(replace(old, stamp=file.stamp))
+            return
+        if old:
+            self._store.remove_file(old)
+        record = self._store.begin_file(file.name, digest)
+        name_terms = terms_of(valid_text(str(PurePosixPath(file.name).with_suffix(""))))
+        remarked = []
+        failures = []
+        num_unread_pictures = 0
+        try:
+            for place, page in enumerate(self._pages(file)):
+                if page.needs_picture:
+                    page = self._transcribed(record, place, page)
+                    num_unread_pictures += int(page.needs_picture)
+                if remarks := [text for text in page.notices if text not in NOT_REPEATED]:
+                    remarked.append(replace(page, content=(), notices=remarks))
+                self._add_page(record, page, name_terms)
+                yield page
+        except _Unreadable as error:
+            failures.append(f"{valid_text(file.name)} could not be indexed. {error}")
+        notices = (*failures, *notices_of(valid_text(file.name), remarked))
+        encoding = self._reading.encoding
+        self._store.save_file(
+            FileRecord(record.id, file.name, file.stamp, digest, encoding, num_unread_pictures, notices)
+        )
+
+    def _pages(self, file: SourceFile) -> Iterator[Page]:
+        if not file.size_bytes:
+            return
+        mode: Mode = "auto" if self._reading.transcribe else "text"
+        try:
+            yield from read_pages(
+                file.path, mode=mode, encoding=self._reading.encoding, image_tokens=self._reading.image_tokens
+            )
+        except (RequestError, OSError) as error:
+            raise _Unreadable(error) from error
+
+    def _transcribed(self, record: FileRecord, place: int, page: Page) -> Page:
+        """The page with its pictures read, now or by an earlier run. Without either, it still needs its picture."""
+        transcript = self._store.transcript(record.digest, place)
+        if transcript is not None:
+            return replace(page, content=[transcript], needs_picture=False)
+        if not self._reading.transcribe:
+            return page
+        page = self._reading.transcribe(page)
+        self._store.add_transcript(record.digest, place, valid_text(page.markdown))
+        self._commit()
+        return replace(page, needs_picture=False)
+
+    def _add_page(self, record: FileRecord, page: Page, name_terms: list[str]) -> None:
+        attachment = valid_text(page.attachment) if page.attachment else None
+        for text in self._splitter.split(valid_text(page.markdown)):
+            passage = Passage(record.name, page.number, attachment, text)
+            self._store.add_passage(record, passage, name_terms + terms_of(text))
+            if not self._store.has_vector(text):
+                self._unembedded[text] = None
+            if len(self._unembedded) >= COMMIT_PASSAGES:
+                self._commit()
+
+    def _commit(self) -> None:
+        texts = list(self._unembedded)
+        embeddings = self._embedder.embed(texts, "document", truncate=True)
+        if embeddings.notice:
+            notice("A passage was too long for the embedding model, so its end is found only by its words.")
+        self._store.add_vectors(texts, embeddings.vectors)
+        self._store.commit()
+        self._unembedded.clear()
+
+
+def _content_digest(file: SourceFile) -> str | None:
+    """None if the file cannot be read, which the reader then explains."""
+    try:
+        with file.path.open("rb") as content:
+            return hashlib.file_digest(content, "sha256").hexdigest()
+    except OSError:
+        return None
