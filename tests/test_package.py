@@ -30,7 +30,7 @@ def test_a_wheel_runs_by_itself_outside_the_checkout(tmp_path):
     run(
         "env/bin/python",
         "-c",
-        "import qwenlet.server.app, qwenlet.media.video, qwenlet.media.pdf, qwenlet.cli.terminal",
+        "import qwenlet.server.app, qwenlet.media.video, qwenlet.media.documents.pdf, qwenlet.cli.terminal",
     )
     assert list(tmp_path.glob("env/lib/*/site-packages/qwenlet/server/web/index.html"))
 

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from qwenlet.api import Model, load
     from qwenlet.chat.parser import parse_reply
     from qwenlet.chat.reply import Event, Reply, ToolCall, Usage
+    from qwenlet.media.documents import read_document
     from qwenlet.media.images import box_to_pixels
     from qwenlet.runtime.embedder import Embedder, load_embedder
 
@@ -25,6 +26,7 @@ __all__ = [
     "load",
     "load_embedder",
     "parse_reply",
+    "read_document",
 ]
 
 _MODULES = {
@@ -38,6 +40,7 @@ _MODULES = {
     "load": "api",
     "load_embedder": "runtime.embedder",
     "parse_reply": "chat.parser",
+    "read_document": "media.documents",
 }
 
 
