@@ -29,6 +29,7 @@ class Checkpoint:
     chat_template: str | None  # None for a Base model
     sampling: Mapping[str, float] = field(default_factory=dict)  # what its publisher suggests
     title: str = ""  # what it calls itself
+    from_gguf: bool = False
 
     def content_sample(self, *more: object) -> str:
         """A hash of the settings and of one row of each tensor, which any training changes."""

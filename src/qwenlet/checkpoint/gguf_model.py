@@ -41,7 +41,7 @@ def open_gguf(path: Path) -> Checkpoint:
             return Tokenizer.from_gguf(metadata)
 
     title = f"{metadata.get('general.name', '')} {path.name}"
-    return Checkpoint(config, tensors, file.paths, load_tokenizer, template, title=title)
+    return Checkpoint(config, tensors, file.paths, load_tokenizer, template, title=title, from_gguf=True)
 
 
 def _our_name(name: str) -> str:

@@ -15,6 +15,7 @@ from qwenlet.checkpoint.adapter import WEIGHTS as ADAPTER_WEIGHTS
 from qwenlet.checkpoint.adapter import Adapter, open_adapter
 from qwenlet.checkpoint.base import Checkpoint
 from qwenlet.checkpoint.locate import Fetching, locate
+from qwenlet.checkpoint.templates import needs_own_template, notice_unused_template
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.errors import RequestError
 from qwenlet.core.ops import Backend
@@ -71,7 +72,7 @@ def assemble(settings: Settings, access: MediaAccess, backend: Backend | None = 
     cache = PrefixCache(pool, _disk_cache(backend, pool, checkpoint, settings, adapter), settings.prefix_cache)
     scheduler = Scheduler(pool, cache, settings.max_streams)
     speculator = Speculator(decoder, tokenizer.scripts) if settings.speculate else None
-    prompter = Prompter(tokenizer, config, checkpoint.chat_template, settings.file_template)
+    prompter = _prompter(checkpoint, tokenizer, settings)
     facts = _facts(backend, checkpoint, plan, prompter)
     engine = Engine(decoder, pool, cache, scheduler, speculator, config.context, facts.num_tokens)
     tower = LazyTower(backend, path, settings, config.hidden_size, adapter)
@@ -110,6 +111,13 @@ def _load_weights(
         decoder = executor.submit(Decoder, backend, checkpoint.config, checkpoint.tensors, settings.kv_type, low_rank)
         tokenizer = checkpoint.load_tokenizer()
         return decoder.result(), tokenizer
+
+
+def _prompter(checkpoint: Checkpoint, tokenizer: Tokenizer, settings: Settings) -> Prompter:
+    use_template = settings.file_template or needs_own_template(checkpoint)
+    if not use_template:
+        notice_unused_template(checkpoint)
+    return Prompter(tokenizer, checkpoint.config, checkpoint.chat_template, use_template)
 
 
 def _disk_cache(
