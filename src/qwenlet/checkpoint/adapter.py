@@ -1,28 +1,48 @@
 """A LoRA adapter in PEFT's format. Beside it may lie `mtp.safetensors`, a whole MTP head under the release's names."""
 
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from qwenlet.checkpoint.base import Checkpoint, reading_settings, require_shape
+from qwenlet.checkpoint.adapter_config import SETTINGS as SETTINGS
+from qwenlet.checkpoint.adapter_config import WEIGHTS as WEIGHTS
+from qwenlet.checkpoint.adapter_config import (
+    LoraSettings,
+    adapter_folder,
+    more_than_lora,
+    named_base,
+    read_lora_settings,
+)
+from qwenlet.checkpoint.base import Checkpoint, Shape, reading_settings
 from qwenlet.checkpoint.names import from_release, release_name
-from qwenlet.checkpoint.safetensors_model import read_json, read_shard
-from qwenlet.checkpoint.vision import renamed
+from qwenlet.checkpoint.safetensors_model import read_shard, read_text
+from qwenlet.checkpoint.vision import renamed, tower_shapes
 from qwenlet.core.config import ModelConfig, is_matrix
 from qwenlet.core.errors import ModelError
 from qwenlet.core.tensors import F32, Bytes, Floats, StoredTensor, to_floats
 from qwenlet.core.vision import VisionCheckpoint
 
-SETTINGS, WEIGHTS, MTP_HEAD = "adapter_config.json", "adapter_model.safetensors", "mtp.safetensors"
+MTP_HEAD = "mtp.safetensors"
 MTP_HEAD_VERSION = 1
-NOT_PLAIN = ("use_dora", "fan_in_fan_out", "layer_replication", "target_parameters", "alora_invocation_tokens")
+TEMPLATE = "chat_template.jinja"
+# LoRA's two matrices, and the unchanged output head that PEFT saves when it adapts that.
+PLAIN_TENSOR = re.compile(r".*\.lora_[AB]\.weight|.*lm_head\.base_layer\.weight")
 
-LowRank = tuple[Floats, Floats]  # [rank, in] and [out, rank]: a matrix gains their product
+
+class LowRank(NamedTuple):
+    """A matrix gains `b @ a`."""
+
+    a: Floats  # [rank, in]
+    b: Floats  # [out, rank]
+
+    @property
+    def shape(self) -> Shape:
+        return len(self.b), self.a.shape[1]
 
 
 def short_name(name: str) -> str:
@@ -31,8 +51,10 @@ def short_name(name: str) -> str:
 
 
 def merged(tensor: StoredTensor, change: LowRank) -> StoredTensor:
+    """The matrix with the change added, in F32."""
+
     def read(first: int, last: int) -> Bytes:
-        values: Floats = to_floats(tensor.read(first, last), tensor.type) + change[1][first:last] @ change[0]
+        values: Floats = to_floats(tensor.read(first, last), tensor.type) + change.b[first:last] @ change.a
         return values.view(np.uint8)
 
     return StoredTensor(F32, tensor.shape, read)
@@ -40,89 +62,135 @@ def merged(tensor: StoredTensor, change: LowRank) -> StoredTensor:
 
 @dataclass(frozen=True)
 class Adapter:
+    """An adapter that has been read into memory."""
+
     folder: Path
     changes: Mapping[str, LowRank]  # by short name, with the scale multiplied in
     mtp_head: Mapping[str, StoredTensor]
     fingerprint: str
     base: str  # the model that it names, if any
+    chat_template: str | None  # if it was saved with one
 
     def misfit(self, name: str) -> ModelError:
+        """The error for a tensor that the model lacks, or has in another shape."""
+        own = f", {self.base}" if self.base else ""
         return ModelError(
-            f"The adapter in {self.folder} does not fit this model at {name}. Use the one it was made for."
+            f"The adapter in {self.folder} does not fit this model at {name}. Use the one it was made for{own}."
         )
 
     def for_text(self, config: ModelConfig) -> dict[str, LowRank]:
-        """By GGUF's names, with value heads in GGUF's order."""
+        """The changes to the text model, by GGUF's names and with value heads in GGUF's order."""
         shapes = config.tensor_shapes()
         names = {release_name(config, name, ""): name for name, shape in shapes.items() if is_matrix(name, shape)}
-        names["lm_head.weight"], found = config.head_name, {}
-        for source, (a, b) in self.changes.items():
+        names["lm_head.weight"] = config.head_name
+        found = {}
+        for source, change in self.changes.items():
             if source.startswith("visual."):
                 continue
-            if not (name := names.get(source)) or (len(b), a.shape[1]) != shapes[name]:
+            name = names.get(source)
+            if not name or change.shape != shapes[name]:
                 raise self.misfit(source)
-            if name.endswith("ssm_out"):
-                found[name] = from_release(config, name, StoredTensor.of(a)).floats(), b
+            if name.endswith("ssm_out"):  # its value heads are columns
+                found[name] = change._replace(a=from_release(config, name, StoredTensor.of(change.a)).floats())
             else:
-                found[name] = a, from_release(config, name, StoredTensor.of(b)).floats()
-        for name, (a, b) in list(found.items()):  # the two products of a SwiGLU are changed together
-            for this, other in (("ffn_gate", "ffn_up"), ("ffn_up", "ffn_gate")):
-                if this in name and "_inp" not in name:
-                    found.setdefault(name.replace(this, other), (a, 0 * b))
-        return found
+                found[name] = change._replace(b=from_release(config, name, StoredTensor.of(change.b)).floats())
+        return _with_swiglu_partners(found)
 
     def with_mtp_head(self, checkpoint: Checkpoint) -> Checkpoint:
+        """The checkpoint with the adapter's MTP head in place of its own, if the adapter has one."""
         if not self.mtp_head:
             return checkpoint
-        config, tensors = replace(checkpoint.config, has_mtp=True), dict(checkpoint.tensors)
+        config = replace(checkpoint.config, has_mtp=True)
+        tensors = dict(checkpoint.tensors)
         for name, shape in config.tensor_shapes().items():
             if name.startswith(f"blk.{config.num_layers}."):
-                if not (tensor := self.mtp_head.get(source := release_name(config, name, ""))) or tensor.shape != shape:
+                source = release_name(config, name, "")
+                tensor = self.mtp_head.get(source)
+                if not tensor or tensor.shape != shape:
                     raise self.misfit(source)
-                tensors[name] = from_release(config, name, require_shape(self.folder, source, tensor, shape))
+                tensors[name] = from_release(config, name, tensor)
         return replace(checkpoint, config=config, tensors=tensors)
 
+    def with_template(self, checkpoint: Checkpoint) -> Checkpoint:
+        """The checkpoint with the chat template that the adapter was trained under, if it was saved with one."""
+        if not self.chat_template:
+            return checkpoint
+        return replace(checkpoint, chat_template=self.chat_template, from_gguf=False)
+
     def with_vision_merged(self, tower: VisionCheckpoint) -> VisionCheckpoint:
-        changes = {renamed(n.removeprefix("visual.")): c for n, c in self.changes.items() if n.startswith("visual.")}
-        for name in [name for name in changes if "attn_qkv" in name]:
-            a, b = changes.pop(name)
-            changes |= {name.replace("qkv", part): (a, rows) for part, rows in zip("qkv", np.array_split(b, 3))}
+        """The tower with the adapter's changes added to its weights."""
+        changes = self._for_vision()
+        known = tower_shapes(tower.width, tower.ffn_size, tower.num_layers, text_width=1)
+        for name in changes:
+            if name not in known:
+                raise self.misfit(name)
 
         def read(name: str) -> Floats:
             values = tower.read(name)
-            if name in changes and values.shape != (len(changes[name][1]), changes[name][0].shape[1]):
+            if name not in changes:
+                return values
+            if values.shape != changes[name].shape:
                 raise self.misfit(name)
-            return values + changes[name][1] @ changes[name][0] if name in changes else values
+            return values + changes[name].b @ changes[name].a
 
         return replace(tower, read=read)
 
+    def _for_vision(self) -> dict[str, LowRank]:
+        """The changes to the tower, by its names, with q, k and v apart."""
+        found = {}
+        for source, change in self.changes.items():
+            if not source.startswith("visual."):
+                continue
+            name = renamed(source.removeprefix("visual."))
+            if "attn_qkv" in name:
+                for part, rows in zip("qkv", np.array_split(change.b, 3)):
+                    found[name.replace("qkv", part)] = LowRank(change.a, rows)
+            else:
+                found[name] = change
+        return found
+
+
+def _with_swiglu_partners(changes: dict[str, LowRank]) -> dict[str, LowRank]:
+    """The two products of a SwiGLU are changed together, so one that is missing gets a change of zero."""
+    complete = dict(changes)
+    for name, change in changes.items():
+        for this, other in (("ffn_gate", "ffn_up"), ("ffn_up", "ffn_gate")):
+            if this in name and "_inp" not in name:
+                complete.setdefault(name.replace(this, other), LowRank(change.a, np.zeros_like(change.b)))
+    return complete
+
 
 def open_adapter(path: Path) -> Adapter:
-    folder = (path := path.expanduser()).parent if path.name in (SETTINGS, WEIGHTS) else path
-    if not ((folder / SETTINGS).is_file() and (folder / WEIGHTS).is_file()):
-        fix = "Name it with -m." if (folder / "config.json").exists() else "Name the folder that training wrote."
-        raise ModelError(f"{folder} is no adapter: it lacks {SETTINGS} or {WEIGHTS}. {fix}")
-    settings, stored = read_json(folder / SETTINGS), read_shard(folder / WEIGHTS)
-    odd = [name for name in NOT_PLAIN if settings.get(name)]
-    odd += [name for name in stored if not re.search(r"\.lora_[AB]\.weight$|^.*lm_head\.base_layer\.weight$", name)]
-    odd += [] if settings.get("peft_type") == "LORA" else [str(settings.get("peft_type"))]
-    if odd:
-        raise ModelError(
-            f"The adapter in {folder} is more than LoRA on linear layers ({odd[0]}). "
-            "Merge it with PEFT's merge_and_unload, and run the result."
-        )
-    changes, digest = {}, xxhash.xxh3_128()
-    with reading_settings(folder):
-        for module in sorted({name.rsplit(".", 2)[0] for name in stored if ".lora_" in name}):
-            a, b = (stored[f"{module}.lora_{side}.weight"].floats() for side in "AB")
-            if a.ndim != 2 or b.shape[1:] != a.shape[:1] or not (np.isfinite(a).all() and np.isfinite(b).all()):
-                raise ValueError(f"{module} has the wrong shape, or values that are not finite")
-            patterns = (settings.get("alpha_pattern") or {}).items()
-            alpha = next((v for key, v in patterns if re.search(rf"(^|\.)({key})$", module)), settings["lora_alpha"])
-            b = b * np.float32(alpha / (math.sqrt(len(a)) if settings.get("use_rslora") else len(a)))
-            changes[f"{short_name(module)}.weight"] = a, b
-            digest.update(module.encode() + a.tobytes() + b.tobytes())
+    """Reads an adapter. One that is more than LoRA on linear layers is refused."""
+    folder = adapter_folder(path)
+    settings = read_lora_settings(folder)
+    stored = read_shard(folder / WEIGHTS)
+    for name in stored:
+        if not PLAIN_TENSOR.fullmatch(name):
+            raise more_than_lora(folder, name)
+    modules = sorted({name.rsplit(".", 2)[0] for name in stored if ".lora_" in name})
+    changes = {}
+    digest = xxhash.xxh3_128()
+    for module in modules:
+        with reading_settings(folder):
+            change = _read_change(stored, module, settings)
+        changes[f"{short_name(module)}.weight"] = change
+        digest.update(module.encode() + change.a.tobytes() + change.b.tobytes())
     mtp_head = read_shard(folder / MTP_HEAD) if (folder / MTP_HEAD).exists() else {}
+    if not (changes or mtp_head):
+        raise ModelError(f"The adapter in {folder} has no weights, so it would change nothing. Save it again.")
     for tensor in mtp_head.values():
         digest.update(tensor.read(0, 1).tobytes())
-    return Adapter(folder, changes, mtp_head, digest.hexdigest(), str(settings.get("base_model_name_or_path") or ""))
+    template = read_text(folder / TEMPLATE) if (folder / TEMPLATE).exists() else None
+    return Adapter(folder, changes, mtp_head, digest.hexdigest(), named_base(folder), template)
+
+
+def _read_change(stored: Mapping[str, StoredTensor], module: str, settings: LoraSettings) -> LowRank:
+    a = stored[f"{module}.lora_A.weight"].floats()
+    b = stored[f"{module}.lora_B.weight"].floats()
+    if a.ndim != 2 or b.shape[1:] != a.shape[:1]:
+        raise ValueError(f"{module} has the wrong shape")
+    b = b * np.float32(settings.scale(module, rank=len(a)))
+    if not (np.isfinite(a).all() and np.isfinite(b).all()):
+        raise ValueError(f"{module} has values that are not finite")
+    return LowRank(a, b)

@@ -35,7 +35,7 @@ def _untied(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _with_adapter(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
-    checkpoint = adapter.with_mtp_head(checkpoint)
+    checkpoint = adapter.with_template(adapter.with_mtp_head(checkpoint))
     checkpoint = _untied(checkpoint) if "lm_head.weight" in adapter.changes else checkpoint
     changed = {name: merged(checkpoint.tensors[name], c) for name, c in adapter.for_text(checkpoint.config).items()}
     return replace(checkpoint, tensors={**checkpoint.tensors, **changed})

@@ -32,6 +32,8 @@ def runnable_checkpoint(
         else:
             checkpoint = convert.planned(checkpoint, recipe)
     checkpoint = replace(checkpoint, config=config)
+    if adapter:
+        checkpoint = adapter.with_template(checkpoint)
     if adapter and adapter.mtp_head:
         checkpoint = adapter.with_mtp_head(checkpoint)
         if not settings.exact:
