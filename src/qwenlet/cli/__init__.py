@@ -14,12 +14,15 @@ from qwenlet.cli.evaluate import cost, evaluate
 from qwenlet.cli.help import CommandByTopic, GroupByTopic
 from qwenlet.cli.models import info, list_models, pull
 from qwenlet.cli.options import Command
+from qwenlet.cli.read import read
 from qwenlet.cli.run import run
+from qwenlet.cli.search import ask, search
 from qwenlet.cli.serve import serve
 from qwenlet.cli.train import distill, finetune
 from qwenlet.core.report import printable
 
 CHAT = "Chat and serve"
+DOCUMENTS = "Documents"
 TABLES = "Tables"
 TRAINING = "Make your own model"
 MODELS = "Models on this machine"
@@ -40,6 +43,9 @@ def _add(topic: str, name: str, command: Command, *examples: str, **more: Any) -
 
 _add(CHAT, "run", run, '-m 4b "Why is the sea salty?"', "--file invoice.pdf --schema 'supplier, total float' Extract.")
 _add(CHAT, "serve", serve, "-m 4b", "-m 4b -m 0.8b --idle-unload 1h", "--on-demand --port 11434")
+_add(DOCUMENTS, "read", read, '"lease.pdf#2-3"', "scans --ocr -o markdown")
+_add(DOCUMENTS, "search", search, 'contracts "notice period"', 'scans --ocr -m 2b "invoice 4711" --json')
+_add(DOCUMENTS, "ask", ask, 'contracts "When is the rent due?"', "manual.pdf")
 _add(TABLES, "batch", batch, 'tickets.csv --prompt "Classify: {text}" --schema ticket.json -o tagged.csv')
 _add(TABLES, "eval", evaluate, "tasks.csv -m 2b -m 4b -m 4b,think=off")
 _add(TABLES, "cost", cost, "--preset rag -m 4b")

@@ -6,14 +6,14 @@ from enum import Enum
 from pathlib import Path
 
 from qwenlet.checkpoint.catalog import LocalModel, find_local, local_models
-from qwenlet.checkpoint.locate import Fetching, existing_path, locate, locate_embedder
+from qwenlet.checkpoint.locate import existing_path, locate_embedder
 from qwenlet.checkpoint.spelling import DEFAULT_MODEL
 from qwenlet.core.errors import RequestError
 from qwenlet.core.ops import Backend
 from qwenlet.media.sources import MediaAccess
 from qwenlet.runtime.embedder import DEFAULT_EMBEDDER, DEFAULT_RERANKER, LoadedEmbedder, holds_embedder, holds_reranker
 from qwenlet.runtime.loaded import LoadedModel
-from qwenlet.runtime.loading import predict_memory
+from qwenlet.runtime.loading import fetch, predict_memory
 from qwenlet.runtime.models import Closable, Loader
 from qwenlet.runtime.settings import Settings
 
@@ -130,7 +130,7 @@ class Library:
         return Loader(offer.path, size_bytes, load)
 
     def _add(self, given: str, settings: Settings) -> None:
-        path = locate(given, settings.quant, settings.source, Fetching(encoders=True))
+        path = fetch(settings.model_copy(update={"model": given}), self._backend)
         own_path = existing_path(given)
         name = own_path.resolve().name.removesuffix(".gguf") if own_path else given
         downloaded = next((model for model in local_models() if model.path == path), None)

@@ -167,11 +167,10 @@ class ModelSet:
         size_bytes = loader.size_bytes()
         while victim := self._claim_victim(size_bytes):
             self._unload(victim)
-        free_bytes = self._backend.free_bytes()
         model = loader.load(self._backend)
         slot = _Slot(loader.path, model, size_bytes, self._idle_seconds, num_users=1)
         if isinstance(model, LoadedModel):
-            slot.cache_budget = model.facts.memory.default_cache_budget(free_bytes, model.facts.context)
+            slot.cache_budget = model.cache_budget
         with self._changed:
             self._slots[loader.path] = slot
         return slot

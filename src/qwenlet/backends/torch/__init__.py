@@ -20,7 +20,7 @@ from qwenlet.core.batch import Memory, Span
 from qwenlet.core.config import AttentionConfig, DeltaConfig
 from qwenlet.core.ops import Program
 from qwenlet.core.report import notice
-from qwenlet.core.system import available_memory
+from qwenlet.core.system import available_memory, memory_capacity
 from qwenlet.core.tensors import Bytes, Floats, StoredTensor
 
 WORKING_BYTES = 400 * 10**6  # decoded pieces of weights, and the allocator's slack
@@ -76,7 +76,7 @@ class TorchBackend:
             unused = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
             free = torch.cuda.mem_get_info(self.device)[0] + unused
         elif self.device.type == "mps":
-            free = min(available_memory(), torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
+            free = min(memory_capacity(), torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
         else:
             free = available_memory()
         return max(free - WORKING_BYTES, 0)
@@ -86,6 +86,9 @@ class TorchBackend:
 
     def _indices(self, values: Sequence[int]) -> Tensor:
         return self._uploaded(np.array(values, np.int64))
+
+    def matrix_bytes(self, stored: StoredTensor) -> int:
+        return stored.size_bytes
 
     def matrices(self, stored: Sequence[StoredTensor]) -> list[Blocks]:
         self._quantized |= any(tensor.type.block_values > 1 for tensor in stored)
