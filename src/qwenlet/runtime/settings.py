@@ -1,13 +1,14 @@
 """The settings with which a model is loaded."""
 
 import os
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, TypedDict
 
-from pydantic import AfterValidator, BeforeValidator, ValidationInfo, field_validator
+from pydantic import AfterValidator, BeforeValidator, ValidationInfo, field_validator, model_validator
 
-from qwenlet.checkpoint.locate import DEFAULT_MODEL
+from qwenlet.checkpoint.spelling import DEFAULT_MODEL
 from qwenlet.core.config import KV_TYPES
 from qwenlet.core.errors import RequestError
 from qwenlet.core.validation import Between, Must, Record
@@ -53,7 +54,10 @@ class LoadKeywords(TypedDict, total=False):
 
 
 class Settings(Record):
-    """Which model to load, and how. docs/python.md explains each setting. Sizes are in bytes."""
+    """Which model to load, and how. docs/python.md explains each setting. Sizes are in bytes.
+
+    With an adapter and no model, the model is the one that the adapter names.
+    """
 
     model: Annotated[str, Must("a name or a path"), BeforeValidator(_name_of)] = DEFAULT_MODEL
     quant: str | None = None
@@ -71,6 +75,18 @@ class Settings(Record):
     mmproj: OptionalPath = None
     adapter: OptionalPath = None
     device: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_to_the_adapter_s_base(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping) or given.get("model") is not None:
+            return given
+        adapter = _path_or_none(given.get("adapter"))
+        if not isinstance(adapter, str):
+            return given
+        from qwenlet.checkpoint.adapter_base import base_model
+
+        return {**given, "model": base_model(Path(adapter))}
 
     @field_validator("quant", "kv_cache", mode="before")
     @classmethod
