@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from qwenlet.checkpoint.copies import QuantizedCopy, quantized_copies
+from qwenlet.checkpoint.copies import QuantizedCopy, quantized_copies, seal_path
 from qwenlet.checkpoint.gguf_file import part_names
 from qwenlet.checkpoint.hub import OnProgress, Repo, cached_repos, chosen_source
 from qwenlet.checkpoint.locate import (
@@ -98,7 +98,11 @@ def remove_model(model: LocalModel) -> list[Removed]:
 
 def remove_copies(copies: list[QuantizedCopy]) -> list[Removed]:
     """Deletes quantized copies. Each is made again if its model is run."""
-    return [Removed(COPY_LABEL + copy.name, _delete(copy.path)) for copy in copies]
+    removed = []
+    for copy in copies:
+        removed.append(Removed(COPY_LABEL + copy.name, _delete(copy.path)))
+        seal_path(copy.path).unlink(missing_ok=True)
+    return removed
 
 
 def _weight_files(path: Path) -> list[Path]:

@@ -34,6 +34,11 @@ def copy_stem(source: Path, recipe: str) -> str:
     return f"{source.resolve().name[:80]}-{recipe}-{_place(source)}"
 
 
+def seal_path(copy: Path) -> Path:
+    """The file beside a copy that holds its checksums."""
+    return copy.with_suffix(".seal")
+
+
 def quantized_copies(source: Path | None = None) -> list[QuantizedCopy]:
     """All the copies, or those of one folder."""
     copies = []

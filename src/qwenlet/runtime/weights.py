@@ -11,6 +11,7 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.system import default_threads
 from qwenlet.core.tensors import F16, F32, StoredTensor
 from qwenlet.quantize import convert
+from qwenlet.quantize.cache import cached
 from qwenlet.quantize.recipes import default_recipe
 from qwenlet.runtime.settings import Settings
 
@@ -28,7 +29,7 @@ def runnable_checkpoint(
     elif not settings.exact:
         recipe = settings.quant or default_recipe(config)
         if quantize:
-            checkpoint = convert.cached(checkpoint, recipe, settings.threads or default_threads())
+            checkpoint = cached(checkpoint, recipe, settings.threads or default_threads())
         else:
             checkpoint = convert.planned(checkpoint, recipe)
     checkpoint = replace(checkpoint, config=config)
