@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qwenlet
-from qwenlet.chat.parser import ReplyParser
+from qwenlet.chat.parser import ReplyParser, signatures_of
 
 CASES = read_lines("cases/tool_output.jsonl")
 
@@ -24,7 +24,7 @@ def summary(reply):
 
 def streamed(pieces, tools, thinking, finish):
     """Also checks that the events add up to the reply."""
-    parser = ReplyParser(tools, thinking)
+    parser = ReplyParser(signatures_of(tools), thinking)
     events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish(finish)
     for kind in ("reasoning", "content"):
         assert "".join(event.text for event in events if event.kind == kind) == getattr(parser.reply, kind)

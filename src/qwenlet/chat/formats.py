@@ -5,38 +5,68 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from qwenlet.chat.options import Options
-from qwenlet.chat.prepared import Constraint
+from qwenlet.chat.prepared import ReplyFormat
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 
 if TYPE_CHECKING:
-    from qwenlet.chat.grammar import Grammars
+    from qwenlet.chat.grammar.matcher import Grammars
 
 
 class Formats:
-    """Prepares the formats of one model's replies."""
+    """Prepares the formats of one model's replies. What that takes is imported only if a request has any."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer = tokenizer
         self._num_tokens = min(tokenizer.num_tokens, vocab_size)
 
-    def prepare(self, tools: Sequence[Json], options: Options, after_reasoning: bool) -> Constraint | None:
-        """The grammar for the answer and its calls, if the request needs one."""
-        choice = options.tool_choice or "auto"
-        known = ["auto", "none"]
-        if tools:
-            known += ["required", *(tool["function"]["name"] for tool in tools)]
-        if choice not in known:
-            raise RequestError(f"tool_choice is {choice!r:.80}, which asks for a tool that is not among the tools.")
-        strict = any(tool["function"].get("strict") for tool in tools)
-        limits_calls = choice != "auto" or strict or not options.parallel_tool_calls
-        if options.constrained or (tools and limits_calls):
-            return self._grammars.constraint(tools, options, after_reasoning)
-        return None
+    def prepare(self, tools: Sequence[Json], options: Options, after_reasoning: bool) -> ReplyFormat:
+        """Reads the schemas of the answer and of the tools, and compiles a grammar if the request needs one."""
+        functions = {tool["function"]["name"]: tool["function"] for tool in tools}
+        may_call = _callable(list(functions), options)
+        if not (functions or options.constrained):
+            return ReplyFormat()
+
+        from qwenlet.chat.checks import Checks
+        from qwenlet.chat.schema import read_schema
+        from qwenlet.chat.signatures import read_parameters, signature_of
+
+        schema = None if options.answer_schema is None else read_schema(options.answer_schema)
+        shown = {} if options.tool_choice == "none" else functions
+        parameters = {name: read_parameters(function) for name, function in shown.items()}
+        signatures = {name: signature_of(normal) for name, normal in parameters.items()}
+        strict = {name for name in may_call if functions[name].get("strict")}
+        is_free = not (options.must_call or strict) and options.parallel_tool_calls and len(may_call) == len(functions)
+        if is_free and not options.constrained:
+            return ReplyFormat(signatures)
+
+        from qwenlet.chat.grammar.turn import Turn
+
+        normal = schema.normal if schema else None
+        callable_tools = {name: parameters[name] for name in may_call}
+        matcher = self._grammars.compile(Turn(options, normal, callable_tools, after_reasoning))
+        promised = {name: parameters[name] if options.must_call or name in strict else None for name in may_call}
+        least_items = max((each.largest_min_items for each in (normal, *callable_tools.values()) if each), default=0)
+        return ReplyFormat(signatures, matcher, Checks(options, schema, promised).apply, least_items)
 
     @cached_property
     def _grammars(self) -> "Grammars":
-        from qwenlet.chat.grammar import Grammars
+        from qwenlet.chat.grammar.matcher import Grammars
 
         return Grammars(self._tokenizer, self._num_tokens)
+
+
+def _callable(names: list[str], options: Options) -> list[str]:
+    """The names of the tools that the options let the model call."""
+    choice = options.tool_choice or "auto"
+    known = set(names)
+    if choice not in ("auto", "none") and not (names and (choice == "required" or choice in known)):
+        raise RequestError(f"tool_choice is {choice!r:.80}, which asks for a tool that is not among the tools.")
+    allowed = known if options.allowed_tools is None else set(options.allowed_tools)
+    if unknown := allowed - known:
+        raise RequestError(f"allowed_tools has {min(unknown)!r:.80}, which is not among the tools.")
+    chosen = [name for name in names if name in allowed and choice in ("auto", "required", name)]
+    if options.must_call and not chosen:
+        raise RequestError("tool_choice asks for a call that allowed_tools rules out. Change one of them.")
+    return [] if choice == "none" else chosen

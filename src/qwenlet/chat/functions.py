@@ -29,6 +29,15 @@ def free_text_tool(name: str, description: str = "", regex: str | None = None, l
     return {"type": "function", "function": function}
 
 
+def drop_titles(parameters: Json) -> None:
+    """Takes out the titles that pydantic gives a function and its parameters, which only repeat their names."""
+    parameters.pop("title", None)
+    properties = parameters.get("properties")
+    for name, schema in properties.items() if isinstance(properties, dict) else ():
+        if isinstance(schema, dict) and schema.get("title") == name.title().replace("_", " ").strip():
+            del schema["title"]
+
+
 def describe_function(function: Any) -> Json:
     """A function as a tool: its name, its docstring, and a schema made from its parameters' types."""
     name = getattr(function, "__name__", type(function).__name__)
@@ -38,9 +47,8 @@ def describe_function(function: Any) -> Json:
         raise RequestError(f"The parameters of {name} have no JSON Schema. Give them plain types.") from error
     if parameters.get("type") != "object":
         raise RequestError(f"{name} must take its parameters by name to be a tool.")
-    for key in ("additionalProperties", "title", "description"):
-        parameters.pop(key, None)
-    for schema in parameters.get("properties", {}).values():
-        schema.pop("title", None)
+    parameters.pop("additionalProperties", None)
+    parameters.pop("description", None)
+    drop_titles(parameters)
     described = {"name": name, "description": inspect.getdoc(function) or "", "parameters": parameters}
     return {"type": "function", "function": described}

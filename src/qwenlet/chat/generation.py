@@ -1,157 +1,153 @@
-"""One reply in the making: turns tokens into events, and steers the engine's next choice."""
+"""One reply in the making: turns the engine's tokens into events."""
 
 import codecs
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
-from qwenlet.chat.parser import ReplyParser
+from qwenlet.chat.logprobs import ChanceLog, token_chance
+from qwenlet.chat.parser import RawText, ReplyParser
 from qwenlet.chat.prepared import PreparedRequest
-from qwenlet.chat.reply import Event, Reply, TokenChance
-from qwenlet.chat.thinking import ThoughtWatch, default_budget
+from qwenlet.chat.repetition import LoopWatch, PromptText
+from qwenlet.chat.reply import Event, Reply
+from qwenlet.chat.steering import Steerer, unpacked
+from qwenlet.chat.stops import StopStrings
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.tensors import Floats
 from qwenlet.engine.request import Listener, Steering
-from qwenlet.engine.sampling import log_softmax
 
-CLOSING, CLOSING_TOKENS = "\n</think>\n\n", 3
+LOOP_TOKENS = 256  # of repetition, after which an answer is ended
 
 Sink = Callable[[Event | Exception], object]
 
 
-class StopStrings:
-    """Holds back text that may be the start of a stop string."""
-
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self.held = stops, ""
-        self.found: str | None = None
-
-    def feed(self, text: str) -> str:
-        text = self.held + text
-        if hits := [(text.find(stop), stop) for stop in self._stops if stop in text]:
-            (at, self.found), self.held = min(hits), ""
-            return text[:at]
-        starts = range(max(0, len(text) + 1 - max(map(len, self._stops), default=0)), len(text))
-        at = next((at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)), len(text))
-        self.held = text[at:]
-        return text[:at]
-
-
-def token_chance(logits: Floats, token: int, num_top: int) -> TokenChance:
-    logprobs = log_softmax(logits)
-    top = (
-        [t for t in np.argpartition(-logprobs, num_top)[:num_top].tolist() if logprobs[t] > -np.inf] if num_top else []
-    )
-    return TokenChance(
-        token, float(logprobs[token]), sorted(((t, float(logprobs[t])) for t in top), key=lambda p: -p[1])
-    )
-
-
 class Generation(Listener):
+    """Listens to the engine for one request, and gives the sink its events, or its error."""
+
     def __init__(self, tokenizer: Tokenizer, prepared: PreparedRequest, sink: Sink) -> None:
         prompt = prepared.prompt
         options = prepared.options
-        max_tokens = prepared.max_tokens
-        tools = [] if options.tool_choice == "none" else prepared.tools
-        constraint = prepared.constraint.copy() if prepared.constraint else None
-        self._tokenizer, self._options, self._constraint, self._sink = tokenizer, options, constraint, sink
-        self._parser = (
-            None if prompt.raw else ReplyParser(tools, prompt.thinking, may_open_thought=not options.constrained)
-        )
-        self.reply = self._parser.reply if self._parser else Reply()
-        self.reply.usage.prompt_tokens = len(prompt.ids)
-        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._stops = StopStrings(options.stops)
-        self._forced: list[int] = []  # the rest of the tokens that close the reasoning
-        self._watch = None
-        if options.think_budget != -1:
-            room = default_budget(max_tokens) if options.think_budget is None else options.think_budget
-            self._watch = ThoughtWatch(min(room, max_tokens - min(max_tokens // 2, 64) - CLOSING_TOKENS))
-        self._logits: Floats | None = None  # untouched by penalties, for the logprobs of the token being chosen
-        self._prompt, self._num_chances_sent = prompt, 0
-        self._end_ids = [token for token in tokenizer.end_ids if 0 <= token < tokenizer.num_tokens]
-        self._leaving_ids = self._end_ids + [token for text, token in tokenizer.added.items() if text == "<tool_call>"]
-        self._started = time.perf_counter()
+        self._tokenizer = tokenizer
+        self._prompt = prompt
+        self._options = options
+        self._check = prepared.format.check
+        self._sink = sink
 
-    @property
-    def _reasoning(self) -> bool:
-        return bool(self._parser and self._parser.in_reasoning)
+        self._parser: ReplyParser | RawText = RawText()
+        if not prompt.raw:
+            may_open_thought = not options.constrained
+            self._parser = ReplyParser(prepared.format.signatures, prompt.thinking, may_open_thought)
+        self.reply = self._parser.reply
+        self.reply.usage.prompt_tokens = len(prompt.ids)
+        self.reply.notices = list(prepared.notices)
+
+        prompt_text = PromptText(tokenizer, prompt.ids)
+        self._steerer = Steerer(tokenizer, prepared, prompt_text)
+        self._loops = None
+        if options.loop_guard and not options.ignore_eos:
+            self._loops = LoopWatch(prompt_text, LOOP_TOKENS, prepared.format.least_items)
+        self._stops = StopStrings(options.stops)
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._chances = ChanceLog(self.reply.logprobs)
+        self._logits: Floats | None = None  # untouched by penalties, for the logprobs of the token being chosen
+        self._num_decoded = 0  # characters
+        self._num_parsed = 0  # of those, the ones that have passed the stop strings
+        self._started = time.perf_counter()
 
     def on_progress(self, num_read: int, num_cached: int) -> None:
         self.reply.usage.cached_tokens = num_cached
         self._sink(Event("progress", num_read=num_read, usage=self.reply.usage))
-
-    def steer(self, logits: Floats) -> Steering:
-        self._logits = None if self._options.logprobs is None else logits.copy()
-        if self._reasoning and self._watch and not self._forced and (verdict := self._watch.verdict()):
-            self.reply.thinking_cut, self._forced = verdict, self._tokenizer.encode(CLOSING)
-        if self._forced:
-            return Steering(forced=self._forced[0])
-        if self._options.ignore_eos:
-            logits[self._end_ids] = -np.inf
-        if self._constraint and self._reasoning:
-            # The grammar starts with the answer, so the turn may neither end nor call a tool in its reasoning.
-            if logits.argmax() in self._leaving_ids:
-                self._forced = self._tokenizer.encode(CLOSING)
-                return Steering(forced=self._forced[0])
-            logits[self._leaving_ids] = -np.inf
-        copying = self._parser and self._parser.in_call and not self._options.is_given("presence_penalty")
-        allowed = self._constraint.allowed() if self._constraint and not self._reasoning else None
-        if allowed is not None and self._logits is not None:
-            self._logits[np.unpackbits(allowed.view(np.uint8), count=len(logits), bitorder="little") == 0] = -np.inf
-        return Steering(allowed=allowed, penalize=not copying)
 
     def on_logits(self, logits: Floats) -> None:
         following = self._prompt.ids[len(self.reply.logprobs) + 1 :]
         for row, token in zip(logits[:, : self._tokenizer.num_tokens], following):
             self.reply.logprobs.append(token_chance(row, min(token, len(row) - 1), self._options.logprobs or 0))
 
+    def steer(self, logits: Floats) -> Steering:
+        self._logits = None if self._options.logprobs is None else logits.copy()
+        steering = self._steerer.steer(logits, self._parser.in_reasoning, self._parser.in_call)
+        self.reply.thinking_cut = self._steerer.thinking_cut
+        if steering.allowed is not None and self._logits is not None:
+            self._logits[unpacked(steering.allowed, len(logits)) == 0] = -np.inf
+        return steering
+
     def on_token(self, token: int) -> bool:
-        usage, elapsed, reasoning = self.reply.usage, time.perf_counter() - self._started, self._reasoning
-        if not usage.completion_tokens:
-            usage.prompt_seconds = elapsed
-        usage.completion_tokens += 1
-        usage.completion_seconds = elapsed - usage.prompt_seconds
+        self._count_token()
         if token in self._tokenizer.end_ids:
             return True
-        if reasoning:
-            usage.reasoning_tokens += 1
-            if self._watch:
-                self._watch.add(token)
-        elif self._constraint and not self._forced:
-            self._constraint.advance(token)
-        del self._forced[:1]
-        if self._logits is not None and not reasoning:
-            self.reply.logprobs.append(token_chance(self._logits, token, self._options.logprobs or 0))
-        text = "" if token in self._tokenizer.control_ids else self._utf8.decode(self._tokenizer.token_bytes(token))
-        # Stop strings apply to the answer's text: not to reasoning, a call, or the gap before the answer.
-        in_gap = usage.reasoning_tokens and not (self.reply.content or self._stops.held) and text.isspace()
-        if not (reasoning or in_gap or (self._parser and self._parser.in_call)):
-            text = self._stops.feed(text)
+        in_reasoning = self._parser.in_reasoning
+        self._steerer.advance(token, in_reasoning)
+        spelled = b"" if token in self._tokenizer.control_ids else self._tokenizer.token_bytes(token)
+        text = self._utf8.decode(spelled)
+        in_gap = self._is_gap(text)
+        if in_reasoning:
+            self.reply.usage.reasoning_tokens += 1
+        elif self._logits is not None and not (in_gap and text.endswith("\n")):
+            chance = token_chance(self._logits, token, self._options.logprobs or 0)
+            self._chances.add(chance, len(spelled), self._num_decoded, text)
+        self._num_decoded += len(text)
+
+        if in_reasoning or in_gap or self._parser.in_call:  # stop strings apply to the answer's text alone
+            self._parse(self._stops.release() + text)
         else:
-            text, self._stops.held = self._stops.held + text, ""
-        self._emit(text)
-        return self._stops.found is not None
+            self._parse(self._stops.feed(text))
+        if self._stops.found is not None:
+            return True
+        if not in_reasoning and self._loops and self._loops.add(token):
+            self.reply.answer_cut = "repetition"
+            return True
+        return False
 
     def on_finish(self, reason: str, error: Exception | None) -> None:
         if error:
             self._sink(error)
             return
-        self.reply.stop, self.reply.finish_reason = self._stops.found, reason
-        if self._stops.found is None:  # a character that was cut in half is left out
-            self._emit(self._stops.held)
-        for event in self._parser.finish(reason) if self._parser else ():
+        self.reply.stop = self._stops.found
+        self._parse(self._stops.release())  # a character that was cut in half is left out
+        for event in self._parser.finish("length" if self.reply.answer_cut else reason):
             self._sink(event)
-        self._sink(Event("done", reply=self.reply, logprobs=self.reply.logprobs[self._num_chances_sent :]))
+        cut = None if self.reply.stop is None else self._num_shown
+        done = Event("done", reply=self.reply, logprobs=self._chances.rest(cut))
+        if self._check and self.reply.finish_reason in ("stop", "tool_calls"):
+            arguments = (self._check, self.reply, done, self._sink)
+            threading.Thread(target=_check_and_send, args=arguments, name="qwenlet-check", daemon=True).start()
+        else:
+            self._sink(done)
 
-    def _emit(self, text: str) -> None:
+    def _count_token(self) -> None:
+        usage = self.reply.usage
+        elapsed = time.perf_counter() - self._started
+        if not usage.completion_tokens:
+            usage.prompt_seconds = elapsed
+        usage.completion_tokens += 1
+        usage.completion_seconds = elapsed - usage.prompt_seconds
+
+    def _is_gap(self, text: str) -> bool:
+        """Whether this is white space between the reasoning and the answer."""
+        answer_has_begun = self.reply.content or self.reply.tool_calls or self._parser.in_call or self._stops.held
+        return bool(self.reply.usage.reasoning_tokens) and not answer_has_begun and text.isspace()
+
+    @property
+    def _num_shown(self) -> int:
+        return self._num_parsed - self._parser.num_held
+
+    def _parse(self, text: str) -> None:
         if not text:
             return
-        if not self._parser:
-            self.reply.content += text
-        for event in self._parser.feed(text) if self._parser else [Event("content", text)]:
+        self._num_parsed += len(text)
+        for event in self._parser.feed(text):
             if event.kind == "content":
-                event.logprobs = self.reply.logprobs[self._num_chances_sent :]
-                self._num_chances_sent = len(self.reply.logprobs)
+                event.logprobs = self._chances.up_to(self._num_shown)
             self._sink(event)
+
+
+def _check_and_send(check: Callable[[Reply], None], reply: Reply, done: Event, sink: Sink) -> None:
+    """Runs on a thread of its own, since a schema or the caller's own validators may be slow."""
+    try:
+        check(reply)
+    except Exception as error:  # from the caller's validators, which is where it belongs
+        sink(error)
+    else:
+        sink(done)

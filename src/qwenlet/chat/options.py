@@ -69,7 +69,7 @@ class Options(Sampling):
     think_budget: Annotated[int, Between(-1)] | None = None  # -1 leaves the reasoning alone
     max_tokens: Annotated[int, Between(1)] | None = None
     stop: Annotated[str | Sequence[str], Must("a string or a list of strings")] = ()
-    answer_schema: Any = Field(default=None, alias="schema")  # a JSON Schema, or a pydantic model
+    answer_schema: Any = Field(default=None, alias="schema")  # anything that `read_schema` takes
     regex: Annotated[str, Must("a string")] | None = None
     choices: Annotated[Sequence[str], Must("a list of at least one string")] | None = None
     logprobs: Annotated[int, Between(0, 20)] | None = None  # how many alternatives to report for each token
@@ -94,6 +94,8 @@ class Options(Sampling):
     def _check_combination(self) -> Self:
         if len(self._formats()) > 1:
             raise RequestError("Give only one of a schema, a regex and choices.")
+        if self.choices is not None and not self.choices:
+            raise RequestError("choices must be a list of at least one string.")
         if len(self.stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in self.stops):
             raise RequestError(f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters.")
         return self
@@ -111,6 +113,11 @@ class Options(Sampling):
     def constrained(self) -> bool:
         """Whether the answer must fit a schema, a regex or choices."""
         return bool(self._formats())
+
+    @property
+    def must_call(self) -> bool:
+        """Whether the reply must be a tool call."""
+        return self.tool_choice not in ("", "auto", "none")
 
     def sampling(self, defaults: Sampling) -> Sampling:
         """The sampling options that were given, and the model's defaults for the rest."""

@@ -1,123 +1,198 @@
-"""Splits generated text into reasoning, content and tool calls as it streams.
+"""Splits generated text into reasoning, content and tool calls as it streams."""
 
-The grammar is written as generators that pause when they need more text. Text that could still become markup is
-held back, so the result does not depend on how the input is split.
-"""
-
-import json
-import uuid
-from collections.abc import Callable, Generator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from functools import cache
 
 import regex
 
+from qwenlet.chat.call_parser import FUNCTION, GAP, NAME, CallParser, json_call, read_json_body, unquoted
 from qwenlet.chat.messages import Tools, read_tools
-from qwenlet.chat.reply import Event, Reply, ToolCall
-from qwenlet.chat.values import allowed_types, typed
+from qwenlet.chat.reply import Event, Reply
+from qwenlet.chat.scanner import AT_END, END, Scanner, Steps
+from qwenlet.chat.values import Signature
 from qwenlet.checkpoint.tokenizer import valid_text
-from qwenlet.core.json import Json
 
-T = TypeVar("T")
-Steps = Generator[None, None, T]
-
-END = "\ud800"  # appended when the text is over; no valid text has it
-NAME = r"[^<>\n\ud800]{1,256}"
-GAP = r"\s{0,16}"
-AT_END = r"(?P<end>\ud800)"
-STRING = frozenset({"string"})
-
-# In every pattern, parsing goes on from the group `next` if it took part, and else from the end of the match.
-IN_CALL = regex.compile(rf"<parameter=(?P<key>{NAME})>|</function>|</tool_call>|(?P<next><tool_call>|\ud800)")
+THOUGHT_OPENING = regex.compile(f"{GAP}<think>")
+THOUGHT_END = regex.compile(f"</think>|{AT_END}")
+TEXT_END = regex.compile(AT_END)
+LEADING_LINES = regex.compile(r"^\s*\n")
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _any_start_of(tag: str) -> str:
+    return "|".join(tag[:length] for length in range(1, len(tag) + 1))
+
+
+CALL_OPENING = (
+    rf"<tool_call>{GAP}{FUNCTION}(?P<name>{NAME})>"
+    rf"|^{FUNCTION}(?P<bare_name>{NAME})>"
+    rf"|<tool_call>{GAP}(?P<json>(?P<next>\{{))"
+)
+# The start of a call, with which the text ends.
+BROKEN_OPENING = (
+    rf"(?P<broken>(?:<tool_call>{GAP}|^)(?:{FUNCTION}[^<>\n\ud800]{{0,256}}|{_any_start_of('<function')})"
+    rf"|<tool_call>{GAP}|^(?:{_any_start_of('<tool_call')})){AT_END}"
+)
+CLOSING_TAG = f"{GAP}(?:</tool_call>|</function>|</parameter>)"
+BROKEN_CLOSING = rf"{GAP}(?:{_any_start_of('</tool_call')}){AT_END}"
+
+
+@cache
+def _compiled(*alternatives: str) -> "regex.Pattern[str]":
+    """Compiles a pattern when it is first needed, so that a request with no tools waits for none of theirs."""
+    return regex.compile("|".join(alternatives), regex.MULTILINE)
 
 
 class _Trimmed:
     """Passes text on without the line breaks before it or the white space after it."""
 
     def __init__(self, emit: Callable[[str], None]) -> None:
-        self._emit, self._held, self.started = emit, "", False
+        self.held = ""
+        self._emit = emit
+        self._started = False
 
     def __call__(self, text: str) -> None:
-        text = self._held + text
-        if body := text.rstrip():
-            self._emit(body if self.started else regex.sub(r"^\s*\n", "", body))
-            self.started = True
-        self._held = text[len(body) :]
+        text = self.held + text
+        body = text.rstrip()
+        if body:
+            self._emit(body if self._started else LEADING_LINES.sub("", body))
+            self._started = True
+        self.held = text[len(body) :]
+
+
+class RawText:
+    """Takes a parser's place where the text is a plain continuation, with no markup."""
+
+    in_reasoning = False
+    in_call = False
+    num_held = 0
+
+    def __init__(self) -> None:
+        self.reply = Reply()
+
+    def feed(self, text: str) -> list[Event]:
+        self.reply.content += text
+        return [Event("content", text)]
+
+    def finish(self, reason: str) -> list[Event]:
+        self.reply.finish_reason = reason
+        return []
 
 
 class ReplyParser:
-    def __init__(self, tools: Sequence[Json], thinking: bool, may_open_thought: bool = True) -> None:
-        self.reply, self.in_reasoning, self.in_call = Reply(), thinking, False
-        self._tools = tools
-        self._schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
-        self._text, self._at, self._cut_short = "\n", 1, False  # one character stays behind, for `^` to see
+    """Builds a reply from pieces of text. The result does not depend on where they are cut."""
+
+    def __init__(self, signatures: Mapping[str, Signature], thinking: bool, may_open_thought: bool = True) -> None:
+        """`thinking` says that the prompt ended inside a think block. With no signatures, no markup is a call."""
+        self.reply = Reply()
+        self.in_reasoning = thinking
+        self.in_call = False
+        self._signatures = signatures
+        self._scanner = Scanner()
+        self._cut_short = False
         self._events: list[Event] = []
         self._held_thought = ""  # reasoning from a call onwards, until it is known whether the call is meant
-        self._thought, self._answer = _Trimmed(self._add_reasoning), _Trimmed(self._add_content)
-        declared = "|".join(map(regex.escape, self._schemas))
-        call = rf"<tool_call>{GAP}<function=(?P<name>{NAME})>|^<function=(?P<name>{declared})>|" if tools else ""
-        self._in_answer = regex.compile(call + AT_END, regex.MULTILINE)
-        self._in_thought = regex.compile(f"{call}</think>|{AT_END}", regex.MULTILINE)
+        self._thought = _Trimmed(self._add_reasoning)
+        self._answer = _Trimmed(self._add_content)
         self._steps = self._parse(may_open_thought)
 
     def feed(self, text: str) -> list[Event]:
-        self._text, self._at = self._text[self._at - 1 :] + text, 1
+        """Takes more text, and returns the events that it settles."""
+        self._scanner.feed(text)
         next(self._steps, None)
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         return events
 
     def finish(self, reason: str) -> list[Event]:
+        """Ends the text, and returns the last events."""
         self._cut_short = reason != "stop"
         events = self.feed(END)
         self.reply.finish_reason = "tool_calls" if self.reply.tool_calls and reason == "stop" else reason
         return events
 
-    def _until(self, pattern: "regex.Pattern[str]", take: Callable[[str], object]) -> "Steps[regex.Match[str]]":
-        """Gives `take` the text before the next match. Every pattern matches END."""
-        while True:
-            match = pattern.search(self._text, self._at, partial=True)
-            start = match.start() if match else len(self._text)
-            if start > self._at:
-                take(self._text[self._at : start])
-            self._at = start
-            if match and not match.partial:
-                groups = match.groupdict()
-                self._at = next((match.start(name) for name in ("next", "end") if groups.get(name)), match.end())
-                return match
-            yield
-
-    def _skip(self, literal: str, after_space: bool = False) -> Steps[bool]:
-        pattern = regex.compile((GAP if after_space else "") + regex.escape(literal))
-        while (match := pattern.match(self._text, self._at, partial=True)) and match.partial:
-            yield
-        self._at = match.end() if match else self._at
-        return bool(match)
+    @property
+    def num_held(self) -> int:
+        """How many of the last characters are in no event so far, since they may be markup or trailing space."""
+        return self._scanner.num_held + len(self._answer.held)
 
     def _parse(self, may_open_thought: bool) -> Steps[None]:
-        if may_open_thought and (yield from self._skip("<think>", after_space=True)):
+        if may_open_thought and (yield from self._scanner.skip(THOUGHT_OPENING)):
             self.in_reasoning = True
         if self.in_reasoning:
-            match = yield from self._until(self._in_thought, self._thought)
-            if match.groupdict().get("name"):
-                self._held_thought = match[0]
-                yield from self._until(regex.compile(f"</think>|{AT_END}"), self._hold)
+            yield from self._reasoning()
             self.in_reasoning = False
-        while not (match := (yield from self._until(self._in_answer, self._answer)))["end"]:
-            self._release_thought()
-            yield from self._call(match["name"].strip())
+        if self._signatures:
+            yield from self._answer_and_calls()
+        else:
+            yield from self._scanner.until(TEXT_END, self._answer)
         self._release_thought(calls_count=not self._cut_short)
+
+    def _reasoning(self) -> Steps[None]:
+        if not self._signatures:
+            yield from self._scanner.until(THOUGHT_END, self._thought)
+            return
+        pattern = _compiled(CALL_OPENING, THOUGHT_END.pattern)
+        match = yield from self._scanner.until(pattern, self._thought, self._is_markup)
+        if match["name"] or match["bare_name"] or match["json"]:
+            self._held_thought = match[0].removesuffix("{")
+            yield from self._scanner.until(THOUGHT_END, self._hold)
+
+    def _answer_and_calls(self) -> Steps[None]:
+        pattern = _compiled(CALL_OPENING, BROKEN_OPENING, AT_END)
+        while True:
+            match = yield from self._scanner.until(pattern, self._answer, self._is_markup)
+            if match["end"]:
+                return
+            self.in_call = True
+            if match["json"]:
+                yield from self._call_in_json(opening=match[0].removesuffix("{"))
+            else:
+                yield from self._call_in_tags(unquoted(match["name"] or match["bare_name"]))
+            self.in_call = False
+
+    def _is_markup(self, match: "regex.Match[str]") -> bool:
+        """Prose that only mentions a tag is no call, whole or broken."""
+        if match["bare_name"]:
+            return unquoted(match["bare_name"]) in self._signatures
+        if match.groupdict().get("broken") and not self._cut_short:
+            starts_a_line = match.string[match.start() - 1] == "\n"
+            return starts_a_line and match[0].startswith("<tool_call>")
+        return True
+
+    def _call_in_tags(self, name: str) -> Steps[None]:
+        self._release_thought()
+        parser = CallParser(name, self._signatures, self._send)
+        if (yield from parser.read_tags(self._scanner, lambda: self._cut_short)):
+            self.reply.tool_calls.append(parser.call)
+            yield from self._skip_closing_tags()
+
+    def _call_in_json(self, opening: str) -> Steps[None]:
+        body, closing = yield from read_json_body(self._scanner)
+        call = json_call(body)
+        if call and call[0] in self._signatures:
+            name, arguments = call
+            self._release_thought()
+            parser = CallParser(name, self._signatures, self._send)
+            parser.take_json(arguments)
+            self.reply.tool_calls.append(parser.call)
+            yield from self._skip_closing_tags()
+        elif closing or not self._cut_short:
+            self._answer(opening + body + closing)
+
+    def _skip_closing_tags(self) -> Steps[None]:
+        while (yield from self._scanner.skip(_compiled(CLOSING_TAG))):
+            pass
+        yield from self._scanner.skip(_compiled(BROKEN_CLOSING))
 
     def _hold(self, text: str) -> None:
         self._held_thought += text
 
     def _release_thought(self, calls_count: bool = False) -> None:
-        """A whole call in the reasoning counts if the turn has nothing else to show."""
-        held, self._held_thought = self._held_thought, ""
+        """Passes on the reasoning that was held. A whole call in it counts if the turn has nothing else to show."""
+        held = self._held_thought
+        self._held_thought = ""
         if held and calls_count:
-            inner = ReplyParser(self._tools, thinking=False, may_open_thought=False)
+            inner = ReplyParser(self._signatures, thinking=False, may_open_thought=False)
             events = inner.feed(held) + inner.finish("length")
             if calls := inner.reply.tool_calls:
                 self._thought(f"\n\n{inner.reply.content}")
@@ -126,69 +201,32 @@ class ReplyParser:
                 return
         self._thought(held)
 
+    def _send(self, event: Event) -> None:
+        self._events.append(event)
+
     def _add_reasoning(self, text: str) -> None:
         self.reply.reasoning += text
-        self._events.append(Event("reasoning", text))
+        self._send(Event("reasoning", text))
 
     def _add_content(self, text: str) -> None:
         self._release_thought()
         self.reply.content += text
-        self._events.append(Event("content", text))
+        self._send(Event("content", text))
 
-    def _call(self, name: str) -> Steps[None]:
-        call, schema = ToolCall(f"call_{uuid.uuid4().hex[:24]}", name), self._schemas.get(name, {})
-        self.in_call = True
-        self._events.append(Event("tool_call", call=call))
 
-        def send(text: str) -> None:
-            self._events.append(Event("arguments", text, call))
+def signatures_of(tools: Tools | None) -> dict[str, Signature]:
+    """How to read the calls of each tool, by name."""
+    from qwenlet.chat.signatures import read_parameters, signature_of
 
-        send("{")
-        while (match := (yield from self._until(IN_CALL, len)))["key"]:
-            send(f"{', ' if call.arguments else ''}{_json(match['key'].strip())}: ")
-            yield from self._value(call, match["key"].strip(), schema, send)
-        if match["next"] == END and self._cut_short:
-            return  # half a call must not be run
-        send("}")
-        self.reply.tool_calls.append(call)
-        if match[0] == "</function>":
-            yield from self._skip("</tool_call>", after_space=True)
-        self.in_call = False
-
-    def _value(self, call: ToolCall, key: str, schema: Json, send: Callable[[str], None]) -> Steps[None]:
-        properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
-        open_ended = schema.get("additionalProperties") or not properties
-        types = allowed_types(properties.get(key, schema.get("additionalProperties")), schema)
-        types = types if key in properties or open_ended else STRING
-        # A closing tag is markup only if markup follows it. Without one, the next tag at a line's start ends the value.
-        unseen = "|".join(regex.escape(name) for name in properties if name != key and name not in call.arguments)
-        ending = regex.compile(
-            rf"\n?</parameter>{GAP}(?P<next><parameter=|</function>|</tool_call>|\ud800)"
-            rf"|\n?(?P<next>^</function>{GAP}(?:</tool_call>|\ud800){f'|^<parameter=(?:{unseen})>' if unseen else ''})"
-            rf"|{AT_END}",
-            regex.MULTILINE,
-        )
-        pieces: list[str] = []
-
-        def take(text: str) -> None:
-            pieces.append(text)
-            if types == STRING:
-                send(_json(text)[1:-1])
-
-        if types == STRING:
-            send('"')
-        yield from self._skip("\n")
-        match = yield from self._until(ending, take)
-        call.arguments[key] = "".join(pieces) if types == STRING else typed("".join(pieces), types)
-        if not (match["end"] and self._cut_short):
-            send('"' if types == STRING else _json(call.arguments[key]))
+    functions = [tool["function"] for tool in read_tools(tools)]
+    return {function["name"]: signature_of(read_parameters(function | {"strict": False})) for function in functions}
 
 
 def parse_reply(
     raw_text: str, tools: Tools | None = None, thinking: bool = False, finish_reason: str = "stop"
 ) -> Reply:
-    """A reply from a model's raw output. `thinking` says that the prompt ended inside a think block."""
-    parser = ReplyParser(read_tools(tools), thinking)
+    """Makes a reply from a model's raw output. `thinking` says that the prompt ended inside a think block."""
+    parser = ReplyParser(signatures_of(tools), thinking)
     parser.feed(valid_text(raw_text))
     parser.finish(finish_reason)
     return parser.reply

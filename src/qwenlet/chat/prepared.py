@@ -1,12 +1,14 @@
 """A request on which all the work before the engine is done."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Protocol, Self
 
 from qwenlet.chat.messages import Message
 from qwenlet.chat.options import Options
 from qwenlet.chat.prompt import Prompt
+from qwenlet.chat.reply import Reply
+from qwenlet.chat.values import Signature
 from qwenlet.core.json import Json
 from qwenlet.core.ops import TokenMask
 from qwenlet.engine.sampling import Sampling
@@ -24,6 +26,16 @@ class Constraint(Protocol):
 
 
 @dataclass(frozen=True)
+class ReplyFormat:
+    """The form that a reply must have, and how to read its calls."""
+
+    signatures: Mapping[str, Signature] = field(default_factory=dict)  # of the tools whose calls count, by name
+    constraint: Constraint | None = None  # at its start; each reply advances a copy
+    check: Callable[[Reply], None] | None = None  # marks a finished reply that breaks the format; it may be slow
+    least_items: int = 0  # the most that a list in the schemas must have, and so may repeat
+
+
+@dataclass(frozen=True)
 class PreparedRequest:
     """Validated, decoded, tokenized and compiled. It never changes, so it may be submitted any number of times."""
 
@@ -32,7 +44,7 @@ class PreparedRequest:
     tools: Sequence[Json]
     sampling: Sampling
     max_tokens: int  # 0 only prefills the prompt
-    constraint: Constraint | None  # at its start; each reply advances a copy
+    format: ReplyFormat
     keep_reply: bool  # whether a later prompt is likely to go on from the end of the reply
     score_prompt: bool = False  # the reply's logprobs then begin with those of the prompt, from its second token
     tool_loop: Sequence[Message] = ()  # the conversation, if the reply may end a tool loop

@@ -1,110 +1,85 @@
-"""What schemas say about values. A tool call's arguments are bare text, and get their types here."""
+"""Gives types to a tool call's arguments, which the model writes as bare text."""
 
 import ast
-import copy
 import json
-import math
-from collections.abc import Iterator
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from qwenlet.core.json import Json, require_shallow
+from qwenlet.core.json import require_shallow
 
-ALL_TYPES = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
+TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 PYTHON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 LITERALS = {"true": True, "false": False, "null": None, "none": None}
+MAX_PYTHON_LITERAL = 100_000  # characters
 
 
-def _type_of(value: object) -> str:
+def type_of(value: object) -> str:
+    """A value's JSON type."""
     return PYTHON_TYPES.get(type(value), "null")
 
 
-def referenced(schema: dict[str, Any], root: Any) -> Any:
-    """What a `$ref` within the same document names, or None."""
-    for step in str(schema["$ref"]).split("/")[1:]:
-        root = root.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
-    return root
+@dataclass(frozen=True)
+class Parameter:
+    """What a parameter's schema says about how to read its text."""
 
+    types: frozenset[str] = frozenset({"string"})
+    words: frozenset[str] = frozenset()  # the strings that its enums list
+    required: bool = False
 
-def allowed_types(schema: Any, root: Any) -> frozenset[str]:
-    """The JSON types that a schema can accept, through references and alternatives."""
-    types: set[str] = set()
-    pending, seen = [schema], set()
-    while pending:
-        node = pending.pop()
-        if id(node) in seen:
-            continue
-        seen.add(id(node))
-        if not isinstance(node, dict):
-            return ALL_TYPES
-        branches = [
-            branch for key in ("anyOf", "oneOf", "allOf") if isinstance(node.get(key), list) for branch in node[key]
-        ]
-        if node.get("nullable") is True:
-            types.add("null")
-        if declared := node.get("type"):
-            types |= {str(name).lower() for name in (declared if isinstance(declared, list) else [declared])}
-        elif isinstance(node.get("enum"), list) or "const" in node:
-            types |= set(map(_type_of, [node["const"]] if "const" in node else node["enum"]))
-        elif isinstance(node.get("$ref"), str):
-            pending.append(referenced(node, root))
-        elif branches:
-            pending += branches
-        else:
-            types |= {"object"} if "properties" in node else {"array"} if "items" in node else ALL_TYPES
-    return frozenset(types)
+    @property
+    def is_text(self) -> bool:
+        """Whether the value is the text itself, whatever that is, so that it can be streamed."""
+        return self.types <= {"string"}
 
+    def is_left_out(self, text: str) -> bool:
+        """Models write an empty tag for an optional number or list that they do not mean to give."""
+        return not (text.strip() or self.required or self.is_text or "string" in self.types)
 
-def typed(text: str, types: frozenset[str]) -> Any:
-    """The value if it fits one of the types, and otherwise the text."""
-    word = text.strip()
-    for parse in (lambda word: LITERALS[word.lower()], json.loads, _python_container):
+    def read(self, text: str) -> Any:
+        """The value that the text spells if it has one of the types, and otherwise the text."""
+        if self.is_text or text in self.words:
+            return text
+        word = text.strip()
         try:
-            value = parse(word)
-            require_shallow(value, "The value")
-            value = json.loads(json.dumps(value, ensure_ascii=False, allow_nan=False).encode())
-        except (KeyError, ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            continue
-        kind = _type_of(value)
-        if kind == "number" and "number" not in types and value == math.floor(value) and "string" not in types:
-            kind, value = "integer", int(value)
-        fits = kind in types or (kind == "integer" and "number" in types)
-        spelled_out = kind != "null" or "string" not in types or word in ("null", "None")
-        return value if fits and spelled_out and kind != "string" else text
-    return text
+            value = _spelled_value(word)
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return text
+        may_be_text = "string" in self.types
+        if isinstance(value, float) and value.is_integer() and "number" not in self.types and not may_be_text:
+            value = int(value)
+        kind = type_of(value)
+        if kind == "string" or (kind == "null" and may_be_text and word not in ("null", "None")):
+            return text
+        fits = kind in self.types or (kind == "integer" and "number" in self.types)
+        return value if fits else text
 
 
-def _python_container(word: str) -> Any:
-    if not word.startswith(("[", "{")):
-        raise ValueError
-    return ast.literal_eval(word)
+def _spelled_value(word: str) -> Any:
+    """Reads JSON or Python's spelling of it."""
+    if word.lower() in LITERALS:
+        return LITERALS[word.lower()]
+    try:
+        value = json.loads(word)
+    except ValueError:
+        if not word.startswith(("[", "{")) or len(word) > MAX_PYTHON_LITERAL:
+            raise
+        value = ast.literal_eval(word)
+    return sendable(value)
 
 
-def _subschemas(schema: Any) -> Iterator[Json]:
-    if isinstance(schema, list):
-        for item in schema:
-            yield from _subschemas(item)
-    elif isinstance(schema, dict):
-        yield schema
-        for key, value in schema.items():
-            if key in ("properties", "$defs", "definitions") and isinstance(value, dict):
-                yield from _subschemas(list(value.values()))
-            elif key in ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"):
-                yield from _subschemas(value)
+def sendable(value: Any) -> Any:
+    """The value in JSON's types. Raises ValueError for infinity, a lone surrogate or too deep a nest."""
+    require_shallow(value, "The value")
+    return json.loads(json.dumps(value, ensure_ascii=False, allow_nan=False).encode())
 
 
-def without_other_keys(schema: Json) -> Json:
-    """An object that lists its properties gets no others unless it says so: a small model would invent them for ever.
+@dataclass(frozen=True)
+class Signature:
+    """How to read each parameter of one tool."""
 
-    A schema that merges objects stays as it is, since each would then rule out the other's properties."""
-    parts = list(_subschemas(schema := copy.deepcopy(schema)))
-    for part in parts:
-        joined = [key for key in ("properties", "required", "$ref", "anyOf", "oneOf") if key in part]
-        if "allOf" in part or (len(joined) > 1 and joined != ["properties", "required"]):
-            return schema
-    for part in parts:
-        listed, required = part.get("properties"), part.get("required", [])
-        if listed and isinstance(listed, dict) and isinstance(required, list):
-            wants_more = part.keys() & {"patternProperties", "minProperties"}
-            if not wants_more and all(isinstance(key, str) and key in listed for key in required):
-                part.setdefault("additionalProperties", False)
-    return schema
+    listed: Mapping[str, Parameter] = field(default_factory=dict)
+    other: Parameter = Parameter(frozenset(TYPES))
+
+    def __getitem__(self, key: str) -> Parameter:
+        return self.listed.get(key, self.other)

@@ -1,0 +1,8 @@
+"""Holds a reply to a schema, a regex, some choices or the tools' formats, token by token, through llguidance.
+
+rules    collects a grammar in llguidance's Lark dialect
+values   writes the rules for JSON that fits a schema
+calls    writes the rules for tool calls
+turn     joins them into the grammar of a turn
+matcher  compiles a grammar, and follows a reply through it
+"""

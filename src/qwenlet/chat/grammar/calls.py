@@ -1,0 +1,148 @@
+"""Writes the rules for tool calls in Qwen3.5's format, whose strings are bare text and whose other values are JSON."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from qwenlet.chat.functions import LARK_KEYWORD
+from qwenlet.chat.grammar.rules import Rules
+from qwenlet.chat.grammar.values import NUM_BITS, ValueRules, counts, repeat
+from qwenlet.chat.schema.normal import Normal
+from qwenlet.chat.schema.shapes import Nodes, Shape, Shapes
+from qwenlet.core.errors import RequestError
+
+VALUE_END = json.dumps("\n</parameter>\n")
+CALL_END = json.dumps("</function>\n</tool_call>")
+OTHER_KEY = r'/[^<>"\x27\n ][^<>\n]{0,63}/'
+PYTHON_WORDS = {"boolean": ("True", "False"), "null": ("None",)}  # the chat template writes earlier calls with these
+
+_DATE = r"[0-9]{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12][0-9]|3[01])"
+_MINUTE = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_MINUTE}:[0-5][0-9](?:\.[0-9]+)?(?:Z|[+-]{_MINUTE})"
+_BYTE = "(?:25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "email": r"[^@\s]+@[^@\s]+",
+    "ipv4": rf"{_BYTE}(?:\.{_BYTE}){{3}}",
+    "uuid": "[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+}
+
+
+def any_arguments(rules: Rules) -> str:
+    """The rule for any parameters with any values, and the end of the call."""
+    return rules.rule(f'("<parameter=" {OTHER_KEY} ">\\n" {rules.terminal(f"BARE {VALUE_END}")})* {CALL_END}')
+
+
+def arguments(rules: Rules, name: str, parameters: Normal) -> str:
+    """The rule for a tool's parameters, and the end of the call."""
+    return _Arguments(rules, name, parameters).rule()
+
+
+class _Arguments:
+    def __init__(self, rules: Rules, name: str, parameters: Normal) -> None:
+        self._rules = rules
+        self._name = name
+        self._shapes = Shapes(parameters)
+        self._json = ValueRules(rules, self._shapes)
+
+    def rule(self) -> str:
+        ways = []
+        for shape in self._shapes.of(self._shapes.root):
+            if not self._shapes.spend(1 + len(shape.keys) * len(shape.parts)):
+                ways = [any_arguments(self._rules)]
+                break
+            if "object" in shape.declared_types:
+                ways += self._parameters(shape)
+        self._json.finish()
+        return self._rules.rule(" | ".join(ways)) if ways else any_arguments(self._rules)
+
+    def _parameters(self, shape: Shape) -> Iterator[str]:
+        """Parameters come in any order. The rule's own parameter has a bit for each of the first 64 that has come."""
+        name = self._rules.new_name()
+        ways = []
+        optional = [key for key in shape.keys if key not in shape.required]
+        for bit, key in enumerate([*shape.required, *optional]):
+            value = self._value(shape.member(key))
+            if not value:
+                if key in shape.required:
+                    return
+                continue
+            opening = self._rules.literal(f"<parameter={key}>\n")
+            once = f"set_bit({bit}) %if bit_clear({bit})" if bit < NUM_BITS else "_"
+            ways.append(f"{opening} {value} {name}::{once}")
+        if other := self._other_parameter(shape):
+            ways.append(f"{other} {name}::_")
+        num_required = min(len(shape.required), NUM_BITS)
+        ways.append(f"{CALL_END} %if {f'is_ones([0:{num_required}])' if num_required else 'true'}")
+        if len(ways) == 1:
+            yield CALL_END
+            return
+        self._rules.define(f"{name}::_", "\n | ".join(ways))
+        yield f"{name}::0"
+
+    def _other_parameter(self, shape: Shape) -> str | None:
+        """The rule for a parameter that is not listed. A tool with no schema or with empty `properties` takes none."""
+        ways = []
+        for source in [source for patterns in shape.every("patternProperties") for source in patterns]:
+            pattern = self._rules.pattern(source)
+            if pattern and (value := self._value(shape.other_member(source))):
+                ways.append(f"{self._other_key(shape, f'/{pattern.loose}/')} {value}")
+        unlisted = shape.parts and not shape.every("properties")
+        is_open = shape.wants_other_keys and (unlisted or shape.every("additionalProperties"))
+        if is_open and (value := self._value(shape.other_member())):
+            ways.append(f"{self._other_key(shape)} {value}")
+        return self._rules.rule(" | ".join(ways)) if ways else None
+
+    def _other_key(self, shape: Shape, *limits: str) -> str:
+        listed = [f"~({' | '.join(map(self._rules.literal, shape.keys))})"] if shape.keys else []
+        body = f'"<parameter=" ({" & ".join([OTHER_KEY, *listed, *limits])}) ">\\n"'
+        if not self._rules.compiles(body, terminal=True):
+            body = f'"<parameter=" {OTHER_KEY} ">\\n"'
+        return self._rules.terminal(body)
+
+    def _value(self, nodes: Nodes) -> str | None:
+        """The rule for a value with its closing tag, or None if no value fits."""
+        ways: list[str] = []
+        for shape in self._shapes.of(nodes):
+            if not self._shapes.spend(1 + len(shape.keys) * len(shape.parts) // 4):
+                return self._rules.terminal(f"BARE {VALUE_END}")
+            ways += self._ways(shape)
+        return self._rules.rule(" | ".join(dict.fromkeys(ways))) if ways else None
+
+    def _ways(self, shape: Shape) -> Iterator[str]:
+        if shape.values is not None:
+            spellings = [self._rules.literal(word) for value in shape.values for word in _spellings(value)]
+            yield self._rules.terminal(f"({' | '.join(spellings)}) {VALUE_END}")
+            return
+        if "string" in shape.types:
+            yield self._text(shape)
+        for way in self._json.ways_of_shape(shape, shape.types - {"string"}):
+            yield f"{way} {VALUE_END}"
+        for kind in sorted(shape.types):
+            yield from (f'"{word}" {VALUE_END}' for word in PYTHON_WORDS.get(kind, ()))
+
+    def _text(self, shape: Shape) -> str:
+        for grammar in shape.every(LARK_KEYWORD):
+            body = f"%lark {{\n{grammar}\n}}"
+            if not self._rules.compiles(body):
+                raise RequestError(f"The grammar of the tool {self._name} is not valid Lark. Check its syntax.")
+            return f"{self._rules.rule(body)} {VALUE_END}"
+        translated = filter(None, map(self._rules.pattern, shape.every("pattern")))
+        patterns = [f"/{pattern.loose}/" for pattern in translated]
+        formats = [f"/{FORMATS[name]}/" for name in shape.every("format") if name in FORMATS]
+        lengths = [f"/(?s:.{repeat(*counts(shape, 'Length'))})/"] if counts(shape, "Length") != (0, None) else []
+        for limits in (patterns + formats + lengths, patterns + lengths, patterns, lengths):
+            body = f"({' & '.join([*limits, 'BARE'])}) {VALUE_END}"
+            if limits and self._rules.compiles(body, terminal=True):
+                return self._rules.terminal(body)
+        return self._rules.terminal(f"BARE {VALUE_END}")
+
+
+def _spellings(value: Any) -> list[str]:
+    if isinstance(value, str):
+        return [value]
+    if isinstance(value, bool | None):
+        return [str(value), json.dumps(value)]
+    return [json.dumps(value, ensure_ascii=False)]

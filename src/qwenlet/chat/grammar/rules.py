@@ -1,0 +1,113 @@
+"""Collects a grammar in llguidance's Lark dialect."""
+
+import json
+
+import llguidance
+
+from qwenlet.chat.schema.patterns import Pattern, translate
+from qwenlet.core.cancellation import raise_if_cancelled
+
+MAX_CHARACTERS = 4 << 20
+MAX_TRIALS = 2_000  # of single rules, each of which llguidance compiles by itself
+MAX_FORCED = 2_000  # characters in a row that leave the model no choice
+MAX_FORCING_GRAMMAR = 200_000
+LIMITS = llguidance.LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
+
+
+def _line_not_starting_with(words: list[str]) -> str:
+    """A regex for such a line. A negation would say it in fewer words, but beside a length it exhausts llguidance."""
+    firsts = sorted({word[0] for word in words})
+    ways = ["", rf"[^\n{''.join(firsts)}][^\n]*"]
+    for first in firsts:
+        rests = [word[1:] for word in words if word[0] == first]
+        if all(rests):
+            ways.append(first + _line_not_starting_with(rests))
+    return f"(?:{'|'.join(ways)})"
+
+
+VALUE_LINE = _line_not_starting_with(["</parameter>", "</function>", "<parameter="]).replace("/", r"\/")
+PRELUDE = rf"""
+GAP: /\n{{1,2}}/
+NO_CALL: /(?s:.*)/ & ~/(?s:.*)(<tool_call>|<function=)(?s:.*)/
+BARE: /{VALUE_LINE}(?:\n{VALUE_LINE})*/
+STRING: /"(?:[^"\\\x00-\x1f\x7f]|\\["\\bfnrt]|\\u00[01][0-9a-fA-F])*"/
+PLAIN_KEY: /[^"\\\x00-\x1f\x7f]*/
+INTEGER: /-?(?:0|[1-9][0-9]{{0,63}})/
+NUMBER: INTEGER /(?:\.[0-9]{{1,64}})?(?:[eE](?:-[0-9]{{1,3}}|\+?[01]?[0-9]{{1,2}}))?/
+any: STRING | NUMBER | "true" | "false" | "null" | any_list | any_object
+any_list: "[" (any (", " any)*)? "]"
+any_object: "{{" (STRING ": " any (", " STRING ": " any)*)? "}}"
+"""
+
+
+class TooLarge(Exception):
+    """The grammar has outgrown its limit."""
+
+
+class Rules:
+    """A grammar in the making. Its white space is fixed, since a small model that may add more does so for ever."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._names: dict[str, str] = {}  # by body
+        self._trials: dict[str, bool] = {}  # likewise
+        self._num_names = 0
+        self._num_characters = 0
+        self._longest_forced = 0
+
+    def new_name(self) -> str:
+        """A name for a rule that is defined later."""
+        self._num_names += 1
+        return f"r{self._num_names}"
+
+    def define(self, name: str, body: str) -> str:
+        self._num_characters += len(body)
+        if self._num_characters > MAX_CHARACTERS:
+            raise TooLarge
+        self._lines.append(f"{name}: {body}")
+        return name
+
+    def rule(self, body: str) -> str:
+        """The name of a rule with this body."""
+        if body not in self._names:
+            self._names[body] = self.define(self.new_name(), body)
+        return self._names[body]
+
+    def terminal(self, body: str) -> str:
+        """The name of a terminal with this body, which is matched as one regex."""
+        key = f"terminal {body}"
+        if key not in self._names:
+            self._names[key] = self.define(self.new_name().upper(), body)
+        return self._names[key]
+
+    def literal(self, text: str) -> str:
+        self._longest_forced = max(self._longest_forced, len(text))
+        return json.dumps(text.encode(errors="replace").decode(), ensure_ascii=False).replace("\x7f", r"\u007f")
+
+    def pattern(self, source: str) -> Pattern | None:
+        """Translates a schema's pattern that is about to be used, if it can be."""
+        try:
+            pattern = translate(source)
+        except ValueError:
+            return None
+        self._longest_forced = max(self._longest_forced, pattern.size)
+        return pattern
+
+    def compiles(self, body: str, terminal: bool = False) -> bool:
+        """Whether llguidance takes this body, so that one that it refuses need not spoil the whole grammar."""
+        if body not in self._trials:
+            if len(self._trials) >= MAX_TRIALS:
+                return False
+            raise_if_cancelled()
+            grammar = f"start: TRIAL\nTRIAL: {body}\n{PRELUDE}" if terminal else f"start: {body}"
+            failed, _ = llguidance.LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
+            self._trials[body] = not failed
+        return self._trials[body]
+
+    def grammar(self, start: str) -> str:
+        """The whole text."""
+        lines = [f"start: {start}", *self._lines, PRELUDE]
+        # Text that leaves no choice is forced in its usual tokens, for which all of it is tokenized at every step.
+        if self._longest_forced > MAX_FORCED or self._num_characters > MAX_FORCING_GRAMMAR:
+            lines.insert(0, '%llguidance {"no_forcing": true}')
+        return "\n".join(lines)

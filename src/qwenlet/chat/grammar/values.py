@@ -1,0 +1,256 @@
+"""Writes the rules for JSON that fits a schema.
+
+What cannot be written as a rule is left out, so the rules may allow more than the schema does. The finished value is
+checked against all of it.
+"""
+
+import json
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from qwenlet.chat.grammar.rules import Rules
+from qwenlet.chat.schema.shapes import Nodes, Shape, Shapes, comparable, identity
+from qwenlet.core.json import Json
+
+MAX_COUNT = 100_000  # of items or characters; a limit above it is only checked
+NUM_BITS = 64  # in the parameter of an llguidance rule
+COMMA = '", "'
+FORMATS = {"date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
+BOUNDS = {"minimum": max, "exclusiveMinimum": max, "maximum": min, "exclusiveMaximum": min}
+
+
+def counts(shape: Shape, what: str) -> tuple[int, int | None]:
+    """The least and the most `Length`, `Items` or `Properties` that are worth a rule."""
+    least = min(shape.at_least(f"min{what}"), MAX_COUNT)
+    most = shape.at_most(f"max{what}")
+    return least, None if most is None or most > MAX_COUNT else most
+
+
+def repeat(least: int, most: int | None) -> str:
+    return f"{{{least},{'' if most is None else most}}}"
+
+
+class ValueRules:
+    """The rules for the values within one schema. Call `finish` when all have been asked for."""
+
+    def __init__(self, rules: Rules, shapes: Shapes) -> None:
+        self._rules = rules
+        self._shapes = shapes
+        self._names: dict[tuple[int, ...], str] = {(): "any"}
+        self._undefined = deque[tuple[str, Nodes]]()
+
+    def rule(self, nodes: Nodes) -> str | None:
+        """The name of the rule for a value that fits all these schemas, or None if it is plain that none does."""
+        if not self._shapes.of(nodes):
+            return None
+        key = identity(nodes)
+        if key not in self._names:
+            self._names[key] = self._rules.new_name()
+            self._undefined.append((self._names[key], nodes))
+        return self._names[key]
+
+    def finish(self) -> None:
+        """Defines the rules, the shallowest first, so that a schema past the bounds loses only its depths."""
+        while self._undefined:
+            name, nodes = self._undefined.popleft()
+            self._rules.define(name, " | ".join(self.ways(nodes)) or "any")
+
+    def ways(self, nodes: Nodes) -> list[str]:
+        """The alternatives of the rule for these schemas."""
+        ways: list[str] = []
+        for shape in self._shapes.of(nodes):
+            if not self._shapes.spend(1 + len(shape.keys) * len(shape.parts) // 4):
+                return ["any"]
+            ways += self.ways_of_shape(shape, shape.types)
+        return list(dict.fromkeys(ways))
+
+    def ways_of_shape(self, shape: Shape, types: frozenset[str]) -> Iterator[str]:
+        """The alternatives for a value of one of these types."""
+        if shape.values is not None:
+            if shape.values:
+                yield self._rules.terminal(" | ".join(map(self._constant, shape.values)))
+            return
+        if "null" in types:
+            yield '"null"'
+        if "boolean" in types:
+            yield from ('"true"', '"false"')
+        if "integer" in types:
+            yield from self._number(shape, "number" if "number" in types else "integer")
+        if "string" in types:
+            yield from self._string(shape)
+        if "array" in types:
+            yield from self._list(shape)
+        if "object" in types:
+            yield from self._object(shape)
+
+    def _constant(self, value: Any) -> str:
+        return self._rules.literal(json.dumps(value, ensure_ascii=False))
+
+    def _first_that_compiles(self, schemas: list[Json], otherwise: str) -> str:
+        """Has llguidance write the rule for a number or a string, from the first of these schemas that it takes."""
+        for schema in schemas:
+            body = f"%json {json.dumps(schema | {'x-guidance': {'whitespace_flexible': False}})}"
+            if len(schema) > 1 and self._rules.compiles(body):
+                return self._rules.rule(body)
+        return otherwise
+
+    def _number(self, shape: Shape, kind: str) -> Iterator[str]:
+        bounds = {key: tightest(shape.every(key)) for key, tightest in BOUNDS.items() if shape.every(key)}
+        lows = [bound for key, bound in bounds.items() if BOUNDS[key] is max]
+        highs = [bound for key, bound in bounds.items() if BOUNDS[key] is min]
+        if lows and highs and max(lows) > min(highs):
+            return
+        ordinary = {key: bound for key, bound in bounds.items() if abs(bound) < 1 << 53}
+        steps = {"multipleOf": max(shape.every("multipleOf"))} if shape.every("multipleOf") else {}
+        schemas = [{"type": kind} | limits for limits in (ordinary | steps, ordinary)]
+        yield self._first_that_compiles(schemas, kind.upper())
+
+    def _string(self, shape: Shape) -> Iterator[str]:
+        least, most = counts(shape, "Length")
+        if most is not None and least > most:
+            return
+        lengths: Json = {"minLength": least} if least else {}
+        if most is not None:
+            lengths["maxLength"] = most
+        known = [name for name in shape.every("format") if name in FORMATS]  # any other is only a note
+        formats = {"format": known[0]} if known else {}
+        translated = filter(None, map(self._rules.pattern, shape.every("pattern")))
+        wanted = [{"pattern": f"^{pattern.loose}$"} for pattern in translated]
+        patterns = {"allOf": wanted} if wanted else {}
+        tightest_first = (patterns | formats | lengths, patterns | lengths, patterns or formats, lengths)
+        yield self._first_that_compiles([{"type": "string"} | limits for limits in tightest_first], "STRING")
+
+    def _list(self, shape: Shape) -> Iterator[str]:
+        least, most = counts(shape, "Items")
+        num_fixed = max(map(len, shape.every("prefixItems")), default=0)
+        if True in shape.every("uniqueItems") and not num_fixed:
+            choices = self._few_values(shape.item(0))
+            if choices is not None:
+                yield from self._distinct(choices, least, len(choices) if most is None else min(most, len(choices)))
+                return
+        items: list[str] = []  # the rule at each fixed place, and then that for all further ones
+        for index in range(num_fixed + 1):
+            item = self.rule(shape.item(index))
+            if item is None or index == most:
+                most = index if most is None else min(most, index)
+                break
+            items.append(item)
+        if most is not None and least > most:
+            return
+        rest = ""
+        if len(items) > num_fixed and (most is None or most > len(items)):
+            more = repeat(max(least - len(items), 0), None if most is None else most - len(items))
+            rest = f"({COMMA} {items[-1]}){more}"
+        for index in reversed(range(len(items))):
+            from_here = self._rules.rule(f"{COMMA if index else ''} {items[index]} {rest}")
+            rest = from_here if index < least else f"{from_here}?"
+        yield f'"[" {rest} "]"'
+
+    def _few_values(self, nodes: Nodes) -> list[Any] | None:
+        """All the values that fit, if the schemas list them."""
+        values: dict[object, Any] = {}
+        for shape in self._shapes.of(nodes):
+            if shape.values is None:
+                return None
+            values |= {comparable(value): value for value in shape.values}
+        return list(values.values())
+
+    def _distinct(self, choices: list[Any], least: int, most: int) -> Iterator[str]:
+        """A list in which each choice comes at most once."""
+        if least > most:
+            return
+        if least == 0:
+            yield '"[" "]"'
+        if most > 0:
+            write = self._in_any_order if len(choices) <= NUM_BITS else self._in_their_order
+            yield f'"[" {write(list(map(self._constant, choices)), least, most)}::0 "]"'
+
+    def _in_any_order(self, choices: list[str], least: int, most: int) -> str:
+        """The rules' parameter has a bit for each choice that was taken."""
+        item = self._rules.new_name()
+        after = self._rules.new_name()
+        ways = [f"{choice} {after}::set_bit({bit}) %if bit_clear({bit})" for bit, choice in enumerate(choices)]
+        self._rules.define(f"{item}::_", "\n | ".join(ways))
+        goes_on = f"{COMMA} {item}::_ %if bit_count_lt(_, {most})"
+        self._rules.define(f"{after}::_", f'{goes_on}\n | "" %if bit_count_ge(_, {least})')
+        return item
+
+    def _in_their_order(self, choices: list[str], least: int, most: int) -> str:
+        """For more choices than a parameter has bits. The parameter counts those that were taken."""
+        later = ""  # the rule for an item that is one of the choices after this one
+        for num_later, choice in enumerate(reversed(choices)):
+            after = self._rules.new_name()
+            item = self._rules.new_name()
+            ends = [f'"" %if ge(_, {least})']
+            ways = [f"{choice} {after}::incr(_) %if ge(_, {max(least - 1 - num_later, 0)})"]
+            if later:
+                ends.append(f"{COMMA} {later}::_ %if lt(_, {most})")
+                ways.append(f"{later}::_")
+            self._rules.define(f"{after}::_", "\n | ".join(ends))
+            self._rules.define(f"{item}::_", "\n | ".join(ways))
+            later = item
+        return later
+
+    def _object(self, shape: Shape) -> Iterator[str]:
+        """The listed keys come in their order, and any others after them."""
+        members: list[tuple[str, bool]] = []  # each with whether it is required
+        for key in shape.keys:
+            value = self.rule(shape.member(key))
+            if value:
+                members.append((f'{self._constant(key)} ": " {value}', key in shape.required))
+            elif key in shape.required:
+                return
+        least, most = counts(shape, "Properties")
+        num_required = len(shape.required)
+        if most is not None and most <= num_required:
+            members = [(member, required) for member, required in members if required]
+        # `first` is for the members from some place on, of which there is at least one; `rest` follows a member.
+        first: list[str] = []
+        rest = ""
+        room = None if most is None else most - num_required
+        if (room is None or room > 0) and (other := self._other_member(shape)):
+            needed = max(least - len(members), 0)
+            rest = self._rules.rule(f"({COMMA} {other}){repeat(needed, room and max(room, needed))}")
+            more = repeat(max(needed - 1, 0), room and max(room, needed) - 1)
+            first = [other if room == 1 else f"{other} ({COMMA} {other}){more}"]
+        for member, required in reversed(members):
+            starts_here = f"{member} {rest}"
+            first = [starts_here] if required else [*first, starts_here]
+            rest = self._rules.rule(f"{COMMA} {starts_here}" if required else f"({COMMA} {member})? {rest}")
+        if first:
+            yield f'"{{" {self._rules.rule(" | ".join(first))} "}}"'
+        if not num_required and not least:
+            yield '"{" "}"'
+
+    def _other_member(self, shape: Shape) -> str | None:
+        """The rule for a key that is not listed, with its value."""
+        ways = []
+        patterns = [pattern for patterns in shape.every("patternProperties") for pattern in patterns]
+        regexes = {pattern: self._regex(pattern) for pattern in patterns}
+        for pattern, regex in regexes.items():
+            if value := self.rule(shape.other_member(pattern)):
+                ways += [f'{key} ": " {value}' for key in self._other_key(shape, [regex] if regex else [])]
+        if shape.wants_other_keys and (value := self.rule(shape.other_member())):
+            unmatched = [f"~{regex}" for regex in regexes.values() if regex]
+            ways += [f'{key} ": " {value}' for key in self._other_key(shape, unmatched)]
+        return self._rules.rule(" | ".join(ways)) if ways else None
+
+    def _other_key(self, shape: Shape, limits: list[str]) -> Iterator[str]:
+        """The terminals for an unlisted key that fits `propertyNames` and these limits."""
+        if shape.keys:
+            limits = [*limits, f"~({' | '.join(map(self._rules.literal, shape.keys))})"]
+        for names in self._shapes.of(tuple(shape.every("propertyNames"))):
+            if names.values is not None:
+                unlisted = [name for name in names.values if isinstance(name, str) and name not in shape.keys]
+                yield from map(self._constant, unlisted)
+                continue
+            wanted = [*limits, *filter(None, map(self._regex, names.every("pattern")))]
+            if counts(names, "Length") != (0, None):
+                wanted.append(f"/(?s:.{repeat(*counts(names, 'Length'))})/")
+            body = rf'"\"" (PLAIN_KEY & {" & ".join(wanted)}) "\""'
+            yield self._rules.terminal(body) if wanted and self._rules.compiles(body, terminal=True) else "STRING"
+
+    def _regex(self, source: str) -> str | None:
+        pattern = self._rules.pattern(source)
+        return f"/{pattern.loose}/" if pattern else None

@@ -1,0 +1,78 @@
+"""Steers the engine's choice of each token: closes the reasoning in time, and holds the answer to its grammar."""
+
+import numpy as np
+
+from qwenlet.chat import thinking
+from qwenlet.chat.prepared import PreparedRequest
+from qwenlet.chat.repetition import PromptText
+from qwenlet.checkpoint.tokenizer import Tokenizer
+from qwenlet.core.ops import TokenMask
+from qwenlet.core.tensors import Bytes, Floats
+from qwenlet.engine.request import Steering
+
+
+def unpacked(mask: TokenMask, num_tokens: int) -> Bytes:
+    """A 1 for each token that the mask allows, and a 0 for the others."""
+    return np.unpackbits(mask.view(np.uint8), count=num_tokens, bitorder="little")
+
+
+class Steerer:
+    """The steering of one reply."""
+
+    def __init__(self, tokenizer: Tokenizer, prepared: PreparedRequest, prompt: PromptText) -> None:
+        self.thinking_cut: str | None = None
+        self._tokenizer = tokenizer
+        self._options = prepared.options
+        constraint = prepared.format.constraint
+        self._constraint = constraint.copy() if constraint else None
+        self._watch = None
+        if self._options.think_budget != -1:
+            budget = thinking.budget(self._options.think_budget, prepared.max_tokens)
+            self._watch = thinking.ThoughtWatch(budget, prompt)
+        self._forced: list[int] = []  # the rest of the tokens that close the reasoning
+        self._end_ids = [token for token in tokenizer.end_ids if 0 <= token < tokenizer.num_tokens]
+        self._leaving_ids = self._end_ids + [token for text, token in tokenizer.added.items() if text == "<tool_call>"]
+
+    def steer(self, logits: Floats, in_reasoning: bool, in_call: bool) -> Steering:
+        """Says how to choose the next token, and may rule some out in `logits`."""
+        if in_reasoning and not self._forced and self._must_close(logits):
+            self._forced = self._tokenizer.encode(thinking.CLOSING)
+        if self._forced:
+            return Steering(forced=self._forced[0])
+        allowed = None
+        if self._constraint and in_reasoning:
+            logits[self._leaving_ids] = -np.inf
+        elif self._constraint:
+            allowed = self._constraint.allowed()
+        if self._options.ignore_eos and self._can_go_on(allowed, len(logits)):
+            logits[self._end_ids] = -np.inf
+        copying = in_call and not self._options.is_given("presence_penalty")
+        return Steering(allowed=allowed, penalize=not copying)
+
+    def advance(self, token: int, in_reasoning: bool) -> None:
+        """Takes the token that was chosen."""
+        if self._forced:
+            del self._forced[0]
+        elif in_reasoning and self._watch:
+            self._watch.add(token)
+        elif not in_reasoning and self._constraint:
+            self._constraint.advance(token)
+
+    def _must_close(self, logits: Floats) -> bool:
+        if self._watch and (verdict := self._watch.verdict()):
+            self.thinking_cut = verdict
+            return True
+        if not self._constraint:
+            return False
+        # The grammar starts with the answer, so the turn may neither end nor call a tool in its reasoning.
+        wanted = int(logits.argmax())
+        is_ignored = self._options.ignore_eos and wanted in self._end_ids
+        return wanted in self._leaving_ids and not is_ignored
+
+    def _can_go_on(self, allowed: TokenMask | None, num_tokens: int) -> bool:
+        """Whether the grammar allows anything but the end."""
+        if allowed is None:
+            return True
+        flags = unpacked(allowed, num_tokens)
+        flags[self._end_ids] = 0
+        return bool(flags.any())
