@@ -1,18 +1,27 @@
 """`qwenlet run`."""
 
-import dataclasses
-import json
 import sys
-from contextlib import closing
-from typing import Annotated, Any
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 import qwenlet
-from qwenlet.cli.inputs import attachment, checked_options, read_piped, text_or_file
+from qwenlet.agent.loop import DEFAULT_MAX_STEPS, Tool, run_loop
+from qwenlet.chat.reply import Reply
+from qwenlet.cli.inputs import attachment, checked_options, pointing_to_ask, read_piped, text_or_file
 from qwenlet.cli.options import AsJson, System, default_flags, engine_flags, model_flags, reply_flags, with_flags
-from qwenlet.cli.output import plain, show, summarize
-from qwenlet.core.errors import RequestError
+from qwenlet.cli.output import plain, reply_json, show, summarize
+from qwenlet.core.errors import Error, RequestError
+from qwenlet.core.json import Json
+
+if TYPE_CHECKING:
+    from qwenlet.api import Model
+
+TOOLS = "Tools"
 
 
 @with_flags(settings=[*model_flags, engine_flags], options=[default_flags, reply_flags])
@@ -24,28 +33,76 @@ def run(
     image: Annotated[list[str] | None, Option(help="An image's path or URL. Repeatable.")] = None,
     video: Annotated[list[str] | None, Option(help="A video's path or URL. Repeatable.")] = None,
     file: Annotated[
-        list[str] | None, Option(help="A text file or a PDF; a.pdf#1-3 takes some pages. Repeatable.")
+        list[str] | None,
+        Option(help="A document (PDF, Office, HTML, mail, text); a.pdf#1-3 takes some pages. Repeatable."),
     ] = None,
     as_json: AsJson = False,
+    mcp: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Let the model use the servers in this mcpServers JSON.", rich_help_panel=TOOLS),
+    ] = None,
+    allow: Annotated[
+        list[str] | None,
+        Option(
+            metavar="TOOL", help="Run this tool without asking; * is a wildcard. Repeatable.", rich_help_panel=TOOLS
+        ),
+    ] = None,
+    max_steps: Annotated[
+        int, Option(min=1, help="The most replies of the model on the way to one answer.", rich_help_panel=TOOLS)
+    ] = DEFAULT_MAX_STEPS,
+    mcp_timeout: Annotated[
+        int, Option(min=1, max=86400, help="Seconds for a server to start, and for each call.", rich_help_panel=TOOLS)
+    ] = 120,
 ) -> None:
     """Answer a prompt, or chat in the terminal when there is none."""
-    options, system = checked_options(options), text_or_file(system)
-    opening = [{"role": "system", "content": system}] if system else []
-    attached = [
-        attachment(kind, item)
-        for kind, given in (("file", file), ("image", image), ("video", video))
-        for item in given or []
-    ]
-    text = "\n\n".join(part for part in (read_piped(), " ".join(prompt or [])) if part.strip())
+    options = checked_options(options)
+    instructions = [text_or_file(system) or ""]
+    sources = {"file": file, "image": image, "video": video}
+    attached = [attachment(kind, source) for kind, given in sources.items() for source in given or ()]
+    texts = [read_piped(options.get("encoding")), " ".join(prompt or ())]
+    text = "\n\n".join(part for part in texts if part.strip())
     interactive = not prompt and sys.stdin and sys.stdin.isatty()
     if not (text or attached or interactive):
         raise RequestError('There is no prompt. Give one, as in qwenlet run "Hello", or pipe text in.')
-    with qwenlet.load(**settings) as model:
-        if interactive:
-            from qwenlet.cli.terminal import chat
+    if allow and not mcp:
+        raise RequestError("--allow names tools of MCP servers. Add --mcp FILE.")
 
-            return chat(model, opening, attached, options)
-        with closing(model.stream([*opening, {"role": "user", "content": [*attached, text]}], **options)) as events:
-            reply = show(events, len if as_json else plain)
-        print(json.dumps(dataclasses.asdict(reply), ensure_ascii=False) if as_json else "", flush=True)
-        summarize(reply)
+    with ExitStack() as stack:
+        tools: list[Tool] = []
+        if mcp:  # before the model, so that a fault in the file does not wait for a download
+            from qwenlet.cli.tools import supervised_tools
+
+            offered = stack.enter_context(supervised_tools(mcp, allow or (), mcp_timeout))
+            tools = offered.tools
+            instructions += offered.instructions
+        opening = _system_message(instructions)
+        model = stack.enter_context(qwenlet.load(**settings))
+        if interactive:
+            from qwenlet.cli.terminal import TerminalChat
+
+            TerminalChat(model, opening, tools, max_steps, options).run(attached)
+            return
+        messages = [*opening, {"role": "user", "content": [*attached, text]}]
+        with pointing_to_ask(file or ()):
+            reply = run_loop(partial(_streamed, model, as_json), messages, tools, max_steps, options)
+    if as_json:
+        print(reply_json(reply), flush=True)
+    if reply.schema_error:
+        raise Error(reply.schema_error)
+    if reply.finish_reason == "tool_calls":
+        raise Error(f"The model has no answer at the limit of --max-steps {max_steps}. Raise it, or ask for less.")
+
+
+def _system_message(instructions: Sequence[str]) -> list[Json]:
+    text = "\n\n".join(filter(None, instructions))
+    return [{"role": "system", "content": text}] if text else []
+
+
+def _streamed(model: "Model", quietly: bool, messages: list[Json], tools: list[Json], **options: Any) -> Reply:
+    """Shows one reply as it comes. If `quietly`, stdout gets none of it."""
+    with closing(model.stream(messages, tools, **options)) as events:
+        reply = show(events, len if quietly else plain)
+    if not quietly and (reply.content or not reply.tool_calls):
+        plain("\n")
+    summarize(reply)
+    return reply

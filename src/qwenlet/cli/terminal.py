@@ -1,5 +1,6 @@
 """The chat in a terminal."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
@@ -9,112 +10,171 @@ from rich.console import Console
 from rich.live import Live
 from rich.markdown import Markdown
 
+from qwenlet.agent.loop import Tool, run_loop
 from qwenlet.api import Model
+from qwenlet.chat.reply import Reply
 from qwenlet.cli.inputs import attachment
-from qwenlet.cli.output import dimmed, printable, show, summarize
+from qwenlet.cli.output import dimmed, show, summarize
 from qwenlet.core.errors import Error
+from qwenlet.core.json import Json
+from qwenlet.core.report import printable
 
 HELP = """\
 Enter sends. Alt+Enter, or a \\ at the end of a line, starts a new line. Up recalls earlier messages.
 Ctrl-C stops an answer. /think [on|off] switches thinking, /clear starts again, and /exit or Ctrl-D leaves.
 /image, /video and /file attach a path to the next message.
 """
+HTML_AS_TEXT = {"html_inline": "text", "html_block": "code_block"}  # rich would drop what looks like HTML
 
 
 def _keys() -> KeyBindings:
     keys = KeyBindings()
 
     @keys.add("enter")
-    def _(event: KeyPressEvent) -> None:
+    def send_or_break(event: KeyPressEvent) -> None:
         if event.current_buffer.document.text_before_cursor.endswith("\\"):
             event.current_buffer.delete_before_cursor()
             event.current_buffer.insert_text("\n")
         else:
             event.current_buffer.validate_and_handle()
 
-    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    @keys.add("escape", "enter")
+    def break_line(event: KeyPressEvent) -> None:
+        event.current_buffer.insert_text("\n")
+
     return keys
 
 
 class MarkdownStream:
-    """Finished blocks are printed for good, so that only the last one is drawn again as it grows."""
+    """Draws Markdown as it comes. Finished blocks are printed for good, and only the last one is drawn again."""
 
     def __init__(self, console: Console) -> None:
-        self.text, self._settled = "", 0
+        self.text = ""
+        self._settled = 0  # characters
         self._live = Live(
             console=console, transient=True, refresh_per_second=8, get_renderable=self._block, redirect_stderr=False
         )
 
-    def _block(self, end: int | None = None) -> Markdown:
-        markdown = Markdown(printable(self.text[self._settled : end]), hyperlinks=False)
-        for token in markdown.parsed:  # rich would drop what looks like HTML
-            for part in (token, *(token.children or ())):
-                part.type = {"html_inline": "text", "html_block": "code_block"}.get(part.type, part.type)
-        return markdown
-
     def write(self, text: str) -> None:
         self._live.start()
         self.text += text
-        end = self.text.rfind("\n\n", self._settled) + 2
-        if end > 1 and self.text[end:][:1].strip() and self.text.count("```", self._settled, end) % 2 == 0:
-            block, self._settled = self._block(end), end
+        blank_line = self.text.rfind("\n\n", self._settled)
+        if blank_line < 0:
+            return
+        end = blank_line + 2
+        next_block_began = self.text[end : end + 1].strip()
+        in_code = self.text.count("```", self._settled, end) % 2
+        if next_block_began and not in_code:
+            block = self._block(end)
+            self._settled = end
             self._live.refresh()
             self._live.console.print(block, "")
 
     def close(self) -> None:
         self._live.stop()
-        self._live.console.print(self._block())
+        if self.text:
+            self._live.console.print(self._block())
+
+    def _block(self, end: int | None = None) -> Markdown:
+        markdown = Markdown(printable(self.text[self._settled : end]), hyperlinks=False)
+        for token in markdown.parsed:
+            for part in (token, *(token.children or ())):
+                part.type = HTML_AS_TEXT.get(part.type, part.type)
+                part.content = printable(part.content)  # an entity such as &#155; is decoded only now
+        return markdown
 
 
-def chat(model: Model, opening: list[dict[str, Any]], attached: list[dict[str, Any]], options: dict[str, Any]) -> None:
-    """What is `attached` goes with the first message. Nothing is written to disk: what is typed here is private."""
-    session = PromptSession[str](">>> ", multiline=True, key_bindings=_keys(), prompt_continuation="... ")
-    messages, console = list(opening), Console()
-    options = {"think": model.thinks} | options
-    dimmed(HELP)
-    while True:
-        try:
-            text = session.prompt().strip()
-        except KeyboardInterrupt:
-            continue
-        except EOFError:
-            return
+class TerminalChat:
+    """A conversation at the keyboard. Nothing is written to disk: what is typed here is private."""
+
+    def __init__(
+        self, model: Model, opening: list[Json], tools: Sequence[Tool], max_steps: int, options: dict[str, Any]
+    ) -> None:
+        self._model = model
+        self._opening = opening
+        self._tools = tools
+        self._max_steps = max_steps
+        self._options = {"think": model.thinks} | options
+        self._messages = list(opening)
+        self._attached: list[Json] = []  # for the next message
+        self._unfinished = ""  # the text of a reply that was interrupted
+        self._console = Console()
+
+    def run(self, attached: list[Json]) -> None:
+        """Chats until the user leaves. What is `attached` goes with the first message."""
+        self._attached = list(attached)
+        session = PromptSession[str](">>> ", multiline=True, key_bindings=_keys(), prompt_continuation="... ")
+        dimmed(HELP)
+        while True:
+            try:
+                text = session.prompt().strip()
+            except KeyboardInterrupt:
+                continue
+            except EOFError:
+                return
+            if text.lower() in ("/exit", "/quit", "/bye"):
+                return
+            self._take(text)
+
+    def _take(self, text: str) -> None:
         match text.lower().split():
             case []:
                 pass
-            case ["/exit" | "/quit" | "/bye"]:
-                return
             case ["/clear"]:
-                messages, attached = list(opening), []
+                self._messages = list(self._opening)
+                self._attached = []
                 dimmed("The conversation is cleared.\n")
-            case ["/think"] | ["/think", "on" | "off"] as words:
-                options["think"] = words[1] == "on" if words[1:] else not options["think"]
-                dimmed(f"Thinking is {'on' if options['think'] else 'off'}.\n")
+            case ["/think"]:
+                self._set_thinking(not self._options["think"])
+            case ["/think", "on" | "off" as switch]:
+                self._set_thinking(switch == "on")
             case ["/image" | "/video" | "/file" as command, _, *_]:
-                try:
-                    attached.append(attachment(command[1:], text[len(command) :].strip().strip("'\"")))
-                    dimmed("It goes with your next message.\n")
-                except Error as error:
-                    dimmed(f"Error: {error}\n")
+                self._attach(command.removeprefix("/"), text[len(command) :].strip().strip("'\""))
             case [word] if word.startswith("/") and word[1:].isalpha():
                 dimmed(HELP)
             case _:
-                content, attached = [*attached, text], []
-                messages = _turn(model, [*messages, {"role": "user", "content": content}], options, console)
+                self._turn(text)
 
+    def _set_thinking(self, on: bool) -> None:
+        self._options["think"] = on
+        dimmed(f"Thinking is {'on' if on else 'off'}.\n")
 
-def _turn(
-    model: Model, messages: list[dict[str, Any]], options: dict[str, Any], console: Console
-) -> list[dict[str, Any]]:
-    answer = MarkdownStream(console)
-    try:
-        with closing(answer), closing(model.stream(messages, **options)) as events:
-            reply = show(events, answer.write)
-    except KeyboardInterrupt:
-        dimmed("\nStopped.\n")
-        return [*messages, {"role": "assistant", "content": answer.text}] if answer.text else messages[:-1]
-    except Error as error:
-        dimmed(f"Error: {error} /clear starts again.\n")
-        return messages[:-1]
-    summarize(reply)
-    return [*messages, reply.message()]
+    def _attach(self, kind: str, source: str) -> None:
+        try:
+            self._attached.append(attachment(kind, source))
+        except Error as error:
+            dimmed(f"Error: {error}\n")
+        else:
+            dimmed("It goes with your next message.\n")
+
+    def _turn(self, text: str) -> None:
+        """Answers one message. If nothing comes of it, the conversation stays as it was."""
+        messages = [*self._messages, {"role": "user", "content": [*self._attached, text]}]
+        self._attached = []
+        try:
+            reply = run_loop(self._reply, messages, self._tools, self._max_steps, self._options)
+        except KeyboardInterrupt:
+            dimmed("\nStopped.\n")
+            if self._unfinished or messages[-1]["role"] == "tool":  # the model must know of the calls that were run
+                self._messages = [*messages, {"role": "assistant", "content": self._unfinished}]
+            return
+        except Error as error:
+            dimmed(f"Error: {error} /clear starts again.\n")
+            return
+        if reply.schema_error:
+            dimmed(f"Error: {reply.schema_error}\n")
+        elif reply.finish_reason == "tool_calls":
+            dimmed(f"The model has no answer at the limit of --max-steps {self._max_steps}. Tell it how to go on.\n")
+        reply.tool_calls = []  # they were not run
+        self._messages = [*messages, reply.message()]
+
+    def _reply(self, messages: list[Json], tools: list[Json], **options: Any) -> Reply:
+        answer = MarkdownStream(self._console)
+        try:
+            with closing(answer), closing(self._model.stream(messages, tools, **options)) as events:
+                reply = show(events, answer.write)
+        finally:
+            self._unfinished = answer.text
+        self._unfinished = ""
+        summarize(reply)
+        return reply

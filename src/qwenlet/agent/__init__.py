@@ -1,0 +1,1 @@
+"""Lets a model run tools by itself: Python functions, and those of MCP servers."""
