@@ -1,0 +1,164 @@
+"""MCP servers, real ones, through the client and through `qwenlet run --mcp`."""
+
+import json
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pexpect
+import psutil
+import pytest
+from helpers import TINY, prompt_of, wait_for
+
+import qwenlet
+from qwenlet.agent.mcp_client import connect
+from qwenlet.agent.mcp_config import ServerConfig, read_servers
+
+SERVER = str(Path(__file__).with_name("weather_server.py"))
+QUESTION = "What is the weather in Rome?"
+PATIENCE = 240
+
+
+def stdio(mode="works", **env):
+    return {"command": sys.executable, "args": [SERVER, mode], "env": env}
+
+
+def connected(timeout=PATIENCE, **servers):
+    return connect({name: ServerConfig.of(entry) for name, entry in servers.items()}, timeout)
+
+
+def run_command(tmp_path, *flags):
+    config = tmp_path / "servers.json"
+    config.write_text(json.dumps({"mcpServers": {"weather": stdio(CALLS=str(tmp_path / "calls"))}}))
+    settings = ["-m", str(TINY), "--threads", "1", "--no-think", "--temperature", "0", "--mcp", str(config)]
+    return [sys.executable, "-m", "qwenlet", "run", *settings, *flags]
+
+
+def run_with_no_terminal(command):
+    return subprocess.run(command, input="", capture_output=True, text=True, start_new_session=True, timeout=PATIENCE)
+
+
+@contextmanager
+def http_server(transport, tmp_path):
+    log = tmp_path / "log"
+    with log.open("w") as output, subprocess.Popen([sys.executable, SERVER, transport], stderr=output) as server:
+        try:
+            yield server, wait_for(lambda: re.search(r"http://127\.0\.0\.1:\d+", log.read_text()))[0]
+        finally:
+            server.kill()
+
+
+def test_an_allowed_tool_answers_the_question_and_its_server_ends(tmp_path):
+    done = run_with_no_terminal(run_command(tmp_path, "--allow", "get_*", QUESTION))
+    assert (done.returncode, done.stdout) == (0, "It is rainy.\n"), done.stderr
+    assert 'get_weather({"city": "Rome"})' in done.stderr
+    city, pid = (tmp_path / "calls").read_text().split()
+    assert city == "Rome" and not psutil.pid_exists(int(pid))
+
+
+def test_with_nobody_to_ask_nothing_is_run(tmp_path):
+    done = run_with_no_terminal(run_command(tmp_path, QUESTION))
+    assert done.returncode == 1 and done.stderr.endswith("Add --allow get_weather.\n")
+    assert not (tmp_path / "calls").exists()
+
+
+def test_the_terminal_chat_asks_before_each_call(tmp_path):
+    program, *arguments = run_command(tmp_path, "--max-steps", "2")
+    with pexpect.spawn(program, arguments, encoding="utf-8", timeout=PATIENCE) as chat:
+        for answer, outcome in (("", "Not run"), ("y", "It is rainy")):
+            chat.expect(">>>")
+            chat.send(f"{QUESTION}\r")
+            chat.expect(r"Rome.*Run it\?")
+            assert not (tmp_path / "calls").exists()
+            chat.sendline(answer)
+            chat.expect(outcome)
+            chat.expect("per second")
+            chat.expect(">>>")
+            chat.send("/clear\r")
+            chat.expect("is cleared")
+    assert (tmp_path / "calls").read_text().startswith("Rome")
+
+
+def test_results_errors_images_and_names_that_clash(tiny):
+    with connected(a=stdio(), b=stdio()) as offered:
+        first, second = offered.tools
+        assert (first.name, second.name) == ("a__get_weather", "b__get_weather")
+        assert second.run({"city": "Oslo"}) == "rainy"
+        assert re.fullmatch("Error: .*no such city", first.run({"city": "Atlantis"}))
+        assert re.match("(?s)Error: .*city", first.run({}))
+        result = first.run({"city": "Map"})
+    prompt = prompt_of(tiny, [{"role": "user", "content": "Hi"}, {"role": "tool", "content": result}])
+    assert len(prompt.pictures) == 1 and "A map." in tiny.detokenize(prompt.ids)
+
+
+@pytest.mark.parametrize("transport, kind, route", [("streamable-http", "http", "/mcp"), ("sse", "sse", "/sse")])
+def test_a_server_over_http_that_works_and_then_ends(transport, kind, route, tmp_path):
+    with http_server(transport, tmp_path) as (server, url):
+        with pytest.raises(qwenlet.Error, match="lost could not be reached"):
+            connected(lost={"type": kind, "url": f"{url}/nothing"}).__enter__()
+        with connected(weather={"type": kind, "url": url + route}) as offered:
+            assert offered.tools[0].run({"city": "Oslo"}) == "rainy"
+            server.kill()
+            server.wait()
+            with pytest.raises(qwenlet.Error, match="weather failed while it ran get_weather"):
+                offered.tools[0].run({"city": "Oslo"})
+
+
+def test_a_server_that_dies_in_a_call():
+    with connected(weather=stdio("dies")) as offered, pytest.raises(qwenlet.Error, match=r"failed while.*clouds"):
+        offered.tools[0].run({"city": "Oslo"})
+
+
+def test_a_server_that_hangs_in_a_call():
+    with connected(weather=stdio("hangs")) as offered:
+        (tool,) = offered.tools
+        tool.run.func.__self__._timeout_seconds = 1  # only now, since a busy machine may start it slowly
+        with pytest.raises(qwenlet.Error, match=r"did not finish get_weather in 1 s.*--mcp-timeout"):
+            tool.run({"city": "Oslo"})
+
+
+@pytest.mark.parametrize(
+    "entry, timeout, message",
+    [
+        ({"command": "no-such-program"}, PATIENCE, "could not start.*no-such-program"),
+        ({"command": sys.executable, "args": ["-c", "exit('no key')"]}, PATIENCE, "could not start.*was: no key"),
+        ({"command": sys.executable, "args": ["-c", "import time; time.sleep(600)"]}, 1, "did not start in 1 s"),
+    ],
+)
+def test_a_server_that_does_not_start(entry, timeout, message):
+    before = psutil.Process().children()
+    with pytest.raises(qwenlet.Error, match=f"The MCP server broken {message}"):
+        connected(timeout, broken=entry).__enter__()
+    assert set(psutil.Process().children()) <= set(before)
+
+
+def test_the_file_as_other_clients_write_it(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("WEATHER_KEY", "k")
+    servers = {
+        "a": {"command": "x", "args": ["${WEATHER_KEY}", 80], "env": {"B": "${NOT_SET:-b}"}, "autoApprove": ["*"]},
+        "off": {"disabled": True},
+    }
+    (tmp_path / "s.json").write_text(json.dumps({"servers": servers}, indent=1), "utf-16", newline="\r\n")
+    ((name, config),) = read_servers(tmp_path / "s.json").items()
+    assert (name, list(config.args), config.env) == ("a", ["k", "80"], {"B": "b"})
+    assert "not used: autoApprove" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("{", "not valid JSON"),
+        ("[]", "must list MCP servers"),
+        ('{"mcpServers": {}}', "no MCP server"),
+        ('{"mcpServers": {"a": {}}}', "either a command or a url"),
+        ('{"mcpServers": {"a": {"command": "x", "args": "y"}}}', "args must be a list"),
+        ('{"mcpServers": {"a": {"url": "file:///x"}}}', "must begin with http"),
+        ('{"mcpServers": {"a": {"command": "${NOT_SET}"}}}', "NOT_SET, which is not set"),
+    ],
+)
+def test_a_bad_file(tmp_path, text, message):
+    (tmp_path / "s.json").write_text(text)
+    with pytest.raises(qwenlet.Error, match=message):
+        read_servers(tmp_path / "s.json")
