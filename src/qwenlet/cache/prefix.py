@@ -1,100 +1,195 @@
-"""Snapshots of sequences, found by the tokens that they have read."""
+"""Snapshots of sequences, found by their tokens."""
 
+import time
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from qwenlet.cache.disk import DiskCache
-from qwenlet.cache.pool import OverBudget, Pool
+from qwenlet.cache.pool import OverBudget, Pool, nothing_to_reclaim
+from qwenlet.cache.snapshot import Snapshot
 from qwenlet.core.batch import SequenceState, pages_for
 from qwenlet.core.tensors import Ints
 
 MAX_SNAPSHOTS = 128
 MAX_ANCESTORS = 8  # snapshots kept behind the newest of one conversation or document
-
-
-@dataclass(eq=False)
-class Snapshot:
-    tokens: Ints
-    state: SequenceState  # frozen
+LOW_MEMORY_BYTES = 500 * 10**6  # with less than this free on the device, snapshots give way
+KEPT_WHEN_LOW = 2  # those of the latest request, without which every turn would start from nothing
 
 
 @dataclass
 class Match:
+    """What the cache has for a prompt."""
+
     state: SequenceState | None = None  # frozen
-    length: int = 0  # tokens that it saves reading
-    shared: int = 0  # the longest start that the prompt has in common with anything seen, usable or not
+    length: int = 0  # the tokens of prefill that it saves
+    shared: int = 0  # the longest prefix that the prompt has in common with any snapshot, usable or not
 
 
 def common_length(a: Ints, b: Ints) -> int:
+    """The length of the longest prefix that two sequences share."""
     size = min(len(a), len(b))
     different = a[:size] != b[:size]
     return int(different.argmax()) if different.any() else size
 
 
+def starts_with(tokens: Ints, prefix: Ints) -> bool:
+    return len(prefix) <= len(tokens) and common_length(prefix, tokens) == len(prefix)
+
+
 class PrefixCache:
+    """Keeps snapshots in a pool, which drops them, least recently used first, when it needs their memory."""
+
     def __init__(self, pool: Pool, disk: DiskCache | None = None, enabled: bool = True) -> None:
         self.enabled = enabled
-        self._pool, self._disk = pool, disk
+        self._pool = pool
+        self._disk = disk
         self._snapshots: list[Snapshot] = []  # least recently used first
+        self._forgotten: list[Ints] = []  # the tokens of those lately dropped unused, as not worth their memory
         pool.reclaim = self.evict
 
+    @property
+    def num_snapshots(self) -> int:
+        return len(self._snapshots)
+
     def find(self, tokens: Ints, marks: Collection[int] = ()) -> Match:
-        """The best start for a prompt, leaving its last token to be read. Snapshots at its marks count as used."""
-        best, match = None, Match()
+        """The best start for a prompt, leaving its last token to prefill. Snapshots at its marks count as used."""
+        best = None
+        match = Match()
         for snapshot in list(self._snapshots):
             shared = min(common_length(snapshot.tokens, tokens), len(tokens) - 1)
-            whole = shared == len(snapshot.tokens)
             match.shared = max(match.shared, shared)
-            if whole and shared in marks:
+            is_whole = shared == len(snapshot.tokens)
+            if is_whole and shared in marks:
                 self._touch(snapshot)
-            if (whole or not self._pool.state_bytes) and shared > match.length:  # only attention can be cut back
-                best, match.state, match.length = snapshot, snapshot.state, shared
+            is_usable = is_whole or not self._pool.state_bytes  # only attention can be cut back
+            if is_usable and shared > match.length:
+                best = snapshot
+                match.state = snapshot.state
+                match.length = shared
         if best:
             self._touch(best)
-        with suppress(OverBudget):
-            if self._disk and (state := self._disk.load(tokens[:-1], longer_than=match.length)):
-                self._add(Snapshot(tokens[: state.length].copy(), state))
-                return Match(state, state.length, max(match.shared, state.length))
+        saved = self._load(tokens[:-1], longer_than=match.length)
+        if saved:
+            return Match(saved, saved.length, max(match.shared, saved.length))
         return match
 
-    def store(self, tokens: Ints, state: SequenceState, last_use: bool = False) -> None:
-        """Keeps the state if there is room. With `last_use` the caller gives it up, which saves a copy."""
-        tokens = tokens[: state.length]
+    def record_start(self, tokens: Ints, match: Match) -> int:
+        """Counts a hit. If the prompt is the first to go on from an earlier one, returns that one's length, else 0.
+
+        The earlier one's snapshot may be gone, which is how short chats that take turns come to be kept.
+        """
+        continued = 0
+        for snapshot in self._snapshots:
+            if snapshot.state is match.state and match.length == len(snapshot.tokens):
+                snapshot.num_hits += 1
+                if snapshot.num_hits == 1:
+                    continued = match.length
+        for index, earlier in enumerate(self._forgotten):
+            if len(earlier) > match.length and starts_with(tokens, earlier):
+                del self._forgotten[index]
+                return len(earlier)
+        return continued
+
+    def store(self, tokens: Ints, state: SequenceState, continued: int = 0, last_use: bool = False) -> None:
+        """Keeps the state if there is room. With `last_use` the caller gives it up, which saves a copy.
+
+        `continued` is what `record_start` returned for the prompt.
+        """
         if not (self.enabled and state.length):
             return
+        tokens = tokens[: state.length]
         for snapshot in self._snapshots:
-            if len(snapshot.tokens) == len(tokens) == common_length(snapshot.tokens, tokens):
-                return self._touch(snapshot)
-        with suppress(OverBudget):
-            frozen = (
-                replace(state, pages=state.pages[: pages_for(state.length)]) if last_use else self._pool.freeze(state)
-            )
-            self._add(snapshot := Snapshot(tokens.copy(), frozen))
-            if self._disk:
-                self._disk.save(snapshot.tokens, frozen)
+            if len(snapshot.tokens) == len(tokens) and starts_with(tokens, snapshot.tokens):
+                self._touch(snapshot)
+                return
+        if last_use:
+            frozen = replace(state, pages=state.pages[: pages_for(state.length)])
+        else:
+            try:
+                frozen = self._pool.freeze(state)
+            except OverBudget:
+                return
+        new = Snapshot(tokens.copy(), frozen, time.monotonic(), in_conversation=0 < continued < len(tokens))
+        self._add(new)
+        if self._disk:
+            self._disk.save(new.tokens, frozen)
+
+    def tidy(self, now: float) -> None:
+        """Drops the snapshots that have expired by this time, and more if the device is short of memory."""
+        self._drop_expired(now)
+        if not self._snapshots:
+            self._forgotten.clear()
+        if len(self._snapshots) > KEPT_WHEN_LOW:
+            allowed_bytes = self._pool.used_bytes + self._pool.free_bytes() - LOW_MEMORY_BYTES
+            while self._pool.used_bytes > allowed_bytes and len(self._snapshots) > KEPT_WHEN_LOW:
+                self.evict()
 
     def evict(self) -> bool:
+        """Frees the least recently used snapshot, and says whether there was anything to free."""
         if self._snapshots:
-            del self._snapshots[0]
+            self._remove(self._snapshots[0])
             return True
         return bool(self._disk and self._disk.flush())  # a write in progress holds memory too
 
     def clear(self) -> None:
+        """Drops every snapshot from memory."""
         while self.evict():
             pass
+        self._forgotten.clear()
 
     def close(self) -> None:
         """Drops every snapshot, and the pool's reference to this cache."""
         self.clear()
-        self._pool.reclaim = lambda: False
+        self._pool.reclaim = nothing_to_reclaim
+
+    def _load(self, tokens: Ints, longer_than: int) -> SequenceState | None:
+        if not self._disk:
+            return None
+        with suppress(OverBudget):
+            state = self._disk.load(tokens, longer_than)
+            if state:
+                self._add(Snapshot(tokens[: state.length].copy(), state, time.monotonic()))
+                return state
+        return None
 
     def _touch(self, snapshot: Snapshot) -> None:
+        snapshot.used_at = time.monotonic()
         self._snapshots.remove(snapshot)
         self._snapshots.append(snapshot)
 
     def _add(self, new: Snapshot) -> None:
-        ancestors = [old for old in self._snapshots if common_length(old.tokens, new.tokens) == len(old.tokens)]
-        for old in ancestors[:-MAX_ANCESTORS] if self._pool.state_bytes else ancestors:
-            self._snapshots.remove(old)
-        self._snapshots = [*self._snapshots[1 - MAX_SNAPSHOTS :], new]
+        can_cut_back = not self._pool.state_bytes
+        for old in self._snapshots:
+            shared = common_length(old.tokens, new.tokens)
+            new.relate_to(old, shared, can_cut_back)
+            old.relate_to(new, shared, can_cut_back)
+        self._snapshots.append(new)
+        superseded = list(new.ancestors) if can_cut_back else new.ancestors[:-MAX_ANCESTORS]
+        for old in superseded:
+            self._remove(old)
+        self._drop_unworthy()
+        if len(self._snapshots) > MAX_SNAPSHOTS:
+            self.evict()
+
+    def _drop_unworthy(self) -> None:
+        """Goes from the oldest, since dropping one adds its worth to those that go on from it."""
+        snapshots = list(self._snapshots)
+        for index, snapshot in enumerate(snapshots):
+            if snapshot.deserves(rank=len(snapshots) - index):
+                continue
+            self._remove(snapshot)
+            if not snapshot.num_hits:
+                self._forgotten.append(snapshot.tokens)
+        del self._forgotten[:-MAX_SNAPSHOTS]
+
+    def _drop_expired(self, now: float) -> None:
+        for snapshot in list(self._snapshots):
+            if snapshot.has_expired(now):
+                self._remove(snapshot)
+
+    def _remove(self, snapshot: Snapshot) -> None:
+        self._snapshots.remove(snapshot)
+        for other in self._snapshots:
+            other.forget(snapshot)
+            snapshot.forget(other)

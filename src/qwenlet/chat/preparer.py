@@ -13,7 +13,12 @@ from qwenlet.chat.qwen_format import last_query
 from qwenlet.chat.size import PromptSize
 from qwenlet.core.config import ModelConfig
 from qwenlet.core.json import Json
+from qwenlet.core.recent import Recent
+from qwenlet.core.report import notice
 from qwenlet.engine.request import Request
+
+MOST_NAMED = 8  # unused arguments, in one notice
+LOGGED_BYTES = 1 << 16
 
 
 class Preparer:
@@ -34,6 +39,7 @@ class Preparer:
         self._formats = Formats(prompter.tokenizer, config.vocab_size)
         self._published_sampling = published_sampling
         self._check = check
+        self._logged = Recent[str, bool](LOGGED_BYTES)  # notices, so that each turn of a chat does not repeat one
 
     def thinks(self, options: Options) -> bool:
         """Whether a reply with these options begins by reasoning."""
@@ -53,6 +59,8 @@ class Preparer:
         """Prepares the next reply of a conversation."""
         conversation, tools = self._read(messages, options)
         prepared = self._prepare(self._prompt(conversation, tools, options), tools, options)
+        notices = [text for message in conversation for text in message.notices]
+        prepared = replace(prepared, notices=[*notices, *self._unused_arguments(options)])
         since_query = conversation[last_query(conversation) + 1 :]
         if any(message.role == "assistant" for message in since_query):
             return replace(prepared, tool_loop=conversation)
@@ -61,6 +69,23 @@ class Preparer:
     def completion(self, prompt: Prompt, options: Options) -> PreparedRequest:
         """Prepares the continuation of tokens that are already in the model's format."""
         return self._prepare(prompt, [], options)
+
+    def _unused_arguments(self, options: Options) -> list[str]:
+        """A notice of the `chat_template_kwargs` that change nothing. Clients send such keys to every model alike."""
+        arguments = dict(options.chat_template_kwargs)
+        if arguments.get("enable_thinking") is self.thinks(options):
+            del arguments["enable_thinking"]
+        unused = [f"{name!r:.40}" for name in arguments if not self.prompter.takes_argument(name)]
+        if not unused:
+            return []
+        names = ", ".join(unused[:MOST_NAMED])
+        if len(unused) > MOST_NAMED:
+            names += f" and {len(unused) - MOST_NAMED:,} more"
+        text = f"These chat_template_kwargs have no effect with this model's chat format: {names}."
+        if self._logged.get(text) is None:
+            self._logged.put(text, True, len(text))
+            notice(text)
+        return [text]
 
     def _read(self, messages: Messages, options: Options) -> tuple[list[Message], list[Json]]:
         """Checks the messages and tools, and only then decodes the attachments."""

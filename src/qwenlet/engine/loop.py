@@ -1,5 +1,6 @@
 """The engine's thread: schedule, run, record."""
 
+import itertools
 import threading
 import time
 import traceback
@@ -9,17 +10,25 @@ from qwenlet.cache.pool import Pool
 from qwenlet.cache.prefix import PrefixCache
 from qwenlet.core.batch import Span
 from qwenlet.core.errors import ClosedError, ContextError, Error, RequestError, ResourceError
-from qwenlet.core.tensors import Floats
+from qwenlet.core.vision import Picture
+from qwenlet.engine.chunks import CHUNK_TOKENS, Plan
 from qwenlet.engine.pictures import Encoder
 from qwenlet.engine.request import Job, Request
-from qwenlet.engine.sampling import Sampler
-from qwenlet.engine.scheduler import CHUNK_TOKENS, Scheduler
-from qwenlet.engine.speculation import Drafts, Speculator
+from qwenlet.engine.scheduler import CacheTooSmall, Failures, Scheduler
+from qwenlet.engine.spans import generate, report_prefill, span_for
+from qwenlet.engine.speculation import Speculator
+from qwenlet.engine.turns import turns_on
 from qwenlet.model.decoder import Decoder, SpanOutput
+
+TIDY_SECONDS = 5  # between two looks at the snapshots' ages and the free memory, while there are snapshots
 
 
 class Engine:
-    """`submit` and `close` are safe from any thread. Everything else belongs to the one that runs `step`."""
+    """Runs requests as one batch, which they join and leave at every step.
+
+    `check`, `submit`, `limit_cache`, `paused` and `close` are safe from any thread. Everything else belongs to the
+    one that runs `step`.
+    """
 
     def __init__(
         self,
@@ -32,203 +41,238 @@ class Engine:
         num_tokens: int,
     ) -> None:
         """Only ids below `num_tokens` are sampled; the rest pad the embedding."""
-        self.decoder, self.pool, self.cache, self.scheduler = decoder, pool, cache, scheduler
-        self.speculator, self.context, self._num_tokens = speculator, context, num_tokens
+        self.decoder = decoder
+        self.pool = pool
+        self.cache = cache
+        self.scheduler = scheduler
+        self.speculator = speculator
+        self.context = context
         self.encoder = Encoder()
-        self._arrived: list[Job] = []
-        self._changed = threading.Condition()
-        self._closed = False
-        self._stepping = threading.Lock()
+        self._num_tokens = num_tokens
+        self._groups = itertools.count()
+        self._next_tidy = 0.0
+        self._turns = turns_on(decoder.backend)
         self._thread = threading.Thread(target=self._serve, name="qwenlet-engine", daemon=True)
 
+        self._changed = threading.Condition()  # guards the next three
+        self._arrived: list[Job] = []
+        self._new_budget: int | None = None
+        self._closed = False
+
     def start(self) -> None:
+        """Starts the thread that runs the steps."""
         self._thread.start()
 
     def check(self, request: Request) -> None:
-        prompt, vocab_size = request.prompt, self.decoder.config.vocab_size
-        if not prompt:
-            raise RequestError("The prompt is empty. Give it some text.")
-        if len(prompt) + min(request.max_tokens, 1) > self.context:
-            raise ContextError(len(prompt), self.context)
-        if min(prompt) < 0 or max(prompt) >= vocab_size:
+        """Raises for a request that cannot be run. Its time grows with the prompt, so `submit` leaves it to callers."""
+        self._check_length(request)
+        vocab_size = self.decoder.config.vocab_size
+        if min(request.prompt) < 0 or max(request.prompt) >= vocab_size:
             raise RequestError(f"Token ids must be from 0 to {vocab_size - 1}.")
         if not all(0 <= token < self._num_tokens for token in request.sampling.logit_bias):
             raise RequestError(f"The token ids in logit_bias must be from 0 to {self._num_tokens - 1}.")
+        budget_bytes = max(self._new_budget or 0, self.pool.largest_budget_bytes)
+        if self.pool.bytes_for(len(request.prompt)) > budget_bytes:
+            raise CacheTooSmall(len(request.prompt), self.pool, budget_bytes)
 
     def submit(self, *requests: Request) -> None:
-        """Requests that are submitted together arrive in the same step."""
+        """Queues requests. They arrive in the same step, and share one caller's part of the streams."""
         for request in requests:
-            self.check(request)
-        jobs = [Job(request, Sampler(request.sampling)) for request in requests]
+            self._check_length(request)
         with self._changed:
             if self._closed:
                 raise ClosedError
-            self._arrived += jobs
+            group = next(self._groups)
+            self._arrived += [Job(request, group) for request in requests]
+            self._changed.notify()
+
+    def limit_cache(self, size_bytes: int) -> None:
+        """Sets the pool's budget before the next step, without waiting for that."""
+        with self._changed:
+            self._new_budget = size_bytes
             self._changed.notify()
 
     def close(self) -> None:
+        """Cancels every request, and waits until the thread has ended."""
         with self._changed:
             self._closed = True
             self._changed.notify()
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
 
-    def limit_cache(self, size_bytes: int) -> None:
-        with self._stepping:
-            self.pool.budget_bytes = size_bytes
-
-    def paused(self) -> AbstractContextManager[object]:
-        """Within the block no step runs, so another thread may use the decoder."""
-        return self._stepping
+    def paused(self) -> AbstractContextManager[None]:
+        """Within the block no step runs on the backend, so another thread may use the decoder."""
+        return self._turns.gate
 
     @property
     def busy(self) -> bool:
         return bool(self._arrived or self.scheduler.waiting or self.scheduler.running)
 
+    def step(self) -> None:
+        """Lets jobs leave and join, and takes the running ones through the model once."""
+        scheduler = self.scheduler
+        if self._arrived or self._new_budget is not None:
+            self._take_changes()
+        for job in scheduler.running + scheduler.waiting:
+            if job.request.cancelled or self._closed:
+                self._finish(job, "cancelled")
+        self._fail(scheduler.make_room())
+        if scheduler.waiting:
+            self._fail(scheduler.admit())
+        self._encode_pictures()
+        plan = scheduler.plan()
+        if plan:
+            self._run(plan)
+
+    def _check_length(self, request: Request) -> None:
+        if not request.prompt:
+            raise RequestError("The prompt is empty. Give it some text.")
+        if len(request.prompt) + min(request.max_tokens, 1) > self.context:
+            raise ContextError(len(request.prompt), self.context)
+
     def _serve(self) -> None:
         while self.busy or not self._closed:
             with self._changed:
-                self._changed.wait_for(lambda: self.busy or self._closed)
-            try:
-                with self._stepping:
-                    self.step()
-            except Exception as error:  # no caller may be left waiting
-                for job in self.scheduler.running + self.scheduler.waiting:
-                    self._finish(job, "error", error)
+                timeout = TIDY_SECONDS if self.cache.num_snapshots else None
+                self._changed.wait_for(lambda: self.busy or self._closed or self._new_budget is not None, timeout)
+            self._turns.take(self._guarded_step)
         self.cache.close()
 
-    def step(self) -> None:
-        scheduler = self.scheduler
+    def _guarded_step(self) -> bool:
+        """Runs a step, and says whether there is more to do."""
+        try:
+            self.step()
+            now = time.monotonic()
+            if now >= self._next_tidy:
+                self._next_tidy = now + TIDY_SECONDS
+                self.cache.tidy(now)
+        except Exception as error:  # no caller may be left waiting
+            self._fail([(job, error) for job in self.scheduler.running + self.scheduler.waiting])
+        return self.busy
+
+    def _take_changes(self) -> None:
         with self._changed:
-            scheduler.waiting += self._arrived
-            self._arrived, closed = [], self._closed
-        for job in scheduler.running + scheduler.waiting:
-            if job.request.cancelled or closed:
-                self._finish(job, "cancelled")
-        for job, error in scheduler.make_room():
-            self._finish(job, "error", error)
-        for job, error in scheduler.admit() if scheduler.waiting else ():
-            self._finish(job, "error", error)
-        self._encode_pictures()
-        if plan := scheduler.plan():
-            self._run(plan)
+            new_budget = self._new_budget
+            self._new_budget = None
+            arrived = list(self._arrived)
+        if new_budget is not None:
+            self.scheduler.set_budget(new_budget)
+        failures = self.scheduler.add(arrived)
+        with self._changed:  # only now, so that `busy` never flickers
+            del self._arrived[: len(arrived)]
+        self._fail(failures)
 
     def _encode_pictures(self) -> None:
-        """A job goes on once every picture in its next chunk is encoded. The oldest that waits gets one slice."""
-        working = False
-        for job in list(self.scheduler.running):
-            if not (pictures := job.request.pictures):
+        """Blocks each job that lacks a picture of its next chunk, and encodes one slice for one of them."""
+        missing: dict[Job, Picture] = {}
+        for job in self.scheduler.running:
+            if not job.request.pictures:
                 continue
-            picture = self.encoder.missing(pictures, job.num_read, job.num_read + CHUNK_TOKENS)
+            placed = job.request.pictures.within(job.num_computed, job.num_computed + CHUNK_TOKENS)
+            picture = self.encoder.gather([picture for _, picture in placed], job.embeddings)
             job.blocked = picture is not None
-            if picture and not working:
-                working = True
-                try:
-                    self.encoder.work(pictures.tower, picture)
-                except Exception as error:
-                    self._finish(job, "error", error)
-        if not working:
+            if picture:
+                missing[job] = picture
+                job.steps_passed_over += 1
+        if not missing:
             self.encoder.drop()
-
-    def _run(self, plan: list[tuple[Job, int]]) -> None:
-        jobs = [job for job, _ in plan]
-        # Beside a prompt the step is bound by arithmetic already, and drafts would cost full price.
-        generating = all(job.num_unread == 1 and job.num_generated for job in jobs)
-        speculator = self.speculator if generating else None
+            return
+        job = max(missing, key=lambda job: (self.encoder.has_begun(missing[job]), job.steps_passed_over))
+        job.steps_passed_over = 0
+        assert job.request.pictures
         try:
-            drafts = speculator.propose(jobs, self._room_for_drafts) if speculator else {}
-            spans = [self._span(job, count, drafts.get(job)) for job, count in plan]
+            self.encoder.work(job.request.pictures.tower, missing[job])
+        except Exception as error:
+            self._finish(job, "error", error)
+
+    def _run(self, plan: Plan) -> None:
+        jobs = [job for job, _ in plan]
+        # Beside a prefill the step is bound by arithmetic already, and drafts would cost full price.
+        all_decode = all(job.num_remaining == 1 and job.num_generated for job in jobs)
+        speculator = self.speculator if all_decode else None
+        try:
+            drafts = speculator.propose(jobs, self._reserve_drafts) if speculator else {}
+            spans = [span_for(job, count, drafts[job].tokens if job in drafts else []) for job, count in plan]
             start = time.perf_counter()
             outputs = self.decoder.forward(spans)
         except Exception as error:
-            return self._recover(jobs, error)
+            self._recover(jobs, error)
+            return
         if speculator:
             speculator.record_step(len(jobs), sum(span.num_drafts for span in spans), time.perf_counter() - start)
+        vocabulary = self.speculator.vocabulary if self.speculator else None
         for job, span, output in zip(jobs, spans, outputs):
-            known, first = len(job.tokens), job.num_read
+            num_known = len(job.tokens)
+            first = span.state.length
             try:
                 reason = self._record(job, span, output)
             except Exception as error:
                 self._finish(job, "error", error)
                 continue
-            if self.speculator and self.speculator.vocabulary:
-                self.speculator.vocabulary.observe(job.tokens[first : job.num_read])
+            if vocabulary:
+                vocabulary.observe(job.tokens[first : span.state.length])
             if speculator and job in drafts:
-                speculator.record_outcome(drafts[job], job.tokens[known:])
+                speculator.record_outcome(drafts[job], job.tokens[num_known:])
             if reason:
                 self._finish(job, reason)
             else:
-                self.scheduler.passed(job)
+                self.scheduler.record_step(job)
 
-    def _room_for_drafts(self, job: Job, depth: int) -> int:
+    def _reserve_drafts(self, job: Job, depth: int) -> int:
+        """Makes room for up to this many drafts, and returns how many."""
         depth = min(depth, job.request.max_tokens - job.num_generated - 1, self.context - len(job.tokens) - 1)
         return depth if depth > 0 and self.scheduler.reserve(job, depth) else 0
 
-    def _span(self, job: Job, count: int, drafts: Drafts | None) -> Span:
-        assert job.state
-        guesses = drafts.tokens if drafts else []
-        samples = count == job.num_unread and job.request.max_tokens > 0
-        num_logits = max(samples, min(count, job.num_read + count - job.num_scored) if job.request.score else 0)
-        span = Span(
-            job.state,
-            [*job.tokens[job.num_read : job.num_read + count], *guesses],
-            len(guesses),
-            num_logits + len(guesses),
-        )
-        if job.request.pictures:
-            job.request.pictures.apply(span)
-        return span
-
     def _record(self, job: Job, span: Span, output: SpanOutput) -> str | None:
         """Passes on what a step gave for one job, and returns the reason if the job is over."""
-        request, listener = job.request, job.request.listener
-        first, last = job.num_read, job.num_read + len(span.tokens) - span.num_drafts
-        if first < len(request.prompt):
-            scored = min(last, len(request.prompt))
-            if request.score and scored > job.num_scored:  # a preempted job reads some tokens twice
-                top = last + span.num_drafts - span.num_logits  # the token of the first row
-                listener.on_logits(output.logits[job.num_scored - top : scored - top])
-                job.num_scored = scored
-            listener.on_progress(scored, job.num_cached or 0)
-        reason, num_accepted = None, 0
-        if last == len(job.tokens):
-            reason = None if request.max_tokens else "length"
-            guesses = span.tokens[len(span.tokens) - span.num_drafts :]
-            while not reason:
-                reason = self._generate(job, output.logits[num_accepted - span.num_drafts - 1, : self._num_tokens])
-                if reason or num_accepted == len(guesses) or job.tokens[-1] != guesses[num_accepted]:
-                    break
-                num_accepted += 1
+        if span.state.length < len(job.request.prompt):
+            report_prefill(job, span, output.logits)
+        first_draft = len(span.tokens) - span.num_drafts
+        if span.state.length + first_draft < len(job.tokens):  # its prefill goes on
+            self.decoder.commit(span, output)
+            return None
+        reason = None if job.request.max_tokens else "length"
+        num_accepted = 0
+        while not reason:  # one token, and another for each draft that turns out right
+            row = num_accepted - span.num_drafts - 1
+            reason = generate(job, output.logits[row, : self._num_tokens], self.context)
+            if reason or num_accepted == span.num_drafts or job.tokens[-1] != span.tokens[first_draft + num_accepted]:
+                break
+            num_accepted += 1
         self.decoder.commit(span, output, num_accepted)
         return reason
-
-    def _generate(self, job: Job, logits: Floats) -> str | None:
-        token, allowed, penalize = job.request.listener.steer(logits)
-        if token is None:
-            token = job.sampler.choose(logits, allowed, penalize)
-        job.sampler.record(token)
-        job.tokens.append(token)
-        if job.request.listener.on_token(token):
-            return "stop"
-        return "length" if job.num_generated >= job.request.max_tokens or len(job.tokens) >= self.context else None
 
     def _recover(self, jobs: list[Job], error: Exception) -> None:
         """The states of a failed batch are lost. Its jobs start again one at a time, to find the one at fault."""
         if len(jobs) == 1:
-            return self._finish(jobs[0], "error", error)
+            self._finish(jobs[0], "error", error)
+            return
         for job in jobs:
             job.suspect = True
             self.scheduler.preempt(job, keep=False)
 
+    def _fail(self, failures: Failures) -> None:
+        for job, error in failures:
+            self._finish(job, "error", error)
+
     def _finish(self, job: Job, reason: str, error: Exception | None = None) -> None:
-        # Without recurrent layers any start of a snapshot can be used, so the end is the place to keep.
-        keep = job.request.keep_reply or not job.num_generated or not self.pool.state_bytes
-        self.scheduler.remove(job, keep and error is None)
-        if isinstance(error, MemoryError):
-            error = ResourceError("The machine ran out of memory. Close other programs, or lower --cache-memory.")
-        if error:  # a traceback's frames would keep pages alive, so a bug's is kept as text
-            if not isinstance(error, Error):
-                error.add_note("".join(traceback.format_tb(error.__traceback__)))
-            error.__traceback__ = None
+        self.scheduler.remove(job, keep=error is None and self._is_worth_keeping(job))
         with suppress(Exception):
-            job.request.listener.on_finish(reason, error)
+            job.request.listener.on_finish(reason, _without_frames(error) if error else None)
+
+    def _is_worth_keeping(self, job: Job) -> bool:
+        """Whether a later prompt can use the job's last state. Without recurrent layers any prefix of it will do."""
+        if not job.state:
+            return False
+        return job.request.keep_reply or not job.num_generated or not self.pool.state_bytes
+
+
+def _without_frames(error: Exception) -> Exception:
+    """The error for a listener. A traceback's frames would keep pages alive, so a bug's is kept as text."""
+    if isinstance(error, MemoryError):
+        error.__traceback__ = None
+        return ResourceError("The machine ran out of memory. Close other programs, or lower --cache-memory.")
+    if error.__traceback__ and not isinstance(error, Error):
+        error.add_note("".join(traceback.format_tb(error.__traceback__)))
+    error.__traceback__ = None
+    return error

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,79 +11,121 @@ import numpy as np
 from qwenlet.core.batch import SequenceState
 from qwenlet.core.ops import TokenMask
 from qwenlet.core.tensors import Floats, Ints
+from qwenlet.core.vision import Picture
 from qwenlet.engine.pictures import PromptPictures
 from qwenlet.engine.sampling import Sampler, Sampling
 
 
 class Steering(NamedTuple):
+    """How a listener limits the choice of the next token."""
+
     forced: int | None = None  # the next token, whatever the model thinks
     allowed: TokenMask | None = None
     penalize: bool = True
 
 
 class Listener:
-    """Called on the engine's thread, so it must not block. If it raises, only its own request fails."""
+    """Follows one request. It is called on the engine's thread, so it must not block.
+
+    If it raises, only its own request fails.
+    """
 
     def on_progress(self, num_read: int, num_cached: int) -> None:
-        """After each piece of the prompt."""
+        """Called after each chunk of the prefill, with the number of the prompt's tokens that are done."""
 
     def on_logits(self, logits: Floats) -> None:
-        """If the request scores its prompt: the rows for the next few tokens, valid during the call."""
+        """If the request scores its prompt, gets the rows for the next few tokens, valid during the call."""
 
     def steer(self, logits: Floats) -> Steering:
-        """Before each token is chosen from these logits."""
+        """Called before each token is chosen from these logits."""
         return Steering()
 
     def on_token(self, token: int) -> bool:
-        """Returns True to stop."""
+        """Gets each generated token, and returns True to stop."""
         return False
 
     def on_finish(self, reason: str, error: Exception | None) -> None:
-        """Exactly once. The reason is stop, length, cancelled or error."""
+        """Called exactly once. The reason is stop, length, cancelled or error."""
 
 
 @dataclass(eq=False)
 class Request:
+    """A prompt to prefill, and how to go on from it."""
+
     prompt: Sequence[int]
     listener: Listener = field(default_factory=Listener)
     sampling: Sampling = field(default_factory=Sampling)
-    max_tokens: int = 0
+    max_tokens: int = 0  # 0 only prefills
     marks: Sequence[int] = ()  # lengths at which a later prompt is likely to branch off
     keep_reply: bool = True  # whether a later prompt is likely to go on from the end of the reply
     pictures: PromptPictures | None = None
-    score: bool = False  # reads the whole prompt, cached or not, for its logits
+    score: bool = False  # prefills the whole prompt, cached or not, for its logits
     score_from: int = 0  # the first token whose logits are wanted
-    idle: bool = False  # runs only while nothing else wants to
+    idle: bool = False  # runs only while nothing else wants to, and may be dropped
     cancelled: bool = False  # set from any thread
 
 
+class Awaited(NamedTuple):
+    """A running job that is about to take the snapshot from which a waiting one will start."""
+
+    job: "Job"
+    mark: int
+
+
 class Job:
-    def __init__(self, request: Request, sampler: Sampler) -> None:
-        self.request, self.sampler = request, sampler
-        self.tokens = array(
-            "i", request.pictures.distinguished(request.prompt).tobytes() if request.pictures else request.prompt
-        )  # then the reply
-        self.blocked = False  # until a picture is encoded
+    """A request inside the engine. Making one costs nothing, since that happens on the caller's thread."""
+
+    def __init__(self, request: Request, group: int) -> None:
+        self.request = request
+        self.group = group  # jobs that were submitted together share their caller's part of the streams
         self.state: SequenceState | None = None  # while it is running
-        self.marks: set[int] = set()
-        self.num_cached: int | None = None  # at its first start
         self.num_scored = request.score_from
-        self.awaited: tuple[Job, int] | None = (
-            None  # another job, and the mark of that job that this one will start from
-        )
         self.suspect = False  # it was in a batch that failed, so it runs alone
 
+        # The prefix cache
+        self.marks: set[int] = set()  # the lengths at which it takes a snapshot
+        self.num_cached: int | None = None  # at its first start
+        self.continued = 0  # the length of the earlier prompt that it goes on from
+        self.awaited: Awaited | None = None
+        self.num_awaited = 0
+
+        # Fairness
+        self.ticket = 0  # its place in the queue; lower is earlier
+        self.length_at_start = 0
+        self.most_computed = 0  # before it was last preempted
+        self.num_steps = 0  # since its last start, that took it past `most_computed`
+        self.steps_passed_over = 0  # in a row, for its prefill or its next picture
+
+        # Pictures
+        self.blocked = False  # until a picture is encoded
+        self.embeddings: dict[Picture, Floats] = {}  # of the pictures in its next chunk
+
+    @cached_property
+    def tokens(self) -> "array[int]":
+        """The prompt, and then the reply so far."""
+        request = self.request
+        if request.pictures:
+            return array("i", request.pictures.distinguished(request.prompt).tobytes())
+        return array("i", request.prompt)
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        return Sampler(self.request.sampling)
+
     @property
-    def num_read(self) -> int:
+    def num_computed(self) -> int:
+        """The tokens that have been through the model."""
         return self.state.length if self.state else 0
 
     @property
-    def num_unread(self) -> int:
-        return len(self.tokens) - self.num_read
+    def num_remaining(self) -> int:
+        """The tokens that have not: 1 while it decodes."""
+        return len(self.tokens) - self.num_computed
 
     @property
     def num_generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
     def ids(self) -> Ints:
+        """A copy of its tokens."""
         return np.array(self.tokens, np.int32)

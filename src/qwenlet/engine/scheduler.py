@@ -1,79 +1,120 @@
-"""Decides which jobs hold memory, and how many tokens of each go into the next step."""
+"""Decides which jobs run, and so hold a stream and memory."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from contextlib import suppress
+from enum import Enum, auto
 
 from qwenlet.cache.pool import OverBudget, Pool
-from qwenlet.cache.prefix import Match, PrefixCache, common_length
-from qwenlet.core.errors import ResourceError
+from qwenlet.cache.prefix import Match, PrefixCache
+from qwenlet.core.batch import PAGE_TOKENS
+from qwenlet.core.errors import ContextError, ResourceError
 from qwenlet.core.report import human_bytes
+from qwenlet.core.tensors import Ints
+from qwenlet.engine.chunks import CHUNK_TOKENS as CHUNK_TOKENS
+from qwenlet.engine.chunks import Plan, plan_step
+from qwenlet.engine.fairness import giving_way, in_turn
 from qwenlet.engine.request import Job
+from qwenlet.engine.reuse import WORTH_A_SNAPSHOT as WORTH_A_SNAPSHOT
+from qwenlet.engine.reuse import follow, snapshot_marks
 
-CHUNK_TOKENS = 256  # of prompts in one step; more gains nothing
-SHARED_CHUNK_TOKENS = 48  # while somebody is waiting for a next token, or may be about to
-SCORED_CHUNK_TOKENS = 64  # each has a megabyte of logits
-WORTH_A_SNAPSHOT = 32  # tokens; reading fewer again costs about what the extra step and copy would
-WORTH_MOVING = 8  # tokens between a snapshot and a later branch, which every prompt that follows would read again
+MOST_IDLE = 4  # jobs; older ones are dropped
+MOST_PASSED = 4  # jobs that lack memory, before those behind them are not tried either
+RETRY_STEPS = 16  # between two looks at the queue, unless a job comes, goes or takes a snapshot
+
+Failures = list[tuple[Job, Exception]]
 
 
-def fallback_marks(start: int, length: int) -> set[int]:
-    """Places in a long prompt, ever sparser away from its end, where the question usually is.
+class CacheTooSmall(ContextError, ResourceError):
+    """A prompt would not fit the cache budget even alone. `limit` is the number of tokens that do."""
 
-    A prompt that differs only in its last n tokens then reads about 4n of them again at most.
-    """
-    return {length - back for back in (32 * 4**i for i in range(8)) if length - back - start >= 256}
+    def __init__(self, num_tokens: int, pool: Pool, budget_bytes: int) -> None:
+        super().__init__(num_tokens, pool.tokens_within(budget_bytes))
+        self.args = (_too_long(num_tokens, pool, budget_bytes),)
+
+
+class Attempt(Enum):
+    """How an attempt to start a job ended."""
+
+    STARTED = auto()
+    SKIPPED = auto()  # it waits for another job's snapshot, or is no longer needed
+    NO_STREAM = auto()
+    NO_MEMORY = auto()
 
 
 class Scheduler:
+    """Keeps the queue and the running jobs. fairness.py has its rules, and chunks.py fills each step."""
+
     def __init__(self, pool: Pool, cache: PrefixCache, max_streams: int, chunk_tokens: int = CHUNK_TOKENS) -> None:
         self.waiting: list[Job] = []
-        self.running: list[Job] = []  # oldest first
-        self._pool, self._cache, self._max_streams, self._chunk_tokens = pool, cache, max_streams, chunk_tokens
+        self.running: list[Job] = []  # by ticket, so the youngest is last
+        self._pool = pool
+        self._cache = cache
+        self._max_streams = max_streams
+        self._chunk_tokens = chunk_tokens
+        self._tickets = itertools.count()
+        self._steps_until_retry = 0
 
-    def admit(self) -> list[tuple[Job, Exception]]:
-        """Starts waiting jobs in order, and returns those that can never fit."""
-        busy = any(not job.request.idle for job in self.waiting + self.running)
-        for job in [job for job in self.running if job.request.idle and busy]:
-            self.preempt(job)
-        failed: list[tuple[Job, Exception]] = []
-        for job in [job for job in self.waiting if not (job.request.idle and busy)]:
-            alone = job.suspect or any(other.suspect for other in self.running)
-            if len(self.running) >= (1 if alone else self._max_streams):
+    def add(self, jobs: Sequence[Job]) -> Failures:
+        """Puts jobs in the queue, and returns those that can never fit."""
+        failures: Failures = []
+        for job in jobs:
+            job.ticket = next(self._tickets)
+            self.waiting.append(job)
+            length = len(job.request.prompt)
+            if not self._fits_alone(length):
+                failures.append((job, CacheTooSmall(length, self._pool, self._pool.largest_budget_bytes)))
+        idle = sorted((job for job in self.waiting + self.running if job.request.idle), key=lambda job: job.ticket)
+        for job in idle[:-MOST_IDLE]:
+            job.request.cancelled = True
+        self._steps_until_retry = 0
+        return failures
+
+    def set_budget(self, size_bytes: int) -> None:
+        """Changes the pool's budget. A job that runs alone may still use the largest that there has been."""
+        self._pool.set_budget(size_bytes)
+        self._steps_until_retry = 0
+
+    def admit(self) -> Failures:
+        """Starts the waiting jobs whose turn it is, and returns those that find no memory even alone."""
+        if self._steps_until_retry:
+            self._steps_until_retry -= 1
+            return []
+        wanted = [job for job in self.waiting if not job.request.idle]
+        if wanted:
+            for job in [job for job in self.running if job.request.idle]:
+                self.preempt(job)
+        elif all(job.request.idle for job in self.running):
+            wanted = self.waiting
+        failures: Failures = []
+        num_passed = 0
+        for job in in_turn(wanted, self.running):
+            attempt = self._try_start(job)
+            if attempt is Attempt.NO_MEMORY:
+                num_passed += 1
+                if not self.running:
+                    failures.append((job, self._no_memory_for(job)))
+            if attempt is Attempt.NO_STREAM or num_passed == MOST_PASSED:
                 break
-            if job.awaited and job.awaited[0] in self.running and job.awaited[0].num_read < job.awaited[1]:
-                continue
-            try:
-                self._try_start(job)
-            except OverBudget:
-                if self.running:
-                    break
-                failed.append((job, self._too_long(job)))
-        return failed
+        self._steps_until_retry = RETRY_STEPS if self.running else 0
+        return failures
 
-    def plan(self) -> list[tuple[Job, int]]:
-        """Every generating job gets its token. Prompts share a chunk, the shortest first, and stop at their marks."""
-        generating = [job for job in self.running if job.num_unread == 1 and not job.blocked]
-        room = self._chunk_tokens
-        if generating or any(job.request.idle for job in self.running):
-            room = min(room, SHARED_CHUNK_TOKENS)
-        plan = [(job, 1) for job in generating]
-        for job in sorted(
-            (job for job in self.running if job.num_unread > 1 and not job.blocked), key=lambda job: job.num_unread
-        ):
-            limits = [mark - job.num_read for mark in job.marks if mark > job.num_read]
-            limits += [max(job.num_scored - job.num_read, 0) + SCORED_CHUNK_TOKENS] * job.request.score
-            if count := min(room, job.num_unread, *limits):
-                plan.append((job, count))
-                room -= count
-        return plan
+    def plan(self) -> Plan:
+        """The jobs of the next step, each with its number of tokens."""
+        return plan_step(self.running, self._chunk_tokens)
 
-    def make_room(self) -> list[tuple[Job, Exception]]:
+    def make_room(self) -> Failures:
         """Gives every job a place for its next token, preempting the youngest. Returns a job that cannot go on."""
         for job in list(self.running):
             while job.state and not self.reserve(job, 0):
                 if len(self.running) == 1:
-                    return [(job, self._too_long(job))]
+                    return [(job, self._no_memory_for(job))]
                 self.preempt(self.running[-1])
         return []
 
     def reserve(self, job: Job, num_drafts: int) -> bool:
+        """Gives a running job the pages for its tokens and this many drafts, and says whether there was room."""
         assert job.state
         try:
             self._pool.grow(job.state, len(job.tokens) + num_drafts)
@@ -81,72 +122,139 @@ class Scheduler:
             return False
         return True
 
-    def passed(self, job: Job) -> None:
-        if job.state and job.num_read in job.marks:
-            self._cache.store(job.ids(), job.state)
+    def record_step(self, job: Job) -> None:
+        """Counts a step that a job was in, and takes a snapshot if that brought it to a mark."""
+        state = job.state
+        assert state
+        if state.length > job.most_computed:
+            job.num_steps += 1
+        if state.length in job.marks:
+            self._cache.store(job.ids(), state, job.continued)
+            self._steps_until_retry = 0
 
     def preempt(self, job: Job, keep: bool = True) -> None:
+        """Returns a running job to its place in the queue. With `keep` its state becomes a snapshot."""
+        job.most_computed = max(job.most_computed, job.num_computed)
         self.remove(job, keep)
-        self.waiting.insert(0, job)
+        self.waiting.append(job)
 
     def remove(self, job: Job, keep: bool) -> None:
-        (self.running if job.state else self.waiting).remove(job)
-        state, job.state, job.awaited = job.state, None, None
-        if state and keep and not job.request.score:
-            self._cache.store(job.ids(), state, last_use=True)
+        """Takes a job out, whether it runs or waits. With `keep` its state becomes a snapshot."""
+        if not job.state:
+            self.waiting.remove(job)
+        else:
+            self.running.remove(job)
+            if keep and not job.request.score:
+                self._cache.store(job.ids(), job.state, job.continued, last_use=True)
+        job.state = None
+        job.awaited = None
+        job.embeddings = {}
+        self._pool.may_overdraw = len(self.running) <= 1
+        self._pool.shrink_to(self._pool.budget_bytes)
+        self._steps_until_retry = 0
 
-    def _try_start(self, job: Job) -> None:
-        ids, pool = job.ids(), self._pool
-        caches = self._cache.enabled and not job.request.score
-        match = self._cache.find(ids, job.request.marks) if caches else Match()
-        if caches and self._follow(job, match):
-            return
-        # Evicting snapshots helps only if the running jobs leave enough.
-        held = {id(page) for other in self.running if other.state for page in other.state.pages}
-        held_bytes = len(held) * pool.page_bytes + len(self.running) * pool.state_bytes
-        reused = sum(id(page) in held for page in match.state.pages) if match.state else 0
-        if held_bytes + pool.bytes_for(len(ids)) - reused * pool.page_bytes > pool.budget_bytes:
-            raise OverBudget
+    def _fits_alone(self, num_tokens: int) -> bool:
+        return self._pool.bytes_for(num_tokens) <= self._pool.largest_budget_bytes
+
+    def _caches(self, job: Job) -> bool:
+        return self._cache.enabled and not job.request.score
+
+    def _try_start(self, job: Job) -> Attempt:
+        awaited = job.awaited
+        if job.request.cancelled or (awaited and awaited.job.state and awaited.job.num_computed < awaited.mark):
+            return Attempt.SKIPPED
+        if not self._has_stream(job, self.running) and not giving_way(job, self.running, False, self._caches):
+            return Attempt.NO_STREAM
+        ids = job.ids()
+        match = Match()
+        if self._caches(job):
+            match = self._cache.find(ids, job.request.marks)
+            if job.request.idle and not job.request.max_tokens and match.shared == len(ids) - 1:
+                job.request.cancelled = True  # the prompt that it prepares for has come already
+                return Attempt.SKIPPED
+            if follow(job, ids, match, self.running, self._pool):
+                return Attempt.SKIPPED
+        obstacle = self._clear_the_way(job, match)
+        if obstacle:
+            return obstacle
         try:
-            state = pool.fork(match.state, match.length) if match.state else pool.new_sequence()
-        except OverBudget:  # there is room for one state, but not for two
-            state = None
-        match.state = None
+            self._start(job, ids, match)
+        except OverBudget:
+            return Attempt.NO_MEMORY
+        finally:
+            self._pool.may_overdraw = len(self.running) <= 1
+        return Attempt.STARTED
+
+    def _clear_the_way(self, job: Job, match: Match) -> Attempt | None:
+        """Preempts the jobs that must give way to this one, if that lets it start. If not, returns what it lacks."""
+        staying = list(self.running)
+        short_of_memory = not self._has_memory(job, match, staying)
+        yielding = giving_way(job, staying, short_of_memory, self._caches)
+        while not (self._has_stream(job, staying) and self._has_memory(job, match, staying)):
+            if not yielding:
+                return Attempt.NO_MEMORY if short_of_memory else Attempt.NO_STREAM
+            staying.remove(yielding.pop(0))
+        for other in [other for other in self.running if other not in staying]:
+            self.preempt(other)
+            other.suspect = False
+            if other.ticket < job.ticket:  # it must not take the place back as the older of the two
+                other.ticket = next(self._tickets)
+        return None
+
+    def _has_stream(self, job: Job, running: Sequence[Job]) -> bool:
+        if job.suspect or any(other.suspect for other in running):
+            return not running
+        return len(running) < self._max_streams
+
+    def _has_memory(self, job: Job, match: Match, running: Sequence[Job]) -> bool:
+        """Whether the job fits beside these, once every snapshot is dropped."""
+        if not running:
+            return self._fits_alone(len(job.tokens))
+        pool = self._pool
+        held = {id(page) for other in running if other.state for page in other.state.pages}
+        num_pages = len(held)
+        if match.state:
+            whole_pages = match.state.pages[: match.length // PAGE_TOKENS]
+            num_pages -= sum(id(page) in held for page in whole_pages)
+        others_bytes = num_pages * pool.page_bytes + len(running) * pool.state_bytes
+        return others_bytes + pool.bytes_for(len(job.tokens)) <= pool.budget_bytes
+
+    def _start(self, job: Job, ids: Ints, match: Match) -> None:
+        pool = self._pool
+        pool.may_overdraw = not self.running
+        continued = self._cache.record_start(ids, match) if self._caches(job) else 0
+        state = None
+        if match.state:
+            with suppress(OverBudget):  # there may be room for one state, but not for two
+                state = pool.fork(match.state, match.length)
+            match.state = None  # so that the snapshot can be freed
         state = state or pool.new_sequence()
         pool.grow(state, len(ids))
 
-        job.state, job.awaited, job.marks = state, None, set()
-        if caches and pool.state_bytes:
-            job.marks = {*job.request.marks, *fallback_marks(state.length, len(ids))}
-            beyond = match.shared - state.length >= (WORTH_MOVING if state.length else WORTH_A_SNAPSHOT)
-            if beyond and all(abs(match.shared - mark) >= WORTH_A_SNAPSHOT for mark in job.request.marks):
-                job.marks.add(match.shared)  # prompts have been seen to branch here
+        job.state = state
+        job.awaited = None
+        job.length_at_start = len(ids)
+        job.num_steps = 0
+        job.steps_passed_over = 0
+        job.marks = snapshot_marks(job, match.shared) if self._caches(job) and pool.state_bytes else set()
         if job.num_cached is None:
             job.num_cached = state.length
+            job.continued = continued
         self.waiting.remove(job)
-        self.running.append(job)
+        bisect.insort(self.running, job, key=lambda other: other.ticket)
+        for other in self.waiting:  # its group has had a turn
+            if other.group == job.group:
+                other.ticket = next(self._tickets)
 
-    def _follow(self, job: Job, match: Match) -> bool:
-        """Makes the job wait if a running one is about to read the start that they share."""
-        ids = job.ids()
-        for other in self.running:
-            shared = min(common_length(other.ids(), ids), len(ids) - 1)
-            if other.request.score or shared < match.length + WORTH_A_SNAPSHOT:
-                continue
-            match.shared = max(match.shared, shared)
-            if shared > other.num_read:
-                near = [mark for mark in other.marks if max(other.num_read, shared - WORTH_MOVING) < mark <= shared]
-                mark = max(near, default=shared)
-                other.marks.add(mark)
-                job.awaited = other, mark
-                return True
-            if other.state and not self._pool.state_bytes:  # attention alone can be cut back to any length
-                match.state, match.length = self._pool.freeze(other.state), shared
-        return False
+    def _no_memory_for(self, job: Job) -> Exception:
+        """Why a job cannot go on even alone: the machine is full, or its reply has outgrown the budget."""
+        if self._fits_alone(len(job.tokens)):
+            return MemoryError()
+        return ResourceError(_too_long(len(job.tokens), self._pool, self._pool.largest_budget_bytes))
 
-    def _too_long(self, job: Job) -> ResourceError:
-        return ResourceError(
-            f"{len(job.tokens):,} tokens need {human_bytes(self._pool.bytes_for(len(job.tokens)))} of cache, and "
-            f"{human_bytes(self._pool.budget_bytes)} are allowed. Raise --cache-memory, use --kv-cache q8, or "
-            "shorten the prompt."
-        )
+
+def _too_long(num_tokens: int, pool: Pool, budget_bytes: int) -> str:
+    return (
+        f"{num_tokens:,} tokens need {human_bytes(pool.bytes_for(num_tokens))} of cache, and "
+        f"{human_bytes(budget_bytes)} are allowed. Raise --cache-memory, use --kv-cache q8, or shorten the prompt."
+    )

@@ -1,8 +1,9 @@
 """The one owner of a loaded model."""
 
+import os
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from functools import partial
 from typing import Self
 
 from qwenlet.chat.generation import Generation, Sink
@@ -13,14 +14,18 @@ from qwenlet.chat.prompt import Prompt
 from qwenlet.chat.reply import Event, Reply
 from qwenlet.chat.scoring import ContinuationScoring, LogitsConsumer, Scoring
 from qwenlet.checkpoint.tokenizer import Tokenizer
-from qwenlet.core.errors import ClosedError, ContextError, Error, RequestError
+from qwenlet.core.errors import ClosedError, ContextError, RequestError
 from qwenlet.core.ops import Backend
 from qwenlet.engine.draft_check import DraftCheck, check_drafts
 from qwenlet.engine.pictures import PromptPictures
 from qwenlet.engine.request import Request
-from qwenlet.media.sources import MediaAccess
+from qwenlet.engine.scheduler import MOST_IDLE
+from qwenlet.media.content import Content
+from qwenlet.media.sources import Attachment, MediaAccess
+from qwenlet.runtime.background import Background
 from qwenlet.runtime.facts import EngineStats
 from qwenlet.runtime.loading import Parts, assemble
+from qwenlet.runtime.process import never_free, require_process
 from qwenlet.runtime.settings import Settings
 from qwenlet.runtime.submission import NO_EVENTS, Mailbox, Submission
 
@@ -35,10 +40,12 @@ class LoadedModel:
         """Loads the model. `access` says which files and URLs its messages may name."""
         parts = assemble(settings, access, backend)
         self.facts = parts.facts
-        self._cache_budget = parts.engine.pool.budget_bytes
+        self._pid = os.getpid()
+        self._background = Background(MOST_IDLE)
+        self.cache_budget = parts.engine.pool.budget_bytes  # at load, whatever `limit_cache` does later
         self._open_parts: Parts | None = parts
         parts.engine.start()
-        self._stop_engine = weakref.finalize(self, parts.engine.close)
+        self._stop_engine = weakref.finalize(self, _stop, parts, self._background, self._pid)
 
     def close(self) -> None:
         """Cancels what is running, finishes writing saved prefixes, and frees the memory."""
@@ -53,6 +60,12 @@ class LoadedModel:
 
     @property
     def _parts(self) -> Parts:
+        require_process(self._pid)
+        return self._parts_in_any_process
+
+    @property
+    def _parts_in_any_process(self) -> Parts:
+        """For what needs none of the model's threads, and so still works after a fork."""
         parts = self._open_parts
         if not parts:
             raise ClosedError
@@ -60,11 +73,11 @@ class LoadedModel:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._parts.preparer.prompter.tokenizer
+        return self._parts_in_any_process.preparer.prompter.tokenizer
 
     def thinks(self, options: Options) -> bool:
         """Whether a reply with these options begins by reasoning."""
-        return self._parts.preparer.thinks(options)
+        return self._parts_in_any_process.preparer.thinks(options)
 
     def encode(self, text: str) -> list[int]:
         """Tokenizes text as it is, control tokens included. Text that is far past the context is refused."""
@@ -73,6 +86,10 @@ class LoadedModel:
     def encode_text(self, text: str) -> list[int]:
         """Like `encode`, but the name of every added token stays plain text."""
         return self._parts.preparer.prompter.encode_quoted(text, markup=True)
+
+    def read_attachment(self, attachment: Attachment, options: Options) -> Content:
+        """What one attachment would put in a prompt, and the notices about it."""
+        return self._parts.preparer.attachments.read(attachment, options)
 
     def prompt(self, messages: Messages, options: Options) -> Prompt:
         """The prompt that `prepare_chat` would build."""
@@ -94,16 +111,21 @@ class LoadedModel:
     ) -> Submission:
         """Starts requests in the same step. The submission gives these kinds of event, and each request's `done`.
 
-        `on_reply` is called on the engine's thread for each reply, even if nobody reads the submission any more.
+        Together they get one caller's part of the streams. `on_reply` is called for each reply, mostly on the engine's
+        thread, even if nobody reads the submission any more.
         """
         parts = self._parts
         mailbox = Mailbox(events)
+        prompts = {id(request.prompt): request.prompt for request in prepared}  # several choices have just one
+        pictures = {key: _pictures(parts, prompt) for key, prompt in prompts.items()}
         requests = []
         for index, request in enumerate(prepared):
             sink = mailbox.sink(index)
+            if request.tool_loop and parts.engine.cache.enabled:
+                sink = _with_reply_hook(sink, partial(_after_tool_loop, parts, self._background, request))
             if on_reply:
                 sink = _with_reply_hook(sink, on_reply)
-            requests.append(_engine_request(parts, request, sink))
+            requests.append(_engine_request(parts, request, sink, pictures[id(request.prompt)]))
         parts.engine.submit(*requests)
         return Submission(requests, mailbox)
 
@@ -118,6 +140,7 @@ class LoadedModel:
         mailbox = Mailbox(NO_EVENTS)
         listener = Scoring(consume, first, mailbox.sink(0))
         request = Request(prompt.ids, listener, score=True, score_from=first, pictures=_pictures(parts, prompt))
+        parts.engine.check(request)
         parts.engine.submit(request)
         with Submission([request], mailbox) as submission:
             _whole(submission.replies())
@@ -130,6 +153,7 @@ class LoadedModel:
         parts = self._parts
         mailbox = Mailbox(NO_EVENTS)
         pictures = _pictures(parts, prompt)
+        parts.engine.check(Request(prompt.ids))
         listeners = []
         requests = []
         for index, tokens in enumerate(continuations):
@@ -160,14 +184,10 @@ class LoadedModel:
     def limit_cache(self, size_bytes: int) -> None:
         """Changes the budget for KV cache, recurrent states and snapshots, from the engine's next step on.
 
-        Snapshots are dropped to meet it. Requests that were submitted before may still use the old budget.
+        It returns at once. Snapshots are dropped to meet the budget, even while the model is idle. No request is cut
+        off: those that no longer fit together take turns, and one alone may use the largest budget that there has been.
         """
         self._parts.engine.limit_cache(size_bytes)
-
-    @property
-    def cache_budget(self) -> int:
-        """The cache budget in bytes that the model was loaded with."""
-        return self._cache_budget
 
     def warm_up(self) -> None:
         """Builds now the tokenizer's whole index, which would otherwise stop every thread during some later request."""
@@ -199,6 +219,14 @@ class LoadedModel:
             return engine.decoder.backend.measure_limits()
 
 
+def _stop(parts: Parts, background: Background, owner_pid: int) -> None:
+    if os.getpid() != owner_pid:
+        never_free(parts)
+        return
+    background.close()
+    parts.engine.close()
+
+
 def _whole(replies: list[Reply]) -> list[Reply]:
     if any(reply.finish_reason == "cancelled" for reply in replies):
         raise ClosedError
@@ -220,10 +248,8 @@ def _pictures(parts: Parts, prompt: Prompt) -> PromptPictures | None:
     return PromptPictures(parts.tower.get(), prompt.pictures, len(prompt.ids))
 
 
-def _engine_request(parts: Parts, prepared: PreparedRequest, sink: Sink) -> Request:
+def _engine_request(parts: Parts, prepared: PreparedRequest, sink: Sink, pictures: PromptPictures | None) -> Request:
     """Gives a prepared request the state of one reply."""
-    if prepared.tool_loop:
-        sink = _with_reply_hook(sink, lambda reply: _prefill_next_turn(parts, prepared, reply))
     return Request(
         prepared.prompt.ids,
         Generation(parts.preparer.prompter.tokenizer, prepared, sink),
@@ -231,17 +257,20 @@ def _engine_request(parts: Parts, prepared: PreparedRequest, sink: Sink) -> Requ
         prepared.max_tokens,
         marks=prepared.prompt.marks,
         keep_reply=prepared.keep_reply,
-        pictures=_pictures(parts, prepared.prompt),
+        pictures=pictures,
         score=prepared.score_prompt,
     )
 
 
-def _prefill_next_turn(parts: Parts, prepared: PreparedRequest, reply: Reply) -> None:
-    """The next user message makes the template rewrite a finished tool loop, so this prefills that while idle."""
-    if reply.finish_reason != "stop" or not parts.engine.cache.enabled:
-        return
-    messages = [*prepared.tool_loop, Message("assistant", reply.content)]
-    with suppress(Error):
-        start = parts.preparer.prompter.next_turn_start(messages, prepared.tools)
-        marks = prepared.prompt.marks[:-1]
-        parts.engine.submit(Request(start.ids, marks=marks, pictures=_pictures(parts, start), idle=True))
+def _after_tool_loop(parts: Parts, background: Background, prepared: PreparedRequest, reply: Reply) -> None:
+    if reply.finish_reason == "stop":
+        background.add(partial(_prefill_next_turn, parts, prepared, reply.content, reply.reasoning))
+
+
+def _prefill_next_turn(parts: Parts, prepared: PreparedRequest, answer: str, reasoning: str) -> None:
+    """The next user message makes the chat format rewrite a finished tool loop, so this prefills that while idle."""
+    returns_reasoning = any(message.reasoning for message in prepared.tool_loop)  # as the client has done so far
+    messages = [*prepared.tool_loop, Message("assistant", answer, reasoning if returns_reasoning else None)]
+    start = parts.preparer.prompter.next_turn_start(messages, prepared.tools, prepared.options.chat_template_kwargs)
+    marks = prepared.prompt.marks[:-1]
+    parts.engine.submit(Request(start.ids, marks=marks, pictures=_pictures(parts, start), idle=True))

@@ -6,7 +6,8 @@ from qwenlet.checkpoint.base import Checkpoint
 from qwenlet.core.batch import pages_for
 from qwenlet.core.config import ModelConfig
 from qwenlet.core.ops import Backend
-from qwenlet.engine.scheduler import CHUNK_TOKENS, fallback_marks
+from qwenlet.engine.chunks import CHUNK_TOKENS
+from qwenlet.engine.reuse import fallback_marks
 from qwenlet.model.decoder import DRAFT_HEAD_ROWS, sequence_bytes
 
 PYTHON_BYTES = 90 * 10**6

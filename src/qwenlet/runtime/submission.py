@@ -1,5 +1,6 @@
 """Carries events from the engine's thread to whoever waits for them, in a thread or in an event loop."""
 
+import os
 import queue
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Self
 from qwenlet.chat.generation import Sink
 from qwenlet.chat.reply import Event, Reply
 from qwenlet.engine.request import Request
+from qwenlet.runtime.process import require_process
 
 if TYPE_CHECKING:
     import asyncio
@@ -51,6 +53,7 @@ class Submission:
         self._running = dict(enumerate(requests))
         self._replies: dict[int, Reply] = {}
         self._mailbox = mailbox
+        self._pid = os.getpid()
         self._arrived: asyncio.Event | None = None
 
     def __enter__(self) -> Self:
@@ -85,6 +88,7 @@ class Submission:
         """Waits for the next event. A timeout or a cancellation of the wait loses none."""
         if not self._running:
             raise StopAsyncIteration
+        require_process(self._pid)
         arrived = self._arrived or self._listen_in_this_loop()
         while self._mailbox.items.empty():
             await arrived.wait()
@@ -99,6 +103,7 @@ class Submission:
         return self._arrived
 
     def _take(self) -> tuple[int, Event]:
+        require_process(self._pid)
         index, item = self._mailbox.items.get()
         if isinstance(item, Exception):
             self._running.pop(index, None)

@@ -1,0 +1,40 @@
+"""Lets the engines of several models share one backend, each for an equal part of the time."""
+
+import time
+from collections.abc import Callable
+from weakref import WeakKeyDictionary
+
+from qwenlet.core.gate import Gate
+from qwenlet.core.ops import Backend
+
+
+class Turns:
+    """The right to run steps on one backend."""
+
+    def __init__(self) -> None:
+        self.gate = Gate()
+        self._last_step_seconds = 0.0
+
+    def take(self, step: Callable[[], bool]) -> None:
+        """Waits for a turn, and runs `step` until it returns False or another thread's turn is due.
+
+        A turn lasts as long as the step before it did, so a small model is not held to the pace of a large one.
+        """
+        with self.gate:
+            now = time.perf_counter()
+            end_of_turn = now + self._last_step_seconds
+            while True:
+                start = now
+                has_more = step()
+                now = time.perf_counter()
+                if not has_more or (now >= end_of_turn and self.gate.num_waiting):
+                    break
+            self._last_step_seconds = now - start
+
+
+_turns = WeakKeyDictionary[Backend, Turns]()
+
+
+def turns_on(backend: Backend) -> Turns:
+    """The turns that every engine on this backend takes."""
+    return _turns.setdefault(backend, Turns())
