@@ -1,11 +1,12 @@
-"""Turns a failure into a status and a body in the shape of the API that was called."""
+"""Gives each failure its status and its words, in the shape of the API that was called."""
 
 import logging
 import traceback
+from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from qwenlet.core.errors import ContextError, RequestError, ResourceError
+from qwenlet.core.errors import ClosedError, ContextError, DownloadError, Error, RequestError, ResourceError
 from qwenlet.core.json import Json
 from qwenlet.core.validation import explain
 
@@ -15,32 +16,89 @@ KINDS = {
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
-    500: "api_error",
 }
+OUT_OF_MEMORY = "The machine ran out of memory. Close other programs, or lower --cache-memory."
 
 
 class Refusal(Exception):
+    """Ends a request with this status. The message may be logged, so it never quotes a prompt."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
 
 
-def describe(path: str, error: Exception) -> tuple[int, Json]:
-    status, message = 400, str(error)
+@dataclass(frozen=True)
+class Failure:
+    """What an error means to a client and to the log."""
+
+    status: int
+    message: str  # for the client
+    cause: str  # for the log: it never quotes a prompt
+
+
+def diagnose(error: Exception) -> Failure:
+    """Says whose fault an error is: 4xx for the request's, and 5xx for the machine's, a hub's or a model's."""
     if isinstance(error, Refusal):
-        status = error.status
-    elif isinstance(error, ValidationError):
-        message = explain(error)
-    elif not isinstance(error, RequestError | ResourceError):
-        status, message = 500, f"The server failed with {type(error).__name__}. Its log says where."
-        place = "".join([*traceback.format_tb(error.__traceback__), *getattr(error, "__notes__", [])])
-        logging.getLogger("qwenlet").error("%s in\n%s", type(error).__name__, place)  # its text could quote a prompt
-    kind = KINDS.get(status, "invalid_request_error")
+        return Failure(error.status, str(error), str(error))
+    if isinstance(error, ContextError):
+        # Clients look for these words before they shorten a conversation.
+        return Failure(400, f"The request exceeds the available context size. {error}", str(error))
+    if isinstance(error, RequestError):
+        return Failure(400, str(error), "The request is not valid.")
+    if isinstance(error, ValidationError):
+        return Failure(400, explain(error), "The request is not valid.")
+    if isinstance(error, MemoryError):
+        return Failure(503, OUT_OF_MEMORY, OUT_OF_MEMORY)
+    if isinstance(error, ClosedError):
+        message = "The model was unloaded before the reply was finished. Send the request again."
+        return Failure(503, message, message)
+    if isinstance(error, ResourceError):
+        return Failure(503, str(error), str(error))
+    if isinstance(error, DownloadError):
+        return Failure(502, str(error), str(error))
+    if isinstance(error, Error):
+        return Failure(500, str(error), str(error))
+    if isinstance(error, OSError) and error.strerror:
+        message = f"The server's system reported: {error.strerror}. Its log says where."
+        return Failure(500, message, message)
+    message = f"The server failed with {type(error).__name__}. Its log says where."
+    return Failure(500, message, message)
+
+
+def describe(path: str, error: Exception) -> tuple[int, Json]:
+    """The status and body that answer a failed request to this path. An error that nobody foresaw is logged."""
+    failure = diagnose(error)
+    if failure.status == 500 and not isinstance(error, Error | Refusal):
+        _log_place(error)
     if path.startswith("/api/"):
-        return status, {"error": message}
+        return failure.status, {"error": failure.message}
     if path.startswith("/v1/messages"):
-        if isinstance(error, ContextError):  # clients look for these words before they shorten a conversation
-            message = f"prompt is too long: {error.num_tokens} tokens > {error.limit} maximum. {message}"
-        return status, {"type": "error", "error": {"type": kind, "message": message}}
-    code = "context_length_exceeded" if isinstance(error, ContextError) else None
-    return status, {"error": {"message": message, "type": kind, "param": None, "code": code}}
+        return failure.status, _anthropic_body(failure, error)
+    return failure.status, _openai_body(failure, error)
+
+
+def _log_place(error: Exception) -> None:
+    """Logs the traceback without the error's text, which could quote a prompt."""
+    place = "".join([*traceback.format_tb(error.__traceback__), *getattr(error, "__notes__", [])])
+    logging.getLogger("qwenlet").error("%s in\n%s", type(error).__name__, place)
+
+
+def _kind(status: int) -> str:
+    if status >= 500:
+        return "api_error"
+    return KINDS.get(status, "invalid_request_error")
+
+
+def _anthropic_body(failure: Failure, error: Exception) -> Json:
+    message = failure.message
+    if isinstance(error, ContextError):  # Claude Code reads both counts from these words
+        message = f"prompt is too long: {error.num_tokens} tokens > {error.limit} maximum. {message}"
+    return {"type": "error", "error": {"type": _kind(failure.status), "message": message}}
+
+
+def _openai_body(failure: Failure, error: Exception) -> Json:
+    details: Json = {"message": failure.message, "type": _kind(failure.status), "param": None, "code": None}
+    if isinstance(error, ContextError):  # the counts have llama.cpp's names
+        details |= {"code": "context_length_exceeded", "n_prompt_tokens": error.num_tokens, "n_ctx": error.limit}
+    return {"error": details}

@@ -1,0 +1,104 @@
+"""What the request bodies of every API are made of.
+
+A body is validated once and never changed. Its lists stop at their first fault, and a field that may be a string or a
+list is brought to one shape before it is validated, since a union would try a list once for each of its members.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Self, TypeVar
+
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
+
+from qwenlet.core.errors import RequestError
+from qwenlet.core.json import Json
+from qwenlet.core.validation import Record, explain
+from qwenlet.protocols.limits import MAX_NAME_LENGTH, Census
+
+MOST_NAMED = 20  # unused fields in a notice
+
+Item = TypeVar("Item")
+Many = Annotated[list[Item], Field(fail_fast=True)]
+ModelName = Annotated[str, Field(max_length=MAX_NAME_LENGTH)]
+
+
+def at_most(limit: int) -> BeforeValidator:
+    """Annotates a list with the most items that it may have, which is checked before any of them."""
+
+    def check(value: object, info: ValidationInfo) -> object:
+        if isinstance(value, list) and len(value) > limit:
+            raise RequestError(f"{info.field_name} has {len(value):,} items, and may have {limit:,}. Send fewer.")
+        return value
+
+    return BeforeValidator(check)
+
+
+class Body(Record):
+    """A request's body or a part of one. Null means absent, and unknown keys are passed over, as clients expect."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    @classmethod
+    def read(cls, body: Json) -> Self:
+        """Checks a whole body's size and validates it. Raises RequestError for the first fault."""
+        Census().add(body)
+        try:
+            return cls.model_validate(body)
+        except ValidationError as error:
+            raise RequestError(explain(error)) from None
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    """A field whose meaning this server cannot honour."""
+
+    fix: str
+    off: tuple[object, ...] = ()  # values that ask for nothing, besides false, 0 and empty ones
+
+
+class Fields(Body):
+    """An object of which every key is accounted for: it is declared, has no effect, is refused, or gets a notice."""
+
+    NO_EFFECT: ClassVar[frozenset[str]] = frozenset()  # docs/api.md lists them
+    UNSUPPORTED: ClassVar[Mapping[str, Unsupported]] = {}
+
+    unknown_keys: tuple[str, ...] = ()  # filled in by the validator
+
+    @model_validator(mode="before")
+    @classmethod
+    def _account_for_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        declared = {field.alias or name for name, field in cls.model_fields.items()}
+        unknown = []
+        for key, value in data.items():
+            if key in cls.UNSUPPORTED:
+                unsupported = cls.UNSUPPORTED[key]
+                if value and value not in unsupported.off:
+                    raise RequestError(f"{key} is not supported. {unsupported.fix}")
+            elif value is not None and key not in declared and key not in cls.NO_EFFECT:
+                unknown.append(key)
+        return data | {"unknown_keys": unknown}
+
+    def notices(self) -> list[str]:
+        """Tells the client which of its fields were not used, if any."""
+        unused = self._unused()
+        if not unused:
+            return []
+        return [f"This server does not use these fields: {listed(unused)}."]
+
+    def _unused(self) -> list[str]:
+        unused = list(self.unknown_keys)
+        for name, value in self:
+            if isinstance(value, Fields):
+                unused += [f"{name}.{key}" for key in value._unused()]
+        return unused
+
+
+def listed(names: list[str]) -> str:
+    """Names that a client chose, shortened to fit in a sentence."""
+    distinct = list(dict.fromkeys(names))
+    shown = ", ".join(name[:80] for name in distinct[:MOST_NAMED])
+    if len(distinct) > MOST_NAMED:
+        return f"{shown} and {len(distinct) - MOST_NAMED:,} more"
+    return shown

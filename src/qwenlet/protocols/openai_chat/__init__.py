@@ -1,0 +1,3 @@
+"""OpenAI's chat completions."""
+
+from qwenlet.protocols.openai_chat.reply import ChatCompletion as ChatCompletion

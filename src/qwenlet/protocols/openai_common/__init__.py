@@ -1,0 +1,1 @@
+"""What OpenAI's chat completions, completions and Responses share."""

@@ -1,0 +1,133 @@
+"""Answers a request for a response, whole or as a stream, and stores it."""
+
+import itertools
+import json
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+
+from qwenlet.chat.prepared import PreparedRequest
+from qwenlet.chat.reply import Event, Reply, Usage
+from qwenlet.core.errors import RequestError
+from qwenlet.core.json import Json
+from qwenlet.protocols.exchange import Exchange, Served
+from qwenlet.protocols.history import StoredResponse
+from qwenlet.protocols.limits import MAX_ECHO_BYTES
+from qwenlet.protocols.openai_responses.body import ResponsesBody
+from qwenlet.protocols.openai_responses.output import Output
+from qwenlet.protocols.openai_responses.request import translate
+from qwenlet.protocols.openai_responses.stored import gather
+from qwenlet.protocols.wire import named_event, remarks
+
+
+class Responses(Exchange):
+    _output: Output  # made by `prepare`
+
+    def __init__(self, served: Served, body: Json) -> None:
+        super().__init__(served, body)
+        self.body = ResponsesBody.read(body)
+        self.stream = self.body.stream
+        context = gather(served.history, self.body)
+        self._context = context.texts
+        self._request = translate(served, self.body, context.items)
+        self.notices += self._request.notices
+        self._id_stem = uuid.uuid4().hex
+        self._id = f"resp_{self._id_stem}"
+        self._numbers = itertools.count()
+        self._header = {
+            "id": self._id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": self.body.model or served.name,
+        }
+        self._settings = _echoed(self.body, body)
+
+    def prepare(self) -> list[PreparedRequest]:
+        model = self.served.model
+        prepared = model.prepare_chat(self._request.messages, self._request.options)
+        if len(json.dumps(self._settings, ensure_ascii=False)) > MAX_ECHO_BYTES + len(self.body.instructions or ""):
+            raise RequestError(
+                f"tools, text and metadata take more than {MAX_ECHO_BYTES >> 20} MiB together. Shorten them."
+            )
+        checks_calls = prepared.format.check is not None
+        self._output = Output(self._id_stem, self._request.tools, model.tokenizer, checks_calls)
+        return [prepared]
+
+    def _whole(self, replies: Sequence[Reply]) -> Json:
+        self._output.fill(replies[0])
+        return self._finished(replies[0])
+
+    def opening(self, requests: Sequence[PreparedRequest]) -> Iterator[str]:
+        yield self._event({"type": "response.created", "response": self._response()})
+        yield self._event({"type": "response.in_progress", "response": self._response()})
+
+    def _chunks(self, index: int, event: Event) -> Iterator[str]:
+        for change in self._output.add(event):
+            yield self._event(change)
+        if event.reply:
+            response = self._finished(event.reply)
+            yield self._event({"type": f"response.{response['status']}", "response": response})
+
+    def keep_alive(self) -> str:
+        return self._event({"type": "response.in_progress", "response": self._response()})  # Codex ignores comments
+
+    def broken(self, error: Json) -> str:
+        response = self._response() | _failed(error["error"]["message"], error["error"].get("code"))
+        return self._event({"type": "response.failed", "response": response})
+
+    def _event(self, data: Json) -> str:
+        return named_event(data | {"sequence_number": next(self._numbers)})
+
+    def _response(self) -> Json:
+        """The response with the items that have ended so far."""
+        output = [item.as_json() for item in self._output.items if item.status != "in_progress"]
+        state = {"status": "in_progress", "output": output, "error": None, "incomplete_details": None}
+        return self._header | state | self._settings
+
+    def _finished(self, reply: Reply) -> Json:
+        """The whole response, which is stored unless the client said not to."""
+        response = self._response() | _ending(reply) | {"usage": _usage(reply.usage)}
+        response |= remarks(reply) | self._notices_field([reply])
+        if self.body.store:
+            output = {item.id: json.dumps(item.as_json()) for item in self._output.items if item.status == "completed"}
+            self.served.history.save(self._id, StoredResponse(json.dumps(response), self._context, output))
+        return response
+
+
+def _echoed(body: ResponsesBody, given: Json) -> Json:
+    """The settings that a response repeats, as the client spelled them."""
+    return {
+        "instructions": body.instructions,
+        "max_output_tokens": body.max_output_tokens,
+        "metadata": body.metadata,
+        "parallel_tool_calls": body.parallel_tool_calls is not False,
+        "previous_response_id": body.previous_response_id,
+        "store": body.store,
+        "temperature": given.get("temperature"),
+        "text": given.get("text"),
+        "tool_choice": given.get("tool_choice") or "auto",
+        "tools": [tool for tool in body.tools if tool.get("type") in ("function", "custom", "namespace")],
+        "top_p": given.get("top_p"),
+    }
+
+
+def _failed(message: str, code: str | None = None) -> Json:
+    return {"status": "failed", "error": {"code": code or "server_error", "message": message}}
+
+
+def _ending(reply: Reply) -> Json:
+    if reply.finish_reason == "invalid":
+        return _failed(reply.schema_error or "The output fails its schema.")
+    if reply.finish_reason == "length":
+        return {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+    return {"status": "completed"}
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }
