@@ -34,6 +34,7 @@ class Generation(Listener):
         self._options = options
         self._check = prepared.format.check
         self._sink = sink
+        self._end_ids = tokenizer.end_ids | prepared.more_end_ids
 
         self._parser: ReplyParser | RawText = RawText()
         if not prompt.raw:
@@ -75,7 +76,7 @@ class Generation(Listener):
 
     def on_token(self, token: int) -> bool:
         self._count_token()
-        if token in self._tokenizer.end_ids:
+        if token in self._end_ids:
             return True
         in_reasoning = self._parser.in_reasoning
         self._steerer.advance(token, in_reasoning)

@@ -49,6 +49,7 @@ class PreparedRequest:
     score_prompt: bool = False  # the reply's logprobs then begin with those of the prompt, from its second token
     tool_loop: Sequence[Message] = ()  # the conversation, if the reply may end a tool loop
     notices: Sequence[str] = ()  # of what was left out of the attachments, or guessed
+    more_end_ids: frozenset[int] = frozenset()  # tokens that end this reply, besides the model's own
 
     def for_choice(self, index: int) -> Self:
         """The same request as one of `n` choices, each of which has its own seed."""

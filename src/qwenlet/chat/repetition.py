@@ -1,5 +1,6 @@
 """Tells when generated text has fallen into a loop."""
 
+import codecs
 import re
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ MAX_PERIOD = 256  # tokens
 LEAST_REPEATS = 4
 TOKENS_BETWEEN_LOOKS = 16
 PROMPT_TOKENS_PER_STEP = 2048  # decoding a long prompt at once would hold up the engine's other streams
+CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # of UTF-8
 
 # A copy may be laid out anew, so a passage is looked for by its letters and digits, or failing those by its marks.
 IGNORED = (re.compile(r"[\W_]+"), re.compile(r"\s+"), re.compile("\r"))
@@ -23,23 +25,30 @@ class PromptText:
         self._tokenizer = tokenizer
         self._ids = ids
         self._num_decoded = 0
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._versions = ["" for _ in IGNORED]
 
     def may_hold(self, passage: Sequence[int], times: int) -> bool:
         """Whether the prompt has these tokens' text so many times in a row. True until all of it is decoded."""
         if not self._decode_more():
             return True
-        text = self._tokenizer.decode(passage).replace("\ufffd", "")
+        spelled = self._spelled(passage)
+        torn = len(spelled) - len(spelled.lstrip(CONTINUATION_BYTES))  # the passage may begin inside a character
+        text = (spelled[torn:] + spelled[:torn]).decode(errors="replace")
         for ignored, version in zip(IGNORED, self._versions):
             if bare := ignored.sub("", text):
                 return bare * times in version
         return False
 
+    def _spelled(self, tokens: Sequence[int]) -> bytes:
+        tokenizer = self._tokenizer
+        return b"".join(tokenizer.token_bytes(token) for token in tokens if token not in tokenizer.control_ids)
+
     def _decode_more(self) -> bool:
         """Decodes one piece, and says whether that was the last."""
         piece = self._ids[self._num_decoded : self._num_decoded + PROMPT_TOKENS_PER_STEP]
         self._num_decoded += len(piece)
-        text = self._tokenizer.decode([token for token in piece if token not in self._tokenizer.control_ids])
+        text = self._utf8.decode(self._spelled(piece))
         self._versions = [version + ignored.sub("", text) for ignored, version in zip(IGNORED, self._versions)]
         return self.is_decoded
 

@@ -18,14 +18,16 @@ def signature_of(parameters: Normal) -> Signature:
     shapes = Shapes(parameters)
     alternatives = shapes.of(shapes.root)
     members: dict[str, list[Nodes]] = {}
+    others: list[Nodes] = []
     for shape in alternatives:
-        if not shapes.spend(len(shape.keys) * len(shape.parts)):
+        if not shapes.spend(shape.cost):
             break
+        others += _others(shape)
         for key in shape.keys:
-            members.setdefault(key, []).append(shape.member(key))
+            members.setdefault(key, []).append(shapes.member(shape, key))
     required = {key for key in members if all(key in shape.required for shape in alternatives)}
     listed = {key: _parameter(shapes, ways, key in required) for key, ways in members.items()}
-    return Signature(listed, _parameter(shapes, [way for shape in alternatives for way in _others(shape)], False))
+    return Signature(listed, _parameter(shapes, others, required=False))
 
 
 def _others(shape: Shape) -> list[Nodes]:
@@ -39,7 +41,7 @@ def _parameter(shapes: Shapes, ways: list[Nodes], required: bool) -> Parameter:
     words: set[str] = set()
     for nodes in ways:
         for shape in shapes.of(nodes):
-            if not shapes.spend(1 + len(shape.values or ()) // 50):
+            if not shapes.spend(shape.cost):
                 return Parameter(frozenset(TYPES), required=required)
             types |= shape.types
             words.update(value for value in shape.values or () if isinstance(value, str))

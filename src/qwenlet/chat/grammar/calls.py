@@ -50,7 +50,7 @@ class _Arguments:
     def rule(self) -> str:
         ways = []
         for shape in self._shapes.of(self._shapes.root):
-            if not self._shapes.spend(1 + len(shape.keys) * len(shape.parts)):
+            if not self._shapes.spend(shape.cost):
                 ways = [any_arguments(self._rules)]
                 break
             if "object" in shape.declared_types:
@@ -64,7 +64,7 @@ class _Arguments:
         ways = []
         optional = [key for key in shape.keys if key not in shape.required]
         for bit, key in enumerate([*shape.required, *optional]):
-            value = self._value(shape.member(key))
+            value = self._value(self._shapes.member(shape, key))
             if not value:
                 if key in shape.required:
                     return
@@ -106,7 +106,7 @@ class _Arguments:
         """The rule for a value with its closing tag, or None if no value fits."""
         ways: list[str] = []
         for shape in self._shapes.of(nodes):
-            if not self._shapes.spend(1 + len(shape.keys) * len(shape.parts) // 4):
+            if not self._shapes.spend(shape.cost):
                 return self._rules.terminal(f"BARE {VALUE_END}")
             ways += self._ways(shape)
         return self._rules.rule(" | ".join(dict.fromkeys(ways))) if ways else None

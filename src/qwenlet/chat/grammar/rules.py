@@ -1,6 +1,8 @@
 """Collects a grammar in llguidance's Lark dialect."""
 
 import json
+import time
+from contextlib import suppress
 
 import llguidance
 
@@ -8,7 +10,7 @@ from qwenlet.chat.schema.patterns import Pattern, translate
 from qwenlet.core.cancellation import raise_if_cancelled
 
 MAX_CHARACTERS = 4 << 20
-MAX_TRIALS = 2_000  # of single rules, each of which llguidance compiles by itself
+MAX_TRIAL_SECONDS = 5.0  # of CPU time, for compiling single rules to see whether llguidance takes them
 MAX_FORCED = 2_000  # characters in a row that leave the model no choice
 MAX_FORCING_GRAMMAR = 200_000
 LIMITS = llguidance.LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
@@ -51,6 +53,8 @@ class Rules:
         self._lines: list[str] = []
         self._names: dict[str, str] = {}  # by body
         self._trials: dict[str, bool] = {}  # likewise
+        self._trial_seconds = 0.0
+        self._patterns: dict[str, Pattern | None] = {}  # by source
         self._num_names = 0
         self._num_characters = 0
         self._longest_forced = 0
@@ -86,21 +90,25 @@ class Rules:
 
     def pattern(self, source: str) -> Pattern | None:
         """Translates a schema's pattern that is about to be used, if it can be."""
-        try:
-            pattern = translate(source)
-        except ValueError:
-            return None
-        self._longest_forced = max(self._longest_forced, pattern.size)
-        return pattern
+        if source not in self._patterns:
+            raise_if_cancelled()
+            self._patterns[source] = None
+            with suppress(ValueError):
+                pattern = translate(source)
+                self._patterns[source] = pattern
+                self._longest_forced = max(self._longest_forced, pattern.size)
+        return self._patterns[source]
 
     def compiles(self, body: str, terminal: bool = False) -> bool:
         """Whether llguidance takes this body, so that one that it refuses need not spoil the whole grammar."""
         if body not in self._trials:
-            if len(self._trials) >= MAX_TRIALS:
+            if self._trial_seconds > MAX_TRIAL_SECONDS:
                 return False
             raise_if_cancelled()
             grammar = f"start: TRIAL\nTRIAL: {body}\n{PRELUDE}" if terminal else f"start: {body}"
+            started = time.thread_time()
             failed, _ = llguidance.LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
+            self._trial_seconds += time.thread_time() - started
             self._trials[body] = not failed
         return self._trials[body]
 

@@ -60,7 +60,7 @@ class ValueRules:
         """The alternatives of the rule for these schemas."""
         ways: list[str] = []
         for shape in self._shapes.of(nodes):
-            if not self._shapes.spend(1 + len(shape.keys) * len(shape.parts) // 4):
+            if not self._shapes.spend(shape.cost):
                 return ["any"]
             ways += self.ways_of_shape(shape, shape.types)
         return list(dict.fromkeys(ways))
@@ -196,7 +196,7 @@ class ValueRules:
         """The listed keys come in their order, and any others after them."""
         members: list[tuple[str, bool]] = []  # each with whether it is required
         for key in shape.keys:
-            value = self.rule(shape.member(key))
+            value = self.rule(self._shapes.member(shape, key))
             if value:
                 members.append((f'{self._constant(key)} ": " {value}', key in shape.required))
             elif key in shape.required:
@@ -216,7 +216,9 @@ class ValueRules:
             first = [other if room == 1 else f"{other} ({COMMA} {other}){more}"]
         for member, required in reversed(members):
             starts_here = f"{member} {rest}"
-            first = [starts_here] if required else [*first, starts_here]
+            if required:
+                first.clear()
+            first.append(starts_here)
             rest = self._rules.rule(f"{COMMA} {starts_here}" if required else f"({COMMA} {member})? {rest}")
         if first:
             yield f'"{{" {self._rules.rule(" | ".join(first))} "}}"'

@@ -69,7 +69,7 @@ class Normal:
     """A schema in the one dialect."""
 
     document: Json
-    num_nodes: int
+    size: int  # in subschemas, with ten listed values counting as one
     largest_min_items: int
 
     @property
@@ -110,8 +110,9 @@ class _Normalizer:
         definitions: dict[str, Node] = {}
         for target, scope, place in self._targets:  # which grows meanwhile
             definitions[str(len(definitions))] = self._node(target, scope, place)
+        size = sum(1 + len(node.get("enum", ())) // 10 for node in self._done.values())
         largest_min_items = max((node.get("minItems", 0) for node in self._done.values()), default=0)
-        return Normal({"$ref": root, "$defs": definitions}, len(self._done), largest_min_items)
+        return Normal({"$ref": root, "$defs": definitions}, size, largest_min_items)
 
     def _scope_of_root(self) -> Any:
         """What resolves references. Its registry has no way to retrieve anything."""

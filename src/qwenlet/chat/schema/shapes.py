@@ -3,6 +3,7 @@
 The work is bounded. Past the bounds a shape allows more than its schema does, which the final check makes up for.
 """
 
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +19,7 @@ MAX_DEPTH = 100  # of references and alternatives that apply to one value
 LEAST_STEPS = 5_000
 STEPS_PER_NODE = 100
 MOST_STEPS = 500_000
+MAX_CPU_SECONDS = 5.0  # for steps that are slow in themselves, such as matching a pattern
 
 JOINING = {"$ref", "allOf", "anyOf", "oneOf", "if", "then", "else", "dependentRequired", "dependentSchemas"}
 UNEXPANDED: Json = {"additionalProperties": True}  # stands for alternatives that may name further properties
@@ -99,6 +101,12 @@ class Shape:
         listed = {key: None for properties in self.every("properties") for key in properties}
         return list(listed | self.required)
 
+    @cached_property
+    def cost(self) -> int:
+        """About how many steps it takes to go through the shape."""
+        num_places = len(self.keys) + sum(map(len, self.every("prefixItems") + self.every("patternProperties")))
+        return 1 + num_places * len(self.parts) // 4 + sum(map(len, self.every("enum"))) // 10
+
     @property
     def wants_other_keys(self) -> bool:
         """An object that lists properties gets no others unless it asks: a small model would invent them for ever."""
@@ -107,10 +115,6 @@ class Shape:
         asks = self.every("additionalProperties") or self.at_least("minProperties") > len(self.keys)
         lists = any(node is not False for properties in self.every("properties") for node in properties.values())
         return bool(asks) or not (lists or self.every("patternProperties"))
-
-    def member(self, key: str) -> Nodes:
-        """What the value under a key must fit."""
-        return tuple(node for part in self.parts for node in _member(part, key))
 
     def other_member(self, pattern: str | None = None) -> Nodes:
         """What the value under an unlisted key must fit, if the key matches this one of `patternProperties` or none."""
@@ -127,15 +131,6 @@ class Shape:
         )
 
 
-def _member(part: Json, key: str) -> list[Node]:
-    nodes = [part["properties"][key]] if key in part.get("properties", ()) else []
-    if "patternProperties" in part:
-        from qwenlet.chat.schema.validation import surely_matches
-
-        nodes += [node for pattern, node in part["patternProperties"].items() if surely_matches(pattern, key)]
-    return nodes or [part.get("additionalProperties", True)]
-
-
 def identity(nodes: Sequence[Node]) -> tuple[int, ...]:
     """What tells one set of schemas from another."""
     return tuple(dict.fromkeys(id(node) for node in nodes if node is not True and node != {}))
@@ -147,7 +142,8 @@ class Shapes:
     def __init__(self, normal: Normal) -> None:
         self.root: Nodes = (normal.root,)
         self._normal = normal
-        self._steps_left = min(LEAST_STEPS + STEPS_PER_NODE * normal.num_nodes, MOST_STEPS)
+        self._steps_left = min(LEAST_STEPS + STEPS_PER_NODE * normal.size, MOST_STEPS)
+        self._deadline = time.thread_time() + MAX_CPU_SECONDS
         self._shapes: dict[tuple[int, ...], list[Shape]] = {}
         self._expanded: dict[int, list[Parts]] = {}
         self._made: list[Json] = []  # schemas made here, which must live on since their ids are keys
@@ -156,7 +152,7 @@ class Shapes:
         """Counts work that is done on this schema, and says whether more may be."""
         raise_if_cancelled()
         self._steps_left -= steps
-        return self._steps_left > 0
+        return self._steps_left > 0 and time.thread_time() < self._deadline
 
     def of(self, nodes: Nodes) -> list[Shape]:
         """The ways to fit all these schemas. Empty if it is plain that nothing does."""
@@ -165,13 +161,32 @@ class Shapes:
             ways = self._combined([self._ways(node, 0) for node in nodes])
             shapes = []
             for shape in map(Shape, ways):
-                if not self.spend(1 + sum(map(len, shape.every("enum"))) // 50):
+                if not self.spend(shape.cost):
                     shapes = [Shape((UNEXPANDED,))]
                     break
                 if shape.types:
                     shapes.append(shape)
             self._shapes[key] = shapes
         return self._shapes[key]
+
+    def member(self, shape: Shape, key: str) -> Nodes:
+        """What the value under a key must fit."""
+        nodes: list[Node] = []
+        for part in shape.parts:
+            own = [part["properties"][key]] if key in part.get("properties", ()) else []
+            own += self._matching(part.get("patternProperties", {}), key)
+            nodes += own or [part.get("additionalProperties", True)]
+        return tuple(nodes)
+
+    def _matching(self, by_pattern: Json, key: str) -> Iterator[Node]:
+        for pattern, node in by_pattern.items():
+            from qwenlet.chat.schema.validation import surely_matches
+
+            if not self.spend(1):
+                yield True
+                return
+            if surely_matches(pattern, key):
+                yield node
 
     def _ways(self, node: Node, depth: int) -> list[Parts]:
         if isinstance(node, bool):
