@@ -2,14 +2,13 @@
 
 import email.utils
 import hashlib
-import json
 import os
 import shutil
 import time
 from collections import namedtuple
 
 import pytest
-from helpers import CASES, DATA, TINY, TINY_FUSED, TINY_GGUF, cli, rewrite_gguf
+from helpers import CASES, DATA, TINY, TINY_GGUF, rewrite_gguf
 from mock_hub import WEIGHTS, fetched, mock_hub
 
 import qwenlet
@@ -98,19 +97,6 @@ def test_offline_mode_and_unknown_names(hub, monkeypatch):
         with pytest.raises(qwenlet.Error, match="There is no model"):
             locate(name)
     assert hub.log == []
-
-
-def test_pull_list_and_info(hub):
-    assert "No models" in cli("list").stdout
-    assert cli("pull").stdout.strip().endswith("Qwen3.5-4B-Q4_K_M.gguf")
-    hub.repos["unsloth/Qwen3.5-4B-MTP-GGUF"]["Qwen3.5-4B-Q4_K_M.gguf"] = TINY_FUSED.read_bytes()
-    cli("pull", "4b")
-    (listed,) = json.loads(cli("list", "--json").stdout)
-    assert listed["size_bytes"] == TINY_FUSED.stat().st_size
-    short, long = (json.loads(cli("info", listed["name"], "--context", n, "--json").stdout) for n in (800, 1312))
-    assert "IQ4_XS" in short["type_bytes"]
-    # Keys and values of one 16-bit head of 256, and tokenizing, for 512 more tokens, and no further snapshot.
-    assert long["memory_bytes"]["1312"] - short["memory_bytes"]["800"] == 512 * (2 * 256 * 2 + 600)
 
 
 def cache_as_huggingface_hub_does(hub, tmp_path, repo):

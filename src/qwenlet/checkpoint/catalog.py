@@ -87,6 +87,16 @@ def remove(name: str, source: str | None = None) -> list[Removed]:
     return removed
 
 
+def remove_at(path: Path) -> list[Removed]:
+    """Deletes the download or the copy that is at this path. For a folder of the user's own, only its copies go."""
+    path = path.resolve()
+    for model in local_models():
+        if model.path.parent.resolve() / model.path.name == path:
+            return remove_model(model)
+    copies = [copy for copy in quantized_copies() if copy.path.resolve() == path]
+    return remove_copies(copies or quantized_copies(path))
+
+
 def remove_model(model: LocalModel) -> list[Removed]:
     """Deletes a model and its quantized copies. A repo's last model takes the vision file and the folder with it."""
     repo = Repo(model.repo, model.source)

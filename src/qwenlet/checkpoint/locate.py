@@ -132,7 +132,7 @@ def choose_gguf(where: object, names: list[str], tag: str | None) -> str:
     if not tag and len(names) == 1:
         return names[0]
     for wanted in [tag] if tag else USUAL_TAGS:
-        ending = re.escape(wanted.removesuffix(".gguf"))
+        ending = re.escape(wanted.lower().removesuffix(".gguf"))
         matches = [name for name in names if re.search(rf"(^|[-._/]){ending}(-\d+-of-\d+)?\.gguf$", name, re.I)]
         if matches:
             return min(matches, key=len)

@@ -1,18 +1,32 @@
-"""`qwenlet pull`, `list` and `info`."""
+"""`qwenlet pull`, `list` and `rm`."""
 
 import json
-import math
-from collections import Counter
-from typing import Annotated, Any
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from qwenlet.cli.options import AsJson, ModelName, Quant, Source, model_flags, with_flags
+from qwenlet.cli.info import Name as Name
+from qwenlet.cli.info import info as info
+from qwenlet.cli.options import AsJson, ModelName, Quant, Source
 from qwenlet.cli.output import print_table
-from qwenlet.core.errors import Error
-from qwenlet.core.report import human_bytes
+from qwenlet.core.errors import Error, RequestError
+from qwenlet.core.report import human_bytes, printable
 
-Name = Annotated[str | None, Argument(help="The same as --model.", show_default=False)]
+if TYPE_CHECKING:
+    from qwenlet.checkpoint.catalog import Removed
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One line of `qwenlet list`."""
+
+    name: str
+    size_bytes: int
+    path: str
+    kind: str  # model, embedder, reranker, copy or index
+    aliases: tuple[str, ...] = ()
+    indexed: str | None = None  # the folder or file that an index is of
 
 
 def pull(
@@ -22,134 +36,99 @@ def pull(
     source: Source = None,
     vision: Annotated[bool, Option("--vision", help="Fetch its vision file now too.")] = False,
 ) -> None:
-    """Download or update a model, quantize it if it needs that, and print where it is."""
+    """Download or update a model or an embedder, quantize it if it needs that, and print where it is."""
+    from qwenlet.backends.native import NativeBackend
+    from qwenlet.checkpoint.embedder import holds_embedder
     from qwenlet.checkpoint.locate import Fetching, locate
     from qwenlet.checkpoint.vision import open_vision
+    from qwenlet.runtime.room import Room
     from qwenlet.runtime.settings import Settings
     from qwenlet.runtime.weights import runnable_checkpoint
 
-    settings = Settings.of({"quant": quant})
-    path = locate(name or model, settings.quant, source, Fetching(update=True))
-    checkpoint = runnable_checkpoint(path, settings)
-    if vision:
-        open_vision(path, None, checkpoint.config.hidden_size)
-    print(path)
+    settings = Settings.of({"model": name or model, "quant": quant})
+    room = Room(settings, NativeBackend(1))
+    fetching = Fetching(update=True, encoders=True, before_download=room.warn_for)
+    path = locate(settings.model, settings.quant, source, fetching)
+    if holds_embedder(path):
+        if quant or vision:
+            raise RequestError(f"{settings.model} is here now. It is an embedder, so leave out --quant and --vision.")
+    else:
+        checkpoint = runnable_checkpoint(path, settings)
+        if vision:
+            open_vision(path, None, checkpoint.config.hidden_size)
+    print(printable(str(path)))
 
 
 def list_models(as_json: AsJson = False) -> None:
-    """List the models on this machine. Delete a path to remove one."""
-    from qwenlet.checkpoint.copies import copies_folder
-    from qwenlet.checkpoint.gguf_file import part_names
-    from qwenlet.checkpoint.hub import cached_repos
-    from qwenlet.checkpoint.locate import gguf_models
-
-    found = []
-    for repo in cached_repos():
-        if shards := list(repo.folder.glob("*.safetensors")):
-            found.append((repo.name, repo.folder, shards))
-        for name in gguf_models(repo.files):
-            if all(map(repo.has, part_names(name))):
-                found.append((f"{repo.name}:{name}", repo.folder / name, [repo.folder / p for p in part_names(name)]))
-    found += [
-        (f"(quantized copy) {path.stem.rsplit('-', 2)[0]}", path, [path])
-        for path in sorted(copies_folder().glob("*.gguf"))
-    ]
-    sized = [(name, sum(file.stat().st_size for file in files), str(path)) for name, path, files in found]
+    """List the models, embedders, quantized copies and search indexes on this machine."""
+    entries = _entries()
     if as_json:
-        print(json.dumps([dict(zip(("name", "size_bytes", "path"), entry)) for entry in sized]))
-    elif sized:
-        print_table([("Model", "Size", "Path"), *((name, human_bytes(size), path) for name, size, path in sized)])
+        print(json.dumps([asdict(entry) for entry in entries]))
+    elif entries:
+        rows = [("Name", "Also", "Kind", "Size", "Path")]
+        for entry in entries:
+            also = entry.indexed or ", ".join(entry.aliases[:1])
+            rows.append((entry.name, also, entry.kind, human_bytes(entry.size_bytes), entry.path))
+        print_table([[printable(cell) for cell in row] for row in rows])
     else:
         print("No models are downloaded. Try: qwenlet pull 4b")
 
 
-def _verify(name: str, flags: dict[str, Any], as_json: bool) -> None:
-    from qwenlet.diagnostics.verify import QUESTIONS, TOLERANCE, verify
+def _entries() -> list[Entry]:
+    from qwenlet.checkpoint.catalog import COPY_LABEL, local_models
+    from qwenlet.checkpoint.copies import quantized_copies
+    from qwenlet.checkpoint.embedder import holds_reranker
+    from qwenlet.search.catalog import list_indexes
 
-    report = verify(name, flags)
-    versions = ", ".join(f"{package} {version}" for package, version in report["versions"].items())
-    rows = [
-        ("Model", report["model"]),
-        ("Versions", versions),
-        ("Machine", f"{report['platform']}, {report['backend']}"),
-    ]
-    for kind, check in report["checks"].items():
-        found = f"{check['tokens']} tokens, {'the same as' if check['same_tokens'] else 'NOT those of'} transformers"
-        found += f"; logits off by {check['error']:.1e} of their range (limit {TOLERANCE:g})"
-        rows.append((kind.capitalize(), f"{'ok' if check['passed'] else 'FAILED'}: {found}"))
-    if mtp := report["mtp"]:
-        share = mtp["accepted"] / mtp["drafts"]
-        doubt = ", which is low for a trained head" if share < 0.5 else ""
-        rows.append(("MTP", f"{mtp['accepted']} of {mtp['drafts']} first drafts right ({share:.0%}){doubt}"))
-    rows.append(("Sample", f"{QUESTIONS[0]} {report['reply']!r:.200}"))
-    print(json.dumps(report)) if as_json else print_table(rows)
-    if not report["passed"]:
-        raise Error("A check failed. Please paste this report into a bug report.")
+    entries = []
+    for model in local_models():
+        kind = "model"
+        if model.is_embedder:
+            kind = "reranker" if holds_reranker(model.path) else "embedder"
+        entries.append(Entry(model.name, model.size_bytes, str(model.path), kind, model.aliases))
+    for copy in quantized_copies():
+        entries.append(Entry(COPY_LABEL + copy.name, copy.size_bytes, str(copy.path), "copy"))
+    for index in list_indexes():
+        entries.append(Entry(index.name, index.size_bytes, str(index.path), "index", indexed=index.source))
+    return entries
 
 
-@with_flags(flags=[*model_flags])
-def info(
-    flags: dict[str, Any],
-    name: Name = None,
-    verify: Annotated[bool, Option("--verify", help="Compare it with transformers, and print a report.")] = False,
-    as_json: AsJson = False,
+def rm(
+    names: Annotated[list[str], Argument(metavar="NAME...", help="As `list` shows it, or as -m takes it.")],
+    source: Source = None,
 ) -> None:
-    """Describe a model, and the memory that it needs at a given --context."""
-    from qwenlet.backends.devices import open_backend
-    from qwenlet.checkpoint.locate import locate
-    from qwenlet.runtime.memory import plan_memory
-    from qwenlet.runtime.settings import Settings
-    from qwenlet.runtime.weights import runnable_checkpoint
+    """Delete a downloaded model with its quantized copies, or a search index.
 
-    model = flags.pop("model")
-    if verify:
-        return _verify(name or model, flags, as_json)
-    settings = Settings.of(flags)
-    backend, path = (
-        open_backend(settings.device, settings.threads),
-        locate(name or model, settings.quant, settings.source),
-    )
-    checkpoint = runnable_checkpoint(path, settings, quantize=False)
-    config, plan = checkpoint.config, plan_memory(backend, checkpoint, settings.kv_type)
-    types = Counter[str]()
-    for tensor in checkpoint.tensors.values():
-        types[tensor.type.name] += tensor.size_bytes
-    contexts = (
-        [config.context] if settings.context else sorted({min(n, config.context) for n in (4096, 32768, 1 << 30)})
-    )
-    memory = {n: plan.conversation(n) for n in contexts}
-    parameters = sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values())
-    facts = {
-        "path": str(path),
-        "architecture": config.architecture,
-        "parameters": parameters,
-        "layers": config.num_layers,
-        "recurrent_layers": sum(config.recurrent),
-        "mtp": config.has_mtp,
-        "context": config.context,
-        "type_bytes": dict(types.most_common()),
-        "kv_cache": settings.kv_type,
-        "memory_bytes": memory,
-        "available_bytes": backend.free_bytes(),
-        "kernels": backend.description,
-        "threads": backend.threads,
-    }
-    if as_json:
-        return print(json.dumps(facts))
-    print_table(
-        [
-            ("Path", path),
-            (
-                "Architecture",
-                f"{config.architecture}, {parameters:,} parameters{', with an MTP head' * config.has_mtp}",
-            ),
-            ("Layers", f"{sum(config.recurrent)} DeltaNet and {config.recurrent.count(False)} attention"),
-            ("Weights", ", ".join(f"{kind} {human_bytes(size)}" for kind, size in types.most_common())),
-            ("Context", f"{config.context:,} tokens, with keys and values in {settings.kv_type}"),
-            *((f"Memory at {n:,} tokens", human_bytes(size)) for n, size in memory.items()),
-            (
-                "This machine",
-                f"{human_bytes(backend.free_bytes())} free, {backend.threads} threads, {backend.description} kernels",
-            ),
-        ]
-    )
+    A folder of your own is never touched: naming it deletes the quantized copies and the indexes made from it.
+    """
+    failures = []
+    for name in names:
+        try:
+            for removed in _remove(name, source):
+                print(printable(f"Deleted {removed.name} ({human_bytes(removed.size_bytes)})"))
+        except Error as error:
+            failures.append(str(error))
+    if failures:
+        raise Error("\n".join(failures))
+
+
+def _remove(name: str, source: str | None) -> list["Removed"]:
+    from qwenlet.checkpoint import catalog
+    from qwenlet.checkpoint.locate import existing_path
+    from qwenlet.search.catalog import list_indexes, remove_index
+
+    path = existing_path(name)
+    if not path and not name.startswith("index:"):
+        try:
+            return catalog.remove(name, source)
+        except catalog.NotDownloaded:
+            pass  # it may be an indexed folder that has since been deleted
+    removed = catalog.remove_at(path) if path else []
+    before = list_indexes()
+    if remove_index(next((index.name for index in before if index.path == path), name)):
+        removed += [catalog.Removed(index.name, index.size_bytes) for index in before if not index.path.exists()]
+    if removed:
+        return removed
+    if path:
+        raise RequestError(f"{name} is your own, and qwenlet keeps no copy or index of it. Delete it yourself.")
+    raise RequestError(f"No downloaded model or index is called {name!r}. `qwenlet list` shows their names.")

@@ -1,0 +1,161 @@
+"""`qwenlet info`."""
+
+import json
+import math
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from qwenlet.cli.options import AsJson, model_flags, parse_size, with_flags
+from qwenlet.cli.output import print_table
+from qwenlet.core.errors import Error
+from qwenlet.core.report import human_bytes, printable
+
+if TYPE_CHECKING:
+    from qwenlet.runtime.settings import Settings
+
+USUAL_CONTEXTS = (4096, 32768)
+POOR_DRAFT_SHARE = 0.5
+
+Name = Annotated[str | None, Argument(help="The same as --model.", show_default=False)]
+CacheMemory = Annotated[
+    int | None, Option(parser=parse_size, metavar="SIZE", help="The KV cache's budget, to state the ceiling for.")
+]
+
+
+@dataclass(frozen=True)
+class Description:
+    """A model as it would run on this machine. The fields are the keys of `--json`."""
+
+    path: str
+    architecture: str
+    parameters: int
+    layers: int
+    recurrent_layers: int
+    mtp: bool
+    context: int
+    type_bytes: dict[str, int]  # by the tensors' type, the largest first
+    kv_cache: str
+    memory_bytes: dict[int, int]  # by the tokens in one conversation
+    cache_budget_bytes: int
+    ceiling_bytes: int
+    available_bytes: int
+    kernels: str
+    threads: int
+
+
+@with_flags(flags=[*model_flags])
+def info(
+    flags: dict[str, Any],
+    name: Name = None,
+    cache_memory: CacheMemory = None,
+    verify: Annotated[bool, Option("--verify", help="Compare it with transformers, and print a report.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Describe a model, the memory that it needs at a given --context, and the most that it will take."""
+    from qwenlet.runtime.settings import Settings
+
+    settings = Settings.of(flags | {"model": name or flags.get("model"), "cache_memory": cache_memory})
+    if verify:
+        _verify(settings.model, flags, as_json)
+    elif as_json:
+        print(json.dumps(asdict(_describe(settings))))
+    else:
+        print_table(_rows(_describe(settings)))
+
+
+def _describe(settings: "Settings") -> Description:
+    from qwenlet.backends.devices import open_backend
+    from qwenlet.checkpoint.locate import Fetching, locate
+    from qwenlet.runtime.memory import plan_memory
+    from qwenlet.runtime.room import Room, cache_budget
+    from qwenlet.runtime.weights import runnable_checkpoint
+
+    backend = open_backend(settings.device, settings.threads)
+    fetching = Fetching(before_download=Room(settings, backend).warn_for)
+    path = locate(settings.model, settings.quant, settings.source, fetching)
+    checkpoint = runnable_checkpoint(path, settings, quantize=False)
+    config = checkpoint.config
+    plan = plan_memory(backend, checkpoint, settings.kv_type)
+    free_bytes = backend.free_bytes()
+    budget = cache_budget(settings, backend, plan, config.context, free_bytes)
+    type_bytes = Counter[str]()
+    for tensor in checkpoint.tensors.values():
+        type_bytes[tensor.type.name] += tensor.size_bytes
+    shorter = [] if settings.context else [length for length in USUAL_CONTEXTS if length < config.context]
+    return Description(
+        path=str(path),
+        architecture=config.architecture,
+        parameters=sum(math.prod(tensor.shape) for tensor in checkpoint.tensors.values()),
+        layers=config.num_layers,
+        recurrent_layers=sum(config.recurrent),
+        mtp=config.has_mtp,
+        context=config.context,
+        type_bytes=dict(type_bytes.most_common()),
+        kv_cache=settings.kv_type,
+        memory_bytes={length: plan.conversation(length) for length in [*shorter, config.context]},
+        cache_budget_bytes=budget,
+        ceiling_bytes=plan.ceiling(budget),
+        available_bytes=free_bytes,
+        kernels=backend.description,
+        threads=backend.threads,
+    )
+
+
+def _rows(model: Description) -> list[tuple[str, str]]:
+    architecture = f"{model.architecture}, {model.parameters:,} parameters"
+    if model.mtp:
+        architecture += ", with an MTP head"
+    ceiling = (
+        f"{human_bytes(model.ceiling_bytes)}, when requests and cached prefixes fill --cache-memory "
+        f"({human_bytes(model.cache_budget_bytes)})"
+    )
+    return [
+        ("Path", printable(model.path)),
+        ("Architecture", architecture),
+        ("Layers", f"{model.recurrent_layers} DeltaNet and {model.layers - model.recurrent_layers} attention"),
+        ("Weights", ", ".join(f"{kind} {human_bytes(size)}" for kind, size in model.type_bytes.items())),
+        ("Context", f"{model.context:,} tokens, with the KV cache in {model.kv_cache}"),
+        *((f"Memory at {length:,} tokens", human_bytes(size)) for length, size in model.memory_bytes.items()),
+        ("Memory at most", ceiling),
+        (
+            "This machine",
+            f"{human_bytes(model.available_bytes)} free, {model.threads} threads, {model.kernels} kernels",
+        ),
+    ]
+
+
+def _verify(name: str, flags: dict[str, Any], as_json: bool) -> None:
+    from qwenlet.diagnostics.verify import verify
+
+    report = verify(name, {flag: value for flag, value in flags.items() if flag != "model"})
+    if as_json:
+        print(json.dumps(report))
+    else:
+        print_table(_verification_rows(report))
+    if not report["passed"]:
+        raise Error("A check failed. Please paste this report into a bug report.")
+
+
+def _verification_rows(report: dict[str, Any]) -> list[tuple[str, str]]:
+    from qwenlet.diagnostics.verify import QUESTIONS, TOLERANCE
+
+    rows = [
+        ("Model", printable(report["model"])),
+        ("Versions", ", ".join(f"{package} {version}" for package, version in report["versions"].items())),
+        ("Machine", f"{report['platform']}, {report['backend']}"),
+    ]
+    for kind, check in report["checks"].items():
+        verdict = "ok" if check["passed"] else "FAILED"
+        tokens = "the same as" if check["same_tokens"] else "NOT those of"
+        logits = f"logits off by {check['error']:.1e} of their range (limit {TOLERANCE:g})"
+        rows.append((kind.capitalize(), f"{verdict}: {check['tokens']} tokens, {tokens} transformers; {logits}"))
+    mtp = report["mtp"]
+    if mtp:
+        share = mtp["accepted"] / mtp["drafts"]
+        doubt = ", which is low for a trained head" if share < POOR_DRAFT_SHARE else ""
+        rows.append(("MTP", f"{mtp['accepted']} of {mtp['drafts']} first drafts right ({share:.0%}){doubt}"))
+    rows.append(("Sample", f"{QUESTIONS[0]} {report['reply']!r:.200}"))
+    return rows
