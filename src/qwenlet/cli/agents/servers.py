@@ -1,0 +1,171 @@
+"""Finds a running server for an agent, or starts one that lasts as long as the agent does."""
+
+import ipaddress
+import os
+import re
+import secrets
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+from urllib.parse import urlsplit
+
+import httpx
+from pydantic import BaseModel, Field, ValidationError
+
+from qwenlet.cli.agents.setups import KEY_VARIABLE, Target
+from qwenlet.core.errors import Error
+from qwenlet.core.files import home, writing_to
+from qwenlet.core.network import http_client
+
+NO_KEY = "none"  # agents insist on a key
+ASK_SECONDS = 10
+POLL_SECONDS = 0.05
+STOP_SECONDS = 60  # for the server to finish writing its saved prefixes
+SERVING = re.compile(r"^Serving .* (http://\S+)$")
+
+
+class Unavailable(Error):
+    """There is no qwenlet server at an address, or it does not serve the model."""
+
+
+class NoServer(Unavailable):
+    """Nothing that listens at an address is a qwenlet server."""
+
+
+class ListedModel(BaseModel):
+    """An entry of /v1/models."""
+
+    id: str
+    owned_by: Literal["qwenlet"]
+    max_model_len: int = Field(gt=0)
+    capabilities: list[str] = []
+
+
+class ModelList(BaseModel):
+    data: list[ListedModel]
+
+
+def is_loopback(url: str) -> bool:
+    """Whether a URL names this machine, so that no proxy should be asked for it."""
+    host = urlsplit(url).hostname or ""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def find(url: str, api_key: str | None, model: str | None) -> Target:
+    """Asks the server at this URL about a model, or about its first. Raises Unavailable."""
+    url = url.rstrip("/").removesuffix("/v1")
+    key = api_key or NO_KEY
+    listed = _list_models(url, key)
+    chat_models = [entry for entry in listed if "completion" in entry.capabilities or not entry.capabilities]
+    matching = [entry for entry in chat_models if model is None or entry.id.casefold() in _spellings(model)]
+    if not matching:
+        names = ", ".join(entry.id for entry in chat_models[:10]) or "no chat model"
+        raise Unavailable(
+            f"The server at {url} serves {names}. Name a model that it serves with -m, or leave out --url."
+        )
+    found = matching[0]
+    if not found.id.isprintable() or re.search(r'[{}"%&|<>^]', found.id):  # agents and cmd.exe would expand these
+        raise Error(f"An agent cannot be given the model name {found.id!r:.80}. Rename the model's file or folder.")
+    return Target(
+        url, key, found.id, found.max_model_len, "vision" in found.capabilities, "thinking" in found.capabilities
+    )
+
+
+def _spellings(model: str) -> set[str]:
+    """The names under which a server may list this model."""
+    from qwenlet.checkpoint.catalog import find_local
+
+    if Path(model).exists():
+        return {Path(model).resolve().name.removesuffix(".gguf").casefold()}
+    local = find_local(model)
+    names = [model, local.name, *local.aliases] if local else [model]
+    return {name.casefold() for name in names}
+
+
+def _list_models(url: str, key: str) -> list[ListedModel]:
+    if not key.isascii() or not key.isprintable():
+        raise Error("The API key has characters that a header cannot carry. Use letters, digits and punctuation.")
+    try:
+        with http_client(timeout=ASK_SECONDS, trust_env=not is_loopback(url)) as client:
+            response = client.get(f"{url}/v1/models", headers={"Authorization": f"Bearer {key}"})
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+        raise NoServer(
+            f"No server answers at {url}: {error!s:.200}. Check --url, or leave it out to start one."
+        ) from None
+    if response.status_code == httpx.codes.UNAUTHORIZED:
+        raise Unavailable(f"The server at {url} needs its API key. Give it with --api-key.")
+    if response.status_code == httpx.codes.FORBIDDEN:
+        raise Unavailable(f"The server at {url} refuses this host name. Start it with --allow-host.")
+    try:
+        return ModelList.model_validate_json(response.content).data
+    except ValidationError:
+        raise NoServer(
+            f"What answers at {url} is not qwenlet. Check --url, or leave it out to start a server."
+        ) from None
+
+
+@contextmanager
+def started(flags: Sequence[str]) -> Iterator[tuple[Target, Path]]:
+    """Runs `qwenlet serve` on a free loopback port with a new key, and gives its first model and its log's path."""
+    key = secrets.token_hex(16)
+    folder = home() / "logs"
+    log_path = folder / f"launch-{os.getpid()}.log"
+    command = [sys.executable, "-P", "-m", "qwenlet", "serve", "--host", "127.0.0.1", "--port", "0"]
+    with writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        log = log_path.open("wb")
+    with log:
+        server = subprocess.Popen(
+            [*command, "--drain-seconds", "0", *flags],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=os.environ | {KEY_VARIABLE: key},
+            # Ctrl-C is the agent's, and must not reach the server.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+    keep_log = False
+    try:
+        yield find(_wait_until_serving(server, log_path), key, None), log_path
+        keep_log = server.poll() is not None  # it ended by itself, and the log says why
+    finally:
+        _stop(server)
+        if not keep_log:
+            log_path.unlink(missing_ok=True)
+
+
+def _wait_until_serving(server: subprocess.Popen[bytes], log_path: Path) -> str:
+    """Shows what the server says while it downloads and loads the model, and returns its URL."""
+    with log_path.open(encoding="utf-8", errors="replace") as log:
+        line = ""
+        while True:
+            has_ended = server.poll() is not None
+            line += log.readline()
+            if line.endswith("\n"):
+                if serving := SERVING.match(line):
+                    return serving[1]
+                if line.startswith("Error: "):
+                    raise Error(line.removeprefix("Error: ").strip())
+                sys.stderr.write(line)
+                line = ""
+            elif has_ended:
+                raise Error(f"The server ended with status {server.returncode} before it was ready. Try qwenlet serve.")
+            else:
+                time.sleep(POLL_SECONDS)
+
+
+def _stop(server: subprocess.Popen[bytes]) -> None:
+    server.terminate()
+    try:
+        server.wait(STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        server.kill()
+        server.wait()
