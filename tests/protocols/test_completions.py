@@ -1,10 +1,12 @@
 """Plain completions, and filling in the middle through each API that can."""
 
+from dataclasses import replace
+
 import httpx
 import numpy as np
 import openai
 import pytest
-from api_helpers import chunks_of, post
+from api_helpers import body_for, chunks_of, post
 from helpers import TINY_GGUF
 from hypothesis import given
 from hypothesis import strategies as st
@@ -92,6 +94,15 @@ def test_infill_as_editors_call_it(url):
     assert [piece["stop"] for piece in pieces] == [False] * (len(pieces) - 1) + [True]
     warmed = post(url, "/infill", body | {"n_predict": 0, "response_fields": ["content", "timings/predicted_n", "no"]})
     assert warmed.json() == {"content": "", "timings/predicted_n": 0}
+
+
+@pytest.mark.parametrize("end", ["<|fim_pad|>", "<|file_sep|>"])
+@pytest.mark.parametrize("route", ["/v1/completions", "/api/generate", "/infill"])
+def test_a_middle_ends_at_its_own_end_tokens(tiny, served, prepare, route, end):
+    (token,) = tiny.tokenize(end)
+    body = body_for(route, {"logit_bias": {token: 1000}}, suffix="z")
+    (reply,) = served.model.generate([replace(prepare(route, body), max_tokens=5)])
+    assert (reply.content, reply.finish_reason, reply.usage.completion_tokens) == ("", "stop", 1)
 
 
 @given(st.lists(st.text(" \t\nx", max_size=5), max_size=8), st.integers(0, 4))

@@ -1,8 +1,9 @@
 """Fill-in-the-middle prompts, in the format of Qwen's coding models."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from qwenlet.chat.options import Options
+from qwenlet.chat.prepared import PreparedRequest
 from qwenlet.chat.prompt import Prompt
 from qwenlet.core.errors import RequestError
 from qwenlet.protocols.bodies import Body
@@ -39,6 +40,9 @@ def fill_prompt(
     return Prompt(ids, raw=True)
 
 
-def ending_with_the_middle(options: Options) -> Options:
-    """The same options, with the tokens that end a middle among the stop strings."""
-    return options.model_copy(update={"stop": [*options.stops, *ENDS]})
+def ending_with_the_middle(model: LoadedModel, prepared: PreparedRequest) -> PreparedRequest:
+    """The same request, whose reply also ends at the tokens that end a middle."""
+    if prepared.options.ignore_eos:
+        return prepared
+    marks = model.tokenizer.added
+    return replace(prepared, more_end_ids=frozenset(marks[end] for end in ENDS if end in marks))

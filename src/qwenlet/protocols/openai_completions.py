@@ -81,8 +81,6 @@ class Completion(ChoicesExchange):
         body = self.body
         model = self.served.model
         options = self.served.options(**body.shared_options(), max_tokens=body.max_tokens or 1, logprobs=body.logprobs)
-        if body.suffix:
-            options = ending_with_the_middle(options)
         length_only = Options(max_tokens=options.max_tokens)
         first: PreparedRequest | None = None  # its grammar and sampling serve every prompt
         requests: list[PreparedRequest] = []
@@ -91,6 +89,8 @@ class Completion(ChoicesExchange):
             first = first or fitted
             max_tokens = min(fitted.max_tokens, body.max_tokens)
             prepared = replace(first, prompt=prompt, max_tokens=max_tokens, score_prompt=body.scores_prompts)
+            if body.suffix:
+                prepared = ending_with_the_middle(model, prepared)
             requests += [prepared.for_choice(index) for index in range(body.n)]
             self._prompts.append(prompt)
         return requests

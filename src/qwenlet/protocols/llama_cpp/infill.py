@@ -11,7 +11,7 @@ from qwenlet.core.json import Json
 from qwenlet.core.validation import Between
 from qwenlet.protocols.bodies import Many, ModelName, Unsupported, at_most
 from qwenlet.protocols.exchange import Exchange, Served
-from qwenlet.protocols.fill import ENDS, ContextFile, ending_with_the_middle, fill_prompt
+from qwenlet.protocols.fill import ContextFile, ending_with_the_middle, fill_prompt
 from qwenlet.protocols.limits import MAX_PARTS
 from qwenlet.protocols.options import SharedOptions, first_given
 from qwenlet.protocols.wire import logprob_entries, remarks, server_sent, timings
@@ -88,7 +88,7 @@ class Infill(Exchange):
             schema=body.json_schema,
         )
         prompt = fill_prompt(model, body.input_prefix, body.input_suffix, body.prompt, body.input_extra)
-        prepared = model.prepare_completion(prompt, ending_with_the_middle(options))
+        prepared = ending_with_the_middle(model, model.prepare_completion(prompt, options))
         if limit == 0:
             return [replace(prepared, max_tokens=0)]
         return [prepared]
@@ -135,7 +135,7 @@ class Infill(Exchange):
             return "limit"
         if reply.finish_reason == "invalid":
             return "invalid"
-        return "word" if reply.stop and reply.stop not in ENDS else "eos"
+        return "word" if reply.stop else "eos"
 
 
 def _selected(answer: Json, paths: Sequence[str]) -> Json:

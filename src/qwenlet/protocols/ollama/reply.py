@@ -141,9 +141,8 @@ class Generate(OllamaExchange):
             self.notices.append("system and context need the chat format, so they were not used with raw or suffix.")
         options = options_of(self.served, body)
         if body.suffix:
-            return model.prepare_completion(
-                fill_prompt(model, body.prompt, body.suffix), ending_with_the_middle(options)
-            )
+            prompt = fill_prompt(model, body.prompt, body.suffix)
+            return ending_with_the_middle(model, model.prepare_completion(prompt, options))
         return model.prepare_completion(Prompt(model.encode(body.prompt), raw=True), options)
 
     def _text(self, piece: Reply) -> Json:
