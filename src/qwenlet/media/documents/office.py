@@ -39,6 +39,8 @@ def open_office(file: BinaryIO, reading: Reading) -> list[LazyPage]:
 
 def _parse(data: bytes, name: str) -> anydoc.Document:
     """Only `to_document` is called, which has no way to the library's hosted OCR."""
+    if data.startswith(OLE_SIGNATURE) and "EncryptedPackage".encode("utf-16-le") in data:
+        raise RequestError(f"{name} is encrypted. Save a copy without its password.")
     try:
         return anydoc.to_document(data.lstrip(b"\xef\xbb\xbf \t\r\n"))
     except anydoc.EncryptedError as error:

@@ -1,5 +1,6 @@
 """Finds what anydoc passes over, such as headers, comments and hidden rows, so that it is added or said."""
 
+import html
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -14,14 +15,16 @@ OLD_FORMATS = {
     "ppt": "Its slides are not numbered, and its charts and comments are left out. Save it as .pptx to include them.",
     "xlsx": "Hidden cells, comments and charts, if it has any, are left out. Save it as .xlsx to be told of them.",
 }
-CHART = "A chart is left out, but for the cells or the text that it is drawn from. Export the file as a PDF to show it."
+CHART = "A chart is given only as its numbers. Export the file as a PDF to show its picture."
 SHAPES = "Lines and arrows between shapes are left out. Export the file as a PDF to show them."
 HIDDEN = "Hidden sheets, rows or columns are left out. Unhide them to include them."
 UNSAVED = "A formula has no saved value, so its cell is empty. Open the file in a spreadsheet program, and save it."
 DELETED = "It has tracked changes, and is read as if they were accepted."
 MEDIA = "Sound or video in it is left out."
 _WORDS = re.compile(r"\w+")
-_UNSHOWN = ("annotation", "tracked-changes", "note", "Fallback", "del", "moveFrom", "instrText", "fld", "rPh")
+# Elements whose text is not part of their paragraph's, or is given in another form.
+_UNSHOWN = ("annotation", "tracked-changes", "note", "Fallback", "del", "moveFrom", "instrText", "fld", "rPh", "oMath")
+_HEADER_CODES = re.compile(r'&"[^"]*"|&K\w{6}|&\d+|&[A-Z]')  # fonts, colours, sizes and fields in Excel's headers
 
 
 @dataclass
@@ -34,8 +37,9 @@ class Remainder:
 
     def add(self, label: str, paragraphs: Iterable[str]) -> None:
         """Adds a line for each distinct paragraph."""
-        if lines := [f"[{label}] {text}" for text in dict.fromkeys(paragraphs)]:
-            self.sections.append("\n".join(lines))
+        section = "\n".join(f"[{label}] {text}" for text in dict.fromkeys(paragraphs))
+        if section and section not in self.sections[-8:]:  # each sheet may have the same header
+            self.sections.append(section)
 
 
 class _Given:
@@ -160,6 +164,10 @@ def _check_workbook(package: Package, remainder: Remainder) -> None:
             remainder.notices.append(HIDDEN)
         if re.search(rb"<c (?![^>]*t=\"str\")[^>]*><f[^>]*(/>|>[^<]*</f>)(<v ?/>|<v></v>)?</c>", sheet):
             remainder.notices.append(UNSAVED)
+        for label, text in re.findall(rb"<(?:odd|even|first)(Header|Footer)>([^<]*)", sheet):
+            words = _HEADER_CODES.sub(" ", html.unescape(text.decode(errors="replace"))).split()
+            if words not in ([], ["Page"]):
+                remainder.add(label.decode(), [" ".join(words)])
     for part in _parts(package.names, r"xl/comments[^.]*\.xml"):
         for comment in package.xml(part).iterfind("{*}commentList/{*}comment"):
             remainder.add(f"Comment on {comment.get('ref')}", _paragraphs(comment, ("text",)))
@@ -180,7 +188,8 @@ def _check_open_document(package: Package, given: _Given, remainders: list[Remai
             remainder.add("Comment", _paragraphs(comment))
         for image in root.iterfind(".//{*}frame/{*}image[1]"):
             address = image.get("{http://www.w3.org/1999/xlink}href", "")
-            if address in package.names and not address.startswith("ObjectReplacements"):
+            is_preview = address.startswith(("ObjectReplacements", "Pictures/TablePreview"))
+            if address in package.names and not is_preview:
                 remainder.pictures.append(package.read(address))
         if _has(root, "deletion", "insertion"):
             remainder.notices.append(DELETED)
@@ -188,10 +197,21 @@ def _check_open_document(package: Package, given: _Given, remainders: list[Remai
             remainder.notices.append(SHAPES)
         for embedded in root.iterfind(".//{*}frame/{*}object"):
             folder = embedded.get("{http://www.w3.org/1999/xlink}href", "").removeprefix("./").rstrip("/")
-            if _has(package.xml(f"{folder}/content.xml"), "chart"):
+            chart = package.xml(f"{folder}/content.xml").find("{*}body/{*}chart")
+            if chart is not None:
+                remainder.add("Chart", _chart_lines(chart))
                 remainder.notices.append(CHART)
-    if not (slides or is_sheet):
-        styles = package.xml("styles.xml")
-        for label in ("Header", "Footer"):
-            for area in styles.iterfind(f".//{{*}}master-page/{{*}}{label.lower()}"):
-                remainders[0].add(label, _paragraphs(area))
+    for area in package.xml("styles.xml").iterfind(".//{*}master-page/*"):
+        label = local(area.tag).partition("-")[0]  # header, header-left, header-first, ...
+        is_shown = "false" not in area.attrib.values()
+        is_template = is_sheet and _has(area, "sheet-name", "page-number")  # every spreadsheet has these
+        if label in ("header", "footer") and is_shown and not is_template:
+            remainders[0].add(label.capitalize(), _paragraphs(area))
+
+
+def _chart_lines(chart: Element) -> Iterator[str]:
+    """An OpenDocument chart's titles, and the table that it is drawn from."""
+    for title in chart.iterfind(".//{*}title"):
+        yield from _paragraphs(title)
+    for row in chart.iterfind(".//{*}table-row"):
+        yield " | ".join(" ".join(_paragraphs(cell)) for cell in row)

@@ -93,20 +93,26 @@ def _page(document: Any, page: Any, number: int, reading: Reading, notices: list
     notices += annotations.notices
 
     texts = []
+    loses_table = False
     if layer.is_garbled:
         notices.append("Its font does not say which letters it draws, so its text can be read only from its picture.")
     elif layer.text and graphics.text_is_hidden:
         texts.append(f"{HIDDEN_TEXT}\n{layer.text}")
     elif layer.text:
-        texts.append(laid_out(document, number, layer.text, graphics.has_one_style))
+        layout = laid_out(document, number, layer, graphics.has_one_style)
+        texts.append(layout.markdown)
+        loses_table = layout.loses_table
     if annotations.lines:
         texts.append("\n".join(annotations.lines))
 
-    text_falls_short = layer.is_doubtful or graphics.text_is_hidden or (graphics.has_any and not layer.text)
-    needs_picture = text_falls_short or graphics.has_large or annotations.are_drawn
+    text_is_unsure = layer.is_doubtful or graphics.text_is_hidden or loses_table
+    shows_more = graphics.has_large or annotations.are_drawn or (graphics.has_any and not layer.text)
+    needs_picture = text_is_unsure or shows_more
     if reading.mode == "both" or (reading.mode == "auto" and needs_picture):
         return Page([*texts, _figure(page, reading)], number, notices, needs_picture)
-    if needs_picture:
+    if loses_table:
+        notices.append("The rows and columns of a table may be mixed up in its text. Its picture shows them.")
+    if shows_more or layer.is_doubtful or graphics.text_is_hidden:
         notices.append(PICTURE_LEFT_OUT)
     elif graphics.has_small:
         notices.append(SMALL_PICTURE_LEFT_OUT)

@@ -13,6 +13,10 @@ from pypdfium2 import raw
 
 GRID = 100  # the page is divided into this many cells each way, to measure what share of it is covered
 LARGE_SHARE = 0.03  # of the page; a logo of 6 by 3 cm on A4 covers a little less
+BODY = slice(12, 82)  # the rows of the grid between a page's foot and its letterhead
+LARGE_SHARE_IN_BODY = 0.01  # there, a picture is seldom a logo
+TICK_BOX_POINTS = (5, 18)
+MOST_TICK_BOXES = 500
 RULE_POINTS = 3  # a shape that is thinner than this is a line
 MOST_SEGMENTS = 20_000  # a page with more is a drawing, whatever they are
 MOST_DEPTH = 16
@@ -61,6 +65,8 @@ class _Survey:
         self.page_box = page_box
         self.covered = np.zeros((GRID, GRID), bool)
         self.filled_boxes: dict[tuple[int, ...], list[Box]] = defaultdict(list)  # by colour
+        self.tick_boxes: list[Box] = []
+        self.marks: list[Box] = []  # small enough to be in one
         self.num_graphics = 0
         self.num_segments = 0
         self.num_arrowheads = 0
@@ -106,7 +112,14 @@ class _Survey:
         for points in _outlines(path, matrix):
             box = Box.around(points)
             is_thin = min(box.width, box.height) < RULE_POINTS
-            if is_thin or _keeps_to_edges(points, box):
+            is_box = _keeps_to_edges(points, box)
+            if max(box.width, box.height) < TICK_BOX_POINTS[1] and not is_thin:
+                is_square = abs(box.width - box.height) < 2 and box.width > TICK_BOX_POINTS[0]
+                if is_stroked and is_square and len(points) > 3:
+                    self.tick_boxes.append(box)
+                if is_coloured or not is_box:
+                    self.marks.append(box)
+            if is_thin or is_box:
                 if is_coloured and not is_thin:
                     self.filled_boxes[colour].append(box)
                 continue
@@ -122,10 +135,11 @@ def survey_graphics(page: Any, text_boxes: Sequence[Box]) -> Graphics:
         survey.visit(raw.FPDFPage_GetObject(page.raw, index), pdfium.PdfMatrix(), 0)
     has_bars = _are_bars(survey.filled_boxes, text_boxes)
     is_drawing = survey.num_segments > MOST_SEGMENTS or survey.num_arrowheads >= LEAST_ARROWHEADS
+    is_large = survey.covered.mean() >= LARGE_SHARE or survey.covered[BODY].sum() >= LARGE_SHARE_IN_BODY * GRID**2
     return Graphics(
         has_any=survey.num_graphics > 0,
         has_small=bool(survey.covered.any()),
-        has_large=bool(survey.covered.mean() >= LARGE_SHARE) or has_bars or is_drawing,
+        has_large=bool(is_large) or has_bars or is_drawing or _are_ticks(survey.marks, survey.tick_boxes),
         text_is_hidden=survey.num_hidden_texts > survey.num_texts / 2,
         has_one_style=len(survey.text_styles) == 1,
     )
@@ -175,6 +189,16 @@ def _keeps_to_edges(points: Sequence[Point], box: Box) -> bool:
         if min(x - box.left, box.right - x, y - box.bottom, box.top - y) > RULE_POINTS:
             return False
     return True
+
+
+def _are_ticks(marks: Sequence[Box], boxes: Sequence[Box]) -> bool:
+    """Whether a mark is drawn in a small box or circle, as in a form that was printed to a PDF."""
+    for box in boxes[:MOST_TICK_BOXES]:
+        for mark in marks[:MOST_TICK_BOXES]:
+            is_across = box.left < (mark.left + mark.right) / 2 < box.right
+            if mark is not box and is_across and box.bottom < (mark.bottom + mark.top) / 2 < box.top:
+                return True
+    return False
 
 
 def _are_bars(boxes_by_colour: dict[tuple[int, ...], list[Box]], text_boxes: Sequence[Box]) -> bool:

@@ -12,9 +12,12 @@ import pdf_inspector
 import pypdfium2 as pdfium
 
 from qwenlet.media.documents.pdf_graphics import Box
+from qwenlet.media.documents.pdf_rows import PROSE_CHARACTERS, Row, has_columns_of_prose, is_table_row, read_rows, rows_as_markdown
 
 GARBLED_SHARE = 0.2  # of a page's characters, past which its text is useless
 DOUBTFUL_SHARE = 0.02  # past which the page is also pictured
+LEAST_TABLE_ROWS = 2
+BROKEN_SHARE = 0.25  # of a page's table rows; a heading of two lines, say, may be joined rightly
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNREADABLE = re.compile(r"[\ufffd\ue000-\uefff\uf100-\uf8ff]")  # U+F000 to U+F0FF are the Symbol font's bullets
 _MARKUP = re.compile(r"</?(?:u|s|sup|sub)>")
@@ -25,6 +28,8 @@ class TextLayer:
     """The text that a page holds, in the order in which it is drawn."""
 
     text: str
+    rows: list[Row]
+    sideways: list[str]  # text that runs another way than the rows
     boxes: list[Box]  # of its runs
     is_garbled: bool  # most of it cannot be read
     is_doubtful: bool  # some of it cannot be read, or is only guessed from a font's codes
@@ -35,6 +40,7 @@ def read_text_layer(page: Any) -> TextLayer:
     with closing(page.get_textpage()) as layer:
         raw = layer.get_text_range(errors="replace")
         boxes = [Box(*layer.get_rect(index)) for index in range(layer.count_rects())]
+        rows, sideways = read_rows(layer.raw)
         has_map_error = pdfium.raw.FPDFText_HasUnicodeMapError
         num_unmapped = sum(has_map_error(layer.raw, index) == 1 for index in range(layer.count_chars()))
     text = _CONTROL.sub("\ufffd", raw.replace("\r\n", "\n").replace("\ufffe", "-\n")).strip()
@@ -42,34 +48,75 @@ def read_text_layer(page: Any) -> TextLayer:
     num_unreadable = len(_UNREADABLE.findall(text))
     is_garbled = num_unreadable > GARBLED_SHARE * num_characters
     is_doubtful = max(num_unreadable, num_unmapped) > DOUBTFUL_SHARE * num_characters
-    return TextLayer(text, boxes, is_garbled, is_doubtful)
+    return TextLayer(text, rows, sideways, boxes, is_garbled, is_doubtful)
 
 
-def laid_out(document: Any, number: int, plain: str, has_one_style: bool) -> str:
-    """The page as Markdown. What the layout drops of the plain text is added, or else the plain text is returned."""
+@dataclass(frozen=True)
+class Layout:
+    """A page's text as Markdown."""
+
+    markdown: str
+    loses_table: bool = False  # which value is in which row or column can be told only from the picture
+
+
+def laid_out(document: Any, number: int, layer: TextLayer, has_one_style: bool) -> Layout:
+    """The library's layout of a page if it keeps the text and the tables whole, and otherwise a plainer one."""
     markdown = _markdown(document, number)
-    if has_one_style and "#" not in plain:  # the library takes any short line that stands alone for a heading
+    if has_one_style and "#" not in layer.text:  # the library takes any short line that stands alone for a heading
         markdown = re.sub(r"^#+ ", "", markdown, flags=re.MULTILINE)
-    wanted = Counter(_letters(plain))
-    given = Counter(_letters(_MARKUP.sub("", markdown)))
-    is_misread = (given - wanted).total() > wanted.total() / 2 or (wanted - given).total() > wanted.total() / 4
-    if is_misread or not markdown:
-        return plain
-    missing = wanted - given
-    if not missing:
-        return markdown
-    # The library drops what it takes for page numbers, running heads and stamps.
+    table_rows = [row for row in layer.rows if is_table_row(row)]
+    has_table = len(table_rows) >= LEAST_TABLE_ROWS
+    breaks_table = has_table and _count_broken(table_rows, markdown) > BROKEN_SHARE * len(table_rows)
+    if breaks_table and not has_columns_of_prose(layer.rows):
+        by_rows = "\n\n".join(filter(None, [rows_as_markdown(layer.rows), "\n".join(layer.sideways)]))
+        may_be_headings = len(layer.sideways) > 1
+        return Layout(_CONTROL.sub("\ufffd", by_rows), loses_table=may_be_headings)
+    return Layout(_completed(markdown, layer) or layer.text, loses_table=breaks_table)
+
+
+def _count_broken(table_rows: list[Row], markdown: str) -> int:
+    """Counts the rows whose cells the Markdown does not give apart, in one row of a table."""
+    lines = [line for line in _MARKUP.sub("", markdown).splitlines() if line.startswith("|")]
+    written_rows = [[_letters(cell) for cell in line.split("|")] for line in lines]
+    num_broken = 0
+    for row in table_rows:
+        cells = [letters for cell in row if len(cell.text) <= PROSE_CHARACTERS and (letters := _letters(cell.text))]
+        num_broken += not any(_holds(written, cells) for written in written_rows)
+    return num_broken
+
+
+def _holds(written: list[str], cells: list[str]) -> bool:
+    """Whether each cell is in a later column than the last. A number must be alone in its column."""
+    columns = iter(written)
+    for cell in cells:
+        if not any(cell == column or (cell in column and not cell.isdigit()) for column in columns):
+            return False
+    return True
+
+
+def _completed(markdown: str, layer: TextLayer) -> str | None:
+    """Adds what the library drops as page numbers, running heads or stamps. None if it has misread the page."""
     letters = _letters(_MARKUP.sub("", markdown))
-    dropped = []
-    for line in plain.splitlines():
-        own = Counter(_letters(line))
-        absent = Counter("".join(word for word in map(_letters, line.split()) if word not in letters))
+    wanted = Counter(_letters(layer.text))
+    given = Counter(letters)
+    missing = wanted - given
+    if not markdown or (given - wanted).total() > wanted.total() / 2 or missing.total() > wanted.total() / 4:
+        return None
+    cells = [cell.text for row in layer.rows for cell in row] + layer.sideways
+    dropped = set()
+    for index in sorted(range(len(cells)), key=lambda index: -len(cells[index])):
+        if not missing:
+            break
+        own = Counter(_letters(cells[index]))
+        absent = Counter("".join(word for word in map(_letters, cells[index].split()) if word not in letters))
         if own and (own <= missing or absent & missing):
-            dropped.append(line)
+            dropped.add(index)
             missing -= own
     if missing:
-        return plain
-    return markdown + "\n\n" + "\n".join(dropped)
+        return None
+    if not dropped:
+        return markdown
+    return markdown + "\n\n" + _CONTROL.sub("\ufffd", "\n".join(cells[index] for index in sorted(dropped)))
 
 
 def _letters(text: str) -> str:
