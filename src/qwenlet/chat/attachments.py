@@ -70,7 +70,7 @@ class Attachments:
             if is_document:
                 parts.append(GAP)
         text = "".join(part for part in parts if isinstance(part, str))
-        return replace(message, parts=parts, content=text)
+        return replace(message, parts=parts, content=text, notices=notices)
 
     def _read(self, attachment: Attachment, options: Options, tally: Tally) -> Content:
         raise_if_cancelled()
