@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from qwenlet.cli.schema_flag import schema_from_flag
 from qwenlet.core.errors import ContextError, RequestError
 from qwenlet.core.report import notice
 from qwenlet.media.text import checked_encoding, read_file, read_text
@@ -87,7 +88,7 @@ def checked_options(options: dict[str, Any]) -> dict[str, Any]:
     from qwenlet.chat.options import Options
 
     if "schema" in options:
-        options["schema"] = json_or_file(options["schema"], "The schema")
+        options["schema"] = schema_from_flag(options["schema"])
     if "encoding" in options:
         checked_encoding(options["encoding"])
     Options.of(options)

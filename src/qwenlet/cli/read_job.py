@@ -126,6 +126,8 @@ class ReadJob:
             elif self._ocr:
                 pages = self._transcribed(pages)
             pages = self._counting(pages, name, count, index, show)
+            if saved:
+                pages = list(pages)  # so that a kill leaves no half-written file
             if target:
                 write_markdown(target, name, pages)
             else:

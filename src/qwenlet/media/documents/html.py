@@ -5,6 +5,8 @@ import io
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from html import escape
+from html.parser import HTMLParser
 from urllib.parse import unquote
 
 import html_to_markdown
@@ -19,6 +21,7 @@ _DECLARED = re.compile(rb"<(?:meta[^>]+charset|\?xml[^>]+encoding)\s*=\s*[\"']?(
 _IMAGE = re.compile(
     r"!\[((?:[^\[\]\\]|\\.|\[[^\[\]]*\])*)\]\((?:<([^<>]*)>|((?:[^\s()]|\([^\s()]*\))*))(?: \"[^\n]*?\")?\)"
 )
+_INPUT = re.compile(r"""<input\b(?:"[^"]*"|'[^']*'|[^<>"'])*>""", re.IGNORECASE)
 _LINKED_DATA = re.compile(r"\]\(<?data:[^)]*\)")
 _TITLE = re.compile(r"\A---\n(.*?)\n---\n", re.DOTALL)
 
@@ -57,7 +60,7 @@ def html_markdown(text: str, builder: PageBuilder, related: Mapping[str, bytes])
         preprocessing=html_to_markdown.PreprocessingOptions(enabled=False),  # it would drop forms and navigation
     )
     try:
-        result = html_to_markdown.convert(text, options)
+        result = html_to_markdown.convert(_INPUT.sub(_shown_value, text), options)
     except Exception as error:
         raise RequestError(f"{builder.reading.subject} cannot be read as HTML: {error}. Save it as a PDF.") from error
     builder.notices += [f"Some of its HTML is left out: {warning.message}." for warning in result.warnings]
@@ -75,6 +78,29 @@ def html_markdown(text: str, builder: PageBuilder, related: Mapping[str, bytes])
     if not markdown.strip() and "<script" in text.lower():
         builder.notices.append("It has no text but what its scripts would make. Print it to a PDF in a browser.")
     return _LINKED_DATA.sub("]", markdown)
+
+
+class _Attributes(HTMLParser):
+    """Reads the attributes of one tag."""
+
+    def __init__(self, tag: str) -> None:
+        super().__init__()
+        self.values: dict[str, str | None] = {}
+        self.feed(tag)
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        self.values = dict(attrs)
+
+
+def _shown_value(tag: re.Match[str]) -> str:
+    """What a form's input shows, which the library would drop."""
+    attributes = _Attributes(tag[0]).values
+    kind = (attributes.get("type") or "text").lower()
+    if kind in ("checkbox", "radio"):
+        return " [x] " if "checked" in attributes else " [ ] "
+    if kind in ("hidden", "password"):
+        return ""
+    return f" {escape(attributes.get('value') or '')} "
 
 
 def _title_only(front_matter: re.Match[str]) -> str:

@@ -16,6 +16,7 @@ from qwenlet.media.documents.embedded import PageBuilder
 from qwenlet.media.documents.html import declared_encoding, declared_text, html_markdown
 from qwenlet.media.documents.pages import LazyPage, Page, Reading
 from qwenlet.media.sources import printable_name
+from qwenlet.media.text import read_text
 
 HEADERS = ("From", "To", "Cc", "Bcc", "Reply-To", "Date", "Subject")
 SIGNATURES = ("application/pgp-signature", "application/pkcs7-signature", "application/x-pkcs7-signature")
@@ -29,8 +30,8 @@ def open_mail(file: BinaryIO, reading: Reading, open_attachment: OpenPages) -> l
     if reading.depth > MAX_DEPTH:
         raise RequestError(f"{reading.subject} lies within over {MAX_DEPTH} mails. Save it as a file of its own.")
     data = file.read().removeprefix(b"\xef\xbb\xbf").lstrip()
-    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
-        data = data.decode("utf-16", "replace").encode()
+    if b"\0" in data[:8]:  # an editor saved it as UTF-16
+        data = read_text(io.BytesIO(data), reading.subject, notify=lambda _: None).encode()
     messages = re.split(rb"(?<=\n)(?=From \S+ .*\d:\d\d)", data) if data.startswith(b"From ") else [data]
     pages = []
     try:

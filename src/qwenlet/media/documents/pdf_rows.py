@@ -103,7 +103,7 @@ def _joined(runs: Row) -> Row:
     return cells
 
 
-def is_table_row(row: Row) -> bool:
+def _is_table_row(row: Row) -> bool:
     """Whether a row is several short cells, or labels and a number."""
     if len(row) < 2:
         return False
@@ -114,10 +114,16 @@ def is_table_row(row: Row) -> bool:
     return len(row) > 2 and statistics.median(lengths) < PROSE_CHARACTERS / 2
 
 
+def rows_of_tables(rows: Sequence[Row]) -> list[Row]:
+    """The rows that look like a table's, and have another such near them. A running head has none."""
+    looks = [_is_table_row(row) for row in rows]
+    return [row for index, row in enumerate(rows) if looks[index] and sum(looks[max(index - 2, 0) : index + 3]) > 1]
+
+
 def has_columns_of_prose(rows: Sequence[Row]) -> bool:
     """Whether reading along the rows would mix up paragraphs that stand side by side."""
     mixed = [row for row in rows if sum(len(cell.text) > PROSE_CHARACTERS for cell in row) > 1]
-    return sum(1 for row in mixed if len(row) <= 3 and not is_table_row(row)) >= 4
+    return sum(1 for row in mixed if len(row) <= 3 and not _is_table_row(row)) >= 4
 
 
 def rows_as_markdown(rows: Sequence[Row]) -> str:

@@ -12,12 +12,19 @@ import pdf_inspector
 import pypdfium2 as pdfium
 
 from qwenlet.media.documents.pdf_graphics import Box
-from qwenlet.media.documents.pdf_rows import PROSE_CHARACTERS, Row, has_columns_of_prose, is_table_row, read_rows, rows_as_markdown
+from qwenlet.media.documents.pdf_rows import (
+    PROSE_CHARACTERS,
+    Row,
+    has_columns_of_prose,
+    read_rows,
+    rows_as_markdown,
+    rows_of_tables,
+)
 
 GARBLED_SHARE = 0.2  # of a page's characters, past which its text is useless
 DOUBTFUL_SHARE = 0.02  # past which the page is also pictured
-LEAST_TABLE_ROWS = 2
-BROKEN_SHARE = 0.25  # of a page's table rows; a heading of two lines, say, may be joined rightly
+FEW_BROKEN = 0.05  # of a page's table rows; a heading of two lines, say, may be joined rightly
+MANY_BROKEN = 0.25  # among columns of prose, where formulas and references can pass for a table's rows
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNREADABLE = re.compile(r"[\ufffd\ue000-\uefff\uf100-\uf8ff]")  # U+F000 to U+F0FF are the Symbol font's bullets
 _MARKUP = re.compile(r"</?(?:u|s|sup|sub)>")
@@ -64,14 +71,13 @@ def laid_out(document: Any, number: int, layer: TextLayer, has_one_style: bool) 
     markdown = _markdown(document, number)
     if has_one_style and "#" not in layer.text:  # the library takes any short line that stands alone for a heading
         markdown = re.sub(r"^#+ ", "", markdown, flags=re.MULTILINE)
-    table_rows = [row for row in layer.rows if is_table_row(row)]
-    has_table = len(table_rows) >= LEAST_TABLE_ROWS
-    breaks_table = has_table and _count_broken(table_rows, markdown) > BROKEN_SHARE * len(table_rows)
-    if breaks_table and not has_columns_of_prose(layer.rows):
+    table_rows = rows_of_tables(layer.rows)
+    broken_share = _count_broken(table_rows, markdown) / max(len(table_rows), 1)
+    if broken_share > FEW_BROKEN and not has_columns_of_prose(layer.rows):
         by_rows = "\n\n".join(filter(None, [rows_as_markdown(layer.rows), "\n".join(layer.sideways)]))
         may_be_headings = len(layer.sideways) > 1
         return Layout(_CONTROL.sub("\ufffd", by_rows), loses_table=may_be_headings)
-    return Layout(_completed(markdown, layer) or layer.text, loses_table=breaks_table)
+    return Layout(_completed(markdown, layer) or layer.text, loses_table=broken_share > MANY_BROKEN)
 
 
 def _count_broken(table_rows: list[Row], markdown: str) -> int:
@@ -88,10 +94,11 @@ def _count_broken(table_rows: list[Row], markdown: str) -> int:
 def _holds(written: list[str], cells: list[str]) -> bool:
     """Whether each cell is in a later column than the last. A number must be alone in its column."""
     columns = iter(written)
-    for cell in cells:
-        if not any(cell == column or (cell in column and not cell.isdigit()) for column in columns):
-            return False
-    return True
+
+    def is_in_a_later_column(cell: str) -> bool:
+        return any(cell == column or (cell in column and not cell.isdigit()) for column in columns)
+
+    return all(map(is_in_a_later_column, cells))
 
 
 def _completed(markdown: str, layer: TextLayer) -> str | None:
