@@ -1,7 +1,8 @@
 // What the user can do to a conversation. None of it removes a word that was written.
-import { emit } from "./events.js";
+import { complain, emit } from "./events.js";
 import { ROOT, newId } from "./store/chat.js";
 import { addMessages, saveMessage, withdrawMessage } from "./store/chats.js";
+import { NEW_CHAT, draftOf, setDraft } from "./store/drafts.js";
 import { isWriting, writeReply } from "./writing.js";
 
 function newMessage(parent, fields) {
@@ -16,12 +17,21 @@ function isBlank(chat, reply) {
   return !reply.content && !reply.reasoning && !chat.childrenOf(reply.id).length;
 }
 
-function ask(chat, parent, content, files) {
+/** Puts text in the draft of a new chat, after whatever is there. */
+export function carryOver(content) {
+  setDraft(NEW_CHAT, { text: [draftOf(NEW_CHAT).text, content].filter(Boolean).join("\n\n") });
+  emit("draft", NEW_CHAT);
+}
+
+async function ask(chat, parent, content, files) {
   const question = newMessage(parent, { role: "user", content, files });
   const reply = newReply(question.id);
   emit("problem", null);
-  addMessages(chat, [question, reply]);
-  return writeReply(chat, reply);
+  const saving = addMessages(chat, [question, reply]);
+  writeReply(chat, reply);
+  if (await saving) return;
+  carryOver(content);
+  complain("That chat was deleted in another tab. The text of your message is here, in a new one.");
 }
 
 export function send(chat, content, files) {

@@ -9,7 +9,8 @@ from qwenlet.core.errors import ContextError
 from qwenlet.core.json import Json
 from qwenlet.core.vision import Picture
 from qwenlet.media.sources import Attachment
-from qwenlet.protocols.exchange import Body, Served
+from qwenlet.protocols.bodies import Body
+from qwenlet.protocols.exchange import Served
 from qwenlet.server.web_chat.uploads import UploadedFile, Uploads
 
 JPEG_QUALITY = 85
@@ -48,7 +49,7 @@ class Previews:
         return {"tokens": preview.num_tokens, "notices": preview.notices, "parts": parts}
 
     def _read(self, served: Served, body: Json) -> Preview:
-        request = PreviewBody.model_validate(body)
+        request = PreviewBody.read(body)
         attachment = read_part("The file", self._uploads.part(request.file))
         assert isinstance(attachment, Attachment)
         options = served.options(document_mode=request.document_mode)

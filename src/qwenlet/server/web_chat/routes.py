@@ -5,22 +5,23 @@ from collections.abc import Callable
 from starlette.responses import Response
 
 from qwenlet.core.json import Json
-from qwenlet.protocols.exchange import Body, Exchange, Served
-from qwenlet.protocols.openai_chat import ChatCompletion
+from qwenlet.protocols.bodies import Body, Many
+from qwenlet.protocols.exchange import Exchange, Served
+from qwenlet.protocols.openai_chat.reply import ChatCompletion
 from qwenlet.server.web_chat.pages import pages
 from qwenlet.server.web_chat.previews import Previews
 from qwenlet.server.web_chat.uploads import Uploads
 
 
 class RenderBody(Body):
-    texts: list[str]
+    texts: Many[str]
 
 
 def render(body: Json) -> Json:
     """Renders each of several Markdown texts."""
     from qwenlet.server.web_chat.rendering.markdown import render_all
 
-    texts = RenderBody.model_validate(body).texts
+    texts = RenderBody.read(body).texts
     return {"rendered": [rendered.as_json() for rendered in render_all(texts)]}
 
 

@@ -7,8 +7,8 @@ from typing import Literal
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.recent import Recent
+from qwenlet.protocols.bodies import Body, Many
 from qwenlet.protocols.errors import Refusal
-from qwenlet.protocols.exchange import Body
 
 KEPT_BYTES = 256 << 20
 
@@ -18,7 +18,7 @@ class UploadBody(Body):
 
 
 class DigestsBody(Body):
-    digests: list[str]
+    digests: Many[str]
 
 
 class UploadedFile(Body):
@@ -32,11 +32,11 @@ class UploadedFile(Body):
 class PageMessage(Body):
     role: str
     content: str
-    files: list[UploadedFile] = []
+    files: Many[UploadedFile] = []
 
 
 class ConversationBody(Body):
-    messages: list[PageMessage]
+    messages: Many[PageMessage]
 
 
 class Uploads:
@@ -47,7 +47,7 @@ class Uploads:
 
     def add(self, body: Json) -> Json:
         """Keeps a file, and answers with its digest."""
-        encoded = UploadBody.model_validate(body).data
+        encoded = UploadBody.read(body).data
         try:
             data = base64.b64decode(encoded, validate=True)
         except ValueError:
@@ -58,7 +58,7 @@ class Uploads:
 
     def missing(self, body: Json) -> Json:
         """Says which of some files must be uploaded again. The others now count as recently used."""
-        digests = DigestsBody.model_validate(body).digests
+        digests = DigestsBody.read(body).digests
         return {"missing": [digest for digest in digests if self._files.get(digest) is None]}
 
     def part(self, file: UploadedFile) -> Json:
@@ -74,7 +74,7 @@ class Uploads:
 
     def filled_in(self, body: Json) -> Json:
         """A chat completion's body, with the files that its messages name put into their content."""
-        messages = ConversationBody.model_validate(body).messages
+        messages = ConversationBody.read(body).messages
         return body | {"messages": [self._message(message) for message in messages]}
 
     def _message(self, message: PageMessage) -> Json:

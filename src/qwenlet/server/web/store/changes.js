@@ -14,6 +14,8 @@ import { localKeys, readLocal, writeLocal } from "./local.js";
 const RESCUED = `${PREFIX}.unsaved.`;
 
 const unsaved = new Set();
+const failed = new Map();  // by chat: all that could not be written, which is tried again with its next change
+let lastSave = Promise.resolve();
 
 export function changedHeader(header, change) {
   return { ...header, ...change.header, choices: { ...header.choices, ...change.choices } };
@@ -34,12 +36,26 @@ export function commit(change) {
   });
 }
 
-/** The same, but a failure is told to the user, and the chat goes on in memory. */
-export async function save(change) {
-  unsaved.add(change);
+function combined(earlier, later) {
+  const messages = [...(earlier.messages ?? []), ...(later.messages ?? [])];
+  return {
+    chat: later.chat,
+    create: earlier.create ?? later.create,
+    header: { ...earlier.header, ...later.header },
+    choices: { ...earlier.choices, ...later.choices },
+    messages: [...new Map(messages.map((message) => [message.id, message])).values()],
+    removed: [...(earlier.removed ?? []), ...(later.removed ?? [])],
+  };
+}
+
+async function saveInTurn(change) {
+  const whole = combined(failed.get(change.chat) ?? {}, change);
   try {
-    return await commit(change);
+    const exists = await commit(whole);
+    failed.delete(change.chat);
+    return exists;
   } catch (error) {
+    failed.set(change.chat, whole);
     const cause = error?.name === "QuotaExceededError" ? "its storage is full" : error?.message;
     complain(`The browser could not save this chat: ${cause}. Export it, and delete some old chats.`);
     return true;
@@ -48,9 +64,22 @@ export async function save(change) {
   }
 }
 
+/** Commits a change after this tab's earlier ones. A failure is told to the user, and the chat goes on in memory. */
+export function save(change) {
+  unsaved.add(change);
+  lastSave = lastSave.then(() => saveInTurn(change));
+  return lastSave;
+}
+
+/** Gives up on what could not be written of a chat that has been deleted. */
+export function dropFailed(chatId) {
+  failed.delete(chatId);
+}
+
 /** A closing page cannot wait for the database, so it leaves its last changes in local storage. */
 export function rescueUnsaved() {
-  if (unsaved.size) writeLocal(RESCUED + newId(), [...unsaved]);
+  const changes = [...failed.values(), ...unsaved];
+  if (changes.length) writeLocal(RESCUED + newId(), changes);
 }
 
 export async function commitRescued() {

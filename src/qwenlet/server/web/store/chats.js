@@ -1,6 +1,6 @@
 // The saved chats, kept the same in the database, in this tab and in the others.
 import { emit } from "../events.js";
-import { changedHeader, save } from "./changes.js";
+import { changedHeader, dropFailed, save } from "./changes.js";
 import { Chat, titleFor } from "./chat.js";
 import { messagesOf, read, result, write } from "./database.js";
 import { draftOf, dropDraftsOf } from "./drafts.js";
@@ -11,8 +11,10 @@ const loaded = new Map();  // one Chat for each id, so a reply goes on while ano
 
 /** The headers of all chats, newest first. */
 export async function listChats() {
-  const headers = await read(({ chats }) => result(chats.getAll()));
-  return headers.sort((a, b) => b.time - a.time);
+  const stored = await read(({ chats }) => result(chats.getAll())).catch(() => []);
+  const headers = new Map(stored.map((header) => [header.id, header]));
+  for (const chat of loaded.values()) headers.set(chat.id, chat.header);  // also those that could not be saved
+  return [...headers.values()].sort((a, b) => b.time - a.time);
 }
 
 /** A chat as it is stored, or null. */
@@ -46,14 +48,17 @@ function announce(chat, change) {
   if (!change.onlyWords) emit("chat", chat);
 }
 
+/** Makes a change here at once, then saves it. Says whether the chat still exists. */
 async function changeChat(chat, fields) {
   for (const message of fields.messages ?? []) message.revision = (message.revision ?? 0) + 1;
   applyTo(chat, fields);
   const change = structuredClone({ chat: chat.id, ...fields });
   const saving = save(change);
   announce(chat, change);
-  if (await saving) tellTabs("change", change);
+  const exists = await saving;
+  if (exists) tellTabs("change", change);
   else forget(chat.id);
+  return exists;
 }
 
 function choicesFor(messages) {
@@ -111,6 +116,7 @@ export async function deleteChat(id) {
 
 function forget(id) {
   loaded.delete(id);
+  dropFailed(id);
   emit("deleted", id);
 }
 

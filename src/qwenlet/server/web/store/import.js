@@ -77,7 +77,7 @@ async function checkedChats(blob) {
   need(blob.size <= MAX_BYTES, `It is over ${MAX_BYTES / 1e6} MB. Export the chats one at a time.`);
   let archive;
   try {
-    archive = JSON.parse(await blob.text());
+    archive = JSON.parse(new TextDecoder("utf-8", { fatal: true }).decode(await blob.arrayBuffer()));
   } catch {
     throw new Error("It is not complete JSON in UTF-8. Choose a file that Export wrote.");
   }

@@ -1,23 +1,20 @@
 // The words for a problem, and the button that gets the user past it.
 import { openNewChat } from "../current.js";
-import { emit } from "../events.js";
-import { NEW_CHAT, draftOf, setDraft } from "../store/drafts.js";
+import { NEW_CHAT } from "../store/drafts.js";
 import { loadFile } from "../store/files.js";
-import { retry, setLeftOut } from "../turns.js";
+import { carryOver, retry, setLeftOut } from "../turns.js";
 import { button } from "./dom.js";
 import { attach } from "./intake.js";
 import { openSettings } from "./settings-dialog.js";
 
 /** Opens a new chat, with the message that did not fit as its draft. */
 async function askInNewChat(question) {
-  const text = [draftOf(NEW_CHAT).text, question.content].filter(Boolean).join("\n\n");
-  setDraft(NEW_CHAT, { text });
+  carryOver(question.content);
   openNewChat();
   for (const file of question.files ?? []) {
     const blob = file.leftOut ? null : await loadFile(file.id);
     if (blob) attach([new File([blob], file.name, { type: blob.type })], NEW_CHAT);
   }
-  emit("draft", NEW_CHAT);
 }
 
 export function newChatButton(chat, reply) {

@@ -13,8 +13,9 @@ LONGEST_WORD = 260  # Windows's longest path
 OPERAND = r"0-9A-Za-z\u0370-\u03ff"  # not every letter: Chinese has no spaces around its emphasis
 ENDS_OPERAND = re.compile(rf"[{OPERAND})\]}}²³%!']")
 STARTS_OPERAND = re.compile(rf"[{OPERAND}(\[{{√$]|[-+.][{OPERAND}(]")
+FILE_ENDING = re.compile(r"\.\w")
 DUNDER = re.compile(r"__[a-z][a-z0-9_]{0,60}__")
-PATH_START = re.compile(r"(?:^|\W)(?:[A-Za-z]:|\.{1,2}|~|%\w+%|\\)$|\\[\w.]")
+PATH_START = re.compile(r"(?:^|\W)(?:[A-Za-z]:|\.{1,2}|~|%\w+%|\\)$|\\[\w.]|[A-Za-z]:\\")
 PATH_REST = re.compile(r"\S*\\[A-Za-z0-9.]")
 LINE_START = re.compile(r"(?:^|\n)\d{0,9}$")
 MARKUP = "*_`[]#|$<>~&"  # a backslash before any other character stays
@@ -48,6 +49,7 @@ def _emphasis(state: StateInline, silent: bool) -> bool:
             delimiter.close = False
         elif before in ("/", "\\"):
             delimiter.open = False
+            delimiter.close = delimiter.close and not FILE_ENDING.match(after)
         elif is_star and (_is_wide(before) or _is_wide(after)):  # in Chinese, no space follows "**Note:**"
             delimiter.open = bool(after[:1].strip())
             delimiter.close = bool(before.strip())

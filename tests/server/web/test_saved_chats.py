@@ -1,0 +1,193 @@
+"""Search, rename, export, import, long chats, and what release 0.1.0 stored."""
+
+import codecs
+import json
+
+from helpers import DATA
+from playwright.sync_api import expect
+
+RELEASED = json.loads((DATA / "released/web/storage.json").read_text(encoding="utf-8"))
+PICTURE = (DATA / "media/red-left.png").read_bytes()
+
+STORE_AS_RELEASED = """async ({ localStorage: items, files }) => {
+  for (const [key, value] of Object.entries(items)) localStorage.setItem(key, value);
+  const opening = indexedDB.open("qwenlet.v1", 1);
+  opening.onupgradeneeded = () => opening.result.createObjectStore("files");
+  await new Promise((resolve) => (opening.onsuccess = resolve));
+  const transaction = opening.result.transaction("files", "readwrite");
+  for (const [id, url] of Object.entries(files)) transaction.objectStore("files").put(url, id);
+  await new Promise((resolve) => (transaction.oncomplete = resolve));
+}"""
+
+
+def archive(texts, **fields):
+    """An export of one chat in which the user and the model take turns."""
+    messages = [
+        {
+            "id": f"m{index}",
+            "parent": f"m{index - 1}" if index else "",
+            "role": "assistant" if index % 2 else "user",
+            "content": text,
+            "status": "done",
+        }
+        for index, text in enumerate(texts)
+    ]
+    chat = {"id": "imported", "title": "Imported", "messages": messages} | fields
+    return json.dumps({"kind": "qwenlet chats", "version": 2, "chats": [chat]}, ensure_ascii=False).encode()
+
+
+def test_what_the_release_stored_opens_whole(tab, key):
+    tab.page.evaluate(STORE_AS_RELEASED, RELEASED)
+    tab.page.goto("about:blank")
+    tab.open(f"{tab.url}/#1798215883011-fx9d9ixx0t4")
+    expect(tab.page.locator("html")).to_have_attribute("data-theme", "dark")
+    tab.configure(key=key)
+    expect(tab.chats).to_have_text(["What is in the picture?", "What is the capital of France?"])
+    expected = ["What is the capital of France?", "The capital of France is Paris.", "Count to 3.", "1, 2, 3."]
+    expect(tab.texts).to_have_text(expected)
+    tab.page.get_by_text("Reasoning").first.click()
+    expect(tab.page.locator(".thought").first).to_have_text("The user asks about France.")
+    expect(tab.page.locator(".note")).to_have_text(["17 tokens · 408.0 tokens/s", "9 tokens · 575.0 tokens/s"])
+
+    tab.button("What is in the picture?").click()
+    expect(tab.page.locator(".user img")).to_have_js_property("naturalWidth", 128)
+    tab.button("Retry").click()
+    expect(tab.reply.locator(".versions")).to_have_text("2 / 2")
+    tab.wait_for_status("done")
+    expect(tab.texts.last).to_have_text("A red disc at the left.")
+    assert tab.posted("completions")[0].items() >= {"temperature": 0, "enable_thinking": False}.items()
+
+    tab.choose("What is in the picture?", "Delete")
+    expect(tab.chats).to_have_count(1)
+    expect(tab.reload().chats).to_have_text(["What is the capital of France?"])
+    assert "picture" not in tab.page.evaluate("JSON.stringify(localStorage)")
+
+
+def test_chats_are_searched_on_every_branch_and_renamed(tab):
+    tab.ask("What is the capital of Peru?")
+    tab.button("Edit").click()
+    tab.page.get_by_label("Edit message").fill("Count to 3.")
+    tab.button("Send again").click()
+    tab.wait_for_status("done")
+    tab.button("New chat").click()
+    tab.ask("Count to 4.")
+    tab.choose("Count to 4.", "Rename")
+    tab.page.get_by_label("Chat title").fill("Café <b>sums</b>")
+    tab.page.keyboard.press("Enter")
+    expect(tab.page).to_have_title("Café <b>sums</b> · qwenlet")
+
+    search = tab.reload().page.get_by_label("Search chats")
+    search.fill("CAFE")
+    expect(tab.chats).to_have_text(["Café <b>sums</b>"])
+    search.fill("nowhere")
+    expect(tab.page.locator("#no-chats")).to_have_text("No chat has those words.")
+    search.fill("lima capital")
+    tab.page.locator("#chats").get_by_text("is Lima.").click()
+    expect(tab.texts.last).to_have_text("The capital of Peru is Lima.")
+
+
+def test_an_export_is_imported_whole_in_another_browser(tab, profile):
+    tab.attach("red.png", PICTURE, "image/png")
+    tab.ask("What is in the picture?")
+    tab.button("Retry").click()
+    tab.wait_for_status("done")
+    with tab.page.expect_download() as markdown:
+        tab.choose("What is in the picture?", "Export as Markdown")
+    assert markdown.value.suggested_filename == "What is in the picture.md"
+    assert "Attached: red.png\n\nWhat is in the picture?\n\n## tiny" in markdown.value.path().read_text()
+    with tab.page.expect_download() as exported:
+        tab.choose("What is in the picture?", "Export as JSON")
+
+    data = exported.value.path().read_bytes()
+    profile.wipe()
+    other = profile.open()
+    other.import_file(data)
+    expect(other.banner).to_have_text("Imported 1 chat.")
+    other.button("What is in the picture?").click()
+    other.button("Retry").click()
+    other.wait_for_status("done")
+    expect(other.texts.last).to_have_text("A red disc at the left.")
+    other.import_file(data)
+    expect(other.banner).to_contain_text("already had 1 chat")
+    expect(other.reply.locator(".versions")).to_have_text("3 / 3")
+
+
+def test_a_bad_import_names_its_fault_and_changes_nothing(tab):
+    good = archive(["Où?", "Ici."])
+    faults = {
+        b"": "not complete JSON",
+        good[:-9]: "not complete JSON",
+        good.decode().encode("cp1252"): "in UTF-8",
+        b"[1]": "holds no qwenlet chats",
+        good.replace(b'"version": 2', b'"version": 3'): "format 3",
+        good.replace(b'"parent": ""', b'"parent": "m1"'): "follows one that is missing",
+        good.replace(b'"id": "m1"', b'"id": "m0"'): "two messages have one id",
+        good.replace(b'"Ici."', b"7"): "has no text",
+        archive(["a"], files=[{"id": "f", "data": "?"}]): "not base64",
+    }
+    for index, (data, fault) in enumerate(faults.items()):
+        tab.import_file(data, f"{index}.json")
+        expect(tab.banner).to_contain_text(f"{index}.json was not imported.")
+        expect(tab.banner).to_contain_text(fault)
+    expect(tab.chats).to_have_count(0)
+    tab.import_file(codecs.BOM_UTF8 + good + b"\r\n")
+    tab.button("Imported").click()
+    expect(tab.texts).to_have_text(["Où?", "Ici."])
+
+
+COUNT_WORK = """() => {
+  window.work = { inReply: 0, elsewhere: 0, messagesSaved: 0 };
+  const reply = document.querySelector("#messages").lastChild;
+  const count = (records) => records.forEach(({ target }) => work[reply.contains(target) ? "inReply" : "elsewhere"]++);
+  const everything = { subtree: true, childList: true, attributes: true, characterData: true };
+  new MutationObserver(count).observe(document.body, everything);
+  const put = IDBObjectStore.prototype.put;
+  IDBObjectStore.prototype.put = function (record) {
+    if (this.name === "messages" && record.id !== reply.dataset.id) work.messagesSaved++;
+    return put.call(this, record);
+  };
+}"""
+LAID_OUT = """() => [...document.querySelectorAll("article .text")]
+  .filter((node) => node.checkVisibility({ contentVisibilityAuto: true })).length"""
+
+
+def test_a_chat_of_500_messages_reopens_at_its_end_and_streams_with_little_work(tab):
+    texts = [f"Message {index} is **bold**.\n\n- $x^{index % 9}$\n- `code`" for index in range(500)]
+    tab.import_file(archive(texts))
+    tab.button("Imported").click()
+    expect(tab.page.locator("article strong")).to_have_count(250)
+    assert len(tab.posted("/web/render")) <= 3
+    tab.reload()
+    expect(tab.page.locator("article strong")).to_have_count(250)
+    expect(tab.page.locator("article footer").last).to_be_in_viewport(ratio=1)
+    assert tab.page.evaluate(LAID_OUT) < 60
+
+    tab.begin_script()
+    tab.say("Start.\n\n")
+    expect(tab.reply.locator(".text p:not(.plain)")).to_have_text("Start.")
+    tab.page.evaluate(COUNT_WORK)
+    tab.requests.clear()
+    num_paragraphs = 20
+    for index in range(num_paragraphs):
+        with tab.page.expect_response("**/web/render"):
+            tab.page.evaluate("(text) => [...text].forEach(valve.say)", f"Paragraph {index} {'and so on ' * 20}\n\n")
+    expect(tab.reply.locator(".text p").last).to_contain_text(f"Paragraph {num_paragraphs - 1}")
+    expect(tab.reply.locator(".text p").last).to_be_in_viewport()
+    work = tab.page.evaluate("work")
+    renders = tab.posted("/web/render")
+    assert work["elsewhere"] == 0
+    assert work["messagesSaved"] == 0
+    assert work["inReply"] <= 4 * num_paragraphs  # for 4,300 pieces of text
+    assert len(renders) <= 2 * num_paragraphs
+    assert max(len("".join(body["texts"])) for body in renders) < 1000  # only the last few paragraphs
+
+    tab.page.mouse.move(600, 300)
+    tab.page.mouse.wheel(0, -2000)
+    to_end = tab.page.locator("#to-end")
+    expect(to_end).to_be_visible()
+    tab.say("More.")
+    tab.end_script()
+    expect(tab.reply).to_contain_text("More.")
+    expect(tab.reply.locator("footer")).not_to_be_in_viewport()
+    to_end.click()
+    expect(tab.reply.locator("footer")).to_be_in_viewport()
