@@ -234,7 +234,9 @@ def relay(url, interfere=lambda number, headers, body: None):
 def gpus():
     import torch
 
-    return ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available()
+    found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    found["mlx"] = found["mps"]
+    return [device for device, is_there in found.items() if is_there]
 
 
 def random_experts(folder):

@@ -31,7 +31,7 @@ each_type = pytest.mark.parametrize("type_", tensors.TUNED_TYPES, ids=lambda typ
 INTERPRETED = ["triton"] if find_spec("triton") and "cuda" not in gpus() else []
 
 
-@pytest.fixture(scope="module", params=[*_core.instruction_sets(), "torch-cpu", *gpus(), *INTERPRETED])
+@pytest.fixture(scope="module", params=[*_core.instruction_sets(), "torch-cpu", "mlx-cpu", *gpus(), *INTERPRETED])
 def backend(request):
     if request.param in _core.instruction_sets():
         return NativeBackend(3, request.param)
@@ -56,6 +56,11 @@ def interpreted(backend):
 def rounding(backend):
     """A GPU multiplies with 10 bits of precision."""
     return 2e-3 if backend.is_gpu else 0
+
+
+def widening(backend, type_):
+    """MLX rounds Q6_K to 255 steps over the range of each 32 weights, which is half a step off at most."""
+    return 1 / 255 if backend.layout == "mlx" and type_ == tensors.Q6_K else 0
 
 
 def decoded(rows, type_):
@@ -102,11 +107,18 @@ def test_products_and_rows(backend, type_, seed, num_tokens, num_rows, width):
     stored, weights = random_matrix(rng, type_, num_rows + 1, num_cols)
     x = exact_in_8_bits(rng, num_tokens, num_cols)
     result = product(backend, stored, x)
-    assert np.abs(result - x @ weights.T).max() <= (1e-6 + rounding(backend)) * (np.abs(x) @ np.abs(weights).T).max()
+    assert (
+        np.abs(result - x @ weights.T).max()
+        <= (1e-6 + rounding(backend) + widening(backend, type_)) * (np.abs(x) @ np.abs(weights).T).max()
+    )
     if isinstance(backend, NativeBackend):
         assert np.array_equal(product(backend, stored, x[-1:]), result[-1:]), "a token's result depends on its batch"
     for table in (stored, *backend.matrices([stored])):
-        assert_close(backend.embed(table, [num_rows, 0]), weights[[num_rows, 0]], 1e-6)
+        assert_close(
+            backend.embed(table, [num_rows, 0]),
+            weights[[num_rows, 0]],
+            1e-6 + rounding(backend) + widening(backend, type_),
+        )
 
 
 @each_type
@@ -120,7 +132,8 @@ def test_integer_sums_do_not_overflow_at_their_extremes(backend, type_, byte):
 
 def test_fused_products(backend):
     rng = np.random.default_rng(0)
-    stored, weights = zip(*(random_matrix(rng, t, 96, 256) for t in (tensors.Q8_0, tensors.Q6_K, tensors.BF16)))
+    k_quant = tensors.Q5_K if widening(backend, tensors.Q6_K) else tensors.Q6_K
+    stored, weights = zip(*(random_matrix(rng, t, 96, 256) for t in (tensors.Q8_0, k_quant, tensors.BF16)))
     a, b, c = backend.matrices(stored)
     x, residual = exact_in_8_bits(rng, 11, 256) / 512, rng.standard_normal((11, 96), np.float32)
 

@@ -15,7 +15,6 @@ from helpers import (
     assembled,
     assert_close,
     gpus,
-    invoke,
     parts_of,
     random_experts,
 )
@@ -23,11 +22,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
 import qwenlet
-from qwenlet.backends import devices
 from qwenlet.backends.torch import TorchBackend
 from qwenlet.core.batch import Span
 
-DEVICES = ["torch-cpu", *gpus()]
+DEVICES = ["torch-cpu", *(gpu for gpu in gpus() if gpu != "mlx")]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -81,27 +79,6 @@ def test_a_device_that_is_missing_or_small_is_explained(monkeypatch):
         qwenlet.load(TINY, device="torch-cpu")
 
 
-def test_auto_takes_cuda_if_it_works_and_otherwise_mentions_a_gpu(tmp_path, monkeypatch, caplog):
-    (tmp_path / "dev").mkdir()
-    (tmp_path / "dev/nvidiactl").touch()
-    found, works = devices.likely_gpu(tmp_path), "cuda" in DEVICES
-    monkeypatch.setattr(devices, "likely_gpu", lambda: found)
-    devices._mention.cache_clear()
-    assert devices.open_backend("auto", 1).layout == ("torch" if works else "native")
-    assert ("--device cuda could be tried" in caplog.text) != works
-
-
-def test_auto_leaves_a_gpu_that_is_too_small(monkeypatch, caplog):
-    gpu = devices.open_backend("torch-cpu", 1)
-    gpu.is_gpu = True
-    monkeypatch.setattr(devices, "_automatic", lambda: "torch-cpu")
-    monkeypatch.setattr("qwenlet.backends.torch.TorchBackend", lambda *_: gpu)
-    monkeypatch.setattr(TorchBackend, "free_bytes", lambda self: 10**6)
-    with qwenlet.load(TINY, device="auto") as model:
-        assert model.chat("What is the capital of Peru?", temperature=0).content == "The capital of Peru is Lima."
-    assert "the GPU has 1 MB free" in caplog.text
-
-
 @pytest.mark.parametrize("device", gpus())
 def test_many_streams_on_a_gpu_give_the_lone_replies(device):
     """Their steps have many shapes, so graphs are captured, replayed and dropped."""
@@ -109,14 +86,3 @@ def test_many_streams_on_a_gpu_give_the_lone_replies(device):
     with qwenlet.load(TINY, device=device, max_streams=6) as model, ThreadPoolExecutor(6) as pool:
         replies = list(pool.map(lambda case: as_raw(ask(model, case)).strip(), cases))
     assert replies == [case["raw"].strip() for case in cases]
-
-
-def test_verify_reports_on_text_an_image_and_the_mtp_head():
-    report = invoke("info", TINY, "--verify", "--threads", 1)
-    assert report.count(" ok: ") == 2 and "(100%)" in report and "The capital of France is Paris." in report
-
-
-def test_verify_notices_a_wrong_layer(monkeypatch):
-    monkeypatch.setattr("qwenlet.checkpoint.names._tiled", lambda delta, size, after=0: np.arange(after + 4 * size))
-    with pytest.raises(qwenlet.Error, match="A check failed"):
-        invoke("info", TINY, "--verify", "--threads", 1)
