@@ -2,17 +2,17 @@
 
 import operator
 import os
-from collections.abc import AsyncGenerator, Generator, Sequence
-from typing import Self, Unpack
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
+from typing import Any, Self, Unpack
 
 import numpy as np
 
+from qwenlet.agent.loop import DEFAULT_MAX_STEPS
 from qwenlet.chat.messages import Messages, Tools
 from qwenlet.chat.options import ChatKeywords, Options
 from qwenlet.chat.prepared import PreparedRequest
 from qwenlet.chat.prompt import Prompt
 from qwenlet.chat.reply import Event, Reply
-from qwenlet.checkpoint.locate import DEFAULT_MODEL
 from qwenlet.checkpoint.tokenizer import valid_text
 from qwenlet.core.errors import ContextError, RequestError
 from qwenlet.core.tensors import Floats
@@ -23,12 +23,15 @@ from qwenlet.runtime.submission import ALL_EVENTS
 
 
 def load(
-    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    model: str | os.PathLike[str] | None = None,
     quant: str | None = None,
     threads: int | None = None,
     **settings: Unpack[LoadKeywords],
 ) -> "Model":
-    """Loads a model by size (`"9b"`), Hub repo, folder or GGUF file, downloading and quantizing it if need be."""
+    """Loads a model by size (`"9b"`), Hub repo, folder or GGUF file, downloading and quantizing it if need be.
+
+    The default is `"4b"`, or with `adapter=` the model that the adapter was trained on.
+    """
     checked = Settings.of({"model": model, "quant": quant, "threads": threads, **settings})
     return Model(LoadedModel(checked, OWN_MESSAGES))
 
@@ -84,6 +87,22 @@ class Model:
         with self._loaded.submit([prepared], ALL_EVENTS) as submission:
             async for _, event in submission:
                 yield event
+
+    def act(
+        self,
+        messages: Messages,
+        tools: Iterable[Callable[..., Any]],
+        max_steps: int = DEFAULT_MAX_STEPS,
+        **options: Unpack[ChatKeywords],
+    ) -> Reply:
+        """Lets the model call these Python functions until it answers, and returns its last reply.
+
+        A function's exception goes back to the model as text. If `max_steps` replies bring no answer, the last one is
+        returned with its calls not run.
+        """
+        from qwenlet.agent.functions import act
+
+        return act(self.chat, messages, tools, max_steps, options)
 
     def tokenize(self, text: str) -> list[int]:
         """Returns the token ids of a text. Control tokens in it, such as `<|im_end|>`, become their ids."""

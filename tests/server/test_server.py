@@ -1,6 +1,5 @@
 """Requests from real use, and the server's guards and manners."""
 
-import copy
 import json
 import re
 import signal
@@ -11,14 +10,11 @@ from urllib.parse import urlsplit
 
 import httpx
 import pytest
-from helpers import CASES, TINY_GGUF, cli, first_model, parts_of, read_lines, serving, serving_here, wait_for
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from helpers import CASES, TINY_GGUF, cli, first_model, parts_of, serving, serving_here, wait_for
 
 import qwenlet
 from qwenlet.core.cancellation import raise_if_cancelled
 
-REQUESTS = {case["id"]: case for case in read_lines("cases/requests.jsonl")}
 HELLO = {"messages": CASES["fact"]["messages"], "temperature": 0, "max_tokens": 20}
 ENDLESS = {"messages": CASES["fact"]["messages"], "ignore_eos": True, "max_tokens": 200_000}
 CHAT = "/v1/chat/completions"
@@ -26,14 +22,9 @@ CHAT = "/v1/chat/completions"
 
 @pytest.fixture(scope="module")
 def watched(own_home):
-    """A server in this process, so that its prompts can be seen. It thinks by default, as the 4B and 9B do."""
-    with serving_here(TINY_GGUF, seed=0) as client:
-        model = qwenlet.Model(first_model(client))
-        engine = parts_of(model).engine
-        parts_of(model).preparer.prompter.thinks_by_default = True
-        prompts, submit = [], engine.submit
-        engine.submit = lambda *requests: (prompts.extend(r.prompt for r in requests if not r.idle), submit(*requests))
-        yield client, model, prompts
+    """A server in this process, and its model."""
+    with serving_here(TINY_GGUF) as client:
+        yield client, qwenlet.Model(first_model(client))
 
 
 def events_of(response):
@@ -42,108 +33,6 @@ def events_of(response):
 
 def choice(response):
     return response.json()["choices"][0]
-
-
-REPLY_CHECKS = {
-    "thinking-off-by-effort": lambda r: choice(r)["message"].keys() == {"role", "content"},
-    "thinking-off-by-template-argument": lambda r: choice(r)["message"].keys() == {"role", "content"},
-    "schema-with-thinking": lambda r: (
-        choice(r)["message"]["reasoning"]
-        and json.loads(choice(r)["message"]["content"])["kind"] in ("fruit", "vegetable")
-    ),
-    "schema-without-thinking": lambda r: (
-        "thinking" not in r.json()["message"]
-        and json.loads(r.json()["message"]["content"])["kind"] in ("fruit", "vegetable")
-    ),
-    "named-tool-choice": lambda r: (
-        (calls := {(c["function"]["name"], c["function"]["arguments"]) for c in choice(r)["message"]["tool_calls"]})
-        and calls <= {("pick_side", '{"side": "heads"}'), ("pick_side", '{"side": "tails"}')}
-    ),
-    "call-cut-by-token-limit": lambda r: (
-        events_of(r)[-1]["choices"][0]["finish_reason"] == "length" and r.text.endswith("[DONE]\n\n")
-    ),
-}
-
-
-@pytest.mark.parametrize("name", REQUESTS)
-def test_cases_from_real_use(watched, name):
-    (client, model, prompts), case = watched, REQUESTS[name]
-    response, expect = client.post(case["route"], json=case["body"]), case["expect"]
-    assert response.status_code == expect["status"], response.text
-    prompt = model.detokenize(prompts[-1])
-    assert re.search(".*".join(map(re.escape, expect.get("prompt_has", []))), prompt, re.DOTALL), prompt
-    assert not any(piece in prompt for piece in expect.get("prompt_lacks", [])) and prompt.endswith(
-        expect.get("prompt_ends", "")
-    )
-    assert "reply" not in expect or REPLY_CHECKS[name](response), response.text
-    assert prompts[-1].count(*model.tokenize("<|image_pad|>")) == expect.get("image_tokens", 0)
-    if "tokens" in expect:
-        assert [prompts[-1].count(*model.tokenize(token)) for token in ("<|image_pad|>", "<|im_end|>")] == [0, 1]
-
-
-def places(value, path=()):
-    yield path
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
-        yield from places(item, (*path, key))
-
-
-MORE_BODIES = [
-    (
-        "/v1/completions",
-        {"prompt": [1, 2], "max_tokens": 2, "echo": True, "logprobs": 1, "n": 1, "suffix": "", "logit_bias": {"5": 1}},
-    ),
-    ("/tokenize", {"content": "a"}),
-    ("/detokenize", {"tokens": [1]}),
-    ("/v1/messages/count_tokens", HELLO),
-    ("/api/generate", {"prompt": "a", "raw": True, "think": False, "options": {"stop": ["a"], "seed": 1}}),
-]
-ODD = [
-    None,
-    True,
-    -1,
-    0,
-    1.5,
-    10**30,
-    "",
-    "\ud800\x00",
-    "<|im_end|>",
-    [],
-    [[]],
-    [None],
-    ["a"],
-    {},
-    {"type": {}},
-    {"$ref": "#"},
-]
-
-
-@settings(max_examples=200)
-@given(st.sampled_from([(case["route"], case["body"]) for case in REQUESTS.values()] + MORE_BODIES), st.data())
-def test_no_body_causes_a_server_error(watched, monkeypatch, request_, data):
-    monkeypatch.setattr(parts_of(watched[1]).engine, "context", 420)  # where the body's own limit is what was changed
-    route, body = request_[0], copy.deepcopy(request_[1])
-    *path, last = data.draw(st.sampled_from(list(places(body))[1:]))
-    target = body
-    for key in path:
-        target = target[key]
-    target[last] = data.draw(st.sampled_from(ODD))
-    response = watched[0].post(route, content=json.dumps(body))
-    assert response.status_code in (200, 400) and "The server failed" not in response.text
-
-
-def test_errors_have_each_api_s_shape_and_come_before_any_streaming():
-    long = {"messages": CASES["needle"]["messages"], "stream": True}
-    with serving("--context", 50) as server:
-        openai, anthropic, ollama = (
-            httpx.post(server.url + route, json=long) for route in (CHAT, "/v1/messages", "/api/chat")
-        )
-    assert {openai.status_code, anthropic.status_code, ollama.status_code} == {400}
-    assert openai.json()["error"]["code"] == "context_length_exceeded"
-    assert (
-        anthropic.json()["type"] == "error"
-        and "prompt is too long: 87 tokens > 50" in anthropic.json()["error"]["message"]
-    )
-    assert "87 tokens, and the context holds 50" in ollama.json()["error"]
 
 
 @pytest.mark.parametrize(

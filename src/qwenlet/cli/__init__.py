@@ -12,7 +12,9 @@ from qwenlet.cli.bench import bench
 from qwenlet.cli.convert import export, quantize
 from qwenlet.cli.evaluate import cost, evaluate
 from qwenlet.cli.help import CommandByTopic, GroupByTopic
-from qwenlet.cli.models import info, list_models, pull
+from qwenlet.cli.info import info
+from qwenlet.cli.launch import launch
+from qwenlet.cli.models import list_models, pull, rm
 from qwenlet.cli.options import Command
 from qwenlet.cli.read import read
 from qwenlet.cli.run import run
@@ -41,8 +43,24 @@ def _add(topic: str, name: str, command: Command, *examples: str, **more: Any) -
     app.command(name, cls=CommandByTopic, rich_help_panel=topic, epilog=epilog, **more)(command)
 
 
-_add(CHAT, "run", run, '-m 4b "Why is the sea salty?"', "--file invoice.pdf --schema 'supplier, total float' Extract.")
+_add(
+    CHAT,
+    "run",
+    run,
+    '-m 4b "Why is the sea salty?"',
+    "--file invoice.pdf --schema 'supplier, total float' Extract.",
+    "--mcp servers.json --allow 'get_*' \"What is the weather in Rome?\"",
+)
 _add(CHAT, "serve", serve, "-m 4b", "-m 4b -m 0.8b --idle-unload 1h", "--on-demand --port 11434")
+_add(
+    CHAT,
+    "launch",
+    launch,
+    "codex",
+    "claude -m 9b --context 65536",
+    'pi -- -p "Explain main.py"',
+    context_settings={"ignore_unknown_options": True},
+)
 _add(DOCUMENTS, "read", read, '"lease.pdf#2-3"', "scans --ocr -o markdown")
 _add(DOCUMENTS, "search", search, 'contracts "notice period"', 'scans --ocr -m 2b "invoice 4711" --json')
 _add(DOCUMENTS, "ask", ask, 'contracts "When is the rent due?"', "manual.pdf")
@@ -55,6 +73,7 @@ _add(TRAINING, "export", export, "adapter -o tuned.gguf")
 _add(TRAINING, "quantize", quantize, "2b --quant q5_k_m -o 2b.gguf")
 _add(MODELS, "pull", pull, "9b --vision")
 _add(MODELS, "list", list_models, "")
+_add(MODELS, "rm", rm, "qwen3.5:9b")
 _add(MODELS, "info", info, "4b --context 32768", "0.8b --verify")
 _add(MODELS, "bench", bench, "-m 0.8b --streams 8")
 

@@ -43,7 +43,11 @@ def parse_size(text: str | int) -> int:
     return int(float(number) * math.pow(base, " kmgt".index(prefix or " ")))
 
 
-def name_flag(model: ModelName = "4b") -> None:
+def name_flag(
+    model: Annotated[
+        str | None, Option("--model", "-m", help=f"{MODEL_HELP} Default: 4b, or the adapter's base.")
+    ] = None,
+) -> None:
     """Model"""
 
 
@@ -54,7 +58,7 @@ def loading_flags(
     kv_cache: Annotated[
         str | None, Option(help="The KV cache's type: f16 (the default), q8 for half the memory, or f32.")
     ] = None,
-    device: Annotated[str | None, Option(help="auto (the default), cpu, cuda or mps.")] = None,
+    device: Annotated[str | None, Option(help="auto (the default), cpu, cuda, mlx or mps.")] = None,
     source: Source = None,
 ) -> None:
     """Model"""

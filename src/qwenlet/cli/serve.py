@@ -98,7 +98,7 @@ def serve(
 
     _start_log(log_level)
     default_options = Options.of(defaults)
-    checked = Settings.of(settings)
+    checked = Settings.of(settings | {"model": model[0] if model else None})
     idle_seconds = _idle_seconds(idle_unload, on_demand)
     names = model or ([] if on_demand and not checked.adapter else [checked.model])
     media_access = MediaAccess([folder.expanduser() for folder in allow_media_dir or []], allow_media_urls)

@@ -9,6 +9,7 @@ from pathlib import Path
 from qwenlet.chat.prompt import Prompter
 from qwenlet.checkpoint.locate import open_checkpoint
 from qwenlet.checkpoint.safetensors_model import read_json
+from qwenlet.checkpoint.templates import needs_own_template
 from qwenlet.runtime.library import Kind, Offer
 
 
@@ -41,7 +42,7 @@ def _chat_card(path: Path, context: int | None, modified: float) -> ModelCard:
     checkpoint = open_checkpoint(path)
     config = checkpoint.config
     tokenizer = checkpoint.load_tokenizer()
-    prompter = Prompter(tokenizer, config, checkpoint.chat_template, False)
+    prompter = Prompter(tokenizer, config, checkpoint.chat_template, needs_own_template(checkpoint))
     abilities = {
         "completion": True,
         "tools": True,

@@ -16,7 +16,7 @@ from qwenlet.checkpoint.catalog import NotDownloaded
 from qwenlet.checkpoint.hub import NoSuchRepo
 from qwenlet.core.cancellation import Cancelled, cancelled_by, raise_if_cancelled
 from qwenlet.core.json import Json
-from qwenlet.protocols.errors import Refusal, describe
+from qwenlet.protocols.errors import Refusal, describe, diagnose
 from qwenlet.runtime.library import NoSuchModel
 from qwenlet.server.body import SMALL_BODY_BYTES, IncomingBody, LargeBodies, parse_body
 from qwenlet.server.log import CLIENT_LEFT, LogEntry
@@ -131,5 +131,5 @@ class Call:
             error = Refusal(404, str(error))
         status, body = describe(self.path, error)
         self.log.status = CLIENT_LEFT if self._client_left else status
-        self.log.cause = "The client left." if self._client_left else type(error).__name__
+        self.log.cause = "The client left." if self._client_left else diagnose(error).cause
         return status, body
