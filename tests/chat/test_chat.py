@@ -1,13 +1,8 @@
 """The Python interface."""
 
-import json
 import re
-from concurrent.futures import ThreadPoolExecutor
-from typing import Literal
 
-import jsonschema
 import numpy as np
-import pydantic
 import pytest
 from helpers import CASES, TINY_GGUF, WEATHER, ask, parts_of, rewrite_gguf
 from hypothesis import given
@@ -123,130 +118,6 @@ def test_tool_results_are_put_in_the_order_of_their_calls(tiny):
     results = [{"role": "tool", "tool_call_id": name, "content": f"result {name}"} for name in "ba"]
     text = tiny.detokenize(tiny._loaded.prompt([{"role": "assistant", "tool_calls": calls}, *results], Options()).ids)
     assert re.findall("result .", text) == ["result a", "result b"]
-
-
-def test_a_typed_function_is_a_tool(tiny):
-    def get_weather(city: str, days: int = 1) -> str:
-        """Get the weather."""
-
-    (call,) = tiny.chat(CASES["tool-call"]["messages"], tools=[get_weather], temperature=0).tool_calls
-    assert (call.name, call.arguments) == ("get_weather", {"city": "Rome", "days": 3})
-
-
-class Country(pydantic.BaseModel):
-    country: str = pydantic.Field(max_length=20)
-    capital: Literal["Lima", "Oslo"]
-
-
-@pytest.mark.parametrize("think", [False, True])
-def test_formats_apply_to_the_answer_and_not_the_reasoning(tiny, think):
-    options = {"think": think, "temperature": 0, "max_tokens": 200}
-    assert (
-        Country.model_validate_json(tiny.chat("Give Peru as JSON.", schema=Country, **options).content).capital
-        == "Lima"
-    )
-    reply = tiny.chat("What is the capital of Japan?", choices=["Tōkyō", 'a "b"'], **options)
-    assert reply.content in ("Tōkyō", 'a "b"') and reply.reasoning == ("The user asks about Japan." if think else "")
-    assert re.fullmatch(r"\d{2}/[a-c]", tiny.chat(FRANCE, regex=r"^\d{2}/[a-c]$", **options).content)
-
-
-@pytest.mark.parametrize(
-    "more, allowed",
-    [
-        ({}, False),
-        ({"additionalProperties": True}, True),
-        ({"required": ["country", "capital"]}, True),
-        ({"allOf": [{"properties": {"capital": {"type": "string"}}}]}, True),
-    ],
-)
-def test_an_object_gets_keys_that_it_does_not_list_only_when_it_asks(tiny, more, allowed):
-    schema = {"type": "object", "properties": {"country": {"type": "string"}}} | more
-    answer = json.loads(tiny.chat("Give Peru as JSON.", schema=schema, temperature=0, max_tokens=100).content)
-    assert list(answer) == ["country"] + ["capital"] * allowed
-
-
-SCHEMAS = [
-    Country.model_json_schema(),
-    {"type": "array", "items": {"type": "integer", "minimum": -5, "maximum": 99}, "minItems": 2, "maxItems": 4},
-    {
-        "type": "object",
-        "properties": {"ok": {"type": "boolean"}, "id": {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{3}$"}},
-        "required": ["ok", "id"],
-        "additionalProperties": False,
-    },
-    {
-        "$defs": {
-            "p": {
-                "type": "object",
-                "properties": {"x": {"enum": [1, "two", None]}},
-                "required": ["x"],
-                "additionalProperties": False,
-            }
-        },
-        "anyOf": [{"$ref": "#/$defs/p"}, {"type": "array", "items": {"$ref": "#/$defs/p"}, "maxItems": 2}],
-    },
-]
-
-
-def test_200_sampled_answers_from_a_real_model_fit_their_schemas(smollm2):
-    def sample(seed):
-        schema = SCHEMAS[seed % 4]
-        reply = smollm2.chat("Reply in JSON about Peru.", schema=schema, temperature=1, seed=seed, max_tokens=200)
-        assert reply.finish_reason == "stop"
-        jsonschema.validate(json.loads(reply.content), schema)
-        return reply.content
-
-    with ThreadPoolExecutor(16) as pool:
-        assert len(set(pool.map(sample, range(200)))) > 50
-
-
-ORDER = {
-    "type": "object",
-    "$defs": {"size": {"enum": ["small", "large"]}},
-    "properties": {
-        "size": {"$ref": "#/$defs/size"},
-        "note": {"anyOf": [{"type": "string", "maxLength": 5}, {"type": "null"}]},
-        "code": {"type": "string", "pattern": "^[a-f]{3}$"},
-        "count": {"type": "integer", "minimum": 1, "maximum": 9},
-        "gift": {"type": "boolean"},
-        "extras": {"type": "array", "items": {"$ref": "#/$defs/size"}, "maxItems": 2},
-    },
-    "required": ["size", "count", "code", "gift"],
-    "additionalProperties": False,
-}
-
-
-@pytest.mark.parametrize("more", [{}, {"x": {"const": 1}}], ids=["any order", "many parameters"])
-@pytest.mark.parametrize("think", [False, True])
-def test_a_forced_call_fits_its_schema(tiny, think, more):
-    schema = ORDER | {"properties": ORDER["properties"] | more}
-    tools = [*WEATHER, {"name": "order", "parameters": schema, "strict": True}]
-    for seed in range(10):
-        reply = tiny.chat(
-            "What is the weather in Oslo?",
-            tools,
-            tool_choice="order",
-            parallel_tool_calls=False,
-            think=think,
-            think_budget=20,
-            temperature=3,
-            top_k=0,
-            seed=seed,
-            max_tokens=3000,
-        )
-        (call,) = reply.tool_calls
-        assert (call.name, reply.finish_reason) == ("order", "tool_calls")
-        jsonschema.validate(call.arguments, schema)
-
-
-def test_tool_choice(tiny):
-    two = CASES["two-tool-calls"]
-    assert len(ask(tiny, two, tool_choice="required").tool_calls) == 2
-    assert len(ask(tiny, two, parallel_tool_calls=False).tool_calls) == 1
-    refused = ask(tiny, two, tool_choice="none")
-    assert not refused.tool_calls and "<tool_call>" not in refused.content
-    assert ask(tiny, CASES["tool-result"], parallel_tool_calls=False).content == "It is rainy."
-    assert ask(tiny, CASES["tool-result"], tool_choice="required").tool_calls
 
 
 @pytest.mark.parametrize(

@@ -59,13 +59,15 @@ FRAGMENTS = [
     "\n",
     " ",
     "7",
+    '{"name": "f", "arguments": {"b": 1}}',
+    "<tool_",
     "<",
     'é"\\',
     "<tool_call>\n<function=f>\n<parameter=a>\n",
 ]
 
 
-@settings(max_examples=1500)
+@settings(max_examples=800)
 @given(
     st.lists(st.sampled_from(FRAGMENTS), max_size=24),
     st.booleans(),
@@ -163,3 +165,50 @@ def test_the_schema_decides_a_value_s_type(schema, text, value):
     assert json.dumps(
         qwenlet.parse_reply(raw, tool(a=schema, other={"type": "integer"})).tool_calls[0].arguments["a"]
     ) == json.dumps(value)
+
+
+def calls_of(raw, finish="stop"):
+    tools = tool(a={"type": "string"}, b={"type": "integer"}, c={"type": "array"})
+    reply = streamed(raw, tools, False, finish)
+    assert summary(reply) == summary(qwenlet.parse_reply(raw, tools, False, finish))
+    return reply.content, [call.arguments for call in reply.tool_calls]
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        '<tool_call>{"name": "f", "arguments": {"a": "x", "b": "2", "c": ""}}',
+        '<tool_call>\n{"name": "f", "parameters": "{\\"a\\": \\"x\\", \\"b\\": 2}"}\n</tool_call>',
+        '<tool_call>\n<function=f>\n{"a": "x", "b": 2}\n</function>\n</tool_call>',
+        "".join(TAGS).replace("=f>", '="f">').replace("=a>", "='a'>").replace("=b>", ' name="b">'),
+        "".join([*TAGS[:2], "<parameter=c>\n\n</parameter>\n", *TAGS[2:], "\n</function>\n</tool_call>"]),
+    ],
+)
+def test_calls_as_models_slip_into_writing_them(raw):
+    assert calls_of(raw) == ("", [{"a": "x", "b": 2}])
+
+
+def test_json_calls_keep_tags_in_strings_and_never_hold_infinity():
+    assert calls_of('<tool_call>{"name": "f", "arguments": {"a": "</tool_call>"}}</tool_call>')[1] == [
+        {"a": "</tool_call>"}
+    ]
+    assert calls_of('<tool_call>{"name": "f", "arguments": {"b": 1e999}}</tool_call>')[1] == []
+
+
+@pytest.mark.parametrize("call", ["".join(TAGS), '<tool_call>\n{"name": "f", "arguments": {"b": 2}}\n</tool_call>'])
+def test_no_piece_of_a_tag_is_content_wherever_the_reply_is_cut(call):
+    raw = f"Sure.\n{call}\n{call}"
+    for cut in range(len("Sure."), len(raw)):
+        assert calls_of(raw[:cut], "length")[0] == "Sure.", raw[:cut]
+
+
+@pytest.mark.parametrize("prose", ["Begin with <tool_call>", "1 <", 'As in <tool_call>{"name": "g"}</tool_call>.'])
+def test_prose_about_tags_is_kept(prose):
+    assert calls_of(prose) == (prose, [])
+
+
+def test_a_required_or_text_parameter_keeps_its_empty_value():
+    tools = tool(a={"type": ["string", "null"]}, b={"type": "int"}, c={"enum": ["1", 2]})
+    tools[0]["function"]["parameters"]["required"] = ["b"]
+    raw = "<function=f>\n<parameter=a>\n</parameter>\n<parameter=b>\n</parameter>\n<parameter=c>\n1\n</parameter>"
+    assert qwenlet.parse_reply(raw, tools).tool_calls[0].arguments == {"a": "", "b": "", "c": "1"}

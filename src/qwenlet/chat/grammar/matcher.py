@@ -15,6 +15,7 @@ from qwenlet.core.ops import TokenMask
 # Masks are computed on the engine's thread, where every stream waits for them. A reply's may take this much CPU time.
 SPARE_SECONDS = 1.0
 SECONDS_PER_TOKEN = 0.1
+MOST_COUNTED_SECONDS = 0.5  # of one mask, which may have had to wait for the tokenizer to index its vocabulary
 
 
 class _Vocabulary:
@@ -62,7 +63,7 @@ class Matcher:
             return None
         started = time.thread_time()
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
-        spent = time.thread_time() - started
+        spent = min(time.thread_time() - started, MOST_COUNTED_SECONDS)
         self._spare_seconds = min(self._spare_seconds + SECONDS_PER_TOKEN, SPARE_SECONDS) - spent
         if not self._matcher.is_error() and self._spare_seconds > 0:
             return mask

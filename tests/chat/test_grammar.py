@@ -1,0 +1,248 @@
+"""What the grammars allow and forbid, tried on Qwen3.5's real vocabulary with no model."""
+
+import itertools
+import json
+import lzma
+import threading
+
+import jsonschema
+import numpy as np
+import pytest
+from helpers import DATA
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import qwenlet
+from qwenlet.chat.formats import Formats
+from qwenlet.chat.functions import free_text_tool
+from qwenlet.chat.messages import read_tools
+from qwenlet.chat.options import Options
+from qwenlet.chat.schema import read_schema
+from qwenlet.chat.schema.shapes import Shapes
+from qwenlet.checkpoint.tokenizer import Tokenizer
+from qwenlet.core.cancellation import Cancelled, cancelled_by
+
+
+class Judge:
+    def __init__(self, tokenizer):
+        self.tokenizer = tokenizer
+        self.formats = Formats(tokenizer, tokenizer.num_tokens)
+
+    def __call__(self, tools=(), **options):
+        """A function that says whether a whole turn is allowed, by the masks that the engine would get."""
+        start = self.formats.prepare(read_tools(tools), Options.of(options), after_reasoning=False).constraint
+
+        def allows(text):
+            constraint = start.copy()
+            rest = text.encode()
+            while True:
+                mask = constraint.allowed()
+                assert mask is not None, "the grammar was given up"
+                flags = np.unpackbits(mask.view(np.uint8), bitorder="little")
+                if not rest:
+                    return bool(flags[min(self.tokenizer.end_ids)])
+                fitting = [rest[:size] for size in range(min(len(rest), 24), 0, -1) if rest[:size] in self.ids]
+                spelled = next((piece for piece in fitting if flags[self.ids[piece]]), None)
+                if spelled is None:
+                    return False
+                constraint.advance(self.ids[spelled])
+                rest = rest[len(spelled) :]
+
+        return allows
+
+
+@pytest.fixture(scope="module")
+def judge():
+    spec = json.loads(lzma.decompress((DATA / "qwen35/tokenizer.json.xz").read_bytes()))
+    judge = Judge(Tokenizer.from_json(spec, {}, None, "<|im_end|>", [], qwen35=True))
+    judge.ids = {judge.tokenizer.token_bytes(token): token for token in range(judge.tokenizer.num_tokens)}
+    return judge
+
+
+def call(name="f", **arguments):
+    tags = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    return f"<tool_call>\n<function={name}>\n{tags}</function>\n</tool_call>"
+
+
+def forced(judge, parameters):
+    return judge([{"name": "f", "parameters": parameters, "strict": True}], tool_choice="required")
+
+
+def text_of(value):
+    return json.dumps(value, ensure_ascii=False)
+
+
+@pytest.mark.parametrize(
+    "schema, good, bad",
+    [
+        ({"minLength": 1}, ["<html>\n</p>\n<param>", "x"], [""]),
+        ({"maxLength": 64}, ["é" * 64, ""], ["é" * 65]),
+        ({"minLength": 10, "maxLength": 5000}, ["Rome is\na city"], ["Rome"]),
+        ({"maxLength": 2**53, "format": "path"}, ["/var/log"], []),
+        ({"pattern": "^\\w{3,8}$"}, ["Koeln"], ["Köln"]),
+        ({"pattern": "^\\d$|x"}, ["1", "axb"], ["١", "12"]),
+        ({"pattern": "^(?!\\.)[a-z.]+@[a-z]+$", "maxLength": 40}, ["a.b@c"], ["a b@c"]),
+        ({"format": "date"}, ["2024-02-29"], ["29.2.2024"]),
+        ({"enum": ["Cafe\u0301", "10 \u2126", "\u095b\u0930"]}, ["Cafe\u0301", "10 \u2126", "\u095b\u0930"], ["Café"]),
+    ],
+)
+def test_strings_in_answers_and_in_calls(judge, schema, good, bad):
+    schema = {"type": "string"} | schema
+    as_answer = judge(schema=schema)
+    as_call = forced(judge, {"properties": {"a": schema}, "required": ["a"]})
+    for text in good + bad:
+        assert as_answer(text_of(text)) == as_call(call(a=text)) == (text in good), text
+
+
+@pytest.mark.parametrize("num_tags", [4, 70])
+@pytest.mark.parametrize("limits", [{}, {"minItems": 2, "maxItems": 3}])
+def test_tags_are_distinct(judge, num_tags, limits):
+    tags = [f"t{index}" for index in range(num_tags)]
+    schema = {"type": "array", "items": {"enum": tags}, "uniqueItems": True} | limits
+    allows = judge(schema={"properties": {"tags": schema}})
+    for size in range(5):
+        for chosen in itertools.combinations_with_replacement([*tags[:2], *tags[-2:]], size):
+            assert allows(text_of({"tags": chosen})) == jsonschema.Draft202012Validator(schema).is_valid(list(chosen))
+    assert allows(text_of({"tags": ["t1", "t0"]})) == (num_tags <= 64)
+
+
+def test_parameters_under_alternatives_and_references(judge):
+    parcel = {"properties": {"kind": {"const": "parcel"}, "grams": {"type": "integer"}}, "required": ["kind", "grams"]}
+    letter = {"properties": {"kind": {"const": "letter"}, "reply": {"$ref": "#"}}, "required": ["kind"]}
+    allows = forced(judge, {"type": "object", "oneOf": [parcel, letter]})
+    assert allows(call(grams=450, kind="parcel"))
+    assert allows(call(kind="letter", reply='{"kind": "letter"}'))
+    for wrong in (call(), call(kind="parcel"), call(kind="letter", grams=1), call(kind="letter", x=1)):
+        assert not allows(wrong)
+    assert not allows(call(kind="letter", reply='{"kind": "card"}'))
+
+
+def test_many_parameters_come_in_any_order_and_once(judge):
+    keys = [f"p{index}" for index in range(70)]
+    allows = forced(judge, {"properties": {key: {"type": "boolean"} for key in keys}, "required": ["p69"]})
+    assert allows(call(p69=True, p3="false", p0=False)) and not allows(call(p0=True))
+    assert not allows(call(p69=True, p1=True).replace("p1", "p69"))
+
+
+def test_allowed_tools(judge):
+    tools = [{"name": "f"}, {"name": "g"}]
+    allows = judge(tools, allowed_tools={"g"})
+    assert allows("Hi") and allows(f"Hi\n{call('g')}") and not allows(call("f"))
+    assert not judge(tools, allowed_tools=["g"], tool_choice="required")("Hi")
+    with pytest.raises(qwenlet.Error, match="allowed_tools has 'h'"):
+        judge(tools, allowed_tools=["h"])
+    with pytest.raises(qwenlet.Error, match="rules out"):
+        judge(tools, allowed_tools=["g"], tool_choice="f")
+
+
+def test_free_text_tools(judge):
+    patch = 'start: "*** Begin" LF line+ "*** End" LF?\nline: "+" /(.*)/ LF\n%import common.LF'
+    allows = judge([free_text_tool("f", lark=patch), free_text_tool("g", regex="[0-9]+")], tool_choice="required")
+    assert allows(call(input="*** Begin\n+a\n*** End")) and not allows(call(input="*** Begin\na\n*** End"))
+    assert allows(call("g", input="12")) and not allows(call("g", input="1a"))
+    with pytest.raises(qwenlet.Error, match="not valid Lark"):
+        judge([free_text_tool("f", lark="start: (")])
+
+
+@pytest.mark.parametrize(
+    "schema, good, bad",
+    [
+        ({"type": "number"}, "-1.5e100", "1e999"),
+        ({"type": "object", "propertyNames": {"enum": ["a"]}}, '{"a": 1}', '{"b": 1}'),
+        ({"type": "object", "propertyNames": {"pattern": "^a"}, "minProperties": 1}, '{"ab": 1}', "{}"),
+        ({"properties": {"a": {}, "b": {}}, "dependencies": {"a": ["b"]}}, '{"a": 1, "b": 1}', '{"a": 1}'),
+        ({"properties": {"a": {"const": 1}}, "additionalProperties": True}, '{"ab": 2}', '{"a": 2}'),
+        ({"type": "object", "patternProperties": {"^x-": {"const": 1}}}, '{"x-a": 1}', '{"x-a": 2}'),
+    ],
+)
+def test_what_an_answer_may_be(judge, schema, good, bad):
+    allows = judge(schema=schema)
+    assert allows(good) and not allows(bad)
+
+
+scalars = st.sampled_from([None, True, 0, 1, 3, 2.5, "", "a", "ab"])
+values = st.recursive(
+    scalars,
+    lambda inner: st.lists(inner, max_size=3) | st.fixed_dictionaries({}, optional={"a": inner, "b": inner}),
+    max_leaves=4,
+)
+sizes = st.integers(0, 2)
+
+
+def around(inner):
+    lists = {
+        "prefixItems": st.lists(inner, min_size=1, max_size=2),
+        "items": inner,
+        "minItems": sizes,
+        "maxItems": sizes,
+    }
+    members = st.builds(lambda a, b: {"a": a, "b": b}, inner, inner)
+    objects = {"type": st.just("object"), "properties": members, "required": st.sampled_from([[], ["b"], ["a", "b"]])}
+    return st.one_of(
+        st.fixed_dictionaries({"type": st.just("array")}, optional=lists),
+        st.fixed_dictionaries(objects),
+        st.fixed_dictionaries({"anyOf": st.lists(inner, min_size=1, max_size=2)}),
+        st.fixed_dictionaries({"allOf": st.lists(inner, min_size=1, max_size=2)}),
+    )
+
+
+leaves = st.one_of(
+    st.just({}),
+    st.fixed_dictionaries({"type": st.sampled_from(["integer", "number"])}, optional={"minimum": sizes}),
+    st.fixed_dictionaries({"type": st.just("string")}, optional={"minLength": sizes}),
+    st.fixed_dictionaries({"type": st.just(["null", "boolean"])}),
+    st.fixed_dictionaries({"enum": st.lists(st.sampled_from([None, True]), min_size=1)}),
+)
+
+
+@settings(max_examples=80)
+@given(st.recursive(leaves, around, max_leaves=4), st.lists(values, min_size=8, max_size=8))
+def test_no_valid_value_is_forbidden_and_the_check_agrees_with_jsonschema(judge, schema, candidates):
+    validator = jsonschema.Draft202012Validator(schema)
+    for value in candidates:
+        assert (read_schema(schema).why_not(value) is None) == validator.is_valid(value)
+        if validator.is_valid(value):
+            assert judge(schema=schema)(json.dumps(value, sort_keys=True))
+
+
+def doubling(keyword):
+    levels = {str(at): {keyword: [{"$ref": f"#/$defs/{at + 1}"}] * 2} for at in range(60)}
+    return {"$defs": levels | {"60": {"type": "string"}}, "properties": {"a": {"$ref": "#/$defs/0"}}}
+
+
+BOMBS = {
+    "itself": {
+        "properties": {"a": {"$ref": "#/$defs/n"}},
+        "$defs": {"n": {"anyOf": [{"type": "string"}] + [{"$ref": "#/$defs/n"}] * 80}},
+    },
+    "any of": doubling("anyOf"),
+    "all of": doubling("allOf"),
+    "product": {"allOf": [{"anyOf": [{"properties": {f"{at}{side}": {}}} for side in "lr"]} for at in range(60)]},
+    "subsets": {
+        "$ref": "#/$defs/0",
+        "$defs": {
+            "0": {"properties": {"a": {"allOf": [{"$ref": "#"}, {"$ref": "#/$defs/1"}]}, "b": {"$ref": "#"}}},
+            **{str(at): {"properties": {key: {"$ref": f"#/$defs/{at + 1}"} for key in "ab"}} for at in range(1, 40)},
+            "40": {},
+        },
+    },
+    "chain": {"$ref": "#/$defs/0", "$defs": {str(at): {"$ref": f"#/$defs/{(at + 1) % 3000}"} for at in range(3000)}},
+    "repeats": {"properties": {"a": {"type": "string", "pattern": "^((a{1000}){1000}){1000}$", "minLength": 10**12}}},
+}
+
+
+@pytest.mark.parametrize("name", BOMBS)
+def test_a_schema_that_multiplies_is_taken_in_few_steps(judge, name, monkeypatch):
+    steps = []
+    spend = Shapes.spend
+    monkeypatch.setattr(Shapes, "spend", lambda self, count: steps.append(count) or spend(self, count))
+    assert not forced(judge, BOMBS[name])("Hi")
+    judge(schema=BOMBS[name])
+    assert len(steps) < 50 * len(json.dumps(BOMBS[name]))
+
+
+def test_preparing_stops_when_the_client_leaves(judge):
+    left = threading.Event()
+    left.set()
+    with cancelled_by(left), pytest.raises(Cancelled):
+        forced(judge, BOMBS["product"])
