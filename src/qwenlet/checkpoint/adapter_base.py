@@ -13,8 +13,11 @@ from qwenlet.core.report import notice
 IN_HUB_CACHE = re.compile(r"models--(?P<owner>[\w.-]+?)--(?P<name>[\w.-]+)[/\\]snapshots[/\\]")
 
 
-def base_model(adapter: Path) -> str:
-    """The name or path of an adapter's base, or the default model if it names none."""
+def base_model(adapter: Path, may_guess: bool = True) -> str:
+    """The name or path of an adapter's base, or the default model if it names none.
+
+    With `may_guess`, a base that is not here gives way to the default model, if that is.
+    """
     folder = adapter_folder(adapter)
     base = named_base(folder)
     if not base:
@@ -25,7 +28,7 @@ def base_model(adapter: Path) -> str:
     if cached:
         return f"{cached['owner']}/{cached['name']}"
     problem = f"The adapter in {folder} was trained on {base!r:.200}, which is not on this machine."
-    if not find_local(DEFAULT_MODEL):
+    if not (may_guess and find_local(DEFAULT_MODEL)):
         raise ModelError(f"{problem} Name that model with -m.")
     notice("%s Trying %s; -m names another.", problem, DEFAULT_MODEL)
     return DEFAULT_MODEL

@@ -4,7 +4,7 @@ import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,41 +14,62 @@ from qwenlet.core.tensors import TUNED_TYPES, StoredTensor, TensorType
 
 MAX_HEADER_BYTES = 256 << 20  # Qwen3.5's has 11 MB
 MAX_ENTRIES = 1 << 16  # of metadata, and of tensors
+MAX_DIMENSIONS = 5
+READ_BYTES = 1 << 20
+# GGUF's codes for the types of metadata. The scalars are given as `struct` spells them.
 SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-STRING, ARRAY = 8, 9
-PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+STRING = 8
+ARRAY = 9
+PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
 
 
-@dataclass
+@dataclass(frozen=True)
 class GgufFile:
+    """The header of one file, or of all the parts of a split one."""
+
     paths: list[Path]
     metadata: dict[str, Any]
     tensors: dict[str, StoredTensor]
 
 
+class _TensorEntry(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # in PyTorch's order
+    type_code: int
+    offset: int  # from the start of the data
+
+
 def part_names(name: str) -> list[str]:
     """Every part of the split file that this one belongs to; just itself if it is whole."""
-    if not (match := PART.fullmatch(name)):
+    match = PART.fullmatch(name)
+    if not match or not int(match["count"]):
         return [name]
-    return [f"{match[1]}-{part:05}-of-{match[3]}.gguf" for part in range(1, int(match[3]) + 1)] or [name]
+    return [f"{match['stem']}-{part:05}-of-{match['count']}.gguf" for part in range(1, int(match["count"]) + 1)]
 
 
 def read_gguf(path: Path) -> GgufFile:
-    whole = GgufFile([path.with_name(name) for name in part_names(path.name)], {}, {})
-    for part in whole.paths:
+    """Reads the header of a file, and of its other parts if it is split."""
+    paths = [path.with_name(name) for name in part_names(path.name)]
+    metadata: dict[str, Any] = {}
+    tensors: dict[str, StoredTensor] = {}
+    for part in paths:
         if not part.exists():
             raise ModelError(f"{part} is missing. A split model needs all of its parts in one folder.")
-        metadata, tensors = _Parser(WeightFile(part)).parse()
-        whole.metadata = metadata | whole.metadata
-        whole.tensors |= tensors
-    return whole
+        header = _Parser(WeightFile(part)).parse()
+        metadata = header.metadata | metadata
+        tensors |= header.tensors
+    return GgufFile(paths, metadata, tensors)
 
 
 class _Parser:
-    def __init__(self, file: WeightFile) -> None:
-        self._file, self._data, self._at = file, b"", 0
+    """Reads one file's header from front to back."""
 
-    def parse(self) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
+    def __init__(self, file: WeightFile) -> None:
+        self._file = file
+        self._data = b""  # the start of the file, as far as it has been read
+        self._at = 0
+
+    def parse(self) -> GgufFile:
         if self._file.size_bytes < 4 or self._take(4) != b"GGUF":
             raise self._file.damaged("it does not start as a GGUF file does")
         version, num_tensors, num_keys = self._unpack("IQQ")
@@ -56,75 +77,98 @@ class _Parser:
             raise self._file.damaged(f"its GGUF version is {version}, and qwenlet reads little-endian 2 and 3")
         if max(num_tensors, num_keys) > MAX_ENTRIES:
             raise self._file.damaged(f"it claims {num_tensors:,} tensors and {num_keys:,} settings")
-        metadata = {self._string(): self._value(*self._unpack("I")) for _ in range(num_keys)}
-        entries: list[tuple[Any, ...]] = []
-        for _ in range(num_tensors):
-            name, (rank,) = self._string(), self._unpack("I")
-            if rank > 5:
-                raise self._file.damaged(f"{name[:80]!r} claims {rank} dimensions")
-            entries.append((name, self._unpack(f"{rank}Q")[::-1], *self._unpack("IQ")))
+        metadata = {}
+        for _ in range(num_keys):
+            key = self._string()
+            metadata[key] = self._value(self._number("I"))
+        entries = [self._tensor_entry() for _ in range(num_tensors)]
+
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1:
             raise self._file.damaged("its alignment is not a positive number")
-        start = -(-self._at // alignment) * alignment
-        return metadata, {
-            name: self._file.tensor(ascii(name[:80]), self._type(code), shape, start + offset)
-            for name, shape, code, offset in entries
-        }
+        data_start = self._at + -self._at % alignment
+        tensors = {}
+        for name, shape, type_code, offset in entries:
+            label = ascii(name[:80])
+            if name in tensors:
+                raise self._file.damaged(f"it has two tensors called {label}")
+            tensors[name] = self._file.tensor(label, self._type(type_code), shape, data_start + offset)
+        return GgufFile([self._file.path], metadata, tensors)
 
-    def _need(self, end: int) -> None:
-        if end > len(self._data):
-            limit = min(self._file.size_bytes, MAX_HEADER_BYTES)
-            if end > limit:
-                raise self._file.damaged(f"its header runs past byte {limit:,}")
-            size_bytes = min(max(end, 2 * len(self._data), 1 << 20), limit) - len(self._data)
-            self._data += self._file.read(len(self._data), size_bytes).tobytes()
+    def _tensor_entry(self) -> _TensorEntry:
+        name = self._string()
+        num_dimensions = self._number("I")
+        if num_dimensions > MAX_DIMENSIONS:
+            raise self._file.damaged(f"{name[:80]!r} claims {num_dimensions} dimensions")
+        shape = self._unpack(f"{num_dimensions}Q")[::-1]
+        type_code, offset = self._unpack("IQ")
+        return _TensorEntry(name, shape, type_code, offset)
+
+    def _read_up_to(self, end: int) -> None:
+        if end <= len(self._data):
+            return
+        limit = min(self._file.size_bytes, MAX_HEADER_BYTES)
+        if end > limit:
+            raise self._file.damaged(f"its header runs past byte {limit:,}")
+        end = min(max(end, 2 * len(self._data), READ_BYTES), limit)
+        self._data += self._file.read(len(self._data), end - len(self._data)).tobytes()
 
     def _take(self, size_bytes: int) -> bytes:
+        start = self._at
         self._at += size_bytes
-        self._need(self._at)
-        return self._data[self._at - size_bytes : self._at]
+        self._read_up_to(self._at)
+        return self._data[start : self._at]
 
     def _unpack(self, fields: str) -> tuple[Any, ...]:
         return struct.unpack(f"<{fields}", self._take(struct.calcsize(f"<{fields}")))
 
+    def _number(self, field: str) -> Any:
+        return self._unpack(field)[0]
+
     def _string(self) -> str:
-        return self._take(*self._unpack("Q")).decode(errors="replace")
+        return self._take(self._number("Q")).decode(errors="replace")
 
     def _strings(self, count: int) -> list[str]:
-        self._need(self._at + 8 * count)
+        self._read_up_to(self._at + 8 * count)
         strings: list[str] = []
         while len(strings) < count:
             wanted = count - len(strings)
-            # Twice the slow way for each failure of the fast one keeps a hostile file from making this quadratic.
-            strings += self._plain_strings(wanted) or [self._string() for _ in range(min(wanted, len(strings) + 1))]
+            found = self._plain_strings(wanted)
+            if not found:  # doubling what is read the slow way keeps a hostile file from making this quadratic
+                found = [self._string() for _ in range(min(wanted, len(strings) + 1))]
+            strings += found
         return strings
 
     def _plain_strings(self, most: int) -> list[str]:
-        """A vocabulary has half a million strings, so as many as possible are split at once: text has no zero
-        bytes, and the length before it ends in several. Only those whose lengths confirm the guess are taken."""
-        self._need(min(self._at + (1 << 20), self._file.size_bytes))
-        data = np.frombuffer(self._data, np.uint8)[self._at :][: 1 << 20]
-        zero = data == 0
-        starts = np.flatnonzero(zero[6:-2] & zero[7:-1] & ~zero[8:])[: most + 1]
+        """Splits off as many strings at once as it can, since a vocabulary has half a million.
+
+        Text has no zero bytes, and the 8-byte length before it ends in several, which shows where each string begins.
+        Only those whose lengths confirm that guess are taken.
+        """
+        self._read_up_to(min(self._at + READ_BYTES, self._file.size_bytes))
+        data = np.frombuffer(self._data, np.uint8)[self._at : self._at + READ_BYTES]
+        is_zero = data == 0
+        starts = np.flatnonzero(is_zero[6:-2] & is_zero[7:-1] & ~is_zero[8:])[: most + 1]
         if len(starts) < 2 or starts[0]:
             return []
-        fits = np.ndarray(len(data) - 7, "<i8", data, strides=1)[starts[:-1]] == np.diff(starts) - 8
-        count = len(fits) if fits.all() else int(fits.argmin())
-        keep = np.ones(starts[count], bool)
-        for byte in range(7):  # one zero stays as the separator
-            keep[byte:][starts[:count]] = False
-        strings: list[str] = data[: starts[count]][keep].tobytes().decode(errors="replace").split("\0")[1:]
+        length_at_each_byte = np.ndarray(len(data) - 7, "<i8", data, strides=1)
+        confirmed = length_at_each_byte[starts[:-1]] == np.diff(starts) - 8
+        count = len(confirmed) if confirmed.all() else int(confirmed.argmin())
+        end = int(starts[count])
+        keep = np.ones(end, bool)
+        for byte in range(7):  # the length's last zero stays, as the separator
+            keep[starts[:count] + byte] = False
+        strings: list[str] = data[:end][keep].tobytes().decode(errors="replace").split("\0")[1:]
         if len(strings) != count:
             return []
-        self._at += int(starts[count])
+        self._at += end
         return strings
 
     def _value(self, kind: int) -> Any:
         if kind == STRING:
             return self._string()
         if kind in SCALARS:
-            return self._unpack(SCALARS[kind])[0]
+            return self._number(SCALARS[kind])
         if kind == ARRAY:
             kind, count = self._unpack("IQ")
             if kind == STRING:
@@ -135,6 +179,7 @@ class _Parser:
         raise self._file.damaged(f"it has a setting of the unknown type {kind}")
 
     def _type(self, code: int) -> TensorType:
+        """A type that has a kernel, or one that the gguf package can decode."""
         for type_ in TUNED_TYPES:
             if type_.code == code:
                 return type_

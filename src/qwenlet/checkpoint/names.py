@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qwenlet.core.config import DeltaConfig, ModelConfig, is_matrix
-from qwenlet.core.tensors import StoredTensor
+from qwenlet.core.tensors import Bytes, StoredTensor
 
 IN_LAYER = {
     "attn_norm": "input_layernorm.weight",
@@ -38,47 +38,61 @@ AROUND_MTP = {
     "nextn.hnorm": "mtp.pre_fc_norm_hidden.weight",
     "nextn.shared_head_norm": "mtp.norm.weight",
 }
+OUTSIDE_LAYERS = {"token_embd": "embed_tokens.weight", "output_norm": "norm.weight"}
 
 
 def release_name(config: ModelConfig, name: str, prefix: str) -> str:
-    """`prefix` is what the text model's names start with, such as `model.language_model.`."""
-    if not name.startswith("blk."):
-        outside = {"token_embd": f"{prefix}embed_tokens", "output_norm": f"{prefix}norm", "output": "lm_head"}
-        return f"{outside[name]}.weight"
+    """What the release calls a tensor. `prefix` begins the text model's names, as `model.language_model.` does."""
+    if name == "output":
+        return "lm_head.weight"
+    if name in OUTSIDE_LAYERS:
+        return prefix + OUTSIDE_LAYERS[name]
     _, layer, part = name.split(".", 2)
     if int(layer) == config.num_layers:
         return AROUND_MTP.get(part) or f"mtp.layers.0.{IN_LAYER[part]}"
     return f"{prefix}layers.{layer}.{IN_LAYER[part]}"
 
 
-def gate_and_up(fused: StoredTensor, size: int) -> list[StoredTensor]:
-    """Each expert has `size` rows of one and then of the other."""
+def gate_and_up(fused: StoredTensor, size: int) -> tuple[StoredTensor, StoredTensor]:
+    """Splits a stack in which each expert has `size` rows of its gate, and then as many of its up projection."""
     rows = np.arange(fused.num_rows).reshape(-1, 2, size)
-    return [fused.take(rows[:, half].reshape(-1)) for half in range(2)]
-
-
-def _tiled(delta: DeltaConfig, size: int, after: int = 0) -> NDArray[np.integer]:
-    """The release groups value heads by their key head. GGUF orders them so that head v reads key head v % keys."""
-    grouped = np.arange(delta.num_value_heads * size).reshape(delta.num_key_heads, -1, size)
-    return np.concatenate((np.arange(after), after + grouped.swapaxes(0, 1).reshape(-1)))
+    return fused.take(rows[:, 0].reshape(-1)), fused.take(rows[:, 1].reshape(-1))
 
 
 def from_release(config: ModelConfig, name: str, tensor: StoredTensor) -> StoredTensor:
-    delta, part = config.delta, name.rsplit(".", 1)[-1]
+    """A tensor of the release in GGUF's conventions: value heads reordered, the decay as -exp, and norms plus 1."""
+    delta = config.delta
     if not delta:
         return tensor
+    part = name.rsplit(".", 1)[-1]
     if part in ("attn_qkv", "ssm_conv1d"):
         return tensor.take(_tiled(delta, delta.value_size, after=2 * delta.key_width))
     if part in ("attn_gate", "ssm_alpha", "ssm_beta"):
         return tensor.take(_tiled(delta, tensor.num_rows // delta.num_value_heads))
     if part == "ssm_out":
-        heads = _tiled(delta, 1)
-        return tensor.mapped(
-            tensor.type, lambda rows: rows.reshape(len(rows), len(heads), -1).take(heads, axis=1).reshape(rows.shape)
-        )
-    if part in ("ssm_a", "ssm_dt"):
-        values = tensor.floats()[_tiled(delta, 1)]
-        return StoredTensor.of(-np.exp(values) if part == "ssm_a" else values)
+        return _with_column_groups(tensor, _tiled(delta, 1))
+    if part == "ssm_a":
+        return StoredTensor.of(-np.exp(tensor.floats()[_tiled(delta, 1)]))
+    if part == "ssm_dt":
+        return StoredTensor.of(tensor.floats()[_tiled(delta, 1)])
     if not is_matrix(name, tensor.shape) and part != "ssm_norm":
         return StoredTensor.of(tensor.floats() + 1)
     return tensor
+
+
+def _tiled(delta: DeltaConfig, size: int, after: int = 0) -> NDArray[np.integer]:
+    """GGUF's order of rows, for value heads of `size` rows that follow `after` rows which stay.
+
+    The release groups value heads by their key head. GGUF orders them so that head v reads key head v % keys.
+    """
+    grouped = np.arange(delta.num_value_heads * size).reshape(delta.num_key_heads, -1, size)
+    return np.concatenate((np.arange(after), after + grouped.swapaxes(0, 1).reshape(-1)))
+
+
+def _with_column_groups(tensor: StoredTensor, order: NDArray[np.integer]) -> StoredTensor:
+    """The tensor with its columns cut into equal groups, and those in this order."""
+
+    def reorder(rows: Bytes) -> Bytes:
+        return rows.reshape(len(rows), len(order), -1).take(order, axis=1).reshape(rows.shape)
+
+    return tensor.mapped(tensor.type, reorder)

@@ -12,6 +12,8 @@ from qwenlet.core.tensors import Bytes, StoredTensor, TensorType
 
 
 class WeightFile:
+    """An open file, which is closed when its last tensor is dropped. Safe from any thread."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
@@ -23,11 +25,13 @@ class WeightFile:
         self._seeking = threading.Lock()
 
     def damaged(self, reason: str) -> ModelError:
+        """The error for this file, given what is wrong with it."""
         if self.size_bytes < 1024 and self.path.read_bytes().startswith(b"version https://git-lfs"):
             return ModelError(f"{self.path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
         return ModelError(f"{self.path} is cut off or corrupt: {reason}. Delete it and download it again.")
 
     def read(self, offset: int, size_bytes: int) -> Bytes:
+        """Reads exactly this many bytes."""
         out = np.empty(size_bytes, np.uint8)
         done = 0
         while done < size_bytes:
@@ -48,6 +52,7 @@ class WeightFile:
             return self._file.readinto(out)
 
     def tensor(self, name: str, type_: TensorType, shape: tuple[int, ...], offset: int) -> StoredTensor:
+        """The tensor that begins at this byte, once its shape and its end are checked."""
         if not shape or min(shape) < 1 or shape[-1] % type_.block_values:
             raise self.damaged(f"{name} has the shape {shape}, which does not fit {type_.name}")
 

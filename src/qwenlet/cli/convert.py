@@ -1,46 +1,25 @@
 """`qwenlet quantize` and `qwenlet export`."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from qwenlet.cli.models import Name
+from qwenlet.cli.info import Name
 from qwenlet.cli.options import AsJson, ModelName, Source, Threads
 from qwenlet.cli.output import print_table
 from qwenlet.core.errors import RequestError
-from qwenlet.core.report import human_bytes
+from qwenlet.core.report import human_bytes, printable
+
+if TYPE_CHECKING:
+    from qwenlet.quantize.export import Exported
 
 Recipe = Annotated[str | None, Option(help="q8_0, q6_k, q5_k_m, q4_k_m, q4_0 or bf16. Default: by the model's size.")]
 Calibration = Annotated[Path | None, Option(metavar="TEXT", help="A file of typical text, for an importance matrix.")]
 Check = Annotated[Path | None, Option(metavar="TEXT", help="A file of other text, to compare with the source on.")]
 Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
-
-
-def _checked(quant: str | None, output: Path, force: bool) -> str | None:
-    from qwenlet.quantize.recipes import RECIPES
-
-    if quant and quant.lower() not in RECIPES:
-        raise RequestError(f"--quant must be one of {', '.join(RECIPES)}, not {quant!r}.")
-    if (output.is_file() or (output / "config.json").exists()) and not force:
-        raise RequestError(f"{output} exists. Choose another -o, or add --force to replace it.")
-    return quant and quant.lower()
-
-
-def _report(result: dict[str, Any], as_json: bool) -> None:
-    if as_json:
-        return print(json.dumps(result))
-    rows = [("Model", f"{result['path']} ({result['quant']}{', with its MTP head' * result['mtp']})")]
-    rows += [("Vision", result["mmproj"])] if result["mmproj"] else []
-    rows.append(("Size", f"{human_bytes(result['size_bytes'])}, from {human_bytes(result['source_bytes'])}"))
-    if "tokens" in result:
-        rows += [
-            ("Perplexity", f"{result['perplexity']:.3f}, from {result['source_perplexity']:.3f}"),
-            ("KL divergence", f"{result['kl_divergence']:.5f}"),
-            ("Top-1 agreement", f"{result['top1_agreement']:.1%} of {result['tokens']:,} tokens"),
-        ]
-    print_table(rows)
 
 
 def quantize(
@@ -62,10 +41,11 @@ def quantize(
 
     if output.suffix != ".gguf" or output.is_dir():
         raise RequestError(f"The output must be a file that ends in .gguf. Change -o {output}.")
-    recipe, backend = _checked(quant, output, force), NativeBackend(threads)
-    _report(
-        export_gguf(backend, locate_original(name or model, source), output, recipe, None, calibrate, check), as_json
-    )
+    recipe = _recipe(quant)
+    _require_unused(output, force)
+    backend = NativeBackend(threads)
+    path = locate_original(name or model, source)
+    _report(export_gguf(backend, path, output, recipe, None, calibrate, check), as_json)
 
 
 def export(
@@ -84,20 +64,77 @@ def export(
     """Merge an adapter into its model, as safetensors or GGUF."""
     from qwenlet.backends.native import NativeBackend
     from qwenlet.checkpoint.adapter import open_adapter
+    from qwenlet.checkpoint.adapter_base import base_model
     from qwenlet.checkpoint.locate import locate_original
     from qwenlet.quantize.export import export_gguf, export_safetensors
 
-    if not (folder := folder or adapter):
+    folder = folder or adapter
+    if not folder:
         raise RequestError("Name the adapter's folder. For a whole model, use qwenlet quantize.")
-    recipe, opened, backend = _checked(quant, output, force), open_adapter(folder), NativeBackend(threads)
-    if not (model := model or opened.base):
+    recipe = _recipe(quant)
+    _require_unused(output, force)
+    opened = open_adapter(folder)
+    if not (model or opened.base):
         raise RequestError("The adapter does not name its model. Add -m.")
-    if output.suffix != ".gguf" and (quant or calibrate or check):
+    as_gguf = output.suffix == ".gguf"
+    if not as_gguf and (quant or calibrate or check):
         raise RequestError("--quant, --calibrate and --check are for GGUF. Let -o end in .gguf.")
-    path = locate_original(model, source)
+    backend = NativeBackend(threads)
+    path = locate_original(model or base_model(folder, may_guess=False), source)
     if output.resolve() in (path.resolve(), opened.folder.resolve()):
         raise RequestError("The output would go into the model's or the adapter's own folder. Choose another -o.")
-    if output.suffix == ".gguf":
-        return _report(export_gguf(backend, path, output, recipe, opened, calibrate, check), as_json)
-    export_safetensors(backend, path, output, opened)
-    print(json.dumps({"path": str(output)}) if as_json else output)
+    if as_gguf:
+        _report(export_gguf(backend, path, output, recipe, opened, calibrate, check), as_json)
+    else:
+        export_safetensors(backend, path, output, opened)
+        print(json.dumps({"path": str(output)}) if as_json else printable(str(output)))
+
+
+def _recipe(quant: str | None) -> str | None:
+    from qwenlet.quantize.recipes import RECIPES
+
+    if not quant:
+        return None
+    if quant.lower() not in RECIPES:
+        raise RequestError(f"--quant must be one of {', '.join(RECIPES)}, not {quant!r}.")
+    return quant.lower()
+
+
+def _require_unused(output: Path, force: bool) -> None:
+    if (output.is_file() or (output / "config.json").exists()) and not force:
+        raise RequestError(f"{output} exists. Choose another -o, or add --force to replace it.")
+
+
+def _report(exported: "Exported", as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(_as_json(exported)))
+    else:
+        print_table(_rows(exported))
+
+
+def _as_json(exported: "Exported") -> dict[str, object]:
+    described: dict[str, object] = {
+        "path": str(exported.path),
+        "quant": exported.recipe,
+        "mtp": exported.has_mtp,
+        "mmproj": str(exported.mmproj) if exported.mmproj else None,
+        "size_bytes": exported.size_bytes,
+        "source_bytes": exported.source_bytes,
+    }
+    if exported.comparison:
+        described |= asdict(exported.comparison)
+    return described
+
+
+def _rows(exported: "Exported") -> list[tuple[str, str]]:
+    contents = f"{exported.recipe}, with its MTP head" if exported.has_mtp else exported.recipe
+    rows = [("Model", printable(f"{exported.path} ({contents})"))]
+    if exported.mmproj:
+        rows.append(("Vision", printable(str(exported.mmproj))))
+    rows.append(("Size", f"{human_bytes(exported.size_bytes)}, from {human_bytes(exported.source_bytes)}"))
+    measured = exported.comparison
+    if measured:
+        rows.append(("Perplexity", f"{measured.perplexity:.3f}, from {measured.source_perplexity:.3f}"))
+        rows.append(("KL divergence", f"{measured.kl_divergence:.5f}"))
+        rows.append(("Top-1 agreement", f"{measured.top1_agreement:.1%} of {measured.tokens:,} tokens"))
+    return rows

@@ -1,84 +1,162 @@
 """A checkpoint and a vision tower as the settings and tensors of the GGUF files that llama.cpp reads."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from qwenlet.checkpoint.base import Checkpoint
-from qwenlet.core.config import ModelConfig
-from qwenlet.core.tensors import F16, F32, Bytes, Floats, StoredTensor, from_floats
+from qwenlet.checkpoint.vision import POSITION_GRID
+from qwenlet.core.config import DeltaConfig, ModelConfig
+from qwenlet.core.tensors import F16, F32, Floats, StoredTensor, TensorType, from_floats
 from qwenlet.core.vision import PATCH, VisionCheckpoint
 from qwenlet.quantize.recipes import RECIPES
 
-Layout = tuple[dict[str, Any], dict[str, StoredTensor]]
+ENDINGS = {"ssm_a": "", "ssm_dt": ".bias"}  # every other tensor's name ends in .weight
+TOWER_LAYER = ("ln1", "attn_qkv", "attn_out", "ln2", "ffn_up", "ffn_down")
+
+Metadata = dict[str, Any]
 
 
-def _dimensions(config: ModelConfig) -> dict[str, Any]:
-    attention, rope, delta, experts = config.attention, config.rope, config.delta, config.experts
-    keys: dict[str, Any] = {
-        "block_count": config.num_layers + config.has_mtp,
-        "context_length": config.context,
-        "embedding_length": config.hidden_size,
-        "expert_shared_feed_forward_length" if experts else "feed_forward_length": config.ffn_size,
-        "attention.head_count": attention.num_heads,
-        "attention.head_count_kv": attention.num_kv_heads,
-        "attention.key_length": attention.head_size,
-        "attention.value_length": attention.head_size,
-        "attention.layer_norm_rms_epsilon": config.epsilon,
-        "rope.freq_base": rope.base,
-        "rope.dimension_count": attention.rotary_size,
-    }
-    if rope.yarn_factor > 1:
-        scaling = {"type": "yarn", "factor": rope.yarn_factor, "original_context_length": rope.trained_context}
-        keys |= {f"rope.scaling.{key}": value for key, value in scaling.items()}
-    if config.has_mtp:
-        keys["nextn_predict_layers"] = 1
-    if delta:
-        keys["rope.dimension_sections"] = [*(len(range(axis, attention.rotary_size // 2, 3)) for axis in range(3)), 0]
-        keys["attention.recurrent_layers"] = [*config.recurrent, *[False] * config.has_mtp]
-        keys["full_attention_interval"] = (*config.recurrent, False).index(False) + 1
-        keys |= {"ssm.conv_kernel": delta.conv_width, "ssm.state_size": delta.key_size}
-        keys |= {"ssm.group_count": delta.num_key_heads, "ssm.time_step_rank": delta.num_value_heads}
-        keys["ssm.inner_size"] = delta.value_width
-    if experts:
-        keys |= {"expert_count": experts.num_experts, "expert_used_count": experts.num_used}
-        keys["expert_feed_forward_length"] = experts.ffn_size
-    return keys
+@dataclass(frozen=True)
+class Layout:
+    """What one GGUF file holds."""
+
+    settings: Metadata
+    tensors: dict[str, StoredTensor]
 
 
 def model_layout(checkpoint: Checkpoint, name: str, recipe: str) -> Layout:
+    """The main file of a model whose tensors already have the recipe's types."""
     config = checkpoint.config
-    architecture = config.architecture + "moe" * bool(config.experts)
-    settings: dict[str, Any] = {"general.architecture": architecture, "general.type": "model", "general.name": name}
-    settings |= {"general.file_type": RECIPES[recipe].file_type, "general.quantization_version": 2}
-    settings |= {"general.finetune": "Base"} if checkpoint.chat_template is None else {}
-    settings |= {f"{architecture}.{key}": value for key, value in _dimensions(config).items()}
-    words = checkpoint.load_tokenizer().gguf_settings(config.vocab_size)
-    settings |= {f"tokenizer.ggml.{key}": value for key, value in words.items()}
-    settings |= {"tokenizer.chat_template": checkpoint.chat_template} if checkpoint.chat_template else {}
+    architecture = f"{config.architecture}moe" if config.experts else config.architecture
+    settings: Metadata = {
+        "general.architecture": architecture,
+        "general.type": "model",
+        "general.name": name,
+        "general.file_type": RECIPES[recipe].file_type,
+        "general.quantization_version": 2,
+    }
+    if checkpoint.chat_template is None:
+        settings["general.finetune"] = "Base"
+    settings |= _prefixed(architecture, _dimensions(config))
+    settings |= _prefixed("tokenizer.ggml", checkpoint.load_tokenizer().gguf_settings(config.vocab_size))
+    if checkpoint.chat_template:
+        settings["tokenizer.chat_template"] = checkpoint.chat_template
+
     tensors = {}
     if config.rope.divisors:
         tensors["rope_freqs.weight"] = StoredTensor.of(np.array(config.rope.divisors, np.float32))
     for ours, tensor in checkpoint.tensors.items():
         part = ours.rsplit(".", 1)[-1]
-        if architecture == "llama" and part in ("attn_q", "attn_k"):  # the dimensions that turn together, side by side
-            halves = np.arange(tensor.num_rows).reshape(-1, 2, config.attention.head_size // 2)
-            tensor = tensor.take(halves.swapaxes(1, 2).reshape(-1))
-        elif config.experts and part.endswith("_exps"):
-            count = config.experts.num_experts
-            tensor = replace(tensor, shape=(count, tensor.num_rows // count, tensor.shape[1]))
-        elif part == "ffn_gate_inp_shexp":
-            tensor = replace(tensor, shape=tensor.shape[1:])
         theirs = ours if config.delta else ours.replace("post_attention_norm", "ffn_norm")
-        tensors[theirs + {"ssm_a": "", "ssm_dt": ".bias"}.get(part, ".weight")] = tensor
-    return settings, tensors
+        tensors[theirs + ENDINGS.get(part, ".weight")] = _arranged(config, part, tensor)
+    return Layout(settings, tensors)
 
 
 def mmproj_layout(tower: VisionCheckpoint, name: str, text_width: int) -> Layout:
-    keys = {
+    """The file of a vision tower, with its matrices in F16."""
+    settings: Metadata = {
+        "general.architecture": "clip",
+        "general.type": "mmproj",
+        "general.name": name,
+        "general.file_type": 1,
+        "clip.has_vision_encoder": True,
+        "clip.projector_type": "qwen3vl_merger",
+        "clip.use_gelu": True,
+    }
+    settings |= _prefixed("clip.vision", _tower_dimensions(tower, text_width))
+
+    frames = tower.read("patch_embd.weight").reshape(tower.width, 3, 2, PATCH, PATCH)
+    tensors = {
+        "v.patch_embd.weight": _stored(frames[:, :, 0], F16),
+        "v.patch_embd.weight.1": _stored(frames[:, :, 1], F16),
+        "v.patch_embd.bias": _stored(tower.read("patch_embd.bias"), F32),
+        "v.position_embd.weight": _stored(tower.read("position_embd.weight"), F32),
+    }
+    layer_modules = [f"blk.{layer}.{part}" for layer in range(tower.num_layers) for part in TOWER_LAYER]
+    for module in [*layer_modules, "post_ln", "mm.0", "mm.2"]:
+        theirs = module if module.startswith("mm.") else f"v.{module}"
+        sources = [module.replace("qkv", part) for part in "qkv"] if "qkv" in module else [module]
+        for kind in ("weight", "bias"):
+            values = np.concatenate([tower.read(f"{source}.{kind}") for source in sources])
+            tensors[f"{theirs}.{kind}"] = _stored(values, F16 if values.ndim > 1 else F32)
+    return Layout(settings, tensors)
+
+
+def _prefixed(prefix: str, keys: Metadata) -> Metadata:
+    return {f"{prefix}.{key}": value for key, value in keys.items()}
+
+
+def _stored(values: Floats, type_: TensorType) -> StoredTensor:
+    rows = from_floats(values.reshape(-1, values.shape[-1]), type_)
+    return StoredTensor(type_, values.shape, lambda first, last: rows[first:last])
+
+
+def _arranged(config: ModelConfig, part: str, tensor: StoredTensor) -> StoredTensor:
+    """A tensor with the rows and the shape that llama.cpp gives it."""
+    if config.architecture == "llama" and part in ("attn_q", "attn_k"):  # the dimensions that turn together, paired
+        halves = np.arange(tensor.num_rows).reshape(-1, 2, config.attention.head_size // 2)
+        return tensor.take(halves.swapaxes(1, 2).reshape(-1))
+    if config.experts and part.endswith("_exps"):
+        num_experts = config.experts.num_experts
+        return replace(tensor, shape=(num_experts, tensor.num_rows // num_experts, tensor.shape[1]))
+    if part == "ffn_gate_inp_shexp":
+        return replace(tensor, shape=tensor.shape[1:])
+    return tensor
+
+
+def _dimensions(config: ModelConfig) -> Metadata:
+    attention = config.attention
+    ffn_key = "expert_shared_feed_forward_length" if config.experts else "feed_forward_length"
+    keys: Metadata = {
+        "block_count": config.num_layers + int(config.has_mtp),
+        "context_length": config.context,
+        "embedding_length": config.hidden_size,
+        ffn_key: config.ffn_size,
+        "attention.head_count": attention.num_heads,
+        "attention.head_count_kv": attention.num_kv_heads,
+        "attention.key_length": attention.head_size,
+        "attention.value_length": attention.head_size,
+        "attention.layer_norm_rms_epsilon": config.epsilon,
+        "rope.freq_base": config.rope.base,
+        "rope.dimension_count": attention.rotary_size,
+    }
+    if config.rope.yarn_factor > 1:
+        keys["rope.scaling.type"] = "yarn"
+        keys["rope.scaling.factor"] = config.rope.yarn_factor
+        keys["rope.scaling.original_context_length"] = config.rope.trained_context
+    if config.has_mtp:
+        keys["nextn_predict_layers"] = 1
+    if config.delta:
+        keys |= _hybrid_dimensions(config, config.delta)
+    if config.experts:
+        keys["expert_count"] = config.experts.num_experts
+        keys["expert_used_count"] = config.experts.num_used
+        keys["expert_feed_forward_length"] = config.experts.ffn_size
+    return keys
+
+
+def _hybrid_dimensions(config: ModelConfig, delta: DeltaConfig) -> Metadata:
+    num_frequencies = config.attention.rotary_size // 2
+    frequencies_per_axis = [len(range(axis, num_frequencies, 3)) for axis in range(3)]
+    with_mtp_layer = [*config.recurrent, False]
+    return {
+        "rope.dimension_sections": [*frequencies_per_axis, 0],
+        "attention.recurrent_layers": with_mtp_layer if config.has_mtp else list(config.recurrent),
+        "full_attention_interval": with_mtp_layer.index(False) + 1,
+        "ssm.conv_kernel": delta.conv_width,
+        "ssm.state_size": delta.key_size,
+        "ssm.group_count": delta.num_key_heads,
+        "ssm.time_step_rank": delta.num_value_heads,
+        "ssm.inner_size": delta.value_width,
+    }
+
+
+def _tower_dimensions(tower: VisionCheckpoint, text_width: int) -> Metadata:
+    keys: Metadata = {
         "projection_dim": text_width,
-        "image_size": 48 * PATCH,
+        "image_size": POSITION_GRID * PATCH,
         "patch_size": PATCH,
         "embedding_length": tower.width,
         "feed_forward_length": tower.ffn_size,
@@ -90,28 +168,8 @@ def mmproj_layout(tower: VisionCheckpoint, name: str, text_width: int) -> Layout
         "spatial_merge_size": 2,
         "is_deepstack_layers": [False] * tower.num_layers,
     }
-    for kind, bounds in (("image", tower.image_pixels), ("video", tower.video_pixels)):
-        if bounds != getattr(VisionCheckpoint, f"{kind}_pixels"):
-            keys |= {f"{kind}_min_pixels": bounds[0], f"{kind}_max_pixels": bounds[1]}
-    settings = {"general.architecture": "clip", "general.type": "mmproj", "general.name": name, "general.file_type": 1}
-    settings |= {"clip.has_vision_encoder": True, "clip.projector_type": "qwen3vl_merger", "clip.use_gelu": True}
-    settings |= {f"clip.vision.{key}": value for key, value in keys.items()}
-
-    def stored(values: Floats, halved: bool) -> StoredTensor:
-        type_ = F16 if halved else F32
-        rows: Bytes = from_floats(values.reshape(-1, values.shape[-1]), type_)
-        return StoredTensor(type_, values.shape, lambda first, last: rows[first:last])
-
-    frames = tower.read("patch_embd.weight").reshape(tower.width, 3, 2, PATCH, PATCH)
-    tensors = {
-        "v.patch_embd.weight": stored(frames[:, :, 0], True),
-        "v.patch_embd.weight.1": stored(frames[:, :, 1], True),
-    }
-    tensors |= {f"v.{one}": stored(tower.read(one), False) for one in ("patch_embd.bias", "position_embd.weight")}
-    parts = "ln1", "attn_qkv", "attn_out", "ln2", "ffn_up", "ffn_down"
-    for module in [*(f"blk.{i}.{part}" for i in range(tower.num_layers) for part in parts), "post_ln", "mm.0", "mm.2"]:
-        for kind in ("weight", "bias"):
-            sources = [module.replace("qkv", part) for part in "qkv"] if "qkv" in module else [module]
-            values = np.concatenate([tower.read(f"{source}.{kind}") for source in sources])
-            tensors[f"{'v.' * (not module.startswith('mm'))}{module}.{kind}"] = stored(values, values.ndim > 1)
-    return settings, tensors
+    if tower.image_pixels != VisionCheckpoint.image_pixels:
+        keys["image_min_pixels"], keys["image_max_pixels"] = tower.image_pixels
+    if tower.video_pixels != VisionCheckpoint.video_pixels:
+        keys["video_min_pixels"], keys["video_max_pixels"] = tower.video_pixels
+    return keys

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from qwenlet.core.json import Json
 from qwenlet.core.report import progress
 from qwenlet.core.tensors import Bytes, StoredTensor
 
@@ -19,11 +20,15 @@ Tensors = Mapping[str, StoredTensor]
 
 
 def size_of(tensors: Tensors) -> int:
+    """The bytes that the tensors take."""
     return sum(tensor.size_bytes for tensor in tensors.values())
 
 
 def write_gguf(path: Path, settings: Mapping[str, Any], tensors: Tensors, threads: int, label: str) -> None:
-    """A whole number is stored as 32 bits without a sign, and in a list with one, as llama.cpp expects."""
+    """Writes a GGUF file, under a progress bar with this label.
+
+    A whole number is stored as 32 bits without a sign, and in a list with one, as llama.cpp expects.
+    """
     import gguf
 
     writer = gguf.GGUFWriter(path, settings["general.architecture"])
@@ -44,12 +49,15 @@ def write_gguf(path: Path, settings: Mapping[str, Any], tensors: Tensors, thread
 
 
 def write_safetensors(path: Path, tensors: Tensors, threads: int, label: str, **metadata: str) -> None:
-    tensors = dict(sorted(tensors.items(), key=lambda pair: -pair[1].type.block_bytes))  # which aligns them all
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
-    end = 0
+    """Writes a safetensors file, under a progress bar with this label."""
+    widest_first = sorted(tensors, key=lambda name: -tensors[name].type.block_bytes)  # which aligns them all
+    tensors = {name: tensors[name] for name in widest_first}
+    header: Json = {"__metadata__": {"format": "pt", **metadata}}
+    start = 0
     for name, tensor in tensors.items():
-        offsets = [end, end := end + tensor.size_bytes]
-        header[name] = {"dtype": tensor.type.name, "shape": tensor.shape, "data_offsets": offsets}
+        end = start + tensor.size_bytes
+        header[name] = {"dtype": tensor.type.name, "shape": tensor.shape, "data_offsets": [start, end]}
+        start = end
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     path.write_bytes(len(text).to_bytes(8, "little") + text)
@@ -57,10 +65,11 @@ def write_safetensors(path: Path, tensors: Tensors, threads: int, label: str, **
 
 
 def _append(path: Path, tensors: Tensors, alignment: int, threads: int, label: str) -> None:
+    """Appends the tensors' bytes, each padded to the alignment, and waits until they are on the disk."""
     with path.open("ab") as out, ThreadPoolExecutor(threads) as pool, progress(label, size_of(tensors)) as show:
         out.write(bytes(-out.tell() % alignment))
         for tensor in tensors.values():
-            for rows in _in_order(pool, tensor, 2 * threads):
+            for rows in _in_order(pool, tensor, num_ahead=2 * threads):
                 out.write(np.ascontiguousarray(rows).data)
                 show(out.tell())
             out.write(bytes(-out.tell() % alignment))
@@ -68,10 +77,12 @@ def _append(path: Path, tensors: Tensors, alignment: int, threads: int, label: s
         os.fsync(out.fileno())
 
 
-def _in_order(pool: ThreadPoolExecutor, tensor: StoredTensor, ahead: int) -> Iterator[Bytes]:
+def _in_order(pool: ThreadPoolExecutor, tensor: StoredTensor, num_ahead: int) -> Iterator[Bytes]:
+    """A tensor's pieces, of which only a few are in memory at once."""
     pending: deque[Future[Bytes]] = deque()
     for first, last in tensor.pieces(PIECE_VALUES):
         pending.append(pool.submit(tensor.read, first, last))
-        if len(pending) > ahead:
+        if len(pending) > num_ahead:
             yield pending.popleft().result()
-    yield from (future.result() for future in pending)
+    for future in pending:
+        yield future.result()
