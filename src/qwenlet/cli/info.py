@@ -17,11 +17,16 @@ if TYPE_CHECKING:
     from qwenlet.runtime.settings import Settings
 
 USUAL_CONTEXTS = (4096, 32768)
-POOR_DRAFT_SHARE = 0.5
 
 Name = Annotated[str | None, Argument(help="The same as --model.", show_default=False)]
 CacheMemory = Annotated[
     int | None, Option(parser=parse_size, metavar="SIZE", help="The KV cache's budget, to state the ceiling for.")
+]
+Verify = Annotated[
+    bool,
+    Option(
+        "--verify", help="Check the devices, some known answers, drafts and speed, and with the train extra the logits."
+    ),
 ]
 
 
@@ -51,7 +56,7 @@ def info(
     flags: dict[str, Any],
     name: Name = None,
     cache_memory: CacheMemory = None,
-    verify: Annotated[bool, Option("--verify", help="Compare it with transformers, and print a report.")] = False,
+    verify: Verify = False,
     as_json: AsJson = False,
 ) -> None:
     """Describe a model, the memory that it needs at a given --context, and the most that it will take."""
@@ -59,7 +64,7 @@ def info(
 
     settings = Settings.of(flags | {"model": name or flags.get("model"), "cache_memory": cache_memory})
     if verify:
-        _verify(settings.model, flags, as_json)
+        _verify(settings, as_json)
     elif as_json:
         print(json.dumps(asdict(_describe(settings))))
     else:
@@ -127,35 +132,13 @@ def _rows(model: Description) -> list[tuple[str, str]]:
     ]
 
 
-def _verify(name: str, flags: dict[str, Any], as_json: bool) -> None:
-    from qwenlet.diagnostics.verify import verify
+def _verify(settings: "Settings", as_json: bool) -> None:
+    from qwenlet.diagnostics.checkup import check_up
 
-    report = verify(name, {flag: value for flag, value in flags.items() if flag != "model"})
+    report = check_up(settings)
     if as_json:
-        print(json.dumps(report))
+        print(json.dumps(report.as_json()))
     else:
-        print_table(_verification_rows(report))
-    if not report["passed"]:
+        print_table(report.rows())
+    if not report.passed:
         raise Error("A check failed. Please paste this report into a bug report.")
-
-
-def _verification_rows(report: dict[str, Any]) -> list[tuple[str, str]]:
-    from qwenlet.diagnostics.verify import QUESTIONS, TOLERANCE
-
-    rows = [
-        ("Model", printable(report["model"])),
-        ("Versions", ", ".join(f"{package} {version}" for package, version in report["versions"].items())),
-        ("Machine", f"{report['platform']}, {report['backend']}"),
-    ]
-    for kind, check in report["checks"].items():
-        verdict = "ok" if check["passed"] else "FAILED"
-        tokens = "the same as" if check["same_tokens"] else "NOT those of"
-        logits = f"logits off by {check['error']:.1e} of their range (limit {TOLERANCE:g})"
-        rows.append((kind.capitalize(), f"{verdict}: {check['tokens']} tokens, {tokens} transformers; {logits}"))
-    mtp = report["mtp"]
-    if mtp:
-        share = mtp["accepted"] / mtp["drafts"]
-        doubt = ", which is low for a trained head" if share < POOR_DRAFT_SHARE else ""
-        rows.append(("MTP", f"{mtp['accepted']} of {mtp['drafts']} first drafts right ({share:.0%}){doubt}"))
-    rows.append(("Sample", f"{QUESTIONS[0]} {report['reply']!r:.200}"))
-    return rows

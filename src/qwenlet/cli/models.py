@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from qwenlet.cli.info import Name
-from qwenlet.cli.info import info as info
 from qwenlet.cli.options import AsJson, ModelName, Quant, Source
 from qwenlet.cli.output import print_table
 from qwenlet.core.errors import Error, RequestError
