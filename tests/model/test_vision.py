@@ -195,12 +195,13 @@ def test_encoding_does_not_stall_a_stream():
 class Scores(Listener):
     def __init__(self):
         self.rows = []
+        self.generated = []
 
     def on_logits(self, logits):
         self.rows.append(logits.copy())
 
     def on_token(self, token):
-        self.generated = [*getattr(self, "generated", []), token]
+        self.generated.append(token)
 
     def steer(self, logits):
         self.last = logits.copy()

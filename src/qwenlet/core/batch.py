@@ -1,4 +1,4 @@
-"""Sequences and spans. A batch is a list of spans, whether it reads prompts, generates or checks drafts."""
+"""Sequences and spans. A batch is a list of spans, whether it prefills, decodes or verifies drafts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ class Memory(Protocol):
     """A backend's buffer, zeroed at first. It is freed with its last reference."""
 
     def bytes(self) -> Bytes:
-        """It may be a copy, so changes count only through `Backend.fill`."""
+        """Returns the content. It may be a copy, so changes count only through `Backend.fill`."""
 
 
 @dataclass
@@ -22,7 +22,7 @@ class SequenceState:
     """What the model has kept of a sequence's first `length` tokens."""
 
     length: int = 0
-    pages: list[Memory] = field(default_factory=list)  # keys and values; only ever written at or past `length`
+    pages: list[Memory] = field(default_factory=list)  # the KV cache; only ever written at or past `length`
     recurrent: Memory | None = None  # every DeltaNet layer's state and draft log
     num_pending: int = 0  # accepted drafts that are in the log and not yet in the state
     hidden: Floats | None = None  # the model's output for the last token, for the MTP head
@@ -42,4 +42,5 @@ class Span:
 
 
 def pages_for(num_tokens: int) -> int:
+    """How many pages of the KV cache hold this many tokens."""
     return -(-num_tokens // PAGE_TOKENS)

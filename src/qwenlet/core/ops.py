@@ -22,6 +22,8 @@ TokenMask = NDArray[np.uint32]  # bit i % 32 of word i // 32 allows token i
 
 @dataclass(frozen=True)
 class AttentionLayer:
+    """An attention layer's sizes, its place in a page of the KV cache, and its weights other than matrices."""
+
     config: AttentionConfig
     epsilon: float
     kv_type: str
@@ -35,6 +37,8 @@ class AttentionLayer:
 
 @dataclass(frozen=True)
 class DeltaLayer:
+    """A DeltaNet layer's sizes, its place in a recurrent state, and its weights other than matrices."""
+
     config: DeltaConfig
     epsilon: float
     index: int  # among the layers that share a state
@@ -46,6 +50,8 @@ class DeltaLayer:
 
 @dataclass(frozen=True)
 class ExpertLayer:
+    """The routed experts of one layer."""
+
     config: ExpertConfig
     gate: Matrix  # every expert's, one above the other
     up: Matrix
@@ -63,7 +69,8 @@ class Ops(Protocol):
     ) -> Tensor:
         """residual + activation(x weight' + bias). The activation is none, gelu or gelu_tanh."""
 
-    def linears(self, x: Tensor, *weights: Matrix) -> list[Tensor]: ...
+    def linears(self, x: Tensor, *weights: Matrix) -> list[Tensor]:
+        """Multiplies one input by several matrices, so that it is quantized only once."""
 
     def swiglu(self, x: Tensor, gate: Matrix, up: Matrix, residuals: Sequence[Tensor] = ()) -> Tensor:
         """silu(x gate') * (x up'). Two residuals are added to the two products first."""
@@ -87,18 +94,24 @@ class Ops(Protocol):
     def take_rows(self, sources: Sequence[Tensor], indices: Indices) -> Tensor:
         """Rows of the sources, which count as one tall tensor."""
 
-    def join_columns(self, left: Tensor, right: Tensor) -> Tensor: ...
+    def join_columns(self, left: Tensor, right: Tensor) -> Tensor:
+        """Puts two tensors of one height side by side."""
 
 
 class Program(Protocol):
+    """A function of ops that a backend has compiled."""
+
     def __call__(
         self, spans: Sequence[Span], tensors: Sequence[Floats], indices: Sequence[Sequence[int]]
     ) -> list[Floats]:
-        """The results are valid until the program's next call."""
+        """Runs it on a batch. The results are valid until the program's next call."""
 
 
 class Backend(Protocol):
-    """Programs run on one thread at a time. Weights may be loaded on another meanwhile."""
+    """Holds weights and caches on a device, and runs programs there.
+
+    A program runs on one thread at a time. Weights may be loaded on another meanwhile.
+    """
 
     threads: int
     is_gpu: bool
@@ -107,32 +120,42 @@ class Backend(Protocol):
     kernel_seconds: float  # spent in programs so far
 
     def free_bytes(self) -> int:
-        """Of the memory that weights and pages go into."""
+        """How much is free of the memory that weights and pages go into."""
 
     def measure_limits(self) -> tuple[float, float]:
-        """The most bytes read from memory, and multiply-adds, in a second."""
+        """Measures the most bytes read from memory, and the most multiply-adds, in a second."""
 
-    def matrices(self, stored: Sequence[StoredTensor]) -> list[Matrix]: ...
+    def matrices(self, stored: Sequence[StoredTensor]) -> list[Matrix]:
+        """Loads matrices onto the device, in the types that they are stored in."""
 
-    def empty_matrix(self, like: StoredTensor, num_rows: int) -> Matrix: ...
+    def empty_matrix(self, like: StoredTensor, num_rows: int) -> Matrix:
+        """Returns a matrix of zeros, with the type and the width of `like`."""
 
-    def copy_rows(self, to: Matrix, places: Sequence[int], source: Matrix, rows: Sequence[int]) -> None: ...
+    def copy_rows(self, to: Matrix, places: Sequence[int], source: Matrix, rows: Sequence[int]) -> None:
+        """Copies `rows` of `source` to `places` in `to`, which has the same type and width."""
 
-    def vector(self, values: Floats) -> Vector: ...
+    def vector(self, values: Floats) -> Vector:
+        """Loads weights that stay in F32 onto the device."""
 
-    def embed(self, table: Matrix | StoredTensor, tokens: Sequence[int]) -> Floats: ...
+    def embed(self, table: Matrix | StoredTensor, tokens: Sequence[int]) -> Floats:
+        """Returns the tokens' rows of a table, which may still be in its file."""
 
     def compile(self, function: Callable[..., Sequence[Tensor]], num_tensors: int, num_indices: int) -> Program:
-        """`function(ops, *tensors, *indices)` must do the same ops on every batch: it may run only once."""
+        """Compiles `function(ops, *tensors, *indices)`. It may run only once, so it must do the same on any batch."""
 
     def compile_family(
         self, functions: Mapping[str, tuple[Callable[..., Sequence[Tensor]], int]]
     ) -> dict[str, Program]:
-        """Functions with their numbers of tensors. A result is valid until any of them is called."""
+        """Compiles functions, each given with its number of tensors, that share their working memory.
 
-    def allocate(self, size_bytes: int) -> Memory: ...
+        A result is valid until any of them is called.
+        """
 
-    def fill(self, to: Memory, source: Memory | Bytes) -> None: ...
+    def allocate(self, size_bytes: int) -> Memory:
+        """Returns zeroed memory for a page or a recurrent state."""
+
+    def fill(self, to: Memory, source: Memory | Bytes) -> None:
+        """Overwrites memory with as many bytes as it has."""
 
     def attention_bytes(self, config: AttentionConfig, kv_type: str) -> int:
         """One layer's share of a page."""

@@ -11,26 +11,36 @@ Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 Ints = NDArray[np.int32]
 
+LARGEST_F16 = 65504
+
 
 @dataclass(frozen=True)
 class TensorType:
+    """How values are stored: in blocks of so many values and bytes."""
+
     name: str
     code: int  # GGUF's
     block_values: int
     block_bytes: int
 
 
-F32, F16, BF16 = TensorType("F32", 0, 1, 4), TensorType("F16", 1, 1, 2), TensorType("BF16", 30, 1, 2)
-Q4_0, Q8_0 = TensorType("Q4_0", 2, 32, 18), TensorType("Q8_0", 8, 32, 34)
+F32 = TensorType("F32", 0, 1, 4)
+F16 = TensorType("F16", 1, 1, 2)
+BF16 = TensorType("BF16", 30, 1, 2)
+Q4_0 = TensorType("Q4_0", 2, 32, 18)
 Q5_0 = TensorType("Q5_0", 6, 32, 22)
-Q4_K, Q5_K = TensorType("Q4_K", 12, 256, 144), TensorType("Q5_K", 13, 256, 176)
-Q6_K, IQ4_XS = TensorType("Q6_K", 14, 256, 210), TensorType("IQ4_XS", 23, 256, 136)
-TUNED_TYPES = (F32, F16, BF16, Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K, IQ4_XS)
+Q8_0 = TensorType("Q8_0", 8, 32, 34)
+Q4_K = TensorType("Q4_K", 12, 256, 144)
+Q5_K = TensorType("Q5_K", 13, 256, 176)
+Q6_K = TensorType("Q6_K", 14, 256, 210)
+IQ4_XS = TensorType("IQ4_XS", 23, 256, 136)
+TUNED_TYPES = (F32, F16, BF16, Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K, IQ4_XS)  # those that have kernels
 
 Quantize = Callable[[TensorType, Floats], Bytes]  # rows of floats to rows of blocks
 
 
 def to_floats(rows: Bytes, type_: TensorType) -> Floats:
+    """Decodes rows of any GGUF type."""
     if type_ == BF16:
         return (rows.view("<u2").astype(np.uint32) << 16).view(np.float32)
     if type_ in (F32, F16):
@@ -41,17 +51,21 @@ def to_floats(rows: Bytes, type_: TensorType) -> Floats:
 
 
 def from_floats(values: Floats, type_: TensorType) -> Bytes:
-    """For the types without blocks. It rounds to the nearest, and a tie to the even one."""
+    """Encodes rows in a type without blocks. It rounds to the nearest, and a tie to the even one."""
     values = np.ascontiguousarray(values, np.float32)
     if type_ == BF16:
         bits = values.view(np.uint32)
-        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2").view(np.uint8)
-    return (values if type_ == F32 else values.clip(-65504, 65504).astype("<f2")).view(np.uint8)
+        is_odd = (bits >> 16) & 1
+        rounded = (bits + 0x7FFF + is_odd) >> 16
+        return rounded.astype("<u2").view(np.uint8)
+    if type_ == F32:
+        return values.view(np.uint8)
+    return values.clip(-LARGEST_F16, LARGEST_F16).astype("<f2").view(np.uint8)
 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Rows run along the last axis."""
+    """A tensor whose bytes are read only when they are wanted. Rows run along the last axis."""
 
     type: TensorType
     shape: tuple[int, ...]
@@ -59,6 +73,7 @@ class StoredTensor:
 
     @staticmethod
     def of(values: Floats) -> "StoredTensor":
+        """Wraps values that are in memory already."""
         rows = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1])
         return StoredTensor(F32, values.shape, lambda first, last: rows[first:last].view(np.uint8))
 
@@ -75,11 +90,13 @@ class StoredTensor:
         return self.size_bytes // self.num_rows
 
     def floats(self) -> Floats:
+        """Reads and decodes all of it."""
         return to_floats(self.read(0, self.num_rows), self.type).reshape(self.shape)
 
     def pieces(self, num_values: int, multiple: int = 1) -> Iterator[tuple[int, int]]:
-        """Ranges of rows that hold about this many values each."""
-        step = max(1, num_values * self.num_rows // math.prod(self.shape) // multiple) * multiple
+        """Ranges of rows that hold about this many values each, and begin at multiples of `multiple`."""
+        num_rows = num_values // self.shape[-1]
+        step = max(1, num_rows // multiple) * multiple
         return ((first, min(first + step, self.num_rows)) for first in range(0, self.num_rows, step))
 
     def take(self, order: NDArray[np.integer]) -> "StoredTensor":
@@ -87,7 +104,8 @@ class StoredTensor:
 
         def read(first: int, last: int) -> Bytes:
             rows = order[first:last]
-            runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+            run_starts = np.flatnonzero(np.diff(rows) != 1) + 1
+            runs = np.split(rows, run_starts)
             return np.concatenate([self.read(int(run[0]), int(run[-1]) + 1) for run in runs])
 
         return StoredTensor(self.type, (len(order), self.shape[-1]), read)
@@ -98,12 +116,16 @@ class StoredTensor:
         size, width = parts[0].shape
 
         def read(first: int, last: int) -> Bytes:
-            starts = range(first // size * size, last, size)
-            return np.concatenate([parts[at // size].read(max(first - at, 0), min(last - at, size)) for at in starts])
+            pieces = []
+            for start in range(first // size * size, last, size):
+                part = parts[start // size]
+                pieces.append(part.read(max(first - start, 0), min(last - start, size)))
+            return np.concatenate(pieces)
 
         return StoredTensor(parts[0].type, (len(parts) * size, width), read)
 
     def mapped(self, type_: TensorType, change: Callable[[Bytes], Bytes]) -> "StoredTensor":
+        """The same tensor, whose rows are changed to another type as they are read."""
         return replace(self, type=type_, read=lambda first, last: change(self.read(first, last)))
 
     def quantized(self, type_: TensorType, quantize: Quantize) -> "StoredTensor":

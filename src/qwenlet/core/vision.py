@@ -22,6 +22,7 @@ class Picture:
 
     @property
     def grid(self) -> tuple[int, int]:
+        """Its rows and columns of tokens."""
         return self.pixels.shape[1] // TOKEN_SIDE, self.pixels.shape[2] // TOKEN_SIDE
 
     @property
@@ -30,30 +31,40 @@ class Picture:
 
     def patches(self) -> Bytes:
         """[4 x tokens, 1536]: token by token, and within a token row by row. A still image fills both frames."""
-        (rows, cols), frames = self.grid, np.broadcast_to(self.pixels, (2, *self.pixels.shape[1:]))
+        rows, cols = self.grid
+        frames = np.broadcast_to(self.pixels, (2, *self.pixels.shape[1:]))
         blocks = frames.reshape(2, rows, 2, PATCH, cols, 2, PATCH, 3)
+        # To: the token's row and column, the patch's row and column in it, colour, frame, the pixel's row and column.
         return blocks.transpose(1, 4, 2, 5, 7, 0, 3, 6).reshape(4 * rows * cols, -1)
 
     @cached_property
     def key(self) -> bytes:
+        """A hash of the pixels, by which the caches know the picture."""
         return hashlib.sha256(repr(self.pixels.shape).encode() + self.pixels.tobytes()).digest()
 
 
 def positions_around(placed: Sequence[tuple[int, Picture]], length: int) -> tuple[Ints, int]:
-    """[length, 3], and by how much later positions differ from their indices. Each picture has its first token's index.
+    """Returns a prompt's positions, [length, 3], and by how much those of later tokens differ from their indices.
 
-    A picture's tokens have a position each for time, row and column, and the text after it goes on from the largest."""
-    positions, shift = np.arange(length, dtype=np.int32)[:, None].repeat(3, 1), 0
-    for (start, picture), following in zip(placed, [*(start for start, _ in placed[1:]), length]):
+    Each picture comes with its first token's index. A picture's tokens have a position each for time, row and column,
+    and the text after it goes on from the largest.
+    """
+    positions = np.arange(length, dtype=np.int32)[:, None].repeat(3, axis=1)
+    shift = 0
+    next_starts = [start for start, _ in placed[1:]] + [length]
+    for (start, picture), next_start in zip(placed, next_starts):
         end = start + picture.num_tokens
-        positions[start:end] = start + shift + np.indices((1, *picture.grid)).reshape(3, -1).T
+        within_picture = np.indices((1, *picture.grid)).reshape(3, -1).T
+        positions[start:end] = start + shift + within_picture
         shift += max(picture.grid) - picture.num_tokens
-        positions[end:following] += shift
+        positions[end:next_start] += shift
     return positions, shift
 
 
 @dataclass(frozen=True)
 class VisionCheckpoint:
+    """A vision tower as its files describe it."""
+
     width: int
     ffn_size: int
     num_heads: int

@@ -2,65 +2,92 @@
 
 import hashlib
 from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qwenlet.core.batch import SequenceState, Span, pages_for
 from qwenlet.core.config import AttentionConfig
 from qwenlet.core.errors import ModelError
-from qwenlet.core.ops import AttentionLayer, Backend, Matrix, Ops, Tensor, Vector
+from qwenlet.core.ops import AttentionLayer, Backend, Matrix, Ops, Program, Tensor, Vector
 from qwenlet.core.tensors import Q8_0, Floats, Quantize, StoredTensor
 from qwenlet.core.vision import Picture, VisionCheckpoint
 
 EPSILON = 1e-6
-TABLE_SIDE = 48
+ROPE_BASE = 10000.0
+TABLE_SIDE = 48  # of the square of learned position embeddings
 SLICE_ROWS = 768  # patches in one call: tens of milliseconds, so that other streams go on in between
+LAYER_PARTS = ("ln1", "attn_q", "attn_k", "attn_v", "attn_out", "ln2", "ffn_up", "ffn_down")
+
+
+@dataclass(frozen=True)
+class Affine:
+    """The weight and the bias of a linear layer or of a layer norm."""
+
+    weight: Matrix | Vector
+    bias: Vector
 
 
 def _padded(values: Floats, axis: int, groups: int = 1) -> Floats:
-    """Zeros bring each of the equal groups along an axis to a multiple of 32, as the kernels want."""
-    grouped = values.reshape(*values.shape[:axis], groups, -1, *values.shape[axis + 1 :])
-    extra = [(0, -size % 32 if index == axis + 1 else 0) for index, size in enumerate(grouped.shape)]
-    return np.pad(grouped, extra).reshape(*values.shape[:axis], -1, *values.shape[axis + 1 :])
+    """Adds zeros that bring each of the equal groups along an axis to a multiple of 32, as the kernels want."""
+    before = values.shape[:axis]
+    after = values.shape[axis + 1 :]
+    grouped = values.reshape(*before, groups, -1, *after)
+    padding = [(0, 0)] * grouped.ndim
+    padding[axis + 1] = (0, -grouped.shape[axis + 1] % 32)
+    return np.pad(grouped, padding).reshape(*before, -1, *after)
+
+
+def _patch_places(rows: int, cols: int) -> NDArray[np.intp]:
+    """The row and the column of each patch, [patches, 2], in the order of `Picture.patches`."""
+    places = np.indices((2 * rows, 2 * cols)).reshape(2, rows, 2, cols, 2)
+    return places.transpose(1, 3, 2, 4, 0).reshape(-1, 2)
 
 
 class TowerLayers:
     """The tower's layers as ops. The compiled programs refer to it and not to the tower, which avoids a cycle."""
 
-    def __init__(self, weights: Mapping[str, tuple[Matrix | Vector, Vector]], attention: AttentionLayer) -> None:
+    def __init__(self, weights: Mapping[str, Affine], attention: AttentionLayer) -> None:
         self._weights = weights
         self._attention = attention
 
     def _linear(self, ops: Ops, x: Tensor, name: str, residual: Tensor = None, activation: str = "none") -> Tensor:
-        weight, bias = self._weights[name]
-        return ops.linear(x, weight, residual, bias=bias, activation=activation)
+        affine = self._weights[name]
+        return ops.linear(x, affine.weight, residual, bias=affine.bias, activation=activation)
 
     def _norm(self, ops: Ops, x: Tensor, name: str) -> Tensor:
-        weight, bias = self._weights[name]
-        return ops.norm(x, weight, EPSILON, bias)
+        affine = self._weights[name]
+        return ops.norm(x, affine.weight, EPSILON, affine.bias)
 
     def embed(self, ops: Ops, patches: Tensor, positions: Tensor) -> list[Tensor]:
-        return [self._linear(ops, patches, "patch_embd", positions)]
+        """Projects the patches' pixels, and adds the embeddings of their positions."""
+        return [self._linear(ops, patches, "patch_embd", residual=positions)]
 
-    def write(self, at: str, ops: Ops, x: Tensor, rotation: Tensor) -> list[Tensor]:
-        x = self._norm(ops, x, at + "ln1")
-        ops.attention(
-            self._attention, None, self._linear(ops, x, at + "attn_k"), self._linear(ops, x, at + "attn_v"), rotation
-        )
+    def write(self, prefix: str, ops: Ops, x: Tensor, rotation: Tensor) -> list[Tensor]:
+        """Writes a layer's keys and values. Every patch's must be there before any patch attends."""
+        x = self._norm(ops, x, prefix + "ln1")
+        k = self._linear(ops, x, prefix + "attn_k")
+        v = self._linear(ops, x, prefix + "attn_v")
+        ops.attention(self._attention, None, k, v, rotation)
         return []
 
-    def read(self, at: str, ops: Ops, x: Tensor, rotation: Tensor) -> list[Tensor]:
-        q = self._linear(ops, self._norm(ops, x, at + "ln1"), at + "attn_q")
-        x = self._linear(ops, ops.attention(self._attention, q, None, None, rotation), at + "attn_out", x)
-        up = self._linear(ops, self._norm(ops, x, at + "ln2"), at + "ffn_up", activation="gelu_tanh")
-        return [self._linear(ops, up, at + "ffn_down", x)]
-
-    def merge(self, ops: Ops, x: Tensor) -> list[Tensor]:
-        return [self._linear(ops, self._linear(ops, x, "mm.0", activation="gelu"), "mm.2")]
+    def read(self, prefix: str, ops: Ops, x: Tensor, rotation: Tensor) -> list[Tensor]:
+        """Runs the rest of a layer: attention to all the patches, and the feed-forward network."""
+        q = self._linear(ops, self._norm(ops, x, prefix + "ln1"), prefix + "attn_q")
+        x = self._linear(ops, ops.attention(self._attention, q, None, None, rotation), prefix + "attn_out", residual=x)
+        up = self._linear(ops, self._norm(ops, x, prefix + "ln2"), prefix + "ffn_up", activation="gelu_tanh")
+        return [self._linear(ops, up, prefix + "ffn_down", residual=x)]
 
     def final_norm(self, ops: Ops, x: Tensor) -> list[Tensor]:
+        """Norms each patch before the merger."""
         return [self._norm(ops, x, "post_ln")]
+
+    def merge(self, ops: Ops, x: Tensor) -> list[Tensor]:
+        """Turns the four patches of a token, side by side, into its embedding for the text model."""
+        hidden = self._linear(ops, x, "mm.0", activation="gelu")
+        return [self._linear(ops, hidden, "mm.2")]
 
 
 class VisionTower:
@@ -72,88 +99,106 @@ class VisionTower:
         self._backend = backend
         self._quantize = quantize
         exact = quantize is None
-        heads = checkpoint.num_heads
-        self._head_size = checkpoint.width // heads
-        config = AttentionConfig(heads, heads, self._head_size + -self._head_size % 32, self._head_size, False, False)
+        self._head_size = checkpoint.width // checkpoint.num_heads
+        config = AttentionConfig(
+            num_heads=checkpoint.num_heads,
+            num_kv_heads=checkpoint.num_heads,
+            head_size=self._head_size + -self._head_size % 32,
+            rotary_size=self._head_size,
+            gated=False,
+            qk_norm=False,
+        )
         self._attention = AttentionLayer(config, EPSILON, "f32" if exact else "f16", 0)
         self._table = checkpoint.read("position_embd.weight").reshape(TABLE_SIDE, TABLE_SIDE, -1)
-        names = ["patch_embd", "post_ln", "mm.0", "mm.2"]
-        parts = "ln1", "attn_q", "attn_k", "attn_v", "attn_out", "ln2", "ffn_up", "ffn_down"
-        names += [f"blk.{layer}.{part}" for layer in range(checkpoint.num_layers) for part in parts]
-        layers = TowerLayers({name: self._load(name) for name in names}, self._attention)
+        self._programs = self._compile()
         digest = hashlib.sha256(self._table.tobytes() + checkpoint.read("mm.2.weight").tobytes() + bytes([exact]))
         self.identity = digest.digest()  # saved prefixes must not outlive a change of tower
+
+    def _compile(self) -> dict[str, Program]:
+        num_layers = self.checkpoint.num_layers
+        names = ["patch_embd", "post_ln", "mm.0", "mm.2"]
+        names += [f"blk.{layer}.{part}" for layer in range(num_layers) for part in LAYER_PARTS]
+        layers = TowerLayers({name: self._load(name) for name in names}, self._attention)
         steps: dict[str, tuple[Callable[..., list[Tensor]], int]] = {
             "embed": (layers.embed, 2),
             "merge": (layers.merge, 1),
+            "norm": (layers.final_norm, 1),
         }
-        steps["norm"] = layers.final_norm, 1
-        for layer in range(checkpoint.num_layers):
+        for layer in range(num_layers):
             steps[f"write {layer}"] = partial(layers.write, f"blk.{layer}."), 2
             steps[f"read {layer}"] = partial(layers.read, f"blk.{layer}."), 2
-        self._program = backend.compile_family(steps)
+        return self._backend.compile_family(steps)
 
-    def _load(self, name: str) -> tuple[Matrix | Vector, Vector]:
-        weight, bias = self.checkpoint.read(f"{name}.weight"), self.checkpoint.read(f"{name}.bias")
+    def _load(self, name: str) -> Affine:
+        """Loads a layer, with its heads and its widths padded."""
+        weight = self.checkpoint.read(f"{name}.weight")
+        bias = self.checkpoint.read(f"{name}.bias")
         if not (np.isfinite(weight).all() and np.isfinite(bias).all()):
             raise ModelError(f"The vision tower's {name} has values that are not finite. Download it again.")
         if weight.ndim == 1:
-            return self._backend.vector(weight), self._backend.vector(bias)
-        heads = self.checkpoint.num_heads
+            return Affine(self._backend.vector(weight), self._backend.vector(bias))
         if name.endswith("attn_q"):  # attention divides by the root of the padded size
             factor = np.float32(np.sqrt(self._attention.config.head_size / self._head_size))
-            weight, bias = weight * factor, bias * factor
-        groups = heads if name.endswith(("attn_q", "attn_k", "attn_v")) else 1
-        weight = _padded(
-            weight if name == "mm.2" else _padded(weight, 0, groups), 1, heads if name.endswith("attn_out") else 1
-        )
-        stored = StoredTensor.of(weight)
-        quantize = self._quantize
-        if quantize and name != "patch_embd":
-            stored = stored.mapped(Q8_0, lambda rows: quantize(Q8_0, rows.view(np.float32)))
-        return self._backend.matrices([stored])[0], self._backend.vector(_padded(bias, 0, groups))
+            weight = weight * factor
+            bias = bias * factor
+        row_groups = self.checkpoint.num_heads if name.endswith(("attn_q", "attn_k", "attn_v")) else 1
+        column_groups = self.checkpoint.num_heads if name.endswith("attn_out") else 1
+        if name != "mm.2":  # whose rows are the text model's width
+            weight = _padded(weight, 0, row_groups)
+        stored = StoredTensor.of(_padded(weight, 1, column_groups))
+        if self._quantize and name != "patch_embd":
+            stored = stored.quantized(Q8_0, self._quantize)
+        [matrix] = self._backend.matrices([stored])
+        return Affine(matrix, self._backend.vector(_padded(bias, 0, row_groups)))
 
     def encode(self, picture: Picture) -> Generator[None, None, Floats]:
         """Pauses after each slice of work, and returns [tokens, text width]. Memory is linear in the patches."""
         rows, cols = picture.grid
         patches = picture.patches()
-        places = np.indices((2 * rows, 2 * cols)).reshape(2, rows, 2, cols, 2).transpose(1, 3, 2, 4, 0).reshape(-1, 2)
-        frequencies = (10000.0 ** -(np.arange(self._head_size // 4) * 4 / self._head_size)).astype(np.float32)
-        angles = (places[:, :, None].astype(np.float32) * frequencies).reshape(len(places), -1)
-        rotation, x = (
-            np.hstack((np.cos(angles), np.sin(angles))),
-            np.empty((len(places), self.checkpoint.width), np.float32),
-        )
+        places = _patch_places(rows, cols)
+        rotation = self._rotation(places)
+        x = np.empty((len(places), self.checkpoint.width), np.float32)
         slices = [slice(first, first + SLICE_ROWS) for first in range(0, len(x), SLICE_ROWS)]
         page_bytes = self._backend.attention_bytes(self._attention.config, self._attention.kv_type)
         pages = [self._backend.allocate(page_bytes) for _ in range(pages_for(len(x)))]
 
-        def run(name: str, *inputs: Floats, length: int = 0) -> list[Floats]:
-            return self._program[name]([Span(SequenceState(length, pages), range(len(inputs[0])))], inputs, ())
+        def run(name: str, *inputs: Floats, num_written: int = 0) -> list[Floats]:
+            span = Span(SequenceState(num_written, pages), range(len(inputs[0])))
+            return self._programs[name]([span], inputs, ())
 
         for part in slices:
-            (x[part],) = run(
-                "embed", patches[part].astype(np.float32) / 127.5 - 1, self._positions(places[part], rows, cols)
-            )
+            pixels = patches[part].astype(np.float32) / 127.5 - 1
+            [x[part]] = run("embed", pixels, self._positions(places[part], rows, cols))
             yield
         for layer in range(self.checkpoint.num_layers):
             for part in slices:
-                run(f"write {layer}", x[part], rotation[part], length=part.start)
+                run(f"write {layer}", x[part], rotation[part], num_written=part.start)
                 yield
             for part in slices:
-                (x[part],) = run(f"read {layer}", x[part], rotation[part], length=len(x))
+                [x[part]] = run(f"read {layer}", x[part], rotation[part], num_written=len(x))
                 yield
         merged = []
         for part in slices:
-            merged.append(run("merge", run("norm", x[part])[0].reshape(-1, 4 * x.shape[1]))[0].copy())
+            [normed] = run("norm", x[part])
+            [tokens] = run("merge", normed.reshape(-1, 4 * x.shape[1]))
+            merged.append(tokens.copy())
             yield
         return np.vstack(merged)
 
-    def _positions(self, places: np.ndarray, rows: int, cols: int) -> Floats:
-        """The table, stretched corner to corner over the patches and interpolated."""
+    def _rotation(self, places: NDArray[np.intp]) -> Floats:
+        """Cosines, then sines. Half of a head's pairs turn with a patch's row, and half with its column."""
+        exponents = np.arange(self._head_size // 4) * 4 / self._head_size
+        frequencies = (ROPE_BASE**-exponents).astype(np.float32)
+        angles = (places[:, :, None].astype(np.float32) * frequencies).reshape(len(places), -1)
+        return np.hstack((np.cos(angles), np.sin(angles)))
+
+    def _positions(self, places: NDArray[np.intp], rows: int, cols: int) -> Floats:
+        """Interpolates the table of position embeddings, stretched corner to corner over the patches."""
         exact = places * (TABLE_SIDE - 1) / (np.array([2 * rows, 2 * cols]) - 1)
-        low = np.minimum(exact.astype(np.intp), TABLE_SIDE - 2)
-        (y, x), (down, right) = low.T, (exact - low).astype(np.float32).T[:, :, None]
-        above, below = (self._table[row, x] * (1 - right) + self._table[row, x + 1] * right for row in (y, y + 1))
+        corner = np.minimum(exact.astype(np.intp), TABLE_SIDE - 2)
+        y, x = corner.T
+        down, right = (exact - corner).astype(np.float32).T[:, :, None]
+        above = self._table[y, x] * (1 - right) + self._table[y, x + 1] * right
+        below = self._table[y + 1, x] * (1 - right) + self._table[y + 1, x + 1] * right
         blended: Floats = above * (1 - down) + below * down
         return blended

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,10 +22,32 @@ assert (_core.PAGE_TOKENS, _core.MAX_DRAFTS) == (PAGE_TOKENS, MAX_DRAFTS)
 PANEL_ROWS = _core.PANEL_ROWS
 MAX_THREADS = 512
 PIECE_VALUES = 1 << 20  # read and repacked at a time: it stays in L2, and the file is never resident
+TASK_PIECES = 16  # given to a loading thread at once
 
 
 def _packed_bytes(tensor: StoredTensor) -> int:
-    return -(-tensor.num_rows // PANEL_ROWS) * PANEL_ROWS * tensor.row_bytes
+    """A matrix's size once its rows fill whole panels."""
+    num_panels = -(-tensor.num_rows // PANEL_ROWS)
+    return num_panels * PANEL_ROWS * tensor.row_bytes
+
+
+@dataclass(frozen=True)
+class _Packing:
+    """Some ranges of rows, to be read from a file and packed into a matrix."""
+
+    matrix: _core.Weights
+    tensor: StoredTensor
+    pieces: list[tuple[int, int]]
+
+    def run(self) -> None:
+        for first, last in self.pieces:
+            self.matrix.pack(first, self.tensor.read(first, last))
+
+
+def _described(span: Span) -> tuple[Sequence[Memory], Memory | None, int, int, int, int]:
+    """A span as the core takes it."""
+    state = span.state
+    return state.pages, state.recurrent, state.length, len(span.tokens), span.num_drafts, state.num_pending
 
 
 class NativeBackend:
@@ -42,29 +65,27 @@ class NativeBackend:
             self._device = _core.Device(self.instruction_set, self.threads)
         except RuntimeError as error:
             raise ResourceError(f"Cannot start {self.threads} threads ({error}). Lower --threads.") from error
-        self.description, self.kernel_seconds = self.instruction_set, 0.0
+        self.description = self.instruction_set
+        self.kernel_seconds = 0.0
 
     def free_bytes(self) -> int:
         return available_memory()
 
     def matrices(self, stored: Sequence[StoredTensor]) -> list[_core.Weights]:
-        """One buffer holds them all in order, so a step streams through it from end to end."""
-        memory, offset = _core.Buffer(sum(map(_packed_bytes, stored))), 0
+        """Loads matrices into one buffer, in order, so that a step streams through it from end to end."""
+        memory = _core.Buffer(sum(map(_packed_bytes, stored)))
+        offset = 0
         matrices = []
-        for tensor in stored:
-            matrices.append(_core.Weights(tensor.type.code, tensor.shape[0], tensor.shape[1], memory, offset))
-            offset += _packed_bytes(tensor)
-
-        def fill(matrix: _core.Weights, tensor: StoredTensor, pieces: list[tuple[int, int]]) -> None:
-            for first, last in pieces:
-                matrix.pack(first, tensor.read(first, last))
-
         tasks = []
-        for matrix, tensor in zip(matrices, stored):
+        for tensor in stored:
+            matrix = _core.Weights(tensor.type.code, tensor.shape[0], tensor.shape[1], memory, offset)
+            matrices.append(matrix)
+            offset += _packed_bytes(tensor)
             pieces = list(tensor.pieces(PIECE_VALUES, PANEL_ROWS))
-            tasks += [(matrix, tensor, pieces[i : i + 16]) for i in range(0, len(pieces), 16)]
+            for first in range(0, len(pieces), TASK_PIECES):
+                tasks.append(_Packing(matrix, tensor, pieces[first : first + TASK_PIECES]))
         with ThreadPoolExecutor(self.threads) as pool:
-            list(pool.map(lambda task: fill(*task), tasks))
+            list(pool.map(_Packing.run, tasks))  # which raises what any task raised
         return matrices
 
     def empty_matrix(self, like: StoredTensor, num_rows: int) -> _core.Weights:
@@ -82,8 +103,9 @@ class NativeBackend:
     def embed(self, table: _core.Weights | StoredTensor, tokens: Sequence[int]) -> Floats:
         if isinstance(table, StoredTensor):  # it stays on disk, but for these rows
             rows = np.concatenate([table.read(token, token + 1) for token in tokens])
-            table, tokens = self.empty_matrix(table, len(rows)), range(len(rows))
+            table = self.empty_matrix(table, len(rows))
             table.pack(0, rows)
+            tokens = range(len(rows))
         out = np.empty((len(tokens), table.cols), np.float32)
         self._device.decode(table, tokens, out)
         return out
@@ -100,15 +122,13 @@ class NativeBackend:
     def _record(
         self, program: _core.Program, function: Callable[..., Sequence[Slot]], num_tensors: int, num_indices: int
     ) -> Program:
+        """Runs the function once, so that its ops are appended to the program."""
         recorder = Recorder(program)
         inputs = [recorder.slot() for _ in range(num_tensors)]
         outputs = [slot.number for slot in function(recorder, *inputs, *range(num_indices))]
 
         def run(spans: Sequence[Span], tensors: Sequence[Floats], indices: Sequence[Sequence[int]]) -> list[Floats]:
-            described = [
-                (s.state.pages, s.state.recurrent, s.state.length, len(s.tokens), s.num_drafts, s.state.num_pending)
-                for s in spans
-            ]
+            described = [_described(span) for span in spans]
             start = time.perf_counter()
             results = program.run(tensors, indices, described, outputs)
             self.kernel_seconds += time.perf_counter() - start
@@ -120,7 +140,8 @@ class NativeBackend:
         return _core.Buffer(size_bytes)
 
     def fill(self, to: Memory, source: Memory | Bytes) -> None:
-        to.bytes()[:] = source if isinstance(source, np.ndarray) else source.bytes()  # numpy skips a copy onto itself
+        content = source if isinstance(source, np.ndarray) else source.bytes()
+        to.bytes()[:] = content  # numpy skips a copy onto itself
 
     def attention_bytes(self, config: AttentionConfig, kv_type: str) -> int:
         return attention_shape(config, kv_type).layer_bytes
@@ -133,7 +154,8 @@ class NativeBackend:
         size_bytes = 512 << 20  # well past any cache
         memory = _core.Buffer(size_bytes)
         memory.bytes()[:] = 1
-        bandwidth = arithmetic = 0.0
+        bandwidth = 0.0
+        arithmetic = 0.0
         for _ in range(8):
             start = time.perf_counter()
             self._device.read_memory(memory)
