@@ -128,6 +128,9 @@ class Backend(Protocol):
     def matrices(self, stored: Sequence[StoredTensor]) -> list[Matrix]:
         """Loads matrices onto the device, in the types that they are stored in."""
 
+    def matrix_bytes(self, stored: StoredTensor) -> int:
+        """The memory that a matrix takes on the device."""
+
     def empty_matrix(self, like: StoredTensor, num_rows: int) -> Matrix:
         """Returns a matrix of zeros, with the type and the width of `like`."""
 

@@ -88,6 +88,9 @@ class NativeBackend:
             list(pool.map(_Packing.run, tasks))  # which raises what any task raised
         return matrices
 
+    def matrix_bytes(self, stored: StoredTensor) -> int:
+        return stored.size_bytes
+
     def empty_matrix(self, like: StoredTensor, num_rows: int) -> _core.Weights:
         memory = _core.Buffer((num_rows + PANEL_ROWS) * like.row_bytes)
         return _core.Weights(like.type.code, num_rows, like.shape[1], memory, 0)
