@@ -2,9 +2,9 @@
 
     python benchmarks/retrieval.py SET [SET ...]
 
-A set is a file in SQuAD's JSON format, such as one of XQuAD's; or QUESTIONS.json,DOCUMENTS.json, two translations of one
-such file; or a folder that holds the Cranfield collection in TREC's format. Each paragraph becomes a file. A passage is
-right if it is from a relevant file and, where the set marks answers, holds the answer.
+A set is a file in SQuAD's JSON format, such as one of XQuAD's; or QUESTIONS.json,DOCUMENTS.json, two translations of
+one such file; or a folder that holds the Cranfield collection in TREC's format. Each paragraph becomes a file. A
+passage is right if it is from a relevant file and, where the set marks answers, holds the answer.
 """
 
 import argparse

@@ -19,14 +19,14 @@ from qwenlet.model.rope import Rope
 
 STEP_TOKENS = 528  # in one call, so that other models get their turns on the threads
 BATCH_PAGES = 8
-KV_TYPE = "f16"
 
 
 class CausalEncoder:
     """Gives the hidden states of texts. It serves one caller at a time."""
 
     def __init__(self, backend: Backend, checkpoint: Checkpoint, quantize: Quantize | None) -> None:
-        """With `quantize`, products run in 8 bits."""
+        """With `quantize`, products run in 8 bits and keys and values in 16. Without it, nothing is rounded."""
+        kv_type = "f16" if quantize else "f32"
         config = checkpoint.config
         tensors = dict(checkpoint.tensors)
         self._words = WordTable(tensors["token_embd"])
@@ -36,14 +36,14 @@ class CausalEncoder:
             for name, tensor in tensors.items():
                 if is_matrix(name, tensor.shape) and tensor.shape[-1] % Q8_0.block_values == 0:
                     tensors[name] = tensor.quantized(Q8_0, quantize)
-        layers = Layers(backend, config, tensors, KV_TYPE)
+        layers = Layers(backend, config, tensors, kv_type)
 
         def step(ops: Ops, x: Tensor, rotation: Tensor) -> list[Tensor]:
             return [layers.trunk(ops, x, rotation)]
 
         self._step = backend.compile(step, 2, 0)
         self._rope = Rope(config.rope, config.attention.rotary_size)
-        page_bytes, _ = sequence_bytes(backend, config, KV_TYPE)
+        page_bytes, _ = sequence_bytes(backend, config, kv_type)
         self._pages = ReusedPages(backend, page_bytes, BATCH_PAGES)
         weight_bytes = sum(tensor.size_bytes for tensor in tensors.values())
         self.size_bytes = self._pages.size_bytes + weight_bytes + checkpoint.tensors["token_embd"].size_bytes

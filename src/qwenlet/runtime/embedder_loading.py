@@ -52,6 +52,8 @@ class _Opened:
 
 def assemble_embedder(folder: Path, backend: Backend, exact: bool) -> EmbedderParts:
     """Loads the tokenizer and the weights. Unless it is `exact`, products run in 8 bits."""
+    if not folder.is_dir():
+        raise ModelError(f"{folder} is one file. Name the embedding model's repo or folder of safetensors instead.")
     model_type = read_json(folder / "config.json").get("model_type")
     if model_type not in MODEL_TYPES:
         raise foreign_embedder(folder, model_type)

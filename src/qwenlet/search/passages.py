@@ -64,5 +64,6 @@ class Splitter:
         spaces = [match.end() for match in _SPACE.finditer(text, earliest, limit)]
         end = spaces[-1] if spaces else limit
         overlap = starts[max(bisect_left(starts, end) - OVERLAP_TOKENS, 0)] if starts else end
-        following = next((space for space in spaces if space >= overlap), overlap)
-        return end, following if earliest < following < end else end
+        if not earliest < overlap < end:
+            return end, end
+        return end, next((space for space in spaces if space >= overlap), overlap)

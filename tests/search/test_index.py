@@ -1,0 +1,201 @@
+"""The index, with a real embedding model."""
+
+import os
+import sqlite3
+import stat
+import subprocess
+import sys
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+from embedders import MINILM, downloaded
+from helpers import wait_for
+from PIL import Image
+from reportlab.pdfgen.canvas import Canvas
+
+from qwenlet.core.errors import Error, RequestError
+from qwenlet.runtime.embedder import LoadedEmbedder
+from qwenlet.search.asking import Turn, find_sources
+from qwenlet.search.catalog import list_indexes, remove_index
+from qwenlet.search.index import open_index
+from qwenlet.search.passages import PASSAGE_CHARACTERS
+from qwenlet.search.updating import COMMIT_PASSAGES, Reading
+
+NOTES = {
+    "lease.txt": "The tenant pays 900 pounds on the first day of each month.",
+    "garden/birds.md": "# Birds\n\nRed kites nest in tall oaks.",
+    "a.txt": "Invoice QX-4711 has been settled.",
+    "b.txt": "Invoice QX-4717 has been settled.",
+    "zh.txt": "仓库的钥匙放在前台。",
+}
+
+
+class Counting(LoadedEmbedder):
+    """Notes the passages that it embeds."""
+
+    def embed(self, texts, kind=None, **options):
+        if kind == "document":
+            self.embedded += texts
+        return super().embed(texts, kind, **options)
+
+
+@pytest.fixture(scope="module")
+def embedder():
+    with Counting(downloaded(MINILM), threads=1) as embedder:
+        yield embedder
+
+
+@pytest.fixture
+def folder(tmp_path, empty_home):
+    for name, text in NOTES.items():
+        path = tmp_path / "notes" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    return tmp_path / "notes"
+
+
+@pytest.fixture
+def search(embedder, folder):
+    def search(query, path=folder, reading=None, count=50):
+        embedder.embedded = []
+        with open_index(path, embedder, reading) as index:
+            return [hit.passage for hit in index.search(query, count)]
+
+    return search
+
+
+@pytest.mark.parametrize(
+    ("query", "name"),
+    [
+        ("How much rent?", "lease.txt"),  # no word in common
+        ("QX-4717", "b.txt"),
+        ("QX-4711", "a.txt"),
+        ("钥匙", "zh.txt"),
+        ('kites" OR NEAR(* -', "garden/birds.md"),
+    ],
+)
+def test_meaning_and_exact_words_both_count(search, folder, query, name):
+    best = search(query)[0]
+    assert (best.file, best.page, best.text) == (str(folder / name), None, NOTES[name])
+
+
+def test_a_file_alone_is_searched_by_page(search, tmp_path):
+    path = tmp_path / "manual.pdf"
+    canvas = Canvas(str(path))
+    for line in ("Charge the battery overnight.", "Descale the boiler with vinegar.", "The warranty lasts two years."):
+        canvas.drawString(72, 720, line)
+        canvas.showPage()
+    canvas.save()
+    best = search("limescale", path)[0]
+    assert (best.file, best.page) == (str(path), 2)
+
+
+def test_only_what_changed_is_embedded(search, embedder, folder):
+    search("a")
+    assert sorted(embedder.embedded) == sorted(NOTES.values())
+    (folder / "a.txt").rename(folder / "moved.txt")
+    (folder / "b.txt").unlink()
+    (folder / "zh.txt").touch()
+    lease = folder / "lease.txt"
+    before = lease.stat()
+    changed = NOTES["lease.txt"].replace("900", "950")
+    lease.write_text(changed)
+    os.utime(lease, ns=(before.st_atime_ns, before.st_mtime_ns))  # the same size and time
+
+    found = {os.path.basename(passage.file): passage.text for passage in search("a")}  # noqa: PTH119
+    assert embedder.embedded == [changed]
+    assert sorted(found) == ["birds.md", "lease.txt", "moved.txt", "zh.txt"]
+    assert found["lease.txt"] == changed
+    assert NOTES["b.txt"].encode() not in list_indexes()[0].path.read_bytes()
+
+
+def test_what_is_not_indexed_is_said_each_time(search, folder, caplog):
+    (folder / "broken.pdf").write_bytes(b"%PDF-1.7 and no more")
+    (folder / "backup.zip").write_bytes(b"PK")
+    (folder / "empty.txt").touch()
+    (folder / "loop").symlink_to(folder)
+    Image.new("RGB", (600, 800), "red").save(folder / "scan.png")
+    for _ in range(2):
+        caplog.clear()
+        assert len(search("a")) == len(NOTES)
+        for words in ("broken.pdf could not be indexed", "1 .zip", "loop is a link", "1 page has scans", "--ocr"):
+            assert words in caplog.text
+
+
+def test_a_page_is_transcribed_once(search, folder, caplog):
+    Image.new("RGB", (600, 800), "red").save(folder / "scan.png")
+    seen = []
+
+    def transcribe(page):
+        seen.append(page.pictures[0].getpixel((9, 9)))
+        return replace(page, content=["The ferry leaves at noon."])
+
+    assert "ferry" not in search("ferry")[0].text
+    for reading in (Reading(transcribe=transcribe), Reading(transcribe=transcribe), None):
+        caplog.clear()
+        assert search("ferry", reading=reading)[0].file.endswith("scan.png")
+        assert "--ocr" not in caplog.text
+    assert seen == [(255, 0, 0)]
+
+
+def test_it_goes_on_after_a_kill(search, embedder, tmp_path):
+    path = tmp_path / "log.txt"
+    entries = [f"Entry {number}." for number in range(6 * COMMIT_PASSAGES)]
+    path.write_text("".join(entry.ljust(PASSAGE_CHARACTERS) for entry in entries))  # each is a passage, and a cheap one
+    command = [sys.executable, "-m", "qwenlet", "search", path, "a", "--embedder", embedder.folder, "--threads", "1"]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        wait_for(lambda: any(index.num_passages for index in list_indexes()) or process.poll() is not None)
+        process.kill()
+    num_kept = list_indexes()[0].num_passages
+    found = search("Entry 77", path, count=10**6)
+    assert num_kept > 0
+    assert len(embedder.embedded) == len(found) - num_kept
+    assert " ".join(sorted(passage.text for passage in found)) == " ".join(sorted(entries))
+
+
+def test_it_is_private_listed_and_removed(search, folder):
+    search("a")
+    [index] = list_indexes()
+    assert (index.source, index.num_files, index.num_passages) == (str(folder.resolve()), 5, 5)
+    for path in (index.path.parent, *index.path.parent.iterdir()):
+        assert os.name == "nt" or not stat.S_IMODE(path.stat().st_mode) & 0o077
+    assert remove_index("index:other") is None
+    assert remove_index(index.name) == index
+    search("a")
+    assert remove_index(str(folder))
+    assert not list(index.path.parent.iterdir())
+
+
+def test_a_damaged_foreign_or_newer_index(search, caplog):
+    def change(statement):
+        with closing(sqlite3.connect(list_indexes()[0].path)) as database, database:
+            database.execute(statement)
+
+    expected = search("rent")
+    list_indexes()[0].path.write_bytes(b"rubbish" * 999)
+    assert search("rent") == expected
+    assert "is damaged, so it is built again" in caplog.text
+    change("UPDATE about SET embedder = 'another'")
+    assert search("rent") == expected
+    assert "embedding model changed" in caplog.text
+    change("PRAGMA user_version = 99")
+    with pytest.raises(Error, match=r"version 99.*qwenlet rm index:notes-"):
+        search("rent")
+
+
+def test_nothing_to_search(search, tmp_path):
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(RequestError, match="holds no text"):
+        search("a", tmp_path / "empty")
+    with pytest.raises(RequestError, match="There is no folder or file"):
+        search("a", tmp_path / "missing")
+    with pytest.raises(RequestError, match="query is empty"):
+        search(" ")
+
+
+def test_a_follow_up_finds_what_the_last_question_was_about(embedder, folder):
+    embedder.embedded = []
+    with open_index(folder, embedder) as index:
+        hits = find_sources(index, "And how high?", [Turn("Where do red kites nest?", "In oaks.")], 2)
+    assert any("oaks" in hit.passage.text for hit in hits)
