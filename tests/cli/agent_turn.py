@@ -26,20 +26,24 @@ def force(path, body):
     functions = [tool.get("function", tool) for tool in body.get("tools", [])]
     shell = next((function for function in functions if function.get("name") in SHELL_TOOLS), None)
     is_anthropic = path.startswith("/v1/messages")
-    if not shell or OUTPUT in json.dumps(body):
-        body["tool_choice"] = {"type": "none"} if is_anthropic else "none"
-        if is_anthropic:
-            body["output_format"] = {"type": "json_schema", "schema": {"const": ANSWER}}
-        else:
-            body["guided_choice"] = [ANSWER]
-        return
-    key = "input_schema" if is_anthropic else "parameters"
-    pinned = {name: {"const": COMMAND} for name in [SHELL_TOOLS[shell["name"]], *shell[key].get("required", [])]}
-    shell[key] = {"type": "object", "properties": pinned, "required": list(pinned), "additionalProperties": False}
-    if is_anthropic:
+    if shell:
+        pin(shell, "input_schema" if is_anthropic else "parameters")
+    must_call = shell and OUTPUT not in json.dumps(body)
+    if must_call and is_anthropic:
         body["tool_choice"] = {"type": "tool", "name": shell["name"], "disable_parallel_tool_use": True}
-    else:
+    elif must_call:
         body |= {"tool_choice": {"type": "function", "name": shell["name"]}, "parallel_tool_calls": False}
+    elif is_anthropic:
+        body |= {"tool_choice": {"type": "none"}, "output_format": {"type": "json_schema", "schema": {"const": ANSWER}}}
+    else:
+        body |= {"tool_choice": "none", "guided_choice": [ANSWER]}
+
+
+def pin(shell, schema_key):
+    """Leaves the shell tool one possible call."""
+    names = [SHELL_TOOLS[shell["name"]], *shell[schema_key].get("required", [])]
+    pinned = {name: {"const": COMMAND} for name in names}
+    shell[schema_key] = {"type": "object", "properties": pinned, "required": list(pinned)}
 
 
 def relay(url, exchanges):
