@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -69,12 +70,12 @@ def test_each_agent_gets_the_server_the_model_and_the_context(keyed, stand_ins, 
     assert not list(Path(stand_ins["HOME"]).iterdir())
 
 
-def test_codex_s_settings_are_toml_and_come_after_the_user_s(keyed, stand_ins):
+def test_codex_s_settings_are_toml_and_come_before_the_user_s(keyed, stand_ins):
     own = ["exec", "-c", "a=1", "--", "-c"]
     done = cli("launch", "codex", "--url", keyed, "--api-key", "sesame", "--", *own, **stand_ins)
     arguments = json.loads(done.stdout)["arguments"]
-    assert arguments[:3] + arguments[-2:] == own
-    settings = tomllib.loads("\n".join(arguments[4:-2:2]))
+    assert arguments[-5:] == own
+    settings = tomllib.loads("\n".join(arguments[1:-5:2]))
     assert settings["model_providers"][settings["model_provider"]]["base_url"] == f"{keyed}/v1"
     assert (settings["model"], settings["model_context_window"]) == (NAME, 40_000)
 
@@ -170,5 +171,7 @@ def test_a_real_agent_finishes_a_forced_tool_turn(agents_path, tmp_path, agent):
     assert result["status"] == 0 and "Finished" in result["stdout"], result["stderr"] + result["stdout"]
     assert {(exchange["status"], exchange["sent"]["model"]) for exchange in exchanges} == {(200, NAME)}
     assert any("tool-42" in json.dumps(exchange["sent"]) for exchange in exchanges)
+    cached = re.findall(r'"(?:cached|cache_read_input)_tokens": (\d+)', "".join(each["got"] for each in exchanges))
+    assert max(map(int, cached)) > 2000  # the second step finds the agent's instructions in the cache
     written = "".join((tmp_path / name).read_text() for name in CONFIGURATION if (tmp_path / name).exists())
     assert NAME not in written and "127.0.0.1" not in written

@@ -105,6 +105,8 @@ def test_an_excluded_tool_is_shown_but_never_called(gpt, prompt_for):
     weather = {"type": "function", "function": {"name": "get_weather"}}
     assert called(allowing("required", weather)) == {"get_weather"}
     assert called(allowing("required", clock)) == {"read_clock"}
+    assert called({"type": "tool", "name": "read_clock"}) == {"read_clock"}
+    assert called({"type": "any"}) == {"get_weather"}
     assert called(allowing("auto", clock)) <= {"read_clock"}
     assert called(allowing("auto")) == set()
     assert prompt_for(CHAT, request | {"tool_choice": allowing("auto", clock)}) == prompt_for(CHAT, request)

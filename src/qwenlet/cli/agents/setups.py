@@ -63,9 +63,7 @@ def _codex(target: Target, arguments: Sequence[str], folder: Path) -> Setup:
     flags = []
     for name, value in settings.items():
         flags += ["-c", f"{name}={json.dumps(value, ensure_ascii=False)}"]
-    # A -c after a subcommand discards those before it, so these go last, where they are sure to count.
-    end = arguments.index("--") if "--" in arguments else len(arguments)
-    return Setup([*arguments[:end], *flags, *arguments[end:]], {})
+    return Setup([*flags, *arguments], {})
 
 
 def _claude(target: Target, arguments: Sequence[str], folder: Path) -> Setup:

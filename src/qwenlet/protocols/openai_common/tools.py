@@ -157,6 +157,8 @@ class ToolChoice(ChosenTool):
     @model_validator(mode="before")
     @classmethod
     def _read_word(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("type") in ("any", "tool"):  # some clients use Anthropic's words
+            return data | {"type": "required" if data["type"] == "any" else "function"}
         if not isinstance(data, str):
             return data
         if data in ("", "auto", "none", "required"):
