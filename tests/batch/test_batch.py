@@ -12,10 +12,7 @@ import psutil
 import pyarrow.parquet
 import pytest
 from helpers import CAPITALS, DATA, MMPROJ, TINY, TINY_GGUF, cli, read_lines, relay, wait_for, write_lines
-
-ASK = ["--prompt", "What is the capital of {country}?"]
-PLACE = {"type": "object", "properties": {"country": {"type": "string"}, "capital": {"type": "string"}}}
-AS_JSON = ["--prompt", "Give {country} as JSON.", "--schema", json.dumps(PLACE)]
+from table_cases import AS_JSON, ASK, PLACE
 
 
 def countries(folder, count=6):
@@ -119,15 +116,15 @@ def test_a_killed_job_goes_on_where_it_was(tmp_path):
     job.kill()
     job.communicate()
     assert not out.exists()
-    with sqlite3.connect(f"{out}.progress") as database:  # marks what was saved, to see that it is not done again
-        num_saved = database.execute("UPDATE rows SET value = replace(value, '\"stop\"', '\"saved\"')").rowcount
+    with sqlite3.connect(f"{out}.progress") as database:
+        (num_saved,) = database.execute("SELECT count(*) FROM records WHERE run = 'batch'").fetchone()
     database.close()
     assert "different --max-tokens" in batch(source, out, *ASK, "--max-tokens", 50, status=1).stderr
     assert "different --model" in batch(source, out, *ASK, model=TINY, status=1).stderr
-    batch(source, out, *ASK, "--threads", 1)
+    totals = json.loads(batch(source, out, *ASK, "--threads", 1, "--json").stdout)
     rows = read_lines(out)
     assert [(row["id"], row["answer"]) for row in rows] == [(f"{i:03}", text) for i, text in enumerate(expected)]
-    assert 0 < num_saved == sum(row["finish_reason"] == "saved" for row in rows) < 200
+    assert 0 < num_saved == totals["kept"] == 200 - totals["new"] < 200
 
 
 def test_changed_rows_are_answered_again_and_other_files_are_safe(tmp_path):
@@ -147,7 +144,7 @@ def test_changed_rows_are_answered_again_and_other_files_are_safe(tmp_path):
 def test_only_failed_and_doubtful_rows_leave(url, tmp_path):
     (source := tmp_path / "in.csv").write_text("text\nGive Peru as JSON.\nCount to 20.\n")
     with relay(url) as remote:
-        flags = ["--prompt", "{text}", "--escalate", remote.url]
+        flags = ["--prompt", "{text}", "--escalate", remote.url, "--no-show-schema"]
         batch(source, out := tmp_path / "a.jsonl", *flags, "--schema", json.dumps(PLACE), "--min-confidence", 0.9)
         sure, doubtful = read_lines(out)
         assert (sure["escalated"], doubtful["escalated"]) == (False, True)

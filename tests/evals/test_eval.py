@@ -1,73 +1,10 @@
-"""Graders, `qwenlet eval`, `qwenlet cost`, the harness's model class, and the examples."""
+"""`qwenlet eval`, `qwenlet cost`, and the harness's model class."""
 
 import json
 import re
-import shlex
-import shutil
-from pathlib import Path
 
 import pytest
-import scipy.stats
-from helpers import CAPITALS, TINY, TINY_GGUF, WEATHER, cli, read_lines, relay, write_lines
-from hypothesis import given
-from hypothesis import strategies as st
-
-from qwenlet.answering.tasks import Answer
-from qwenlet.evals.graders import GRADERS, Key, verdict, wilson_interval
-
-CITIES = ["Oslo", "Rome", "Lima"]
-
-
-@pytest.mark.parametrize(
-    ("grader", "expected", "text", "outcome"),
-    [
-        ("exact", "Paris", " **paris.**\n", "correct"),
-        ("exact", ["Paris", "Lutetia"], "Lutetia", "correct"),
-        ("exact", "007", "7", "wrong"),
-        ("exact", "Paris", "I don’t know.", "abstained"),
-        ("exact", "Paris", "", "abstained"),
-        ("exact", "unknown", "Unknown", "correct"),
-        ("contains", "Rome", "It is ROME, I think", "correct"),
-        ("contains", "Rome", "Ask Jerome", "wrong"),
-        ("contains", "5", "It is 2.5 or 15", "wrong"),
-        ("contains", "東京", "首都は東京です", "correct"),
-        ("choice", "B", "b)", "correct"),
-        ("choice", "Rome", "A guess would be C, but the answer is (B).", "correct"),
-        ("choice", 1, "Rome", "correct"),
-        ("choice", "A", "A city such as Lima", "wrong"),
-        ("choice", "A", "A or B", "wrong"),
-        ("choice", "C", r"\boxed{\text{C}}", "correct"),
-        ("numeric", "1234.5", "3 x 411.5 = $1,234.50.", "correct"),
-        ("numeric", -4, "Answer: −4, after 2 steps", "correct"),
-        ("numeric", 4, "From 3-4", "correct"),
-        ("numeric", 4, "-4", "wrong"),
-        ("numeric", 4, "I cannot determine that", "abstained"),
-        ("json", '{"total": 5, "to": "Oslo"}', '```json\n{"to": "oslo", "total": 5.0, "x": 1}\n```', "correct"),
-        ("json", {"total": 5, "to": None}, '{"total": 5}', "wrong"),
-        ("json", {"id": 12345678}, '{"id": 12345679}', "wrong"),
-    ],
-)
-def test_graders(grader, expected, text, outcome):
-    assert verdict(Answer(text), Key(grader, expected, CITIES if grader == "choice" else ())) == outcome
-
-
-def test_calls_match_in_any_order_and_with_nothing_extra():
-    a, b = {"name": "f", "arguments": {"x": 1}}, {"name": "f", "arguments": {"x": 2}}
-    key = Key("tool", json.dumps([a, {"function": b | {"arguments": '{"x": 2}'}}]))
-    outcomes = [verdict(Answer(tool_calls=calls), key) for calls in ([b, a], [a], [a, b, b], [a, a])]
-    assert outcomes == ["correct", "wrong", "wrong", "wrong"]
-
-
-@given(st.text(st.sampled_from('AB1,.-e$ {}[]":٣') | st.characters()), st.sampled_from(sorted(set(GRADERS) - {"tool"})))
-def test_any_answer_gets_a_verdict(text, grader):
-    assert verdict(Answer(text), Key(grader, 1, CITIES)) in ("correct", "wrong", "abstained")
-
-
-@pytest.mark.parametrize(("num_correct", "count"), [(0, 5), (7, 20), (1000, 1000)])
-def test_the_interval_is_wilson_s(num_correct, count):
-    expected = scipy.stats.binomtest(num_correct, count).proportion_ci(method="wilson")
-    assert wilson_interval(num_correct, count) == pytest.approx(tuple(expected), abs=1e-6)
-
+from helpers import CAPITALS, TINY, TINY_GGUF, WEATHER, cli, relay, write_lines
 
 TASKS = [
     *(
@@ -187,18 +124,3 @@ def test_the_harness_gets_the_log_likelihoods_of_its_own_backend(smollm2_folder,
     assert len(scores) == 21 and [greedy for _, greedy in scores] == [greedy for _, greedy in theirs[0]]
     assert [total for total, _ in scores] == pytest.approx([total for total, _ in theirs[0]], abs=1e-3)
     assert rolling == pytest.approx(theirs[1], abs=1e-3) and texts == theirs[2]
-
-
-def test_the_examples_lead_to_a_report(smollm2_folder, tmp_path, monkeypatch):
-    """The tiny model stands in for the 0.8B."""
-    examples = shutil.copytree(
-        Path(__file__).parents[2] / "examples", tmp_path / "e", ignore=shutil.ignore_patterns("out")
-    )
-    monkeypatch.chdir(examples)
-    script = "".join(re.findall(r"```sh\n(.*?)```", Path("README.md").read_text(), re.S))
-    for line in script.replace("\\\n", "").replace("0.8b", shlex.quote(str(TINY))).splitlines():
-        done = cli(*shlex.split(line)[1:])
-        assert done.returncode == 0, done.stderr
-    assert "machine" in done.stdout and "Quality against cost" in Path("out/tickets.html").read_text()
-    assert read_lines(examples / "out/images.jsonl")[0]["answer"] == "A red disc at the left."
-    assert [result["accuracy"] for result in json.loads(Path("out/colours.json").read_text())["models"]] == [1, 1]

@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qwenlet
+from qwenlet.tables.cell_formats import shown
 from qwenlet.tables.delimited import records
-from qwenlet.tables.prompts import RowPrompt
-from qwenlet.tables.read import open_table
+from qwenlet.tables.read import Source
 from qwenlet.tables.write import write_records
 
 ROWS = [["007", "Café, s'il vous plaît"], ["010", 'two\nlines; "quoted"'], ["011", "plain"]]
@@ -27,8 +27,9 @@ def as_csv(rows, separator=",", ending="\n"):
     return out.getvalue().replace("\n", ending)
 
 
-def read(path, columns=("id", "text")):
-    return [row.error or [row.get(name) for name in columns] for row in open_table(path, columns).rows()]
+def read(path, columns=("id", "text"), **how):
+    rows = [row for table in Source([path], **how).open(columns) for row in table.rows()]
+    return [row.error or [row.get(name) for name in columns] for row in rows]
 
 
 CLEAN = as_csv([["id", "text"], *ROWS])
@@ -135,23 +136,76 @@ def test_no_line_vanishes_whatever_its_quotes(lines):
         assert any(start == number + 1 or f"<{number}>" in str(cells) for start, cells in found)
 
 
-def test_cells_and_json_examples_stay_text_in_a_prompt(tmp_path):
-    (path := tmp_path / "rows.csv").write_text("First Name,secret\n{secret},x\n")
-    table = open_table(path, ["first name"])
-    prompt = RowPrompt.of('{first_name} as {"a": {"b": 1}} and {{secret}}', None, table)
-    assert prompt.messages(next(table.rows()))[0]["content"] == '{secret} as {"a": {"b": 1}} and {secret}'
+def test_a_given_encoding_is_used(tmp_path):
+    (path := tmp_path / "rows.csv").write_bytes("id,text\n1,ğ\n".encode("cp1254"))
+    assert read(path, encoding="cp1254") == [["1", "ğ"]]
+
+
+def test_rows_above_the_header_and_cells_under_no_title_are_not_lost_in_silence(tmp_path, caplog):
+    (path := tmp_path / "rows.csv").write_text("Report,March\nid,,text\n1,note,a\n")
+    assert read(path, ["id", "text", "column 2"]) == [["1", "a", "note"]]
+    assert "the header is row 2" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("value", "number_format", "text"),
+    [
+        (1200.5, '"€"#,##0.00', "€1,200.50"),
+        (1200.5, "#,##0.00\\ [$€-407]", "1,200.50 €"),
+        (-1200.5, '_("$"* #,##0.00_);_("$"* \\(#,##0.00\\);_("$"* "-"??_);_(@_)', "-$1,200.50"),
+        (1200.5, "[$CHF-807] #,##0.00;[Red]-#,##0.00", "CHF 1,200.50"),
+        (1200.567, "$#,##0.00", "$1200.567"),
+        (12.5, '0.0 "kg"', "12.5 kg"),
+        (3, 'General" boxes"', "3 boxes"),
+        (2_500_000, '0.0,,"M"', "2500000"),
+        (12345678, "000-00-0000", "012-34-5678"),
+        (1200.5, "#,##0.00", "1200.5"),
+        (1200.5, "0.00", "1200.50"),
+        (1234567890123456, "General", "1234567890123456"),
+        (1500, "0.00E+00", "1500"),
+        (0.1 + 0.2, "General", "0.3"),
+        (7, "@", "7"),
+    ],
+)
+def test_a_number_keeps_its_unit_and_all_its_digits(value, number_format, text):
+    assert shown(value, number_format) == text
+
+
+def test_merged_cells_fill_their_rows_but_a_merged_title_is_no_header(tmp_path):
+    book = openpyxl.Workbook()
+    sheet = book.active
+    for row in (["Text"], ["id", "text", "note"], [1, "a", "x"], [2, None, None], [3, "tall", "y"], [], [4, "wide"]):
+        sheet.append(row)
+    for cells in ("A1:C1", "B3:C4", "A5:A6", "B5:B6", "B7:C7"):
+        sheet.merge_cells(cells)
+    book.save(path := tmp_path / "rows.xlsx")
+    assert read(path, ["id", "text", "note"]) == [
+        ["1", "a", "a"],
+        ["2", "a", "a"],
+        ["3", "tall", "y"],
+        ["4", "wide", "wide"],
+    ]
+
+
+def test_excel_output_keeps_types_and_holds_no_formula(tmp_path, caplog):
+    values = ["=1+1", "#N/A", "007", 1.5, True, 10**17 + 1, ["a"], "bell\x07"]
+    write_records(path := tmp_path / "out.xlsx", ".xlsx", lambda: ({"value": value} for value in values))
+    cells = [cell for (cell,) in openpyxl.load_workbook(path).active.iter_rows(min_row=2)]
+    assert [cell.value for cell in cells] == ["=1+1", "#N/A", "007", 1.5, True, str(10**17 + 1), '["a"]', "bell\ufffd"]
+    assert [cell.data_type for cell in cells[:2]] == ["s", "s"]
+    assert "control characters replaced" in caplog.text
 
 
 def test_text_in_csv_output_is_never_a_formula(tmp_path):
     values = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", " =1", "-5", -5, "007", "a=b"]
-    write_records(path := tmp_path / "out.csv", lambda: ({"=name": value} for value in values))
+    write_records(path := tmp_path / "out.csv", ".csv", lambda: ({"=name": value} for value in values))
     cells = [cell for (cell,) in csv.reader(path.open(encoding="utf-8-sig", newline=""))]
     assert cells == ["'=name", *(f"'{value}" for value in values[:6]), "-5", "-5", "007", "a=b"]
 
 
 def test_parquet_output_has_a_type_for_each_column(tmp_path):
     rows = [{"n": 1, "x": 1, "mixed": 1, "end": None}, {"n": None, "x": 1.5, "late": [1], "mixed": "a", "end": True}]
-    write_records(path := tmp_path / "out.parquet", lambda: iter(rows))
+    write_records(path := tmp_path / "out.parquet", ".parquet", lambda: iter(rows))
     assert pyarrow.parquet.read_table(path).to_pydict() == {
         "n": [1, None],
         "x": [1.0, 1.5],

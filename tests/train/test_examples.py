@@ -1,6 +1,7 @@
 """From rows to conversations, and from those to examples."""
 
 import json
+import shutil
 
 import pytest
 import transformers
@@ -13,14 +14,16 @@ from helpers import (
 )
 from training_cases import LOOKING, LOOP, SEEN, chat
 
-from qwenlet.tables.read import Row, Table
-from qwenlet.train.conversations import Conversation, read_conversation
+from qwenlet.tables.format import RowFormat
+from qwenlet.tables.labelled import read_labelled
+from qwenlet.tables.read import Source
+from qwenlet.train.conversations import Conversation, Replies
 from qwenlet.train.examples import Encoder
 
 
 def test_replies_are_learned_as_they_look_when_generated():
     tokenizer = transformers.AutoTokenizer.from_pretrained(TINY)
-    first, second = Encoder(TINY, {}, 4096).examples(Conversation("", LOOP, WEATHER))
+    first, second = Encoder(TINY, None, 4096).examples(Conversation("", LOOP, WEATHER))
     for example, count in ((first, 2), (second, 6)):
         assert tokenizer.decode(example.ids) + "\n" == tokenizer.apply_chat_template(
             LOOP[:count], WEATHER, tokenize=False
@@ -50,9 +53,12 @@ def test_replies_are_learned_as_they_look_when_generated():
         },
     ],
 )
-def test_the_shapes_of_data_mean_the_same(row):
-    encoder = Encoder(TINY, {}, 4096)
-    (example,) = encoder.examples(read_conversation(Row("", row), Table(DATA / "rows.jsonl", list), None))
+def test_the_shapes_of_data_mean_the_same(row, tmp_path):
+    shutil.copytree(DATA / "media", tmp_path / "media")
+    source = Source([write_lines(tmp_path / "rows.jsonl", [row])])
+    (conversation,) = read_labelled(source, RowFormat(), Replies(RowFormat()).conversation)
+    encoder = Encoder(TINY, None, 4096)
+    (example,) = encoder.examples(conversation)
     (expected,) = encoder.examples(Conversation("", chat(LOOKING, SEEN)))
     assert example.ids.tolist() == expected.ids.tolist() and len(example.pictures()) == 1
 

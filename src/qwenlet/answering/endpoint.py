@@ -1,28 +1,29 @@
 """A model behind an OpenAI-compatible API. Its key goes into one header and nowhere else."""
 
-import base64
 import json
-import mimetypes
 import os
-import random
-import time
+import re
+import threading
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
 
 import httpx
 
+from qwenlet.answering.completions import read_response, request_body, unsent_options
 from qwenlet.answering.specs import is_url, split_spec
-from qwenlet.answering.tasks import Answer, Task
+from qwenlet.answering.tasks import GREEDY, Answer, Task
 from qwenlet.core.errors import Error, RequestError
 from qwenlet.core.json import Json
-from qwenlet.media.text import read_text
+from qwenlet.core.network import RetryPolicy, http_client, send
+from qwenlet.core.report import notice
+from qwenlet.engine.sampling import Sampling
 
 SETTINGS = ("model", "key", "parallel")
 KEY_VARIABLE = "QWENLET_ENDPOINT_KEY"
-ATTEMPTS, FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 7, 0.5, 60
-MAX_FILE_BYTES = 64 << 20
-PASSED_ON = ("max_tokens", "temperature", "top_p", "seed", "stop", "tools", "tool_choice")
+MAX_PARALLEL = 256
+SHORTEST_SECRET = 4
+RETRIES = RetryPolicy(attempts=7)
+UNKNOWN_FIELD = re.compile(r"unsupported|not supported|unknown|unrecognized|not permitted|not allowed", re.IGNORECASE)
+OTHER_NAMES = {"max_tokens": "max_completion_tokens"}  # as OpenAI's reasoning models have it
 
 
 class EndpointError(Error):
@@ -33,164 +34,145 @@ class _Refused(Exception):
     """One request failed."""
 
 
-def _inline(part: Json) -> Json:
-    """A part that names a file here, as one that carries it."""
-    if not isinstance(name := part.get(kind := str(part.get("type"))), str) or kind not in ("image", "video", "file"):
-        return part
-    media_type = mimetypes.guess_type(name)[0] or ""
-    with Path(name).open("rb") as file:
-        if kind == "file" and media_type != "application/pdf":
-            return {"type": "text", "text": f"\n\n{read_text(file, name)}\n\n"}
-        if len(data := file.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
-            raise RequestError(f"{name} is larger than {MAX_FILE_BYTES >> 20} MiB, too much to send. Shrink it.")
-    url = f"data:{media_type};base64,{base64.b64encode(data).decode()}"
-    if kind == "file":
-        return {"type": "file", "file": {"filename": Path(name).name, "file_data": url}}
-    return {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
-
-
 class Endpoint:
     """Implements Answerer."""
 
     def __init__(self, url: str, model: str | None = None, key: str | None = None, parallel: str = "8") -> None:
         """`key` names the environment variable that holds the key."""
-        try:
-            address = httpx.URL(url)
-            if not (is_url(url) and address.host and parallel.isdigit() and 1 <= int(parallel) <= 256):
-                raise ValueError
-        except (httpx.InvalidURL, ValueError):
-            raise RequestError("An endpoint looks like https://host/v1,model=NAME,parallel=8. Check it.") from None
+        address = _checked_address(url, parallel)
         path = address.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
-        self._base, self.width, self._model = address.copy_with(path=path), int(parallel), model
-        self.label = f"{address.scheme}://{address.netloc.decode()}{path}"  # without a password or a query
-        if key is not None and not os.environ.get(key):
-            raise RequestError("key= must name an environment variable that holds the key. Set it, and name it.")
-        secret = os.environ.get(key or KEY_VARIABLE, "").strip()
-        if not (secret.isascii() and secret.isprintable()):
-            raise RequestError("The endpoint's key has characters that no key has. Copy it again.")
-        self._secrets = [s for s in (secret, address.password, *address.params.values()) if len(s) > 3]
-        headers = {"Authorization": f"Bearer {secret}"} if secret else {}
-        self._client = httpx.Client(headers=headers, timeout=httpx.Timeout(1800, connect=20))
+        self.width = int(parallel)
+        self.host = address.netloc.decode()
+        self.label = f"{address.scheme}://{self.host}{path}"  # without a password or a query
+        self.named_model = model
+        self._base = address.copy_with(path=path)
+        secret = _secret(key)
+        secrets = (secret, address.password, *address.params.values())
+        self._secrets = [text for text in secrets if len(text) >= SHORTEST_SECRET]
+        headers = {"Content-Type": "application/json"}
+        if secret:
+            headers["Authorization"] = f"Bearer {secret}"
+        self._client = http_client(headers=headers, timeout=httpx.Timeout(1800, connect=20))
         self._renamed: dict[str, str | None] = {}  # fields that this endpoint turned out to refuse
+        self._reported: set[str] = set()
+        self._reporting = threading.Lock()
 
     @classmethod
     def of(cls, spec: str) -> "Endpoint":
+        """Returns the endpoint for a URL that may be followed by settings."""
         url, settings = split_spec(spec, SETTINGS)
         return cls(url, **settings)
 
     def close(self) -> None:
+        """Closes the connections."""
         self._client.close()
 
     @property
     def model(self) -> str:
-        if not self._model:
-            try:
-                names = [str(entry["id"]) for entry in self._call("GET", "/models")["data"]]
-            except (_Refused, LookupError, TypeError):
-                names = []
-            if len(names) != 1:
-                listed = f" It has: {', '.join(names):.300}." if names else ""
-                raise EndpointError(f"Say which model to use, as in {self.label},model=NAME.{listed}")
-            self._model = names[0]
-        return self._model
+        """The model that was named, or else the only one that the API lists."""
+        if not self.named_model:
+            self.named_model = self._only_model()
+        return self.named_model
 
     def answer(self, task: Task) -> Answer:
+        """Returns a task's answer, or one with its error."""
+        notices: list[str] = []
         try:
-            body = task.options | {"stream": False} if task.route else self._body(task)
-            response = self._complete((task.route or "/v1/chat/completions")[3:], body | {"model": self.model})
-            return _read(response, task.route is not None)
+            if task.request:
+                route = task.request.route.removeprefix("/v1")
+                body = task.request.body | {"stream": False}
+            else:
+                route = "/chat/completions"
+                body = request_body(Task(task.messages, task.options.over(GREEDY)), notices)
+                for name in unsent_options(task.options):
+                    self._report_unsent(name, "its API has no such field")
+            response = self._complete(route, body | {"model": self.model})
         except (_Refused, RequestError) as error:
             return Answer(error=str(error))
         except OSError as error:
             return Answer(error=f"Cannot read {error.filename}: {error.strerror}. Check the path.")
-        except (LookupError, TypeError, ValueError, AttributeError):
+        try:
+            return read_response(response, task, notices)
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
             return Answer(error=f"{self.label} did not answer with a chat completion. Check the URL.")
 
-    def _body(self, task: Task) -> Json:
-        options = task.options
-        messages = [
-            message | {"content": list(map(_inline, content))} if isinstance(content, list) else message
-            for message in task.messages
-            for content in [message.get("content")]
-        ]
-        body = {"messages": messages} | {name: options[name] for name in PASSED_ON if options.get(name) is not None}
-        if options.get("schema") is not None:
-            wanted = {"name": "answer", "schema": options["schema"]}
-            body["response_format"] = {"type": "json_schema", "json_schema": wanted}
-        if options.get("think") is not None:
-            body["reasoning_effort"] = "medium" if options["think"] else "none"
-        return body
+    def _only_model(self) -> str:
+        try:
+            names = [str(entry["id"]) for entry in self._call("GET", "/models")["data"]]
+        except (_Refused, LookupError, TypeError):
+            names = []
+        if len(names) == 1:
+            return names[0]
+        listed = f" It has: {', '.join(names):.300}." if names else ""
+        raise EndpointError(f"Say which model to use, as in {self.label},model=NAME.{listed}")
 
     def _complete(self, route: str, body: Json) -> Json:
-        """Reasoning models refuse some usual fields, and name them when they do."""
+        """Posts a body, and again without each sampling field that the endpoint says it does not take."""
         while True:
-            renamed = dict(self._renamed)
-            sent = {new: value for name, value in body.items() if (new := renamed.get(name, name))}
+            names = {name: self._renamed.get(name, name) for name in body}
+            sent = {new: body[name] for name, new in names.items() if new}
             try:
                 return self._call("POST", route, sent)
             except _Refused as refusal:
-                swaps = {"max_tokens": "max_completion_tokens", "temperature": None}
-                named = [name for name in swaps if name in sent and name in str(refusal)]
-                if not (named and "unsupported" in str(refusal).lower()):
+                optional = [name for name in (*OTHER_NAMES, *Sampling.model_fields) if name in sent]
+                refused = [name for name in optional if re.search(rf"\b{name}\b", str(refusal))]
+                if not (refused and UNKNOWN_FIELD.search(str(refusal))):
                     raise
-                self._renamed[named[0]] = swaps[named[0]]
+            self._renamed[refused[0]] = OTHER_NAMES.get(refused[0])
+            if refused[0] not in OTHER_NAMES:
+                self._report_unsent(refused[0], "it refuses that field")
+
+    def _report_unsent(self, name: str, reason: str) -> None:
+        with self._reporting:
+            if name not in self._reported:
+                self._reported.add(name)
+                notice("%s runs without %s, since %s.", self.label, name, reason)
 
     def _call(self, method: str, route: str, body: Json | None = None) -> Json:
-        url, content = self._base.copy_with(path=self._base.path + route), json.dumps(body) if body else None
-        for attempt in range(ATTEMPTS):
-            wait, status = FIRST_WAIT_SECONDS * 2**attempt * random.uniform(1, 1.5), 0
-            try:
-                response = self._client.request(
-                    method, url, content=content, headers={"Content-Type": "application/json"}
-                )
-            except httpx.HTTPError as error:
-                problem = self._scrubbed(f"Cannot reach {self.label}: {error}")
-                if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout) and attempt == 2:
-                    raise EndpointError(f"{problem}. Check the URL, and run the command again to go on.") from None
-            else:
-                status, text = response.status_code, self._scrubbed(response.text)
-                with suppress(ValueError, TypeError):
-                    if response.is_success:
-                        return dict(json.loads(text))
-                with suppress(ValueError, TypeError, LookupError):
-                    text = str(json.loads(text)["error"]["message"])
-                problem = f"{self.label} answered {status}: {' '.join(text.split()):.300}"
-                with suppress(ValueError):
-                    wait = max(0.05, float(response.headers.get("Retry-After", "")))
-            if status in (401, 403):
-                raise EndpointError(f"{problem} Put its key in {KEY_VARIABLE}, or name a variable with key=.")
-            if status == 404 and body:
-                raise EndpointError(f"{problem} Check the URL and the model's name.")
-            if (status and status not in (408, 429) and status < 500) or attempt == ATTEMPTS - 1:
-                break
-            time.sleep(min(wait, LONGEST_WAIT_SECONDS))
+        url = self._base.copy_with(path=self._base.path + route)
+        request = self._client.build_request(method, url, content=json.dumps(body) if body else None)
+        try:
+            response = send(self._client, request, RETRIES)
+        except httpx.HTTPError as error:
+            problem = self._scrubbed(f"Cannot reach {self.label}: {error}")
+            if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
+                raise EndpointError(f"{problem}. Check the URL, and run the command again to go on.") from None
+            raise _Refused(problem) from None
+        if response.is_success:
+            with suppress(ValueError, TypeError, RecursionError):
+                return dict(response.json())
+        problem = f"{self.label} answered {response.status_code}: {self._complaint(response):.300}"
+        if response.status_code in (401, 403):
+            raise EndpointError(f"{problem} Put its key in {KEY_VARIABLE}, or name a variable with key=.")
+        if response.status_code == 404 and body:
+            raise EndpointError(f"{problem} Check the URL and the model's name.")
         raise _Refused(problem)
 
-    def _scrubbed(self, text: str) -> str:
+    def _complaint(self, response: httpx.Response) -> str:
+        text = response.text
+        with suppress(ValueError, TypeError, LookupError, RecursionError):
+            text = str(response.json()["error"]["message"])
+        return " ".join(self._scrubbed(text).split())
+
+    def _scrubbed(self, complaint: str) -> str:
+        """Hides the key in an error, which may quote it. An answer is never changed: the model does not see the key."""
         for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return text
+            complaint = complaint.replace(secret, "***")
+        return complaint
 
 
-def _read(response: Json, keep: bool) -> Answer:
-    usage = response.get("usage") or {}
-    if keep and "choices" not in response:
-        return Answer(response=response)
-    choice = response["choices"][0]
-    message, calls = choice.get("message") or {"content": choice["text"]}, []
-    for call in message.get("tool_calls") or []:
-        arguments: Any = call["function"]["arguments"]
-        with suppress(ValueError, TypeError):
-            arguments = json.loads(arguments)
-        calls.append({"name": call["function"]["name"], "arguments": arguments})
-    return Answer(
-        str(message.get("content") or message.get("refusal") or ""),
-        str(message.get("reasoning_content") or message.get("reasoning") or ""),
-        calls,
-        choice.get("finish_reason"),
-        int(usage.get("prompt_tokens") or 0),
-        int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0),
-        int(usage.get("completion_tokens") or 0),
-        int((usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0),
-        response=response if keep else None,
-    )
+def _checked_address(url: str, parallel: str) -> httpx.URL:
+    with suppress(httpx.InvalidURL, ValueError):
+        address = httpx.URL(url)
+        if is_url(url) and address.host and 1 <= int(parallel) <= MAX_PARALLEL:
+            return address
+    raise RequestError("An endpoint looks like https://host/v1,model=NAME,parallel=8. Check it.")
+
+
+def _secret(variable: str | None) -> str:
+    if variable is not None and not os.environ.get(variable):
+        raise RequestError("key= must name an environment variable that holds the key. Set it, and name it.")
+    secret = os.environ.get(variable or KEY_VARIABLE, "").strip()
+    if not (secret.isascii() and secret.isprintable()):
+        raise RequestError("The endpoint's key has characters that no key has. Copy it again.")
+    return secret

@@ -7,12 +7,20 @@ from qwenlet.core.errors import RequestError
 
 
 def is_url(name: str) -> bool:
+    """Whether a name is an endpoint's address, as opposed to a model's name or its page on the Hub."""
+    if re.match(r"https?://(www\.)?(huggingface\.co|hf\.co)/", name, re.IGNORECASE):
+        return False
     return name.lower().startswith(("http://", "https://"))
 
 
 def split_spec(spec: str, allowed: Collection[str]) -> tuple[str, dict[str, str]]:
+    """Returns the name, and the settings that follow it."""
     name, *pairs = re.split(r",\s*(?=[\w-]+=)", spec)
-    settings = {key.replace("-", "_").lower(): value for key, _, value in (pair.partition("=") for pair in pairs)}
-    if unknown := set(settings) - set(allowed):
-        raise RequestError(f"{min(unknown)}= cannot follow this model's name. These can: {', '.join(allowed)}.")
+    settings = {}
+    for pair in pairs:
+        key, _, value = pair.partition("=")
+        key = key.replace("-", "_").lower()
+        if key not in allowed:
+            raise RequestError(f"{key}= cannot follow this model's name. These can: {', '.join(allowed)}.")
+        settings[key] = value
     return name, settings

@@ -2,80 +2,110 @@
 
 import json
 import re
-import sys
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from qwenlet.cli.inputs import checked_options, text_or_file
-from qwenlet.cli.options import (
-    AsJson,
-    Media,
-    System,
-    default_flags,
-    engine_flags,
-    model_flags,
-    reply_flags,
-    stream_flags,
-    with_flags,
-)
-from qwenlet.core.errors import RequestError
+from qwenlet.cli.options import AsJson, default_flags, engine_flags, model_flags, reply_flags, stream_flags, with_flags
+from qwenlet.cli.rows import ROWS, DryRun, Prompt, Restart, format_of, print_previews, resumable, row_flags, source_of
 from qwenlet.core.report import notice
+
+if TYPE_CHECKING:
+    from qwenlet.batch.job import Totals
+
+RAY_ADDRESS = re.compile(r"auto|local|.+:\d+|\w+://.+")
+ELSEWHERE = "Other machines"
 
 
 def with_ray_address(arguments: list[str]) -> list[str]:
-    """The address after --ray is optional, which typer cannot say."""
-    following = [*arguments[1:], ""]
-    return [
-        "--ray=local" if argument == "--ray" and not re.fullmatch(r"auto|local|.+:\d+|\w+://.+", after) else argument
-        for argument, after in zip(arguments, following)
-    ]
+    """Gives a bare --ray the address `local`, since typer has no flags whose value is optional."""
+    completed = []
+    for argument, following in zip(arguments, [*arguments[1:], ""]):
+        is_bare = argument == "--ray" and not RAY_ADDRESS.fullmatch(following)
+        completed.append("--ray=local" if is_bare else argument)
+    return completed
 
 
-@with_flags(settings=[*model_flags, engine_flags, stream_flags], options=[default_flags, reply_flags])
+@with_flags(rows=[row_flags], settings=[*model_flags, engine_flags, stream_flags], options=[default_flags, reply_flags])
 def batch(
+    rows: dict[str, Any],
     settings: dict[str, Any],
     options: dict[str, Any],
-    input: Annotated[Path, Argument(help="CSV, TSV, Excel, JSON Lines, Parquet, an OpenAI Batch file or a folder.")],
-    output: Annotated[Path, Option("--output", "-o", help="A .jsonl, .csv, .tsv or .parquet file.")],
-    prompt: Annotated[str | None, Option(help="Text with {column} in it, or @FILE.")] = None,
-    system: System = None,
-    media: Media = None,
-    limit: Annotated[int | None, Option(min=1, help="Only the first rows, for a trial.")] = None,
-    restart: Annotated[bool, Option("--restart", help="Discard the answers so far.")] = False,
-    escalate: Annotated[
-        str | None, Option(metavar="URL[,model=NAME]", help="Send rows that fail or are doubtful to this API.")
+    input: Annotated[
+        list[Path], Argument(help="CSV, TSV, Excel, JSON Lines, Parquet or OpenAI Batch files, folders or documents.")
+    ],
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="A .csv, .tsv, .xlsx, .jsonl or .parquet file.")
     ] = None,
+    prompt: Prompt = None,
+    per_page: Annotated[
+        bool, Option("--per-page", help="Make a row of each page of each document.", rich_help_panel=ROWS)
+    ] = False,
+    limit: Annotated[int | None, Option(min=1, help="Only the first rows, for a trial.")] = None,
+    dry_run: DryRun = False,
+    restart: Restart = False,
     min_confidence: Annotated[
         float | None, Option(min=0, max=1, help="Report each row's confidence; below this it is doubtful.")
     ] = None,
-    ray: Annotated[str | None, Option(metavar="[ADDRESS]", help="Run on Ray: a cluster, or a new local one.")] = None,
-    ray_workers: Annotated[int | None, Option(min=1, help="Engines to start. Default: one per node.")] = None,
+    escalate: Annotated[
+        str | None,
+        Option(metavar="URL[,model=NAME]", help="Send failed or doubtful rows to this API.", rich_help_panel=ELSEWHERE),
+    ] = None,
+    ray: Annotated[
+        str | None,
+        Option(metavar="[ADDRESS]", help="Run on Ray: a cluster, or a new local one.", rich_help_panel=ELSEWHERE),
+    ] = None,
+    ray_workers: Annotated[
+        int | None, Option(min=1, help="Engines to start on Ray. Default: one per node.", rich_help_panel=ELSEWHERE)
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Run one prompt over many rows or files. Run it again to go on after an interruption."""
-    from qwenlet.answering.endpoint import Endpoint
-    from qwenlet.batch.job import Batch
+    from qwenlet.batch.job import open_job
+    from qwenlet.batch.plan import Cluster, Plan
+    from qwenlet.runtime.settings import Settings
 
-    options = checked_options(options)
-    if escalate and prompt is not None and "schema" not in options and min_confidence is None:
-        raise RequestError("No row could be escalated. Add --schema or --min-confidence.")
-    endpoint = Endpoint.of(escalate) if escalate else None
-    texts = text_or_file(prompt), text_or_file(system)
-    job = Batch(input, output, *texts, settings, options, media or (), limit, restart, endpoint, min_confidence)
-    job.ray_address, job.ray_workers = ray or (ray_workers and "local") or None, ray_workers
-    try:
+    if not (output or dry_run):
+        raise typer.BadParameter("name the file to write, as in -o answers.csv", param_hint="--output")
+    endpoint = None
+    if escalate:
+        from qwenlet.answering.endpoint import Endpoint
+
+        endpoint = Endpoint.of(escalate)
+    plan = Plan(
+        source=source_of(input, rows, options),
+        output=output or Path(".dry-run.csv"),
+        format=format_of(prompt, rows, options),
+        settings=Settings.of(settings),
+        per_page=per_page,
+        limit=limit,
+        restart=restart,
+        endpoint=endpoint,
+        min_confidence=min_confidence,
+        cluster=Cluster(ray or "local", ray_workers) if ray or ray_workers else None,
+    )
+    with resumable(), open_job(plan, dry_run) as job:
+        if dry_run:
+            return print_previews([job.preview()], as_json)
         totals = job.run()
-    except KeyboardInterrupt:
-        notice("Stopped. The same command goes on from here.")
-        sys.exit(130)
     if as_json:
-        print(json.dumps(totals))
-    counts = {name: f"{count:,}" for name, count in totals.items()}
-    summary = "Wrote {rows} rows to {0}; {failed} failed" + " and {escalated} were escalated" * bool(escalate)
-    summary += ". Tokens: {prompt_tokens} in, of which {cached_tokens} cached, and {completion_tokens} out."
-    notice("%s", summary.format(output, **counts))
-    if totals["failed"] == totals["rows"]:
+        print(json.dumps(asdict(totals)))
+    notice(_summary(totals, plan.output, bool(escalate)))
+    if totals.failed == totals.rows:
         raise typer.Exit(1)
+
+
+def _summary(totals: "Totals", output: Path, escalates: bool) -> str:
+    summary = f"Wrote {totals.rows:,} rows to {output}: {totals.new:,} new, {totals.kept:,} kept from before"
+    summary += f" and {totals.failed:,} failed."
+    if escalates:
+        summary += f" {totals.escalated:,} were escalated."
+    if totals.edited:
+        summary += f" {totals.edited:,} have your edits."
+    tokens = (
+        f"{totals.prompt_tokens:,} in, of which {totals.cached_tokens:,} cached, and {totals.completion_tokens:,} out"
+    )
+    return f"{summary} Tokens: {tokens}."

@@ -1,152 +1,209 @@
-"""The job behind `qwenlet eval`: every contender answers every task."""
+"""The job behind `qwenlet eval`: every contender answers every task, with every prompt."""
 
-import time
-from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import closing
+import datetime
+import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from qwenlet.answering import endpoint
 from qwenlet.answering.endpoint import Endpoint
-from qwenlet.answering.journal import Journal, key_of
-from qwenlet.answering.local import Local, identity
-from qwenlet.answering.specs import is_url, split_spec
-from qwenlet.answering.tasks import Answer, Answerer, task_key
-from qwenlet.chat.options import Options
-from qwenlet.checkpoint.locate import locate, open_checkpoint
+from qwenlet.answering.journal import Journal, journal_path, open_journal
+from qwenlet.answering.kept import KeptAnswers, TimedAnswer
+from qwenlet.answering.keys import key_of
+from qwenlet.answering.local import load_local
+from qwenlet.answering.preview import NUM_SHOWN, Preview, preview_tasks
+from qwenlet.answering.tasks import given_options
+from qwenlet.answering.version_1 import in_flag_order, version_1_key
 from qwenlet.core.errors import RequestError
-from qwenlet.core.json import Json
-from qwenlet.core.parallel import in_parallel
-from qwenlet.core.report import notice, progress
-from qwenlet.evals.cost import Machine, Price, Prices
-from qwenlet.evals.graders import verdict, wilson_interval
-from qwenlet.evals.tasks import Labelled
-from qwenlet.runtime.settings import Settings
-from qwenlet.tables.prompts import as_text
+from qwenlet.core.files import write_text, writing_to
+from qwenlet.core.report import notice
+from qwenlet.evals.contenders import Contender
+from qwenlet.evals.cost import Machine, Prices
+from qwenlet.evals.needles import needle_lengths, needle_tasks
+from qwenlet.evals.report import html
+from qwenlet.evals.results import Report, Result, Spent, differences, grade, question_text
+from qwenlet.evals.stored import is_file_of_answers, stored_answers
+from qwenlet.evals.tasks import Grading, Labelled, read_tasks
+from qwenlet.tables.format import RowFormat
+from qwenlet.tables.read import Source
+from qwenlet.tables.rows import as_text
 
-REPORT_VERSION = 1
-SWITCH = {"on": True, "true": True, "yes": True, "off": False, "false": False, "no": False}
-PER_REPLY = {"think": SWITCH.__getitem__, "think_budget": int, "max_tokens": int, "temperature": float}
-PER_MODEL = ("quant", "adapter", "kv_cache", "mmproj")
-
-
-@dataclass
-class Contender:
-    label: str
-    options: Json
-    settings: Json  # of `load`; empty for an endpoint
-    endpoint: Endpoint | None = None
-    price: Price | None = None
-
-    @classmethod
-    def of(cls, spec: str, settings: Json, prices: Prices) -> "Contender":
-        remote = is_url(spec)
-        name, own = split_spec(spec, ["name", *PER_REPLY, *((*endpoint.SETTINGS, "price") if remote else PER_MODEL)])
-        try:
-            options = {key: read(own[key].lower()) for key, read in PER_REPLY.items() if key in own}  # type: ignore[operator]
-            price = Price.of(dict(zip(("input", "output"), own["price"].split("/", 1)))) if "price" in own else None
-        except (KeyError, ValueError, TypeError):
-            raise RequestError(
-                "A model's settings look like think=off,max_tokens=500,price=0.2/1.25. Check -m."
-            ) from None
-        Options.of(options)
-        shown = [f"{key}={value}" for key, value in own.items() if key in (*PER_REPLY, *PER_MODEL)]
-        if not remote:
-            chosen = settings | {key: own[key] for key in PER_MODEL if key in own}
-            Settings.of(chosen)
-            label = own.get("name") or ",".join([Path(name).name or name, *shown])
-            return cls(label, options, chosen | {"model": name})
-        client = Endpoint(name, **{key: own[key] for key in endpoint.SETTINGS if key in own})
-        label = own.get("name") or ",".join([f"{client.model} at {client.label.split('/')[2]}", *shown])
-        if not (price := price or prices.find(client.model)):
-            notice("%s has no known price. Add price=IN/OUT, in dollars per million tokens.", label)
-        return cls(label, options, {}, client, price)
-
-    def identity(self) -> object:
-        return [self.endpoint.label, self.endpoint.model] if self.endpoint else identity(self.settings)
-
-    def token_counter(self) -> Callable[[str], int]:
-        if self.endpoint:
-            return lambda text: len(text.split()) + 1  # common words and a full stop
-        path = locate(self.settings["model"], self.settings.get("quant"), self.settings.get("source"))
-        tokenizer = open_checkpoint(path).load_tokenizer()
-        return lambda text: len(tokenizer.encode(text))
+Round = tuple[RowFormat, list[Labelled]]  # one prompt, and the tasks that it makes
 
 
-def _answers(
-    contender: Contender, tasks: Sequence[Labelled], journal: Journal, restart: bool
-) -> list[tuple[Answer, float]]:
-    """Each answer with its share of the clock: tasks run together, so that is the time since the one before it."""
-    run = key_of([contender.identity(), contender.options])
-    if restart:
-        journal.begin(run, {})
-    asked = [replace(item.task, options={"temperature": 0} | item.task.options | contender.options) for item in tasks]
-    keys = list(map(task_key, asked))
-    records = [journal.get(run, position, key) or {} for position, key in enumerate(keys)]
-    if pending := [i for i, record in enumerate(records) if not record or record["answer"]["error"]]:
-        answerer: Answerer = contender.endpoint or Local(contender.settings)
-        with closing(answerer), progress(f"Asking {contender.label}", len(tasks), counted=True) as show:
-            last, answers = (
-                time.perf_counter(),
-                in_parallel(lambda i: answerer.answer(asked[i]), pending, answerer.width),
-            )
-            for num_done, (position, answer) in enumerate(answers, len(tasks) - len(pending) + 1):
-                now = time.perf_counter()
-                records[position], last = {"answer": asdict(answer), "seconds": now - last}, now
-                journal.put(run, position, keys[position], records[position])
-                show(num_done)
-    return [(Answer(**record["answer"]), record["seconds"]) for record in records]
+@dataclass(frozen=True)
+class Evaluation:
+    """The arguments of `qwenlet eval`. docs/eval.md explains them."""
 
+    source: Source
+    formats: Sequence[RowFormat]  # one for each prompt
+    grading: Grading
+    contenders: Sequence[Contender]
+    stored: Sequence[str]  # columns or files with answers that are only graded
+    output: Path
+    machine: Machine
+    prices: Prices
+    limit: int | None = None
+    restart: bool = False
+    skip_bad_rows: bool = False
 
-def _question(messages: list[Json]) -> str:
-    content = messages[-1].get("content")
-    parts = content if isinstance(content, list) else [{"text": as_text(content)}]
-    text = "".join(p.get("text") or f"[{p.get('type')}]" if isinstance(p, dict) else str(p) for p in parts)
-    return text if len(text) <= 1000 else f"{text[:500]} […] {text[-500:]}"
+    @property
+    def page(self) -> Path:
+        """The report for people."""
+        return self.output.with_suffix(".html")
 
+    @property
+    def data(self) -> Path:
+        """The report for programs."""
+        return self.output.with_suffix(".json")
 
-def evaluate(
-    contender: Contender, tasks: Sequence[Labelled], journal: Journal, machine: Machine, restart: bool
-) -> Json:
-    answers, count = _answers(contender, tasks, journal, restart), len(tasks)
-    verdicts = [verdict(answer, item.key) for item, (answer, _) in zip(tasks, answers)]
-    tally, seconds = Counter(verdicts), sum(share for _, share in answers)
-    tokens = {k: sum(getattr(a, f"{k}_tokens") for a, _ in answers) for k in ("prompt", "completion", "reasoning")}
-    cost: float | None = machine.cost(seconds)
-    if contender.endpoint:  # one that reports no usage has no known cost
-        cost = (
-            contender.price.cost(tokens["prompt"], tokens["completion"])
-            if contender.price and tokens["prompt"]
-            else None
+    def run(self) -> Report:
+        """Gets the answers that are missing, grades all, and writes the report."""
+        self._check_output()
+        rounds = self._rounds()
+        results = [self._grade_stored(name, *rounds[0]) for name in self.stored]
+        with open_journal(journal_path(self.page)) as journal:
+            for contender in self.contenders:
+                self._begin(journal, contender)
+                for number, (given, tasks) in enumerate(rounds, 1):
+                    label = self._label(contender, number)
+                    timed = _kept_answers(journal, contender, tasks).complete(contender.open, label)
+                    answers = [entry.answer for entry in timed]
+                    results.append(grade(label, given.prompt, tasks, answers, self._spent(contender, timed)))
+        results = _named_apart(results)
+        report = Report(
+            tasks=", ".join(path.name for path in self.source.paths),
+            date=str(datetime.date.today()),
+            graders=sorted({task.key.grader for task in rounds[0][1]}),
+            machine=self.machine.model_dump(),
+            prices_date=self.prices.date,
+            models=results,
+            differences=differences(results),
         )
-    if errors := [answer.error for answer, _ in answers if answer.error]:
-        notice("%s failed on %d tasks. The first: %s", contender.label, len(errors), errors[0])
-    wordy = [(a, i.key) for i, (a, _), v in zip(tasks, answers, verdicts) if v == "wrong" and i.key.grader == "exact"]
-    if num_wordy := sum(verdict(answer, replace(key, grader="contains")) == "correct" for answer, key in wordy):
-        notice("%d of %s's wrong answers would pass with --grader contains.", num_wordy, contender.label)
-    return {
-        "model": contender.label,
-        "local": not contender.endpoint,
-        "tasks": count,
-        "accuracy": tally["correct"] / count,
-        "interval": wilson_interval(tally["correct"], count),
-        **{name: tally[name] for name in ("correct", "wrong", "abstained")},
-        "errors": tally["error"],
-        **{f"{kind}_tokens_per_task": total / count for kind, total in tokens.items()},
-        "seconds_per_task": seconds / count,
-        "cost_per_task": None if cost is None else cost / count,
-        "cost_per_correct": cost / tally["correct"] if cost is not None and tally["correct"] else None,
-        "failures": [
-            {
-                "task": item.place,
-                "verdict": outcome,
-                "question": _question(item.task.messages),
-                "expected": as_text(item.key.expected),
-                "answer": answer.error or answer.content + (as_text(answer.tool_calls) if answer.tool_calls else ""),
-                "finish_reason": answer.finish_reason,
-            }
-            for item, (answer, _), outcome in zip(tasks, answers, verdicts)
-            if outcome != "correct"
-        ],
-    }
+        with writing_to(self.page.parent, "choose another -o"):
+            write_text(self.page, html(report))
+            write_text(self.data, json.dumps(asdict(report), indent=1) + "\n")
+        return report
+
+    def previews(self) -> list[Preview]:
+        """Says what `run` would ask. It loads the local models, and sends nothing to an endpoint."""
+        rounds = self._rounds()
+        previews = []
+        with open_journal(journal_path(self.page), dry_run=True) as journal:
+            for contender in self.contenders:
+                for number, (_, tasks) in enumerate(rounds, 1):
+                    previews.append(self._preview(journal, contender, number, tasks))
+        return previews
+
+    def _check_output(self) -> None:
+        inputs = [path.resolve() for path in (*self.source.paths, *map(Path, self.stored))]
+        if self.output.is_dir() or self.output.suffix.lower() not in (".html", ".json"):
+            raise RequestError("-o must name a new file that ends in .html. Change it.")
+        if self.data.resolve() in inputs:
+            raise RequestError(f"The report would replace {self.data}. Choose another -o.")
+        taken = [path for path in (self.page, self.data) if path.exists()]
+        if taken and not (journal_path(self.page).exists() or self.restart):
+            raise RequestError(f"{taken[0]} exists. Choose another -o, or add --restart to replace it.")
+
+    def _rounds(self) -> list[Round]:
+        """Reads the tasks once for each prompt."""
+        lengths = needle_lengths(str(self.source.paths[0]))
+        if lengths:
+            return [self._needle_round(lengths)]
+        columns = [name for name in self.stored if not is_file_of_answers(name)]
+        rounds = []
+        for given in self._as_begun(self.formats):
+            given = replace(given, needs_question=bool(self.contenders) or len(columns) < len(self.stored))
+            tasks = read_tasks(self.source, given, self.grading, self.skip_bad_rows, columns)
+            rounds.append((given, tasks))
+        shared = set.intersection(*({task.place for task in tasks} for _, tasks in rounds))
+        if not shared:
+            raise RequestError("No row can be asked with every prompt. Fix the rows, or compare fewer prompts.")
+        return [(given, [task for task in tasks if task.place in shared][: self.limit]) for given, tasks in rounds]
+
+    def _needle_round(self, lengths: Sequence[int]) -> Round:
+        given = self.formats[0]
+        if self.stored or len(self.source.paths) > 1 or given.prompt or given.system:
+            raise RequestError("needle makes its own tasks. Leave out other tables, --prompt, --system and --answers.")
+        counting = min(self.contenders, key=lambda contender: isinstance(contender.model, Endpoint))
+        return given, needle_tasks(lengths, counting.token_counter(), given.options)[: self.limit]
+
+    def _as_begun(self, formats: Sequence[RowFormat]) -> Sequence[RowFormat]:
+        """An evaluation that release 0.1.0 began goes on with its prompts, which did not show the schema."""
+        first = formats[0]
+        progress_file = journal_path(self.page)
+        shows_by_default = first.show_schema is None and first.options.answer_schema is not None and first.guidance
+        if self.restart or not (shows_by_default and progress_file.exists()):
+            return formats
+        with open_journal(progress_file, dry_run=True) as journal:
+            if not journal.began_as_version_1:
+                return formats
+        notice("As when this evaluation began, the model is not shown the schema. --show-schema would show it.")
+        return [replace(given, show_schema=False) for given in formats]
+
+    def _begin(self, journal: Journal, contender: Contender) -> None:
+        if self.restart:
+            journal.forget(key_of(contender.identity))
+            journal.drop_version_1()
+
+    def _label(self, contender: Contender, prompt_number: int) -> str:
+        return f"{contender.label}, prompt {prompt_number}" if len(self.formats) > 1 else contender.label
+
+    def _grade_stored(self, name: str, given: RowFormat, tasks: Sequence[Labelled]) -> Result:
+        label = Path(name).name if is_file_of_answers(name) else f"column {name}"
+        return grade(label, given.prompt, tasks, stored_answers(name, tasks, given), Spent())
+
+    def _spent(self, contender: Contender, timed: Sequence[TimedAnswer]) -> Spent:
+        seconds = sum(entry.seconds for entry in timed)
+        if not isinstance(contender.model, Endpoint):
+            return Spent(True, seconds, self.machine.cost(seconds))
+        price = contender.price or self.prices.find(contender.model.model)
+        if not price:
+            notice("%s has no known price. Add price=IN/OUT, in dollars per million tokens.", contender.label)
+        prompt_tokens = sum(entry.answer.prompt_tokens for entry in timed)
+        completion_tokens = sum(entry.answer.completion_tokens for entry in timed)
+        if not (price and prompt_tokens):  # some endpoints report no usage
+            return Spent(False, seconds)
+        return Spent(False, seconds, price.cost(prompt_tokens, completion_tokens))
+
+    def _preview(self, journal: Journal, contender: Contender, number: int, tasks: Sequence[Labelled]) -> Preview:
+        model = contender.model
+        if isinstance(model, Endpoint) and not model.named_model:  # finding its name would take a request
+            label = model.label
+            pending = list(tasks)
+        else:
+            self._begin(journal, contender)
+            label = self._label(contender, number)
+            pending = [tasks[index] for index in _kept_answers(journal, contender, tasks).pending]
+        preview = Preview(label, kept=len(tasks) - len(pending))
+        if isinstance(model, Endpoint):
+            preview.rows = len(pending)
+            preview.prompt_tokens = None
+            preview.prompts = [question_text(task.task.messages) for task in pending[:NUM_SHOWN]]
+        else:
+            with load_local(model) as local:
+                preview_tasks(local, ((task.place, contender.asked(task.task)) for task in pending), preview)
+        if not preview.failed:
+            preview.answers = [as_text(task.key.expected) for task in pending[:NUM_SHOWN]]
+        return preview
+
+
+def _kept_answers(journal: Journal, contender: Contender, tasks: Sequence[Labelled]) -> KeptAnswers:
+    """Returns what the journal has of a contender's answers, with those that release 0.1.0 stored."""
+    kept = KeptAnswers(journal, key_of(contender.identity), [contender.asked(task.task) for task in tasks])
+    old = {key: answer for _, key, answer in journal.version_1_records(contender.version_1_run, TimedAnswer)}
+    for index in kept.pending if old else ():
+        task = tasks[index].task
+        options = {"temperature": 0} | in_flag_order(given_options(task.options)) | contender.version_1_options
+        if answer := old.get(version_1_key(task, options) or ""):
+            kept.keep(index, answer)
+    return kept
+
+
+def _named_apart(results: Sequence[Result]) -> list[Result]:
+    """Numbers results that have the same name."""
+    names = [result.model for result in results]
+    return [
+        replace(result, model=f"{result.model} ({number})") if names.count(result.model) > 1 else result
+        for number, result in enumerate(results, 1)
+    ]

@@ -7,16 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from qwenlet.core.errors import RequestError
+from qwenlet.core.json import Json
 from qwenlet.core.validation import Between, Record
 from qwenlet.media.text import read_file
 
 PRICES_VERSION = 1
 HOURS_A_MONTH = 730
-PRESETS = {"summarization": (10e6, 2e6), "rag": (100e6, 20e6), "extraction": (500e6, 50e6), "chat": (1e9, 200e6)}
-
 
 Amount = Annotated[float, Between(0, 1e9)]
 
@@ -26,43 +25,58 @@ class Price(Record):
 
     input: Annotated[float, Between(0, 1e6)]
     output: Annotated[float, Between(0, 1e6)]
-    verbose: bool = False
+    verbose: bool = False  # it is a Qwen3.5, whose output --verbosity multiplies
 
     def cost(self, input_tokens: float, output_tokens: float) -> float:
+        """Returns the dollars for these tokens."""
         return (input_tokens * self.input + output_tokens * self.output) / 1e6
 
 
 def _plain(name: str) -> str:
+    """Returns a model's name without its owner, case and punctuation."""
     return re.sub(r"[\W_]", "", name.rpartition("/")[2].lower())
 
 
 @dataclass(frozen=True)
 class Prices:
+    """The hosted models' prices, and when they were noted."""
+
     date: str
     models: Mapping[str, Price]
 
     @staticmethod
     def read(path: Path | None = None) -> "Prices":
-        """The packaged prices, with those in the file in place of them or added."""
-        texts = [(files("qwenlet.evals") / "prices.toml").read_text("utf-8"), *([read_file(path)] if path else [])]
-        dates, models = [], dict[str, Price]()
+        """Returns the packaged prices, with those in the file in place of them or added."""
+        packaged = tomllib.loads((files("qwenlet.evals") / "prices.toml").read_text("utf-8"))
+        prices = Prices(str(packaged["date"]), {})._with(packaged["models"])
+        if not path:
+            return prices
+        text = read_file(path)
         try:
-            for data in map(tomllib.loads, texts):
-                if data.get("version", 1) > PRICES_VERSION:
-                    raise ValueError("it is for a later qwenlet")
-                dates.append(str(data.get("date", path)))
-                for name, entry in data["models"].items():
-                    known = next((old for old in models if _plain(old) == _plain(name)), name)
-                    models[known] = Price.of((models[known].model_dump() if known in models else {}) | entry)
+            own = tomllib.loads(text)
+            if own.get("version", 1) > PRICES_VERSION:
+                raise ValueError("it is for a later qwenlet")
+            dates = dict.fromkeys([prices.date, str(own.get("date", path))])
+            return Prices(", and ".join(dates), prices.models)._with(own["models"])
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise RequestError(
                 f"{path} is not a price file ({error!s:.200}). Write TOML: a [models] line, and then lines such as "
                 '"Name" = { input = 0.1, output = 0.4 }'
             ) from error
-        return Prices(", and ".join(dict.fromkeys(dates)), models)
 
     def find(self, name: str) -> Price | None:
-        return next((price for known, price in self.models.items() if _plain(known) == _plain(name)), None)
+        """Returns a model's price, however its name is spelled."""
+        return self.models.get(self._known_as(name))
+
+    def _known_as(self, name: str) -> str:
+        return next((known for known in self.models if _plain(known) == _plain(name)), name)
+
+    def _with(self, entries: Json) -> "Prices":
+        models = dict(self.models)
+        for name, entry in entries.items():
+            earlier = self.find(name)
+            models[self._known_as(name)] = Price.of(earlier.model_dump() | entry if earlier else entry)
+        return Prices(self.date, models)
 
 
 class Machine(Record):
@@ -76,44 +90,26 @@ class Machine(Record):
 
     @property
     def hours(self) -> float:
+        """The hours that it can work in a month."""
         return HOURS_A_MONTH * self.utilization
 
     @property
     def per_month(self) -> float:
+        """The dollars of its price that fall on a month."""
         return self.hardware / self.months
 
     def energy(self, hours: float) -> float:
+        """Returns the dollars for the electricity of these hours of work."""
         return hours * self.watts / 1000 * self.electricity
 
     def cost(self, seconds: float) -> float:
-        """On a machine that is kept busy."""
+        """Returns the dollars for these seconds on a machine that is kept busy."""
         return self.energy(seconds / 3600) + seconds / 3600 / self.hours * self.per_month
 
 
-def monthly(
-    volume: tuple[float, float], prices: Prices, verbosity: float, machine: Machine, speed: tuple[float, float] | None
-) -> dict[str, Any]:
-    """`volume` is tokens in and out a month, and `speed` tokens read and generated a second."""
-    read, written = volume
-    local: dict[str, float] | None = None
-    if speed:
-        hours = (read / speed[0] + written * verbosity / speed[1]) / 3600
-        count, energy = max(1, math.ceil(hours / machine.hours)), machine.energy(hours)
-        local = {"hours": hours, "machines": count, "energy": energy, "hardware": count * machine.per_month}
-        local["cost"] = energy + local["hardware"]
-    hosted = []
-    for name, price in prices.models.items():
-        cost, break_even = price.cost(read, written * (verbosity if price.verbose else 1)), None
-        # If one machine has not paid for itself by the time it is full, no number of them will.
-        if local and cost > local["energy"]:
-            share = machine.per_month / (cost - local["energy"])
-            break_even = share * (read + written) if share * local["hours"] <= machine.hours else None
-        hosted.append({"model": name, "cost": cost, "break_even_tokens": break_even})
-    return {"input_tokens": read, "output_tokens": written, "local": local, "hosted": hosted}
-
-
 def dollars(amount: float | None) -> str:
-    """Two significant digits at least, since a task can cost millionths."""
+    """Returns an amount with at least two significant digits, since it may be a small part of a cent."""
     if amount is None:
         return "-"
-    return f"${amount:,.{max(2, 1 - math.floor(math.log10(amount))) if amount > 0 else 2}f}"
+    num_decimals = max(2, 1 - math.floor(math.log10(amount))) if amount > 0 else 2
+    return f"${amount:,.{num_decimals}f}"

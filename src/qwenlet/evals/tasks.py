@@ -1,120 +1,110 @@
-"""Labelled tasks, from the user's table or generated."""
+"""Labelled tasks from the user's tables."""
 
-import random
-import re
-import string
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from qwenlet.answering.tasks import Task
-from qwenlet.chat.messages import read_messages, read_tools
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
-from qwenlet.evals.graders import Key, check_key, suited_grader
-from qwenlet.tables.prompts import RowPrompt, as_text, columns_in, structured, with_files_from
-from qwenlet.tables.read import Row, open_table, refuse_bad_rows
-
-QUESTION_COLUMNS = ("prompt", "question", "input", "instruction", "problem", "text")
-ANSWER_COLUMNS = ("expected", "answer", "label", "target", "output")
-HAY = (
-    "The grass is tall.",
-    "The river runs past the mill.",
-    "A train leaves at noon.",
-    "The shop opens early.",
-    "Rain fell all night.",
-    "The road turns north.",
-)
-NEEDLES = ("tiger", "horse", "rabbit", "whale", "eagle", "snake")
-NEEDLE_LENGTHS, NEEDLE_DEPTHS = (1024, 4096, 16384), (0, 0.25, 0.5, 0.75, 1)
+from qwenlet.core.report import notice
+from qwenlet.evals.graders import Key, check_key, expected_fields, suited_grader
+from qwenlet.evals.labels import distinct_labels
+from qwenlet.evals.matching import affirmed
+from qwenlet.evals.values import Comparison
+from qwenlet.tables.choices import CHOICE_COLUMNS, normal, read_choices
+from qwenlet.tables.format import RowFormat
+from qwenlet.tables.labelled import LabelledRow, read_labelled
+from qwenlet.tables.read import Source
+from qwenlet.tables.rows import Row, as_text
 
 
 @dataclass(frozen=True)
 class Labelled:
+    """A task with what it expects."""
+
     place: str
     task: Task
     key: Key
+    row: Row = field(default_factory=lambda: Row(""))
 
 
 @dataclass(frozen=True)
-class TaskFormat:
-    """What the flags say about a table of tasks."""
+class Grading:
+    """What the flags say about grading."""
 
-    prompt: str | None = None
-    system: str | None = None
-    expected: str | None = None  # the column
-    grader: str | None = None
-    media: Sequence[str] = ()
-    tools: Any = None
-    tolerance: float = 1e-6
+    grader: str | None = None  # by default each task gets the one that suits it
+    tolerance: float | None = None
 
 
-def read_tasks(path: Path, given: TaskFormat, options: Json) -> list[Labelled]:
-    answers = [given.expected] if given.expected else ANSWER_COLUMNS
-    asking = columns_in(given.prompt) if given.prompt else [*QUESTION_COLUMNS, "messages"]
-    table = open_table(path, [*asking, *answers, *given.media])
-    expected = table.column(answers, "--expected")
-    question = None if given.prompt else table.column(["messages", *QUESTION_COLUMNS], "--prompt")
-    prompt = (
-        None
-        if question == "messages"
-        else RowPrompt.of(given.prompt or f"{{{question}}}", given.system, table, given.media)
+def read_tasks(
+    source: Source, given: RowFormat, grading: Grading, skip_bad_rows: bool = False, also_used: Sequence[str] = ()
+) -> list[Labelled]:
+    """Returns a task for each row, or raises one error that lists the bad rows."""
+    tasks = read_labelled(
+        source,
+        given,
+        lambda row: _labelled(row, given, grading),
+        skip_bad_rows=skip_bad_rows,
+        also_used=[*also_used, *CHOICE_COLUMNS],
     )
-
-    def labelled(row: Row) -> Labelled:
-        choices, tools, label = _choices(row), structured(row.get("tools"), "tools") or given.tools, row.get(expected)
-        if prompt:
-            listed = "".join(f"\n{letter}. {choice}" for letter, choice in zip(string.ascii_uppercase, choices))
-            asks = given.prompt is None and choices
-            messages = prompt.messages(row, f"\n{listed}\n\nAnswer with the letter only." if asks else "")
-        else:
-            read_messages(messages := structured(row.get("messages"), "messages"))
-            opening = [{"role": "system", "content": given.system}] if given.system else []
-            messages = opening + with_files_from(table.folder, messages)
-        grader = as_text(row.get("grader")).lower() or given.grader or suited_grader(label, bool(choices), bool(tools))
-        check_key(key := Key(grader, label, choices, given.tolerance))
-        return Labelled(row.place, Task(messages, options | ({"tools": read_tools(tools)} if tools else {})), key)
-
-    return refuse_bad_rows(table, labelled)
+    _report_ambiguous_dates(tasks)
+    labels = _labels(tasks, given)
+    return [replace(task, key=replace(task.key, labels=labels)) for task in tasks]
 
 
-def _choices(row: Row) -> list[str]:
-    """A list under `choices` or `options`, or columns named A, B and so on."""
-    listed = row.get("choices", "options")
-    if isinstance(listed, str) and listed:
-        listed = structured(listed, "choices") if listed.lstrip().startswith("[") else listed.split("|")
-    if not listed:
-        listed = []
-        while len(listed) < 26 and as_text(choice := row.get(string.ascii_uppercase[len(listed)])):
-            listed.append(choice)
-        return list(map(as_text, listed)) if len(listed) > 1 else []
-    if not isinstance(listed, list) or len(listed) > 26:
-        raise RequestError("Its choices are not a list of up to 26. Write a JSON list, or put | between them.")
-    return [as_text(choice).strip() for choice in listed]
+def _labelled(read: LabelledRow, given: RowFormat, grading: Grading) -> Labelled:
+    question = read.question
+    choices = question.choices
+    if given.prompt is not None:  # the prompt lists them in its own way, if at all
+        with suppress(RequestError):
+            choices = read_choices(read.row)
+    expected = read.expected
+    if expected is None and question.replies:
+        expected = _said(question.replies[0])
+    comparison = Comparison(grading.tolerance, read.spelling)
+    grader = as_text(read.row.get("grader")).lower() or grading.grader
+    if not grader and given.options.choices is not None:
+        grader = "exact"
+    grader = grader or suited_grader(expected, len(choices) > 1, bool(question.tools), comparison)
+    key = Key(grader, expected, choices, comparison=comparison)
+    check_key(key)
+    if given.options.choices is not None and isinstance(expected, str) and not expected.startswith("["):
+        _require_label(expected, given.options.choices)
+    return Labelled(read.place, Task.of(question, given.options), key, read.row)
 
 
-def needle_lengths(name: str) -> list[int] | None:
-    """`needle`, or `needle:4096,32k`."""
-    if name.partition(":")[0] != "needle" or Path(name).exists():
-        return None
-    lengths = [re.fullmatch(r"(\d{1,7})(k?)", part.strip().lower()) for part in name[7:].split(",") if part]
-    counts = [int(match[1]) * (1024 if match[2] else 1) if match else 0 for match in lengths]
-    if not all(32 <= count <= 1 << 20 for count in counts):
-        raise RequestError("The lengths must be from 32 to 1024k tokens, as in needle:4096,32k.")
-    return counts or list(NEEDLE_LENGTHS)
+def _said(reply: Json) -> Any:
+    """Returns what the reply in a row's own chat gives: its calls, or else its text."""
+    content = reply.get("content")
+    if isinstance(content, list):
+        content = "".join(part.get("text", "") for part in content)
+    return reply.get("tool_calls") or content
 
 
-def needle_tasks(lengths: Sequence[int], count_tokens: Callable[[str], int], options: Json) -> list[Labelled]:
-    """One password among filler, at five depths. A length includes the chat's markup and a short answer."""
-    tasks, sizes = [], {sentence: count_tokens(f" {sentence}") for sentence in HAY}
-    for length in lengths:
-        rng, hay, room = random.Random(length), [], length - min(96, length // 2)
-        while (room := room - sizes[sentence := rng.choice(HAY)]) >= 0:
-            hay.append(sentence)
-        for depth, word in zip(NEEDLE_DEPTHS, rng.sample(NEEDLES, len(NEEDLE_DEPTHS))):
-            at = round(depth * len(hay))
-            text = " ".join([*hay[:at], f"The password is {word}.", *hay[at:], "What is the password?"])
-            task = Task([{"role": "user", "content": text}], options)
-            tasks.append(Labelled(f"{length:,} tokens, {depth:.0%} deep", task, Key("contains", word)))
-    return tasks
+def _require_label(expected: str, labels: Sequence[str]) -> None:
+    if normal(expected) not in map(normal, labels):
+        raise RequestError(f"Its answer, {expected!r:.80}, is not among --choices. Add it there, or correct it.")
+
+
+def _labels(tasks: Sequence[Labelled], given: RowFormat) -> list[str]:
+    """Returns the labels that the tasks pick from, if they are listed, named in the prompt or mostly repeated."""
+    if given.options.choices is not None:
+        return list(given.options.choices)
+    schema = given.options.answer_schema
+    if isinstance(schema, dict) and "enum" in schema:
+        return distinct_labels(schema["enum"])
+    labels = distinct_labels(task.key.expected for task in tasks)
+    named = affirmed(f"{given.system or ''}\n{given.prompt or ''}", labels)
+    return labels if len(named) == len(labels) or 2 * len(labels) <= len(tasks) else []
+
+
+def _report_ambiguous_dates(tasks: Sequence[Labelled]) -> None:
+    for task in tasks:
+        for value in (task.key.expected, *expected_fields(task.key).values()):
+            try:
+                task.key.comparison.spelling.date(as_text(value))
+            except RequestError as error:
+                notice("%s: %s Until then, such dates are compared as text.", task.place, error)
+                return

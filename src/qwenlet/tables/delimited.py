@@ -7,47 +7,69 @@ from collections.abc import Iterable, Iterator
 
 SEPARATORS = ",;\t|"
 MAX_RECORD_CHARACTERS = 1 << 24
-csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
 
 Record = tuple[int, list[str] | str]  # the line that it starts on, and its cells or what is wrong with it
 
 
 def declared_separator(first_line: str) -> str | None:
-    """Excel's `sep=;` line."""
+    """Returns the separator that Excel's `sep=;` line names."""
     match = re.fullmatch(r'"?sep=(.)"?[,;]*\r?\n?', first_line, re.IGNORECASE)
     return match[1] if match else None
 
 
+class _Lines:
+    """Numbered lines for the csv module, which remembers those of the current record so that it can give them again."""
+
+    def __init__(self, lines: Iterable[str]) -> None:
+        self.taken: list[tuple[int, str]] = []
+        self._numbered = enumerate(lines, 1)
+        self._again = deque[tuple[int, str]]()
+
+    def __iter__(self) -> "_Lines":
+        return self
+
+    def __next__(self) -> str:
+        self.taken.append(self._again.popleft() if self._again else next(self._numbered))
+        return self.taken[-1][1]
+
+    def put_back_all_but_the_first(self) -> None:
+        self._again.extendleft(reversed(self.taken[1:]))
+
+
 def records(lines: Iterable[str], separator: str) -> Iterator[Record]:
-    """A stray quote spoils only its own line: the lines that it swallowed are read again."""
-    numbered, again = enumerate(lines, 1), deque[tuple[int, str]]()
-    taken: list[tuple[int, str]] = []
-
-    def feed() -> Iterator[str]:
-        while line := again.popleft() if again else next(numbered, None):
-            taken.append(line)
-            yield line[1]
-
-    def reader(source: Iterable[str], padded: bool = False) -> Iterator[list[str]]:
-        return csv.reader(source, delimiter=separator, skipinitialspace=padded, strict=not padded)
-
-    rows, gap = reader(feed()), re.escape(separator)
+    """Yields each record. A stray quote spoils only its own line: the lines that it swallowed are read again."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))  # the module has no limit per reader
+    source = _Lines(lines)
+    reader = csv.reader(source, delimiter=separator, strict=True)
     while True:
-        taken.clear()
+        source.taken.clear()
         try:
-            if (cells := next(rows, None)) is None:
-                return
-            # As in: a, "b, c". Other spaces after a separator are kept, since it may be part of a text.
-            padded = len(taken) == 1 and any(re.match(' +"', cell) for cell in cells)
-            yield taken[0][0], next(reader([taken[0][1]], padded=True)) if padded else cells
+            cells = next(reader, None)
         except csv.Error:
-            (number, line), rows = taken[0], reader(feed())
-            again.extendleft(reversed(taken[1:]))
-            if len(line) > MAX_RECORD_CHARACTERS:
-                yield number, f"It is longer than {MAX_RECORD_CHARACTERS:,} characters. Shorten it."
-            elif line.count('"') % 2:
-                yield number, 'A quote is not closed. Close it, or double it ("") if it is part of the text.'
-            elif re.search(f'" +({gap}|\r?\n|$)', line):  # padding after a closing quote
-                yield number, next(reader([line], padded=True))
-            else:  # the quotes are part of the text, as in: "Great" value
-                yield number, line.rstrip("\r\n").split(separator)
+            number, line = source.taken[0]
+            source.put_back_all_but_the_first()
+            yield number, _badly_quoted(line, separator)
+            continue
+        if cells is None:
+            return
+        number, line = source.taken[0]
+        # As in: a, "b, c". Other spaces after a separator are kept, since it may be part of a text.
+        if len(source.taken) == 1 and any(re.match(' +"', cell) for cell in cells):
+            cells = _padded(line, separator)
+        yield number, cells
+
+
+def _padded(line: str, separator: str) -> list[str]:
+    """Splits a line that has spaces around its quoted cells."""
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+
+
+def _badly_quoted(line: str, separator: str) -> list[str] | str:
+    """Returns the cells of a line that strict CSV refuses, or what is wrong with it."""
+    if len(line) > MAX_RECORD_CHARACTERS:
+        return f"It is longer than {MAX_RECORD_CHARACTERS:,} characters. Shorten it."
+    if line.count('"') % 2:
+        return 'A quote is not closed. Close it, or double it ("") if it is part of the text.'
+    if re.search(f'" +({re.escape(separator)}|\r?\n|$)', line):
+        return _padded(line, separator)
+    return line.rstrip("\r\n").split(separator)  # the quotes are part of the text, as in: "Great" value

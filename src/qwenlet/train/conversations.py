@@ -1,93 +1,84 @@
-"""Training data in its usual shapes, as messages in OpenAI's."""
+"""A row's question and right answer as a conversation to learn."""
 
-import re
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from qwenlet.answering.checks import AnswerCheck
+from qwenlet.answering.tasks import Answer
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
-from qwenlet.tables.prompts import as_text, media_part, structured, with_files_from
-from qwenlet.tables.read import Row, Table
+from qwenlet.tables.choices import normal, right_letter
+from qwenlet.tables.format import RowFormat
+from qwenlet.tables.labelled import LabelledRow
+from qwenlet.tables.rows import as_text, structured
 
-CHAT_COLUMNS = ("messages", "conversations", "conversation")
-PROMPT_COLUMNS = ("prompt", "question", "instruction", "input", "query", "user")
-ANSWER_COLUMNS = ("answer", "response", "completion", "output", "assistant", "expected", "label")
-COLUMNS = (*CHAT_COLUMNS, *PROMPT_COLUMNS, *ANSWER_COLUMNS)
-SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
+REASONING_COLUMNS = ("reasoning", "reasoning_content", "thinking")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Conversation:
+    """Messages in OpenAI's shape. A reply with a `weight` of 0 is only context."""
+
     place: str
     messages: list[Json]
     tools: list[Json] = field(default_factory=list)
 
 
-def _from_sharegpt(turn: Any) -> Json:
-    if not isinstance(turn, dict):
-        raise RequestError("Each of its messages must be an object with a role and content.")
-    if "from" not in turn:
-        return turn
-    if (speaker := str(turn["from"]).lower()) != "function_call":
-        return {
-            "role": SHAREGPT_ROLES.get(speaker, speaker),
-            "content": turn.get("value"),
-            "weight": turn.get("weight"),
-        }
-    calls = structured(turn.get("value"), "function call")
-    return {"role": "assistant", "tool_calls": calls if isinstance(calls, list) else [calls]}
+class Replies:
+    """Writes each row's right answer as the model should."""
+
+    def __init__(self, given: RowFormat) -> None:
+        self._given = given
+        self._check = AnswerCheck(given.options)
+        self._labels = {normal(label): label for label in given.options.choices or ()}
+
+    def conversation(self, read: LabelledRow) -> Conversation:
+        """Returns a row's question with its reply. The reply in its own chat counts unless `--expected` is given."""
+        question = read.question
+        replies = question.replies
+        if read.expected is not None and (self._given.expected or not replies):
+            replies = self._replies(read)
+        elif self._given.expected:
+            raise RequestError("It has no answer to learn. Fill that in, or remove the row.")
+        return Conversation(read.place, [*question.messages, *replies], question.tools)
+
+    def _replies(self, read: LabelledRow) -> list[Json]:
+        expected = read.expected
+        if _is_list_of(expected, "role"):  # trl's completion
+            return list(expected)
+        reply: Json = {"role": "assistant", "content": ""}
+        if read.question.tools and (calls := _calls(expected)):
+            reply["tool_calls"] = calls
+        else:
+            reply["content"] = self._text(read)
+        if reasoning := read.row.first_filled(REASONING_COLUMNS):
+            reply["reasoning_content"] = as_text(read.row.get(reasoning))
+        return [reply]
+
+    def _text(self, read: LabelledRow) -> str:
+        expected = read.expected
+        if read.question.choices:
+            return right_letter(expected, read.question.choices) or as_text(expected)
+        text = as_text(expected)
+        if self._given.options.answer_schema is not None:
+            text = json.dumps(expected, ensure_ascii=False)
+        elif text not in self._labels.values():
+            text = self._labels.get(normal(text), text)
+        if reason := self._check.why_not(Answer(text)):
+            raise RequestError(f"The model could never give its answer, {text!r:.80}. {reason} Correct the row.")
+        return text
 
 
-def _from_columns(row: Row) -> list[Json]:
-    if isinstance(prompt := row.get(*PROMPT_COLUMNS), list):  # trl's prompt and completion
-        completion = row.get(*ANSWER_COLUMNS) or []
-        ending = completion if isinstance(completion, list) else [{"role": "assistant", "content": completion}]
-        return [_from_sharegpt(turn) | {"weight": 0} for turn in prompt] + list(map(_from_sharegpt, ending))
-    if not (question := as_text(prompt)):
-        raise RequestError(
-            f"It has no messages and no prompt. Name a column {', '.join(PROMPT_COLUMNS[:3])} or messages."
-        )
-    if row.has("instruction") and (more := as_text(row.get("input"))):  # Alpaca's shape
-        question = f"{question}\n\n{more}"
-    messages: list[Json] = [{"role": "user", "content": question}]
-    if answer := as_text(row.get(*ANSWER_COLUMNS)):
-        thought = as_text(row.get("reasoning", "reasoning_content", "thinking")) or None
-        messages.append({"role": "assistant", "content": answer, "reasoning_content": thought})
-    return messages
+def _is_list_of(value: Any, key: str) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) and key in item for item in value)
 
 
-def _with_listed_media(messages: list[Json], names: list[str], table: Table) -> list[Json]:
-    """Files from a column go where the text says <image> or <video>, or else before the first question."""
-    parts, placed = [media_part(table.folder, name) for name in names], []
-    for message in messages:
-        content = message.get("content")
-        if message.get("role") == "user" and isinstance(content, str) and re.search("<image>|<video>", content):
-            pieces = re.split("<image>|<video>", content)
-            if len(pieces) - 1 > len(parts):
-                raise RequestError("Its text has more places for images than it lists. Add the missing ones.")
-            message = message | {"content": [pieces[0], *(x for text in pieces[1:] for x in (parts.pop(0), text))]}
-        elif isinstance(content, list):  # transformers' {"type": "image"} stands for the next one
-            bare = {"type": "image"}, {"type": "video"}
-            message = message | {"content": [parts.pop(0) if parts and part in bare else part for part in content]}
-        placed.append(message)
-    for index, message in enumerate(placed):
-        if parts and message.get("role") == "user":
-            content = message.get("content")
-            placed[index], parts = (
-                message | {"content": [*parts, *(content if isinstance(content, list) else [content])]},
-                [],
-            )
-    return placed
-
-
-def read_conversation(row: Row, table: Table, system: str | None) -> Conversation:
-    turns = structured(row.get(*CHAT_COLUMNS), "messages")
-    if turns and not isinstance(turns, list):
-        raise RequestError("Its messages are not a list. Write [{...}, ...].")
-    messages = list(map(_from_sharegpt, turns)) if turns else _from_columns(row)
-    if listed := row.get("images", "image", "videos", "video"):
-        listed = structured(listed, "images") if as_text(listed).startswith("[") else [listed]
-        messages = _with_listed_media(messages, list(map(as_text, listed)), table)
-    if (system := as_text(row.get("system")) or system) and messages[:1] and messages[0].get("role") != "system":
-        messages.insert(0, {"role": "system", "content": system})
-    return Conversation(row.place, with_files_from(table.folder, messages), structured(row.get("tools"), "tools") or [])
+def _calls(expected: Any) -> list[Json]:
+    """Returns the calls that a right answer is, if it is any."""
+    try:
+        value = structured(expected, "answer")
+    except RequestError:
+        return []
+    calls = value if isinstance(value, list) else [value]
+    return calls if _is_list_of(calls, "name") or _is_list_of(calls, "function") else []

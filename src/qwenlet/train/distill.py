@@ -1,49 +1,46 @@
 """The job behind `qwenlet distill`: first on the teacher's answers, and then on the student's own."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from qwenlet.answering.endpoint import Endpoint
-from qwenlet.answering.journal import open_journal
-from qwenlet.answering.local import Local, identity
-from qwenlet.answering.specs import is_url, split_spec
-from qwenlet.answering.tasks import Answer, Answerer, Task, task_key
-from qwenlet.chat.messages import read_messages
-from qwenlet.chat.prompt import Prompt
-from qwenlet.checkpoint.locate import locate, open_checkpoint
+from qwenlet.answering.checks import AnswerCheck
+from qwenlet.answering.local import Local
+from qwenlet.answering.preview import NUM_SHOWN, Preview, preview_tasks, readable
+from qwenlet.answering.specs import is_url
+from qwenlet.answering.tasks import Answer, Answerer, Task
+from qwenlet.chat.options import Options
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
-from qwenlet.core.parallel import in_parallel
-from qwenlet.core.report import notice, progress
-from qwenlet.core.tensors import Floats
-from qwenlet.runtime.loaded import LoadedModel
+from qwenlet.core.report import notice
+from qwenlet.tables.labelled import LabelledRow
 from qwenlet.train.conversations import Conversation
 from qwenlet.train.examples import Example
 from qwenlet.train.finetune import SAMPLE_SIZE
-from qwenlet.train.session import Session
+from qwenlet.train.session import ANSWERS, Session
+from qwenlet.train.teacher import EngineTeacher, NamedTeacher
+
+if TYPE_CHECKING:
+    from qwenlet.train.loop import Trainer
+    from qwenlet.train.student import Student
 
 ON_POLICY_RATE = 0.3  # of the first phase's: the student is close by then, and its own samples are noisy
 
 
-class EngineTeacher:
-    """Implements Teacher on qwenlet's engine, so the teacher may be quantized, a GGUF file or a mixture of experts."""
+@dataclass(frozen=True)
+class Asked:
+    """A row's question, as the student and as the teacher get it."""
 
-    def __init__(self, model: LoadedModel, num_tokens: int) -> None:
-        self._model, self.num_tokens = model, num_tokens
-
-    def logits(self, example: Example, consume: Callable[[Floats], None]) -> None:
-        wanted, ids = example.trained[1:], example.ids[:-1].tolist()
-
-        def pass_on(first: int, rows: Floats) -> None:
-            if len(rows := rows[wanted[first : first + len(rows)], : self.num_tokens]):
-                consume(rows)
-
-        self._model.score(Prompt(ids, pictures=example.pictures()), pass_on, int(wanted.argmax()))
+    conversation: Conversation
+    task: Task
 
 
-@dataclass
+@dataclass(frozen=True)
 class Distillation:
+    """The arguments of `qwenlet distill`. docs/training.md explains them."""
+
     session: Session
     teacher: str
     answers_only: bool = False
@@ -52,115 +49,138 @@ class Distillation:
     max_tokens: int | None = None
 
     def run(self) -> Json:
-        session, remote = self.session, is_url(self.teacher)
-        prompts, held_prompts = session.read(self._prompt)
-        name, own = (self.teacher, {}) if remote else split_spec(self.teacher, ("quant", "adapter", "mmproj", "device"))
-        settings: Json = {"model": name, "source": session.source, **own}
-        num_tokens = 0 if remote or self.answers_only else self._shared_tokens(settings)
-        if remote:
+        """Gets the teacher's answers, trains the student, and returns the run's record."""
+        session = self.session
+        asked, held_asked = session.read(self._asked, needs_answers=False)
+        named = NamedTeacher(self.teacher, session.recipe.source, session.threads)
+        num_tokens = named.shared_tokens(session.encoder) if self._wants_logits() else 0
+        with session.processes() as accelerator, named.open() as answerer:
+            answers = self._answers(accelerator, named, answerer, [*asked, *held_asked])
+            examples = self._examples(asked, answers)
+            held_out = self._examples(held_asked, answers[len(asked) :])
+            if not examples:
+                errors = (answer.error for answer in answers if answer.error)
+                cause = next(errors, "Raise --max-tokens or --max-length.")
+                raise RequestError(f"The teacher finished no answer. {cause}")
+            teacher = EngineTeacher(answerer.model, num_tokens) if num_tokens and isinstance(answerer, Local) else None
+            student = session.student(accelerator.device)
+            trainer = session.trainer(
+                accelerator,
+                student,
+                examples,
+                teacher=named.identity(),
+                answers_only=teacher is None,
+                on_policy_epochs=self.on_policy_epochs,
+            )
+            self._train(trainer, student, teacher, examples, held_out)
+            return trainer.finish(held_out=len(held_out), loss_kind="KL" if teacher else "cross-entropy")
+
+    def preview(self) -> Preview:
+        """Says what the teacher would be asked, and times it if it is local. Nothing is written or sent."""
+        session = self.session
+        asked, held_asked = session.read(self._asked, needs_answers=False)
+        asked += held_asked
+        preview = Preview(session.model if is_url(self.teacher) else self.teacher)
+        with NamedTeacher(self.teacher, session.recipe.source, session.threads).open() as answerer:
+            if isinstance(answerer, Local):
+                preview_tasks(answerer, ((one.conversation.place, one.task) for one in asked), preview)
+                preview.at_least = True  # the training comes on top
+                return preview
+        prompts = [session.encoder.prompt(one.conversation, self.think).ids for one in asked]
+        preview.rows = len(prompts)
+        preview.prompt_tokens = sum(map(len, prompts))
+        preview.prompts = [readable(session.encoder.prompter.tokenizer, ids) for ids in prompts[:NUM_SHOWN]]
+        return preview
+
+    def _wants_logits(self) -> bool:
+        if self.answers_only:
+            return False
+        if is_url(self.teacher):
             notice("An endpoint gives no logits, so the student learns from its answers alone.")
+            return False
+        if self.session.format.options.constrained:
+            notice("Logits know nothing of --schema or --choices, so the student learns from the answers alone.")
+            return False
+        return True
+
+    def _asked(self, row: LabelledRow) -> Asked:
+        """Returns a row without its answer, if it has one. Earlier replies are only context."""
+        question = row.question
+        messages = [message | {"weight": 0} for message in question.messages]
+        conversation = Conversation(row.place, messages, question.tools)
+        encoder = self.session.encoder
+        length = len(encoder.prompt(conversation, self.think).ids)
+        if length >= encoder.max_length:
+            raise RequestError(f"It has {length:,} tokens, and --max-length is {encoder.max_length:,}. Raise that.")
+        own: Json = {"temperature": 0, "max_tokens": self.max_tokens or encoder.max_length // 2}
+        if self.think or not is_url(self.teacher):
+            own["think"] = self.think
+        return Asked(conversation, Task.of(question, Options.of(own).over(self.session.format.options)))
+
+    def _answers(
+        self, accelerator: Any, named: NamedTeacher, answerer: Answerer, asked: Sequence[Asked]
+    ) -> list[Answer]:
+        """The first process asks, and passes the answers on to the others."""
+        shared: list[list[Answer]] = [[]]
+        if self.session.is_first:
+            shared[0] = named.answers(answerer, [one.task for one in asked], self.session.output / ANSWERS)
+        if accelerator.num_processes > 1:
+            from accelerate.utils import broadcast_object_list
+
+            broadcast_object_list(shared)
+        return shared[0]
+
+    def _examples(self, asked: Sequence[Asked], answers: Sequence[Answer]) -> list[Example]:
+        check = AnswerCheck(self.session.format.options)
+        examples: list[Example] = []
+        for one, answer in zip(asked, answers):
+            if answer.error or answer.finish_reason == "length" or check.why_not(answer):
+                continue
+            reply = {"role": "assistant", "content": answer.content, "tool_calls": answer.tool_calls}
+            if self.think:
+                reply["reasoning_content"] = answer.reasoning
+            begun = one.conversation
+            with suppress(RequestError):
+                examples += self.session.encoder.examples(Conversation("", [*begun.messages, reply], begun.tools))
+        if num_lost := len(asked) - len(examples):
+            notice("%d of the teacher's answers failed, were empty or were too long, and are left out.", num_lost)
+        return examples
+
+    def _train(
+        self,
+        trainer: "Trainer",
+        student: "Student",
+        teacher: EngineTeacher | None,
+        examples: Sequence[Example],
+        held_out: Sequence[Example],
+    ) -> None:
         from qwenlet.train.loop import Phase
         from qwenlet.train.losses import Objective
 
-        with session.processes() as accelerator, ExitStack() as stack:
-            answerer = Endpoint.of(name) if remote else Local(settings | {"threads": session.threads})
-            stack.callback(answerer.close)
-            who = [answerer.label, answerer.model] if isinstance(answerer, Endpoint) else identity(settings)
-            answers = [self._answers(answerer, who, [*prompts, *held_prompts]) if session.is_first else []]
-            if accelerator.num_processes > 1:
-                from accelerate.utils import broadcast_object_list
+        forward = Objective(teacher)
+        checked = held_out or examples[:SAMPLE_SIZE]
 
-                broadcast_object_list(answers)
-            examples = self._examples(prompts, answers[0])
-            held_out = self._examples(held_prompts, answers[0][len(prompts) :])
-            if not examples:
-                causes = [answer.error for answer in answers[0] if answer.error] or [
-                    "Raise --max-tokens or --max-length."
-                ]
-                raise RequestError(f"The teacher finished no answer. {causes[0]}")
-            teacher = EngineTeacher(answerer.model, num_tokens) if num_tokens and isinstance(answerer, Local) else None
-            more = {"teacher": who, "answers_only": not teacher, "on_policy_epochs": self.on_policy_epochs}
-            student, trainer = session.trainer(accelerator, examples, **more)
-            forward, checked = Objective(teacher), held_out or examples[:SAMPLE_SIZE]
+        def check_held_out() -> None:
+            if held_out:
+                trainer.check(None, held_out, forward)
 
-            def check() -> None:
-                if held_out:
-                    trainer.check(None, held_out, forward)
+        trainer.check("before", checked, forward)
+        trainer.train(Phase("off-policy", examples, self.session.recipe.epochs, forward), check_held_out)
+        trainer.check("after off-policy", checked, forward)
+        if teacher and self.on_policy_epochs:
+            reverse = Objective(teacher, reverse=True)
+            resample = partial(self._resampled, student, teacher.num_tokens)
+            phase = Phase("on-policy", examples, self.on_policy_epochs, reverse, ON_POLICY_RATE, resample)
+            trainer.train(phase, check_held_out)
+            trainer.check("after on-policy", checked, forward)
 
-            def resampled(batch: Sequence[Example], seed: int) -> list[Example]:
-                starts = [example.continued(int(example.trained.argmax()), ()) for example in batch]
-                # Room for twice the teacher's answer: a student that runs on has shown its fault by then.
-                most = [
-                    min(2 * int(e.trained.sum()) + 8, session.max_length - len(s.ids)) for e, s in zip(batch, starts)
-                ]
-                ends = session.encoder.prompter.tokenizer.end_ids
-                replies = student.sample(starts, most, num_tokens, ends, seed)
-                return [start.continued(len(start.ids), reply) for start, reply in zip(starts, replies)]
-
-            trainer.check("before", checked, forward)
-            trainer.train(Phase("off-policy", examples, session.epochs, forward), check)
-            trainer.check("after off-policy", checked, forward)
-            if teacher and self.on_policy_epochs:
-                reverse = Objective(teacher, reverse=True)
-                trainer.train(
-                    Phase("on-policy", examples, self.on_policy_epochs, reverse, ON_POLICY_RATE, resampled), check
-                )
-                trainer.check("after on-policy", checked, forward)
-            return trainer.finish(held_out=len(held_out), loss_kind="KL" if teacher else "cross-entropy")
-
-    def _prompt(self, conversation: Conversation) -> Conversation:
-        """Without the answer, if it has one. Earlier replies are only context."""
-        messages = [message | {"weight": 0} for message in conversation.messages]
-        while messages and messages[-1].get("role") == "assistant":
-            messages.pop()
-        asked, encoder = replace(conversation, messages=messages), self.session.encoder
-        if (length := len(encoder.prompt(asked, len(read_messages(messages)), self.think).ids)) >= encoder.max_length:
-            raise RequestError(f"It has {length:,} tokens, and --max-length is {encoder.max_length:,}. Raise that.")
-        return asked
-
-    def _shared_tokens(self, settings: Json) -> int:
-        checkpoint = open_checkpoint(locate(settings["model"], settings.get("quant"), settings["source"]))
-        theirs, ours = checkpoint.load_tokenizer(), self.session.encoder.prompter.tokenizer
-        if not ours.same_words(theirs):
-            raise RequestError(
-                f"The teacher and the student have different vocabularies ({theirs.num_tokens:,} and "
-                f"{ours.num_tokens:,} tokens), so their logits score different things and cannot be compared. "
-                "Use a teacher of the same family, or add --answers-only."
-            )
-        rows = checkpoint.config.vocab_size, self.session.encoder.checkpoint.config.vocab_size
-        return min(ours.num_tokens, theirs.num_tokens, *rows)
-
-    def _answers(self, answerer: Answerer, who: object, prompts: Sequence[Conversation]) -> list[Answer]:
-        most = self.max_tokens or self.session.max_length // 2
-        options: Json = {"temperature": 0, "max_tokens": most, "image_tokens": self.session.image_tokens}
-        options |= {"think": self.think} if self.think or isinstance(answerer, Local) else {}
-        tasks = [
-            Task(
-                [{k: v for k, v in m.items() if k != "weight"} for m in p.messages],
-                options | {"tools": p.tools or None},
-            )
-            for p in prompts
-        ]
-        keys = [task_key(task, who) for task in tasks]
-        with open_journal(self.session.output / "answers.progress") as journal:
-            answers = [Answer(**journal.get("answers", i, key) or {"error": "?"}) for i, key in enumerate(keys)]
-            pending = [index for index, answer in enumerate(answers) if answer.error]
-            with progress("Asking the teacher", len(pending), counted=True) as show:
-                done = in_parallel(lambda index: answerer.answer(tasks[index]), pending, answerer.width)
-                for num_done, (index, answer) in enumerate(done, 1):
-                    answers[index] = answer
-                    journal.put("answers", index, keys[index], asdict(answer))
-                    show(num_done)
-        return answers
-
-    def _examples(self, prompts: Sequence[Conversation], answers: Sequence[Answer]) -> list[Example]:
-        examples: list[Example] = []
-        for prompt, answer in zip(prompts, answers):
-            reply = {"role": "assistant", "content": answer.content, "tool_calls": answer.tool_calls}
-            reply |= {"reasoning_content": answer.reasoning} if self.think else {}
-            if not answer.error and answer.finish_reason != "length":
-                with suppress(RequestError):
-                    examples += self.session.encoder.examples(replace(prompt, messages=[*prompt.messages, reply]))
-        if num_lost := len(prompts) - len(examples):
-            notice("%d of the teacher's answers failed, were empty or were too long, and are left out.", num_lost)
-        return examples
+    def _resampled(self, student: "Student", num_tokens: int, batch: Sequence[Example], seed: int) -> list[Example]:
+        """Returns the examples with the student's own answers in place of the teacher's."""
+        encoder = self.session.encoder
+        starts = [example.continued(int(example.trained.argmax()), ()) for example in batch]
+        limits = []
+        for example, start in zip(batch, starts):
+            # Room for twice the teacher's answer: a student that runs on has shown its fault by then.
+            limits.append(min(2 * int(example.trained.sum()) + 8, encoder.max_length - len(start.ids)))
+        replies = student.sample(starts, limits, num_tokens, encoder.prompter.tokenizer.end_ids, seed)
+        return [start.continued(len(start.ids), reply) for start, reply in zip(starts, replies)]

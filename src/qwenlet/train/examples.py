@@ -16,82 +16,113 @@ from qwenlet.chat.options import Options
 from qwenlet.chat.prompt import Prompt, Prompter
 from qwenlet.chat.qwen_format import reasoning_apart
 from qwenlet.checkpoint.locate import open_checkpoint
+from qwenlet.checkpoint.templates import needs_own_template
 from qwenlet.checkpoint.vision import open_vision
 from qwenlet.core.errors import RequestError
-from qwenlet.core.json import Json
 from qwenlet.core.tensors import Ints
 from qwenlet.core.vision import Picture
 from qwenlet.media.sources import MediaAccess
 from qwenlet.train.conversations import Conversation
 
-HELD_OUT_SHARE, MOST_HELD_OUT, FEWEST_TO_SPLIT = 0.05, 200, 20
+HELD_OUT_SHARE = 0.05
+MOST_HELD_OUT = 200
+FEWEST_TO_SPLIT = 20
 
 Item = TypeVar("Item")
 
 
 @dataclass(frozen=True, eq=False)
 class Example:
+    """One sequence to train on."""
+
     ids: Ints
     trained: NDArray[np.bool_]  # the tokens to predict; never the first
     pictures: Callable[[], Sequence[tuple[int, Picture]]] = tuple  # decoded when needed: all of them would not fit
 
     def continued(self, prompt_length: int, reply: Sequence[int]) -> "Example":
-        """With another reply after its first tokens."""
+        """Returns the example with another reply after its first tokens."""
         ids = np.array([*self.ids[:prompt_length], *reply], np.int32)
         return replace(self, ids=ids, trained=np.arange(len(ids)) >= prompt_length)
 
 
 class Encoder:
-    def __init__(self, path: Path, options: Json, max_length: int) -> None:
-        """`options` are those of `Model.chat` that size pictures."""
-        self.checkpoint = checkpoint = open_checkpoint(path)
-        self.prompter = Prompter(checkpoint.load_tokenizer(), checkpoint.config, checkpoint.chat_template, False)
+    """Tokenizes conversations for one model, without loading its weights."""
+
+    def __init__(self, path: Path, options: Options | None, max_length: int) -> None:
+        """`options` say how pictures are sized and documents are read."""
+        checkpoint = open_checkpoint(path)
+        self.checkpoint = checkpoint
+        own_template = needs_own_template(checkpoint)
+        self.prompter = Prompter(checkpoint.load_tokenizer(), checkpoint.config, checkpoint.chat_template, own_template)
+        self.max_length = max_length
         open_tower = functools.cache(lambda: open_vision(path, None, checkpoint.config.hidden_size))
         access = MediaAccess(any_path=True, fix="Download the file, and give its path.")
         self._attachments = Attachments(open_tower, checkpoint.config.context, access)
-        self._options = Options.of(options)
-        self.max_length = max_length
+        self._options = options or Options()
 
-    def _messages(self, conversation: Conversation) -> list[Message]:
-        return self._attachments.resolve(read_messages(conversation.messages), self._options)
-
-    def prompt(self, conversation: Conversation, count: int, think: bool, messages: Sequence[Message] = ()) -> Prompt:
-        """For the reply to its first `count` messages."""
-        earlier, think = (messages or self._messages(conversation))[:count], think and self.prompter.can_think
-        return self.prompter.build(earlier, read_tools(conversation.tools), think)
+    def prompt(self, conversation: Conversation, think: bool) -> Prompt:
+        """Returns the prompt for the reply to a whole conversation."""
+        return self._prompt(conversation, self._messages(conversation), think)
 
     def examples(self, conversation: Conversation) -> list[Example]:
-        """Earlier replies lose their think blocks in later prompts, so a conversation can take several sequences."""
-        messages, examples = self._messages(conversation), list[Example]()
-        given = [message for message in conversation.messages if message["role"] == "assistant"]
-        replies = [(index, reasoning_apart(m)) for index, m in enumerate(messages) if m.role == "assistant"]
-        for (index, reply), source in zip(replies, given):
-            if source.get("weight") == 0 or not index:
+        """Returns the sequences that teach a conversation's replies.
+
+        Earlier replies lose their think blocks in later prompts, so one sequence may not do for all.
+        """
+        messages = self._messages(conversation)
+        weights = [message.get("weight") for message in conversation.messages if message["role"] == "assistant"]
+        indexes = [index for index, message in enumerate(messages) if message.role == "assistant"]
+        examples: list[Example] = []
+        for index, weight in zip(indexes, weights):
+            if weight == 0 or index == 0:
                 continue
-            think = bool((reply.reasoning or "").strip())
-            prompt = self.prompt(conversation, index, think, messages)
-            ids = np.array(prompt.ids + self.prompter.reply_ids(prompt, reply), np.int32)
-            if len(ids) > self.max_length:
-                raise RequestError(f"It has {len(ids):,} tokens, over --max-length {self.max_length:,}. Raise that.")
-            trained = np.arange(len(ids)) >= len(prompt.ids)
-            if examples and examples[-1].ids.tolist() == prompt.ids[: len(examples[-1].ids)]:
-                trained[: len(examples[-1].ids)] = examples[-1].trained
-                examples.pop()
-            pictures = functools.partial(self._pictures, conversation, index, think)
-            examples.append(Example(ids, trained, pictures if prompt.pictures else tuple))
+            example = self._example(conversation, messages, index)
+            if examples and _continues(example, examples[-1]):
+                earlier = examples.pop()
+                example.trained[: len(earlier.ids)] = earlier.trained
+            examples.append(example)
         if not examples:
             raise RequestError("It has no answer to learn. Add the assistant's reply.")
         return examples
 
-    def _pictures(self, conversation: Conversation, count: int, think: bool) -> Sequence[tuple[int, Picture]]:
-        return self.prompt(conversation, count, think).pictures
+    def _messages(self, conversation: Conversation) -> list[Message]:
+        return self._attachments.resolve(read_messages(conversation.messages), self._options)
+
+    def _prompt(self, conversation: Conversation, messages: Sequence[Message], think: bool) -> Prompt:
+        return self.prompter.build(messages, read_tools(conversation.tools), think and self.prompter.can_think)
+
+    def _example(self, conversation: Conversation, messages: Sequence[Message], index: int) -> Example:
+        """Returns the sequence that ends with the reply at this index."""
+        reply = reasoning_apart(messages[index])
+        think = bool((reply.reasoning or "").strip())
+        prompt = self._prompt(conversation, messages[:index], think)
+        ids = np.array(prompt.ids + self.prompter.reply_ids(prompt, reply), np.int32)
+        if len(ids) > self.max_length:
+            raise RequestError(f"It has {len(ids):,} tokens, over --max-length {self.max_length:,}. Raise that.")
+        trained = np.arange(len(ids)) >= len(prompt.ids)
+        if not prompt.pictures:
+            return Example(ids, trained)
+        return Example(ids, trained, functools.partial(self._pictures, conversation, index, think))
+
+    def _pictures(self, conversation: Conversation, index: int, think: bool) -> Sequence[tuple[int, Picture]]:
+        return self._prompt(conversation, self._messages(conversation)[:index], think).pictures
+
+
+def _continues(example: Example, earlier: Example) -> bool:
+    """Whether an example's prompt begins with all of an earlier example."""
+    length = len(earlier.ids)
+    return np.array_equal(example.ids[:length], earlier.ids) and not example.trained[:length].any()
 
 
 def split(items: Sequence[Item], share: float | None) -> tuple[list[Item], list[Item]]:
-    """To train on, and held out. The same data is always split the same way."""
+    """Returns the items to train on, and those held out. The same data is always split the same way."""
+    held = set(random.Random(0).sample(range(len(items)), _num_held_out(len(items), share)))
+    return [item for index, item in enumerate(items) if index not in held], [items[index] for index in sorted(held)]
+
+
+def _num_held_out(count: int, share: float | None) -> int:
     if share is None:
-        count = min(round(HELD_OUT_SHARE * len(items)), MOST_HELD_OUT) if len(items) >= FEWEST_TO_SPLIT else 0
-    else:
-        count = min(max(round(share * len(items)), share > 0), len(items) - 1)
-    held = set(random.Random(0).sample(range(len(items)), count))
-    return [item for i, item in enumerate(items) if i not in held], [items[i] for i in sorted(held)]
+        return min(round(HELD_OUT_SHARE * count), MOST_HELD_OUT) if count >= FEWEST_TO_SPLIT else 0
+    if share == 0:
+        return 0
+    return min(max(round(share * count), 1), count - 1)

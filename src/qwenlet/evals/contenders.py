@@ -1,0 +1,118 @@
+"""A model or an endpoint in an evaluation, with its own settings."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from qwenlet.answering import endpoint
+from qwenlet.answering.endpoint import Endpoint
+from qwenlet.answering.keys import DECIDING_SETTINGS, key_of, model_identity
+from qwenlet.answering.local import load_local
+from qwenlet.answering.specs import is_url, split_spec
+from qwenlet.answering.tasks import GREEDY, Answerer, Task
+from qwenlet.chat.options import Options
+from qwenlet.checkpoint.locate import locate, open_checkpoint
+from qwenlet.core.errors import RequestError
+from qwenlet.core.json import Json
+from qwenlet.engine.sampling import Sampling
+from qwenlet.evals.cost import Price
+from qwenlet.runtime.settings import Settings
+
+SWITCH = {"on": True, "true": True, "yes": True, "off": False, "false": False, "no": False}
+SAMPLED = [name for name in Sampling.model_fields if name != "logit_bias"]
+PER_REPLY = ("think", "think_budget", "max_tokens", *SAMPLED)
+PER_MODEL = ("quant", "adapter", "kv_cache", "mmproj")
+BAD_SETTINGS = "A model's settings look like think=off,max_tokens=500,price=0.2/1.25. Check -m."
+
+
+@dataclass(frozen=True)
+class Contender:
+    """What one `-m` names."""
+
+    model: Settings | Endpoint
+    options: Options  # its own, which go before the flags'
+    own: dict[str, str] = field(default_factory=dict)  # the settings after its name, as they were written
+    flagged: frozenset[str] = frozenset()  # the model's settings that flags gave
+    price: Price | None = None
+
+    @classmethod
+    def of(cls, spec: str, flags: Json) -> "Contender":
+        """Reads a name with its settings, over the flags for loading. An empty name is the default model."""
+        particular = (*endpoint.SETTINGS, "price") if is_url(spec) else PER_MODEL
+        name, own = split_spec(spec, ["name", *PER_REPLY, *particular])
+        options = Options.of({key: _reply_setting(key, own[key]) for key in PER_REPLY if key in own})
+        if is_url(spec):
+            client = Endpoint(name, **{key: own[key] for key in endpoint.SETTINGS if key in own})
+            return cls(client, options, own, price=_price(own["price"]) if "price" in own else None)
+        settings = flags | {key: own[key] for key in PER_MODEL if key in own} | {"model": name or None}
+        return cls(Settings.of(settings), options, own, frozenset(flags))
+
+    @property
+    def label(self) -> str:
+        """Its name in the report."""
+        if self.own.get("name"):
+            return self.own["name"]
+        shown = [f"{key}={value}" for key, value in self.own.items() if key in (*PER_REPLY, *PER_MODEL)]
+        if isinstance(self.model, Endpoint):
+            return ",".join([f"{self.model.model} at {self.model.host}", *shown])
+        return ",".join([Path(self.model.model).name or self.model.model, *shown])
+
+    @cached_property
+    def identity(self) -> dict[str, str] | list[str]:
+        """What decides its answers, apart from the options."""
+        if isinstance(self.model, Endpoint):
+            return [self.model.label, self.model.model]
+        return model_identity(self.model)
+
+    @property
+    def version_1_options(self) -> Json:
+        """Its own options, as release 0.1.0 hashed them."""
+        return {name: getattr(self.options, name) for name in PER_REPLY if name in self.own}
+
+    @property
+    def version_1_run(self) -> str:
+        """The name under which release 0.1.0 stored its answers."""
+        identity = self.identity
+        if isinstance(identity, dict):
+            order = ["model", *(name for name in DECIDING_SETTINGS if name in self.flagged), *PER_MODEL]
+            as_written = {name: self.own[name] for name in ("quant", "kv_cache", "mmproj") if name in self.own}
+            identity = {name: identity[name] for name in order if name in identity} | as_written
+        return key_of([identity, self.version_1_options])
+
+    def asked(self, task: Task) -> Task:
+        """Returns a task with this contender's own options."""
+        return Task(task.messages, self.options.over(task.options).over(GREEDY))
+
+    def open(self) -> AbstractContextManager[Answerer]:
+        """Loads the model, if it is local."""
+        if isinstance(self.model, Endpoint):
+            return nullcontext(self.model)
+        return load_local(self.model)
+
+    def token_counter(self) -> Callable[[str], int]:
+        """Returns a function that counts a text's tokens, without loading the model."""
+        if isinstance(self.model, Endpoint):
+            return lambda text: len(text.split()) + 1  # common words and a full stop
+        tokenizer = open_checkpoint(locate(self.model.model, self.model.quant, self.model.source)).load_tokenizer()
+        return lambda text: len(tokenizer.encode(text))
+
+
+def _reply_setting(name: str, text: str) -> object:
+    try:
+        if name == "think":
+            return SWITCH[text.lower()]
+        if name in SAMPLED and Sampling.model_fields[name].annotation is float:
+            return float(text)
+        return int(text)
+    except (KeyError, ValueError):
+        raise RequestError(BAD_SETTINGS) from None
+
+
+def _price(text: str) -> Price:
+    per_input, _, per_output = text.partition("/")
+    try:
+        return Price.of({"input": per_input, "output": per_output})
+    except ValueError:
+        raise RequestError(BAD_SETTINGS) from None

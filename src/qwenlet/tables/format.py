@@ -1,0 +1,42 @@
+"""What the flags say about turning a row into a question."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from qwenlet.chat.options import Options
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    """The same format gives the same messages in `batch`, `eval`, `finetune` and `distill`."""
+
+    prompt: str | None = None  # a template; without one, the columns' names say what is asked
+    system: str | None = None
+    media: Sequence[str] = ()  # the columns that name files, or `none`; by default they are guessed
+    expected: Sequence[str] = ()  # the columns with the right answer; by default they are guessed
+    options: Options = field(default_factory=Options)  # with the schema, the labels and the tools
+    show_schema: bool | None = None  # by default, if there is a prompt
+    row_tools: bool = True  # whether a column `tools` is offered to the model
+    needs_question: bool = True  # answers that are only graded need none
+    decimal_mark: str | None = None  # in the right answers; by default their cells tell
+    day_first: bool | None = None  # likewise, in their dates
+
+    @property
+    def shows_schema(self) -> bool:
+        """Whether the model is told the schema or the labels."""
+        if self.show_schema is None:
+            return self.prompt is not None or self.options.choices is not None
+        return self.show_schema
+
+    @property
+    def guidance(self) -> str:
+        """What the system message says about the form of the answer. Stored answers depend on its wording."""
+        if not self.shows_schema:
+            return ""
+        if self.options.choices is not None:
+            return "Answer with exactly one of these labels:\n" + "\n".join(self.options.choices)
+        if self.options.answer_schema is not None:
+            schema = json.dumps(self.options.answer_schema, ensure_ascii=False)
+            return f"Answer with JSON that fits this schema:\n{schema}"
+        return ""

@@ -1,0 +1,112 @@
+"""The model that `qwenlet distill` learns from: its answers, and its logits along them."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
+from pathlib import Path
+
+from qwenlet.answering.endpoint import Endpoint
+from qwenlet.answering.journal import open_journal
+from qwenlet.answering.kept import KeptAnswers, TimedAnswer
+from qwenlet.answering.keys import key_of, model_identity
+from qwenlet.answering.local import Local, load_local
+from qwenlet.answering.specs import is_url, split_spec
+from qwenlet.answering.tasks import Answer, Answerer, Task
+from qwenlet.answering.version_1 import version_1_key
+from qwenlet.chat.prompt import Prompt
+from qwenlet.checkpoint.locate import locate, open_checkpoint
+from qwenlet.core.errors import RequestError
+from qwenlet.core.json import Json
+from qwenlet.core.tensors import Floats
+from qwenlet.runtime.loaded import LoadedModel
+from qwenlet.runtime.settings import Settings
+from qwenlet.train.examples import Encoder, Example
+
+OWN_SETTINGS = ("quant", "adapter", "mmproj", "device")
+VERSION_1_RUN = "answers"
+
+
+class EngineTeacher:
+    """Implements Teacher on qwenlet's engine, so the teacher may be quantized, a GGUF file or a mixture of experts."""
+
+    def __init__(self, model: LoadedModel, num_tokens: int) -> None:
+        self.num_tokens = num_tokens
+        self._model = model
+
+    def logits(self, example: Example, consume: Callable[[Floats], None]) -> None:
+        """Passes on the rows for the example's trained tokens, in order and a few at a time."""
+        wanted = example.trained[1:]
+
+        def pass_on(first: int, rows: Floats) -> None:
+            chosen = rows[wanted[first : first + len(rows)], : self.num_tokens]
+            if len(chosen):
+                consume(chosen)
+
+        prompt = Prompt(example.ids[:-1].tolist(), pictures=example.pictures())
+        self._model.score(prompt, pass_on, int(wanted.argmax()))
+
+
+class NamedTeacher:
+    """What `--teacher` names."""
+
+    def __init__(self, spec: str, source: str | None, threads: int) -> None:
+        self.model: Settings | Endpoint
+        self._own: dict[str, str] = {}
+        if is_url(spec):
+            self.model = Endpoint.of(spec)
+        else:
+            name, self._own = split_spec(spec, OWN_SETTINGS)
+            self.model = Settings.of({"model": name, "source": source, "threads": threads, **self._own})
+
+    def open(self) -> AbstractContextManager[Local | Endpoint]:
+        """Loads the model, if it is local."""
+        if isinstance(self.model, Endpoint):
+            return closing(self.model)
+        return load_local(self.model)
+
+    def identity(self) -> dict[str, str] | list[str]:
+        """Returns what decides its answers. Checkpoints and progress files hold it in this very form."""
+        if isinstance(self.model, Endpoint):
+            return [self.model.label, self.model.model]
+        found = model_identity(self.model)
+        identity = {"model": found["model"], "source": str(self.model.source)}
+        identity |= {name: value for name, value in self._own.items() if name != "device"}
+        if self.model.adapter:
+            identity["adapter"] = found["adapter"]
+        return identity
+
+    def shared_tokens(self, student: Encoder) -> int:
+        """Returns how many tokens its logits and the student's have in common, or 0 if it gives no logits."""
+        if isinstance(self.model, Endpoint):
+            return 0
+        checkpoint = open_checkpoint(locate(self.model.model, self.model.quant, self.model.source))
+        theirs = checkpoint.load_tokenizer()
+        ours = student.prompter.tokenizer
+        if not ours.same_words(theirs):
+            raise RequestError(
+                f"The teacher and the student have different vocabularies ({theirs.num_tokens:,} and "
+                f"{ours.num_tokens:,} tokens), so their logits score different things and cannot be compared. "
+                "Use a teacher of the same family, or add --answers-only."
+            )
+        vocab_size = min(checkpoint.config.vocab_size, student.checkpoint.config.vocab_size)
+        return min(ours.num_tokens, theirs.num_tokens, vocab_size)
+
+    def answers(self, answerer: Answerer, tasks: Sequence[Task], progress_file: Path) -> list[Answer]:
+        """Returns its answers, of which it gives only those that the progress file lacks."""
+        identity = self.identity()
+        with open_journal(progress_file) as journal:
+            kept = KeptAnswers(journal, key_of(identity), tasks)
+            old = {key: answer for _, key, answer in journal.version_1_records(VERSION_1_RUN, Answer)}
+            for index in kept.pending if old else ():
+                key = version_1_key(tasks[index], _version_1_options(tasks[index]), [identity])
+                if key in old:
+                    kept.keep(index, TimedAnswer(old[key]))
+            return [timed.answer for timed in kept.complete(lambda: nullcontext(answerer), "the teacher")]
+
+
+def _version_1_options(task: Task) -> Json:
+    options = task.options
+    hashed: Json = {"temperature": 0, "max_tokens": options.max_tokens, "image_tokens": options.image_tokens}
+    if options.think is not None:
+        hashed["think"] = options.think
+    hashed["tools"] = options.tools
+    return hashed
