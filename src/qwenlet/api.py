@@ -3,7 +3,7 @@
 import operator
 import os
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from qwenlet.media.sources import OWN_MESSAGES
 from qwenlet.runtime.loaded import LoadedModel
 from qwenlet.runtime.settings import LoadKeywords, Settings
 from qwenlet.runtime.submission import ALL_EVENTS
+
+if TYPE_CHECKING:
+    from qwenlet.batch.in_memory import RowReply
 
 
 def load(
@@ -103,6 +106,32 @@ class Model:
         from qwenlet.agent.functions import act
 
         return act(self.chat, messages, tools, max_steps, options)
+
+    def batch(
+        self,
+        rows: Any,
+        prompt: str | None = None,
+        *,
+        system: str | None = None,
+        media: str | Sequence[str] = (),
+        tools: Tools | None = None,
+        show_schema: bool | None = None,
+        progress: bool | None = None,
+        **options: Unpack[ChatKeywords],
+    ) -> "list[RowReply]":
+        """Answers each row of a list of dicts or a data frame, in order. A row that fails has an `error`."""
+        from qwenlet.batch.in_memory import answer_rows
+
+        checked = Options.of({**options, "tools": tools})
+        return answer_rows(self._loaded, rows, prompt, checked, system, media, show_schema, progress)
+
+    def classify(
+        self, messages: Messages, labels: Iterable[str], *, show_labels: bool = True, **options: Unpack[ChatKeywords]
+    ) -> dict[str, float]:
+        """Returns each label's probability of being the whole answer, the likeliest first."""
+        from qwenlet.batch.in_memory import classify
+
+        return classify(self._loaded, messages, labels, Options.of(options), show_labels)
 
     def tokenize(self, text: str) -> list[int]:
         """Returns the token ids of a text. Control tokens in it, such as `<|im_end|>`, become their ids."""

@@ -10,7 +10,8 @@ import qwenlet
 from qwenlet.cli.batch import batch, with_ray_address
 from qwenlet.cli.bench import bench
 from qwenlet.cli.convert import export, quantize
-from qwenlet.cli.evaluate import cost, evaluate
+from qwenlet.cli.cost import cost
+from qwenlet.cli.evaluate import evaluate
 from qwenlet.cli.help import CommandByTopic, GroupByTopic
 from qwenlet.cli.info import info
 from qwenlet.cli.launch import launch
@@ -64,10 +65,22 @@ _add(
 _add(DOCUMENTS, "read", read, '"lease.pdf#2-3"', "scans --ocr -o markdown")
 _add(DOCUMENTS, "search", search, 'contracts "notice period"', 'scans --ocr -m 2b "invoice 4711" --json')
 _add(DOCUMENTS, "ask", ask, 'contracts "When is the rent due?"', "manual.pdf")
-_add(TABLES, "batch", batch, 'tickets.csv --prompt "Classify: {text}" --schema ticket.json -o tagged.csv')
-_add(TABLES, "eval", evaluate, "tasks.csv -m 2b -m 4b -m 4b,think=off")
-_add(TABLES, "cost", cost, "--preset rag -m 4b")
-_add(TRAINING, "finetune", finetune, "chats.jsonl -m 0.8b -o adapter")
+_add(
+    TABLES,
+    "batch",
+    batch,
+    'tickets.csv --prompt "Classify: {text}" --schema ticket.json -o tagged.csv',
+    'invoices --prompt "Extract:" --schema "supplier, total float" -o invoices.xlsx',
+)
+_add(TABLES, "eval", evaluate, "tasks.csv -m 2b -m 4b -m 4b,think=off", "corrected.csv --answers answer")
+_add(TABLES, "cost", cost, "--preset rag -m 4b", "--from-eval eval.json --documents 50k")
+_add(
+    TRAINING,
+    "finetune",
+    finetune,
+    "chats.jsonl -m 0.8b -o adapter",
+    'corrected.csv --prompt "Classify: {text}" -m 0.8b -o adapter',
+)
 _add(TRAINING, "distill", distill, "prompts.jsonl --teacher 9b -m 0.8b -o adapter")
 _add(TRAINING, "export", export, "adapter -o tuned.gguf")
 _add(TRAINING, "quantize", quantize, "2b --quant q5_k_m -o 2b.gguf")
