@@ -87,14 +87,22 @@ class Decoding:
         self.file.content.seek(0)
         found = format_of(head, self.reading.name)
         if found == "video" or (kind == "video" and found not in ("pdf", "tiff") and head[4:8] != b"ftyp"):
-            return self._video()
+            return self._whole(self._video())
+        if found == "image" and kind == "file" and self.reading.mode == "text":
+            return self._document()
         if found == "image" or (kind == "image" and found not in ("pdf", "tiff")):
-            return self._image()
+            return self._whole(self._image())
         if found == "text":
             self._require_short_text()
         if found == "tiff" and kind == "image":  # the mode is for documents
             return replace(self, reading=replace(self.reading, mode="auto"))._document()
         return self._document()
+
+    def _whole(self, content: Content) -> Content:
+        """Says so if some pages were asked of an image or a video."""
+        if self.reading.pages in (None, "", "1"):
+            return content
+        return replace(content, notices=[*content.notices, f"{self.file.subject}: It has no pages, so all is given."])
 
     def _require_short_text(self) -> None:
         least_characters = self.file.size_bytes // 4

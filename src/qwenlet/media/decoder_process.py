@@ -5,10 +5,13 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from qwenlet.core.errors import RequestError
 from qwenlet.media.decoders import Batch, Job
@@ -43,18 +46,29 @@ def _one_turn(items: Iterator[Any]) -> Batch:
     return Batch(taken, finished=True)
 
 
+def _exit_with_parent() -> None:
+    """Ends a decoder that is deep in a page when its parent is killed, and nobody watches its limits any more."""
+    parent = psutil.Process().parent()
+    while parent and parent.is_running() and os.getppid() == parent.pid:
+        time.sleep(1)
+    os._exit(1)
+
+
 def main() -> None:
     """Works until stdin ends."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a library prints must not get among the answers
     pickle.dump(os.getpid(), answers)
     items: Iterator[Any] = iter(())
     while True:
         answers.flush()
-        if not sys.stdin.buffer.peek(1):
+        try:
+            job = pickle.load(sys.stdin.buffer)
+        except EOFError:
             return
-        if job := pickle.load(sys.stdin.buffer):
+        if job:
             items = _items(job)
         del job
         pickle.dump(_one_turn(items), answers, protocol=pickle.HIGHEST_PROTOCOL)

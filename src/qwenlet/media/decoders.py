@@ -85,7 +85,7 @@ class Turns:
 
 
 class _Child:
-    """One decoding process. It exits by itself when its pipe closes, so it never outlives its parent."""
+    """One decoding process. It exits by itself when its parent is gone."""
 
     def __init__(self) -> None:
         self.job_id: object = None  # of the file that it has open
@@ -149,11 +149,13 @@ class _Child:
 
     def is_worth_keeping(self) -> bool:
         """Whether it is alive, and either at work on a file or small."""
-        try:
-            size_bytes = self._started().memory_info().rss
-        except psutil.Error:
-            return False
-        return self._process.poll() is None and (self.job_id is not None or size_bytes < KEPT_MEMORY_BYTES)
+        return self._process.poll() is None and (self.job_id is not None or self.size_bytes() < KEPT_MEMORY_BYTES)
+
+    def size_bytes(self) -> int:
+        """Its resident memory."""
+        with suppress(psutil.Error):
+            return int(self._started().memory_info().rss)
+        return 0
 
     def stop(self) -> None:
         assert self._process.stdin
@@ -195,6 +197,9 @@ class _Pool:
             if own or free or len(self._idle) + self._num_busy >= NUM_PROCESSES:
                 child = (own or free or self._idle)[0]
                 self._idle.remove(child)
+                if not own and child.size_bytes() > KEPT_MEMORY_BYTES:  # another's memory must not count against it
+                    child.stop()
+                    child = _Child()
             else:
                 child = _Child()
             self._num_busy += 1

@@ -96,8 +96,9 @@ def resized(image: Image.Image, size: tuple[int, int]) -> Bytes:
 def _shrunk(image: Image.Image, factor: int) -> Image.Image:
     """Divides an image's sides by a factor, strip by strip, so that it is never copied whole."""
     small = Image.new("RGB", (math.ceil(image.width / factor), math.ceil(image.height / factor)))
-    for top in range(0, image.height, STRIP_ROWS * factor):
-        strip = image.crop((0, top, image.width, min(top + STRIP_ROWS * factor, image.height)))
+    num_rows = factor * math.ceil(STRIP_ROWS / factor)
+    for top in range(0, image.height, num_rows):
+        strip = image.crop((0, top, image.width, min(top + num_rows, image.height)))
         small.paste(_on_white(strip, image).reduce(factor), (0, top // factor))
     small.getexif()[ExifTags.Base.Orientation] = image.getexif().get(ExifTags.Base.Orientation, 1)
     return small
@@ -114,7 +115,8 @@ def upright_pixels(image: Image.Image, size: tuple[int, int], name: str) -> Byte
     excess = math.sqrt(num_pixels / math.prod(size))
     if num_pixels > LARGE_PIXELS and excess > 1.5:
         image = _shrunk(image, max(2, int(excess / 2)))
-    return resized(ImageOps.exif_transpose(image), size)
+    ImageOps.exif_transpose(image, in_place=True)
+    return resized(image, size)
 
 
 def read_image(source: BinaryIO | Image.Image, name: str, limits: Limits) -> Picture:

@@ -13,6 +13,7 @@ MAX_BYTES = 64 << 20  # some sixteen times the longest context
 PIECE_BYTES = 1 << 20
 SAMPLE_BYTES = 16 << 10  # what chardet is shown of a file that is not UTF-8
 MARKED_ENCODINGS = ("utf-16", "utf-32")  # chardet's names for a file that begins with a byte order mark
+LEADS = {"WINDOWS-1252": 0.05}  # a few accents fit many encodings, so the commonest wins a near tie
 
 Notify = Callable[[str], object]
 
@@ -73,7 +74,8 @@ def _detect(file: BinaryIO, name: object) -> str:
     import chardet
 
     sample = _sample(file)
-    found = chardet.detect(sample)["encoding"]
+    candidates = chardet.detect_all(sample, ignore_threshold=True)
+    found = max(candidates, key=lambda guess: guess["confidence"] + LEADS.get(str(guess["encoding"]), 0))["encoding"]
     if not found or "\0" in sample.decode(found, "replace"):
         raise RequestError(
             f"{name} is neither text nor a PDF or another document that can be read. "

@@ -63,7 +63,7 @@ def html_markdown(text: str, builder: PageBuilder, related: Mapping[str, bytes])
         result = html_to_markdown.convert(_INPUT.sub(_shown_value, text), options)
     except Exception as error:
         raise RequestError(f"{builder.reading.subject} cannot be read as HTML: {error}. Save it as a PDF.") from error
-    builder.notices += [f"Some of its HTML is left out: {warning.message}." for warning in result.warnings]
+    builder.notices += [f"Some of its HTML is left out: {warning.message.rstrip('.')}." for warning in result.warnings]
 
     def picture(match: re.Match[str]) -> str:
         address = match[2] or match[3] or ""

@@ -4,6 +4,7 @@ This checks the layout library, which can run a table's rows or columns together
 """
 
 import math
+import re
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,9 @@ CELL_GAP = 0.7  # in line heights; a wider gap parts two cells
 WORD_GAP = 0.15
 PROSE_CHARACTERS = 30  # a longer cell is taken for a line of a paragraph
 MAX_COLUMNS = 64
+LONE_ROWS = 8  # so many rows of one cell may follow each other in a table, as in a balance sheet
+_HYPHENS = {2: "-", 0xFFFE: "-"}  # PDFium's marks for a hyphen that ends a line, after which it puts no space
+_WORD = re.compile(r"(\s*)([^\s\x02\ufffe]+[\x02\ufffe]?)")
 
 
 @dataclass
@@ -62,32 +66,40 @@ def read_rows(layer: Any) -> tuple[list[Row], list[str]]:
 
 
 def _runs(layer: Any) -> Iterator[tuple[int, Cell]]:
-    """Characters that are drawn one after another and close together, with the quarter turns that set them upright."""
-    rectangle = raw.FS_RECTF()
+    """Words that are drawn one after another and close together, with the quarter turns that set them upright."""
     run = None
     run_turns = 0
-    space = ""
-    for index in range(raw.FPDFText_CountChars(layer)):
-        code = raw.FPDFText_GetUnicode(layer, index)
-        character = "-" if code in (2, 0xFFFE) else chr(min(code, 0x10FFFF))  # PDFium's mark for a line's last hyphen
-        if character.isspace():
-            space = " "
-            continue
-        raw.FPDFText_GetLooseCharBox(layer, index, rectangle)
-        box = Box(rectangle.left, rectangle.bottom, rectangle.right, rectangle.top)
+    for index, space, word, box in _words(layer):
         quarter_turns = round(raw.FPDFText_GetCharAngle(layer, index) * 2 / math.pi) % 4
         for _ in range(quarter_turns):
             box = Box(-box.top, box.left, -box.bottom, box.right)
         if run and quarter_turns == run_turns and run.gap_to(box) < CELL_GAP:
-            run.extend(space + character, box)
-        else:
-            if run:
-                yield run_turns, run
-            run = Cell(character, box)
-            run_turns = quarter_turns
-        space = ""
+            run.extend(space + word, box)
+            continue
+        if run:
+            yield run_turns, run
+        run = Cell(word, box)
+        run_turns = quarter_turns
     if run:
         yield run_turns, run
+
+
+def _words(layer: Any) -> Iterator[tuple[int, str, str, Box]]:
+    """Each word's first index, the space before it, its text and its box. PDFium puts a space in every gap."""
+    codes = (raw.FPDFText_GetUnicode(layer, index) for index in range(raw.FPDFText_CountChars(layer)))
+    text = "".join(chr(min(code, 0x10FFFF)) for code in codes)
+    first = raw.FS_RECTF()
+    last = raw.FS_RECTF()
+    for match in _WORD.finditer(text):
+        raw.FPDFText_GetLooseCharBox(layer, match.start(2), first)
+        raw.FPDFText_GetLooseCharBox(layer, match.end(2) - 1, last)
+        corners = [
+            (first.left, first.bottom),
+            (first.right, first.top),
+            (last.left, last.bottom),
+            (last.right, last.top),
+        ]
+        yield match.start(2), " " if match[1] else "", match[2].translate(_HYPHENS), Box.around(corners)
 
 
 def _joined(runs: Row) -> Row:
@@ -139,15 +151,15 @@ def rows_as_markdown(rows: Sequence[Row]) -> str:
 
 
 def _is_in_table(rows: Sequence[Row], index: int) -> bool:
-    """A short line close below a table's row, with more of the table to come, is a cell that goes on."""
+    """A short line close below a table's row, with more of the table to come, is a row of one cell."""
     row = rows[index]
     if len(row) > 1:
         return True
-    if not index or len(row[0].text) > 2 * PROSE_CHARACTERS:
+    if not index or len(row[0].text) > 1.5 * PROSE_CHARACTERS:
         return False
-    is_close = rows[index - 1][0].box.bottom - row[0].box.top < row[0].box.height
-    above = rows[max(index - 2, 0) : index]
-    below = rows[index + 1 : index + 3]
+    is_close = rows[index - 1][0].box.bottom - row[0].box.top < 2 * row[0].box.height
+    above = rows[max(index - LONE_ROWS, 0) : index]
+    below = rows[index + 1 : index + 1 + LONE_ROWS]
     return is_close and any(len(other) > 2 for other in above) and any(len(other) > 2 for other in below)
 
 

@@ -26,7 +26,7 @@ def open_scan(file: BinaryIO, reading: Reading) -> list[LazyPage]:
 
 
 def _page_frames(image: Image.Image) -> list[int]:
-    frames = []
+    frames: list[int] = []
     for index in range(MAX_FRAMES):
         try:
             image.seek(index)
