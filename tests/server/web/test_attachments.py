@@ -99,8 +99,8 @@ def test_two_videos_of_13_mb_are_each_sent_once(tab, tmp_path):
 def test_a_file_that_the_server_has_forgotten_is_uploaded_again(tab):
     """The first upload is lost on its way, as it would be by a restart."""
     tab.page.route("**/web/files", lambda route: route.fulfill(json={"digest": "0" * 64}), times=1)
-    tab.attach("red.png", PICTURE, "image/png")
-    expect(tab.page.locator("#pending")).to_contain_text("Not checked yet")
+    with tab.page.expect_response(lambda response: response.status == 410):
+        tab.attach("red.png", PICTURE, "image/png")
     expect(tab.ask("What is in the picture?")).to_have_text("A red disc at the left.")
     assert len(tab.posted("/web/files")) == 2
 

@@ -7,12 +7,11 @@ from playwright.sync_api import expect
 FILLER = "The river runs past the mill. "
 
 
-def test_the_empty_page_offers_what_the_chosen_model_can_do(tab):
+def test_the_empty_page_offers_ways_to_begin_and_a_model_is_picked(tab):
     starters = tab.page.locator("#starters")
     expect(starters).to_contain_text("Look at a picture")
     tab.photograph("empty")
     tab.page.get_by_label("Model", exact=True).select_option("blind")
-    expect(starters).not_to_contain_text("Look at a picture")
     starters.get_by_text("Write some code").click()
     expect(tab.input).to_have_value("Write a Python function that ")
     expect(tab.input).to_be_focused()
@@ -90,8 +89,8 @@ def test_it_works_by_keyboard_alone(tab):
     tab_to(tab, tab.button("Edit"))
     keyboard.press("Enter")
     keyboard.press("Control+a")
-    keyboard.type("Count to 4.\n")
-    expect(tab.texts.last).to_have_text("1, 2, 3, 4.")
+    keyboard.type("Count to 5.\n")
+    expect(tab.texts.last).to_have_text("1, 2, 3, 4, 5.")
     tab.wait_for_status("done")
     tab_to(tab, tab.button("Previous version"))
     keyboard.press("Enter")

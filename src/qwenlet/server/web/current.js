@@ -26,7 +26,7 @@ export async function openChat(id, messageId) {
   numOpenings += 1;
   const opening = numOpenings;
   const chat = await loadChat(id);
-  if (opening !== numOpenings) return;  // the user has chosen another meanwhile
+  if (opening !== numOpenings) return; // the user has chosen another meanwhile
   if (!chat) {
     history.replaceState(null, "", location.pathname);
     openNewChat();

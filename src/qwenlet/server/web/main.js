@@ -22,7 +22,7 @@ addEventListener("pagehide", () => {
   rescueUnsaved();
 });
 addEventListener("pageshow", (event) => {
-  if (event.persisted) location.reload();  // it has slept through the other tabs' changes
+  if (event.persisted) location.reload(); // it has slept through the other tabs' changes
 });
 addEventListener("unhandledrejection", (event) => complain(`That did not work: ${event.reason?.message}`));
 

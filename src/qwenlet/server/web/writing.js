@@ -8,8 +8,8 @@ import { onTabs, tellTabs } from "./store/tabs.js";
 const SAVE_MS = 400;
 const ROLL_CALL_MS = 1500;
 
-const jobs = new Map();  // this tab's, by the reply's id
-const answered = new Set();  // the replies that another tab has claimed since the last roll call
+const jobs = new Map(); // this tab's, by the reply's id
+const answered = new Set(); // the replies that another tab has claimed since the last roll call
 const watched = new Set();
 
 export function isWriting(chat) {
@@ -52,7 +52,7 @@ export async function writeReply(chat, reply) {
   saveMessage(chat, reply);
   try {
     reply.status = await complete(chat, reply, job.controller.signal, onChunk);
-    readModels().catch(() => {});  // the server is there, and may have loaded a model for this reply
+    readModels().catch(() => {}); // the server is there, and may have loaded a model for this reply
   } catch (error) {
     reply.status = statusAfter(error, reply);
     reply.problem = problemFor(error);

@@ -5,7 +5,7 @@ import io
 from dataclasses import dataclass
 
 from qwenlet.chat.messages import read_part
-from qwenlet.core.errors import ContextError
+from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.vision import Picture
 from qwenlet.media.sources import Attachment
@@ -37,7 +37,10 @@ class Previews:
         preview = self._read(served, body)
         context = served.model.facts.context
         if preview.num_tokens >= context:
-            raise ContextError(preview.num_tokens, context)
+            raise RequestError(
+                f"The file has {preview.num_tokens:,} tokens, and the context holds {context:,}. "
+                "Attach a part of it, raise --context, or use qwenlet ask."
+            )
         return {"tokens": preview.num_tokens, "notices": preview.notices}
 
     def view(self, served: Served, body: Json) -> Json:

@@ -13,7 +13,7 @@ function headers() {
   const key = settings.key?.trim();
   const json = { "Content-Type": "application/json" };
   if (!key) return json;
-  const bytes = String.fromCharCode(...new TextEncoder().encode(key));  // a header holds bytes, not characters
+  const bytes = String.fromCharCode(...new TextEncoder().encode(key)); // a header holds bytes, not characters
   return { ...json, Authorization: `Bearer ${bytes}` };
 }
 

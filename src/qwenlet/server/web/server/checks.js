@@ -1,5 +1,5 @@
 // What the server thinks of the files in a draft. Each is checked once for each model and way of reading it.
-import { emit } from "../events.js";
+import { emit, on } from "../events.js";
 import { settings } from "../store/settings.js";
 import { currentModel } from "./models.js";
 import { blamesFile, checkFile, faultOf } from "./uploads.js";
@@ -25,3 +25,12 @@ export function checkOf(file) {
   }
   return checks.get(key);
 }
+
+/** The server is there again, so what it could not be asked about is checked afresh. */
+function forgetUnknown() {
+  for (const [key, check] of checks) {
+    if (check.state === "unknown") checks.delete(key);
+  }
+}
+
+on("models", forgetUnknown);

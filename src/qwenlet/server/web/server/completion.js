@@ -74,7 +74,10 @@ async function readStream(body, reply, signal, onChunk) {
 /** A refusal made to name the file that caused it, if one did. */
 async function withBlame(refusal, files, signal) {
   for (const file of files) {
-    const error = await checkFile(file, signal).then(() => null, (error) => error);
+    const error = await checkFile(file, signal).then(
+      () => null,
+      (error) => error,
+    );
     if (error && blamesFile(error)) return Object.assign(new ServerError("refused", faultOf(file, error)), { file });
   }
   return refusal;

@@ -10,7 +10,7 @@ const BATCH_CHARACTERS = 100_000;
 const REST_MS = 80;
 
 const waiting = new Set();
-const failed = new Set();  // tried again when the server is back
+const failed = new Set(); // tried again when the server is back
 let running = false;
 
 export function requestRendering(client) {
@@ -18,7 +18,7 @@ export function requestRendering(client) {
   waiting.add(client);
   if (running) return;
   running = true;
-  queueMicrotask(run);  // so the messages of a chat being opened go together
+  queueMicrotask(run); // so the messages of a chat being opened go together
 }
 
 export function cancelRendering(client) {
@@ -53,7 +53,7 @@ async function run() {
     while (waiting.size) {
       const start = performance.now();
       await render(takeBatch());
-      const rest = Math.max(REST_MS, Math.min(2 * (performance.now() - start), 1000));  // the model needs the cores
+      const rest = Math.max(REST_MS, Math.min(2 * (performance.now() - start), 1000)); // the model needs the cores
       await new Promise((resolve) => setTimeout(resolve, rest));
     }
   } finally {

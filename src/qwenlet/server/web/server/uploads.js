@@ -4,9 +4,9 @@ import { settings } from "../store/settings.js";
 import { ServerError, call } from "./api.js";
 import { currentModel } from "./models.js";
 
-export const MAX_BYTES = 20e6;  // as base64, this still fits the server's limit on a body
+export const MAX_BYTES = 20e6; // as base64, this still fits the server's limit on a body
 
-const digests = new Map();  // by the file's id
+const digests = new Map(); // by the file's id
 
 /** The name by which the server knows a file, if it was ever uploaded. */
 export function digestOf(file) {

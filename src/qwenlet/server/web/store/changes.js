@@ -14,7 +14,7 @@ import { localKeys, readLocal, writeLocal } from "./local.js";
 const RESCUED = `${PREFIX}.unsaved.`;
 
 const unsaved = new Set();
-const failed = new Map();  // by chat: all that could not be written, which is tried again with its next change
+const failed = new Map(); // by chat: all that could not be written, which is tried again with its next change
 let lastSave = Promise.resolve();
 
 export function changedHeader(header, change) {

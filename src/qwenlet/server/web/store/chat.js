@@ -3,11 +3,11 @@
 // A message has an id, a parent, a time, a role and content. The user's also has files, and the model's has
 // reasoning, a status and a note. docs/web-chat.md lists the fields.
 
-export const ROOT = "";  // the parent of a chat's first message
+export const ROOT = ""; // the parent of a chat's first message
 const TITLE_LENGTH = 60;
 
 export function newId() {
-  const random = crypto.getRandomValues(new Uint32Array(2));  // randomUUID is missing over plain HTTP
+  const random = crypto.getRandomValues(new Uint32Array(2)); // randomUUID is missing over plain HTTP
   return [Date.now(), ...random].map((number) => number.toString(36)).join("-");
 }
 
@@ -19,7 +19,7 @@ export function titleFor(message) {
 
 export class Chat {
   #messages = new Map();
-  #children = new Map();  // by parent, oldest first
+  #children = new Map(); // by parent, oldest first
 
   /** The header's `choices` maps a parent to the child that is shown. Without one, the newest is. */
   constructor(header = { id: newId(), title: "", time: 0, choices: {} }, messages = []) {

@@ -7,13 +7,13 @@ import { draftOf, dropDraftsOf } from "./drafts.js";
 import { deleteReleased } from "./released.js";
 import { onTabs, tellTabs } from "./tabs.js";
 
-const loaded = new Map();  // one Chat for each id, so a reply goes on while another chat is shown
+const loaded = new Map(); // one Chat for each id, so a reply goes on while another chat is shown
 
 /** The headers of all chats, newest first. */
 export async function listChats() {
   const stored = await read(({ chats }) => result(chats.getAll())).catch(() => []);
   const headers = new Map(stored.map((header) => [header.id, header]));
-  for (const chat of loaded.values()) headers.set(chat.id, chat.header);  // also those that could not be saved
+  for (const chat of loaded.values()) headers.set(chat.id, chat.header); // also those that could not be saved
   return [...headers.values()].sort((a, b) => b.time - a.time);
 }
 
@@ -100,7 +100,7 @@ export function renameChat(chat, title) {
 }
 
 export async function deleteChat(id) {
-  await deleteReleased(id);  // first, or another tab could bring it over again
+  await deleteReleased(id); // first, or another tab could bring it over again
   await write(async ({ chats, messages, files }) => {
     const stored = await result(messages.getAll(messagesOf(id)));
     for (const holder of [...stored, draftOf(id)]) {

@@ -20,7 +20,7 @@ async function open() {
     request.result.createObjectStore("files", { keyPath: "id" });
   };
   const database = await result(request);
-  database.onclose = () => (opening = null);  // as when the user clears the site's data
+  database.onclose = () => (opening = null); // as when the user clears the site's data
   return database;
 }
 

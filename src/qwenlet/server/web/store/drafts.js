@@ -6,7 +6,7 @@ import { localKeys, readLocal, writeLocal } from "./local.js";
 const START = `${PREFIX}.draft.`;
 export const NEW_CHAT = "new";
 
-const drafts = new Map();  // they stay here even if local storage is full
+const drafts = new Map(); // they stay here even if local storage is full
 
 export function draftKey(chat) {
   return chat.isEmpty ? NEW_CHAT : chat.id;

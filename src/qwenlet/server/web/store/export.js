@@ -17,7 +17,7 @@ async function exportedFiles(chat) {
 
 /** Every branch and file of these chats. */
 export async function asJson(ids) {
-  const pieces = [];  // a Blob for each chat, since all together may be longer than a string can be
+  const pieces = []; // a Blob for each chat, since all together may be longer than a string can be
   for (const id of ids) {
     const chat = await peekChat(id);
     if (!chat) continue;

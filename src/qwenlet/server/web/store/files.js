@@ -2,11 +2,11 @@
 import { newId } from "./chat.js";
 import { read, result, write } from "./database.js";
 
-const unsaved = new Map();  // by id, until the database has them
+const unsaved = new Map(); // by id, until the database has them
 
 function kindOf(blob) {
   if (/\.hei[cf]$/i.test(blob.name)) return "image";
-  if (/\.(svg|m?ts)$/i.test(blob.name)) return "file";  // text, though systems call them a picture and a video
+  if (/\.(svg|m?ts)$/i.test(blob.name)) return "file"; // text, though systems call them a picture and a video
   return blob.type.match(/^(image|video)\//)?.[1] ?? "file";
 }
 
@@ -17,8 +17,8 @@ export function describeFile(blob) {
 
 export async function saveFile(id, blob) {
   unsaved.set(id, blob);
-  const bytes = await blob.arrayBuffer();  // Safari's private windows cannot store a Blob
-  if (!unsaved.has(id)) return;  // it was removed meanwhile
+  const bytes = await blob.arrayBuffer(); // Safari's private windows cannot store a Blob
+  if (!unsaved.has(id)) return; // it was removed meanwhile
   await write(({ files }) => files.put({ id, type: blob.type, bytes }));
   unsaved.delete(id);
 }

@@ -6,7 +6,7 @@ import { FORMAT } from "./database.js";
 import { KIND } from "./export.js";
 import { fromBase64, loadFile, saveFile } from "./files.js";
 
-const MAX_BYTES = 500e6;  // a browser's longest string
+const MAX_BYTES = 500e6; // a browser's longest string
 const STATUSES = ["done", "stopped", "interrupted", "length", "full", "looping", "failed"];
 
 const isText = (value) => typeof value === "string";
@@ -81,8 +81,14 @@ async function checkedChats(blob) {
   } catch {
     throw new Error("It is not complete JSON in UTF-8. Choose a file that Export wrote.");
   }
-  need(archive?.kind === KIND && Array.isArray(archive.chats), "It holds no qwenlet chats. Choose a file that Export wrote.");
-  need(archive.version === FORMAT, `It has format ${archive.version}, and this qwenlet reads ${FORMAT}. Update qwenlet.`);
+  need(
+    archive?.kind === KIND && Array.isArray(archive.chats),
+    "It holds no qwenlet chats. Choose a file that Export wrote.",
+  );
+  need(
+    archive.version === FORMAT,
+    `It has format ${archive.version}, and this qwenlet reads ${FORMAT}. Update qwenlet.`,
+  );
   return archive.chats.map((source, index) => {
     try {
       return checkedChat(source);

@@ -1,11 +1,14 @@
 // Finds chats by the words in their titles, messages and file names, on every branch.
 import { listChats, peekChat } from "./chats.js";
 
-const BEFORE = 20;  // characters of an excerpt
+const BEFORE = 20; // characters of an excerpt
 const AFTER = 80;
 
 function folded(text) {
-  return text.normalize("NFD").replace(/[\u0300-\u036f]/g, "").toLowerCase();
+  return text
+    .normalize("NFD")
+    .replace(/[\u0300-\u036f]/g, "")
+    .toLowerCase();
 }
 
 function textOf(message) {

@@ -74,7 +74,11 @@ export class ChatRow {
   }
 
   #rename() {
-    const box = element("input", { value: this.#title.textContent, maxLength: MAX_TITLE_LENGTH, ariaLabel: "Chat title" });
+    const box = element("input", {
+      value: this.#title.textContent,
+      maxLength: MAX_TITLE_LENGTH,
+      ariaLabel: "Chat title",
+    });
     box.onkeydown = (event) => {
       if (event.isComposing || !["Enter", "Escape"].includes(event.key)) return;
       event.preventDefault();

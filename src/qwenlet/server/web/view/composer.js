@@ -11,14 +11,14 @@ import { isWriting, stopWriting } from "../writing.js";
 import { byId, fitHeight, focusInput, isSendKey, setHidden } from "./dom.js";
 import { drawPending } from "./pending.js";
 
-let isOpen = false;  // false until the page knows which chat it shows
-let waitsForFiles = false;  // Send was pressed while a file was being read
+let isOpen = false; // false until the page knows which chat it shows
+let waitsForFiles = false; // Send was pressed while a file was being read
 
 function drawButtons() {
   const { text, files } = draftOf(draftKey(current));
   const writing = isWriting(current);
   if (!writing && document.activeElement === byId("stop")) focusInput();
-  setHidden(byId("stop"), !writing);  // beside Send and not in its place, or a double click would press it
+  setHidden(byId("stop"), !writing); // beside Send and not in its place, or a double click would press it
   byId("send").ariaDisabled = String(writing || !(text.trim() || files.length));
   byId("send").ariaBusy = String(waitsForFiles);
   setHidden(byId("think"), !can(currentModel(), "thinking"));
@@ -82,7 +82,7 @@ function onOpened() {
 
 function onDraft(key) {
   if (key !== draftKey(current)) return;
-  waitsForFiles = false;  // it is no longer the message that the user sent
+  waitsForFiles = false; // it is no longer the message that the user sent
   draw();
 }
 
@@ -105,5 +105,5 @@ export function startComposer() {
   on("checked", onChecked);
   on("chat", drawButtons);
   on("models", draw);
-  on("settings", (names) => (names.includes("key") ? drawButtons() : draw()));  // a key is tried once it is whole
+  on("settings", (names) => (names.includes("key") ? drawButtons() : draw())); // a key is tried once it is whole
 }

@@ -53,7 +53,7 @@ export function hasKeyboard() {
 
 /** Whether a key press means Send. On a phone Enter starts a line, and in an input method it picks a word. */
 export function isSendKey(event) {
-  const composing = event.isComposing || event.keyCode === 229;  // Safari ends the composition first
+  const composing = event.isComposing || event.keyCode === 229; // Safari ends the composition first
   if (event.key !== "Enter" || event.shiftKey || composing) return false;
   return hasKeyboard() || event.ctrlKey || event.metaKey;
 }
@@ -80,7 +80,7 @@ export function plural(count, noun) {
 }
 
 export function download(blob, name) {
-  const href = URL.createObjectURL(new Blob([blob], { type: "application/octet-stream" }));  // never shown as a page
+  const href = URL.createObjectURL(new Blob([blob], { type: "application/octet-stream" })); // never shown as a page
   element("a", { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }

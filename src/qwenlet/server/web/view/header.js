@@ -27,7 +27,7 @@ function connect() {
 export function startHeader() {
   byId("model").onchange = () => setSetting("model", byId("model").value);
   byId("settings").addEventListener("close", connect);
-  addEventListener("focus", connect);  // the server may have been restarted, perhaps with other models
+  addEventListener("focus", connect); // the server may have been restarted, perhaps with other models
   on("models", drawPicker);
   on("settings", drawPicker);
   on("opened", drawTitle);

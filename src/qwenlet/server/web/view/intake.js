@@ -43,7 +43,7 @@ function onPaste(event) {
   const text = event.clipboardData.getData("text/plain");
   const onlyNamesFiles = text.split(/[\r\n]+/).every((line) => blobs.some((blob) => blob.name === line));
   input.focus();
-  if (text && !onlyNamesFiles) document.execCommand("insertText", false, text);  // unlike setRangeText, it can be undone
+  if (text && !onlyNamesFiles) document.execCommand("insertText", false, text); // unlike setRangeText, it can be undone
   attach(blobs);
 }
 

@@ -18,7 +18,7 @@ function copyBlock(event) {
 
 export class MarkdownView {
   #text = "";
-  #settledText = "";  // the source of the blocks that no later word can change, which is not rendered again
+  #settledText = ""; // the source of the blocks that no later word can change, which is not rendered again
   #numSettledBlocks = 0;
   #isRendered = false;
 
@@ -46,7 +46,7 @@ export class MarkdownView {
   }
 
   rendered(source, result) {
-    if (!this.source().startsWith(source)) return;  // the text was replaced meanwhile, and is waiting its turn
+    if (!this.source().startsWith(source)) return; // the text was replaced meanwhile, and is waiting its turn
     this.#isRendered = Boolean(result);
     if (!result) {
       this.#showPlain();

@@ -8,7 +8,7 @@ import { byId, element, focusInput, iconButton, plural, setChildren } from "./do
 
 const DETAILS = { waiting: "Reading…", refused: "Cannot be used", unknown: "Not checked yet" };
 
-let chips = new Map();  // by the file's id
+let chips = new Map(); // by the file's id
 
 function newChip(key, file) {
   const remove = () => {
@@ -33,6 +33,9 @@ export function drawPending(key) {
     const { state, tokens } = checkOf(file);
     chips.get(file.id).describe(state, DETAILS[state] ?? plural(tokens, "token"));
   }
-  setChildren(byId("pending"), [...chips.values()].map((chip) => chip.element));
+  setChildren(
+    byId("pending"),
+    [...chips.values()].map((chip) => chip.element),
+  );
   byId("pending-remarks").replaceChildren(...files.map(checkOf).flatMap(remarksOn));
 }

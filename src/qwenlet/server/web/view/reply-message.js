@@ -21,8 +21,13 @@ export class ReplyMessage {
   #answer = new MarkdownView("text");
   #thought = new MarkdownView("thought");
   #summary = element("summary", { onclick: () => (this.#userFolds = true) });
-  #reasoning = element("details", { hidden: true, ontoggle: () => this.update() }, this.#summary, this.#thought.element);
-  #userFolds = false;  // once the user has opened or closed the reasoning, it stays as they left it
+  #reasoning = element(
+    "details",
+    { hidden: true, ontoggle: () => this.update() },
+    this.#summary,
+    this.#thought.element,
+  );
+  #userFolds = false; // once the user has opened or closed the reasoning, it stays as they left it
   #bar = element("progress", { ariaLabel: "Reading the prompt" });
   #barLabel = element("span");
   #progress = element("div", { className: "progress", hidden: true }, this.#bar, this.#barLabel);
@@ -115,15 +120,17 @@ export class ReplyMessage {
     const sentences = [ENDINGS[status], problem && wordsFor(problem)];
     const words = element("span", {}, sentences.filter(Boolean).join(" "));
     const properties = { className: problem ? "ending bad" : "ending", role: problem && isLast ? "alert" : null };
-    return element("div", properties, words, isLast && this.#wayOn());
+    return element("div", properties, words, ...(isLast ? this.#waysOn() : []));
   }
 
-  #wayOn() {
+  #waysOn() {
     const { content, status, problem } = this.message;
+    if (status === "full") return [newChatButton(this.chat, this.message)];
     const remedy = problem && remedyFor(problem, this.chat, this.message);
-    if (remedy) return remedy;
-    if (status === "full") return newChatButton(this.chat, this.message);
-    if (content.trim() && RESUMABLE.includes(status)) return button("Continue", () => this.#act(resume), "primary");
-    return button("Try again", () => this.#act(retry));
+    const canResume = content.trim() && RESUMABLE.includes(status);
+    const again = canResume
+      ? button("Continue", () => this.#act(resume), remedy ? "" : "primary")
+      : button("Try again", () => this.#act(retry));
+    return [remedy, again];
   }
 }

@@ -20,7 +20,7 @@ function setFollowing(value) {
 export function scrollToEnd() {
   const scroller = byId("scroller");
   setFollowing(true);
-  scroller.scrollTop = scroller.scrollHeight;
+  scroller.scrollTop = byId("messages").firstChild ? scroller.scrollHeight : 0;
   lastTop = scroller.scrollTop;
 }
 
@@ -37,7 +37,7 @@ function onScroll() {
 }
 
 function onResize() {
-  if (!isFollowing) return;
+  if (!isFollowing || !byId("messages").firstChild) return;
   if (holdsSelection(byId("messages")) && !isAtEnd()) setFollowing(false);
   else scrollToEnd();
 }

@@ -8,7 +8,7 @@ import { byId, element, setChildren, setHidden, setText } from "./dom.js";
 const SEARCH_DELAY_MS = 150;
 const DAY_MS = 24 * 60 * 60 * 1000;
 
-let rows = new Map();  // by the chat's id
+let rows = new Map(); // by the chat's id
 let numDrawings = 0;
 let searchTimer = null;
 

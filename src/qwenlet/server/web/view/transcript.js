@@ -7,8 +7,8 @@ import { ReplyMessage } from "./reply-message.js";
 import { scrollToEnd, scrollToMessage, startScrolling } from "./scrolling.js";
 import { UserMessage } from "./user-message.js";
 
-let views = new Map();  // by message, for the branch that is shown
-const grown = new Set();  // the messages to draw in the next frame
+let views = new Map(); // by message, for the branch that is shown
+const grown = new Set(); // the messages to draw in the next frame
 let wasWriting = false;
 
 function newView(message) {
@@ -24,7 +24,10 @@ function draw() {
     if (!views.has(message)) view.close();
   }
   for (const view of views.values()) view.update();
-  setChildren(byId("messages"), [...views.values()].map((view) => view.element));
+  setChildren(
+    byId("messages"),
+    [...views.values()].map((view) => view.element),
+  );
   wasWriting = isWriting(current);
   byId("messages").classList.toggle("busy", wasWriting);
 }

@@ -3,7 +3,9 @@
 
 const MATHML = "http://www.w3.org/1998/Math/MathML";
 const words = (text) => new Set(text.split(" "));
-const HTML_TAGS = words("p br hr h2 h3 h4 h5 h6 em strong s a code pre span blockquote ul ol li table thead tbody tr th td");
+const HTML_TAGS = words(
+  "p br hr h2 h3 h4 h5 h6 em strong s a code pre span blockquote ul ol li table thead tbody tr th td",
+);
 const MATHML_TAGS = words(
   "math mrow mstyle mpadded mphantom mspace mi mn mo mtext mfrac msqrt mroot " +
     "msub msup msubsup munder mover munderover mtable mtr mtd",

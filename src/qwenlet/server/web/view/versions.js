@@ -19,7 +19,7 @@ export class Versions {
     if (versions.length < 2) return;
     const index = versions.indexOf(this.message);
     setText(this.#count, `${index + 1} / ${versions.length}`);
-    this.#previous.ariaDisabled = String(index === 0);  // not `disabled`, which would drop the keyboard's place
+    this.#previous.ariaDisabled = String(index === 0); // not `disabled`, which would drop the keyboard's place
     this.#next.ariaDisabled = String(index === versions.length - 1);
   }
 

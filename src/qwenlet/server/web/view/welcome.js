@@ -6,10 +6,33 @@ import { draftKey, draftOf, setDraft } from "../store/drafts.js";
 import { byId, element, setHidden } from "./dom.js";
 
 const STARTERS = [
-  { icon: "file", title: "Summarise a document", hint: "PDF, Word, Excel, slides or mail", text: "Summarise this document.", picks: true },
-  { icon: "image", title: "Look at a picture", hint: "A photo, a scan or a video", text: "What is in this picture?", picks: true, needs: "vision" },
-  { icon: "edit", title: "Improve some writing", hint: "Clearer, in your own voice", text: "Make this clearer, and keep my tone:\n\n" },
-  { icon: "sum", title: "Work through a problem", hint: "Step by step, with the maths", text: "Solve this step by step: " },
+  {
+    icon: "file",
+    title: "Summarise a document",
+    hint: "PDF, Word, Excel, slides or mail",
+    text: "Summarise this document.",
+    picks: true,
+  },
+  {
+    icon: "image",
+    title: "Look at a picture",
+    hint: "A photo, a scan or a video",
+    text: "What is in this picture?",
+    picks: true,
+    needs: "vision",
+  },
+  {
+    icon: "edit",
+    title: "Improve some writing",
+    hint: "Clearer, in your own voice",
+    text: "Make this clearer, and keep my tone:\n\n",
+  },
+  {
+    icon: "sum",
+    title: "Work through a problem",
+    hint: "Step by step, with the maths",
+    text: "Solve this step by step: ",
+  },
   { icon: "brackets", title: "Write some code", hint: "Or have it explained", text: "Write a Python function that " },
 ];
 const NUM_SHOWN = 4;
