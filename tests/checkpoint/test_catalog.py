@@ -13,6 +13,7 @@ import qwenlet
 from qwenlet.checkpoint import catalog
 from qwenlet.cli.info import info
 from qwenlet.cli.models import list_models, pull, rm
+from qwenlet.runtime.memory import TOKENIZING_BYTES_PER_TOKEN
 from qwenlet.search.catalog import indexes_folder
 
 app = Typer()
@@ -42,7 +43,7 @@ def test_pull_list_and_info(hub):
     short, long = (json.loads(cli("info", listed["name"], "--context", n, "--json").stdout) for n in (800, 1312))
     assert "IQ4_XS" in short["type_bytes"]
     # Keys and values of one 16-bit head of 256, and tokenizing, for 512 more tokens, and no further snapshot.
-    assert long["memory_bytes"]["1312"] - short["memory_bytes"]["800"] == 512 * (2 * 256 * 2 + 600)
+    assert long["memory_bytes"]["1312"] - short["memory_bytes"]["800"] == 512 * (2 * 256 * 2 + TOKENIZING_BYTES_PER_TOKEN)
 
 
 def test_info_states_the_ceiling(folder):

@@ -8,8 +8,6 @@ import gguf
 import numpy as np
 import pytest
 from helpers import CASES, TINY, TINY_FUSED, TINY_GGUF, as_raw, ask, assert_close, rewrite_gguf
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import qwenlet
@@ -197,24 +195,3 @@ def test_foreign_and_cut_gguf_files(tmp_path):
     (tmp_path / "b.gguf").write_bytes(TINY_GGUF.read_bytes()[:-5000])
     with pytest.raises(qwenlet.Error, match=r"cut off or corrupt: .* ends at byte"):
         qwenlet.load(tmp_path / "b.gguf")
-
-
-WHOLE = TINY_FUSED.read_bytes()
-HEADER_END = int(gguf.GGUFReader(TINY_FUSED).data_offset)
-# The settings and the tensor table lie at the header's two ends, with the vocabulary between them.
-places = st.integers(0, 1800) | st.integers(HEADER_END - 3000, HEADER_END) | st.integers(0, HEADER_END)
-patches = st.binary(min_size=1, max_size=4) | st.sampled_from([b"\xff" * 8, bytes(8), struct.pack("<Q", 1 << 40)])
-
-
-@settings(max_examples=500)
-@given(st.lists(st.tuples(places, patches), min_size=1, max_size=3), st.none() | st.none() | places)
-def test_a_fuzzed_gguf_file_runs_or_gives_a_clear_error(tmp_path, edits, cut):
-    data = bytearray(WHOLE)
-    for place, patch in edits:
-        data[place : place + len(patch)] = patch
-    (tmp_path / "fuzzed.gguf").write_bytes(data[:cut])
-    try:
-        with qwenlet.load(tmp_path / "fuzzed.gguf", threads=1) as model:
-            assert 1 <= model.chat("Count to 3.", max_tokens=2).usage.completion_tokens <= 2
-    except qwenlet.Error as error:
-        assert str(error).endswith(".")

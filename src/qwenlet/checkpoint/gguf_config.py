@@ -32,6 +32,9 @@ APPLIED = {
     *("ssm.conv_kernel", "ssm.state_size", "ssm.group_count", "ssm.time_step_rank", "ssm.inner_size"),
     *("ssm.v_head_reordered", "expert_count", "expert_used_count", "expert_feed_forward_length"),
 }
+REAL_NUMBERS = ("attention.layer_norm_rms_epsilon", "rope.freq_base", "rope.scaling.factor")
+PER_LAYER = ("attention.head_count", "attention.head_count_kv", "feed_forward_length", "expert_feed_forward_length")
+DIVISORS = ("attention.head_count", "ssm.time_step_rank")
 # The tensors or the tokenizer say the same.
 REPEATED = {
     *("vocab_size", "attention.value_length", "attention.recurrent_layers", "full_attention_interval"),
@@ -86,7 +89,9 @@ def read_config(path: Path, architecture: str, metadata: Metadata, tensors: Mapp
     prefix = f"{architecture}."
     keys = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
     check_foreign_keys(path, metadata, (prefix,))
+    _check_types(keys)
     _check_keys(path, keys, prefix)
+    _check_vocabulary(metadata)
 
     hybrid = architecture.startswith("qwen35")
     num_layers = layer_count(keys["block_count"] - keys.get("nextn_predict_layers", 0))
@@ -111,6 +116,37 @@ def read_config(path: Path, architecture: str, metadata: Metadata, tensors: Mapp
         has_mtp=hybrid and (f"blk.{num_layers}.nextn.eh_proj" in tensors or has_ollama_mtp),
         experts=experts,
     )
+
+
+def _check_types(keys: Metadata) -> None:
+    """Raises ValueError, with the key's name, for a value that later arithmetic would stumble over."""
+    for key in sorted(APPLIED & keys.keys()):
+        value = keys[key]
+        if key in ROPE_SECTIONS:
+            fits = isinstance(value, np.ndarray) and len(value) >= 3
+        elif key in PER_LAYER and isinstance(value, np.ndarray):
+            fits = len(value) > 0 and value.dtype.kind in "iu" and (value.max() > 0 or key not in DIVISORS)
+        elif key in REAL_NUMBERS:
+            fits = isinstance(value, int | float)
+        else:
+            fits = isinstance(value, int) and value >= (1 if key in DIVISORS else 0)
+        if not fits:
+            raise ValueError(f"{key} is {value!r:.40}")
+
+
+def _check_vocabulary(metadata: Metadata) -> None:
+    """The same for the lists that the tokenizer is built from, and the ids that point into them."""
+    for key in ("tokenizer.ggml.tokens", "tokenizer.ggml.merges"):
+        if not isinstance(metadata.get(key, []), list):
+            raise ValueError(f"{key} is no list of strings")
+    num_tokens = len(metadata["tokenizer.ggml.tokens"])
+    kinds = metadata["tokenizer.ggml.token_type"]
+    if not (isinstance(kinds, np.ndarray) and len(kinds) == num_tokens):
+        raise ValueError("tokenizer.ggml.token_type does not give one type for each token")
+    for role in ("bos", "eos", "eot"):
+        token = metadata.get(f"tokenizer.ggml.{role}_token_id", 0)
+        if not (isinstance(token, int) and 0 <= token < num_tokens):
+            raise ValueError(f"tokenizer.ggml.{role}_token_id is {token!r:.40}, of {num_tokens} tokens")
 
 
 def _check_keys(path: Path, keys: Metadata, prefix: str) -> None:
