@@ -1,5 +1,7 @@
 """What a container lets the process use."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from qwenlet.core import system
@@ -40,3 +42,17 @@ def test_threads_follow_affinity_and_physical_cores(tmp_path, monkeypatch):
             f"{cpu % 4},{cpu % 4 + 4}"
         )
     assert system.default_threads(tmp_path) == 3
+
+
+@pytest.mark.parametrize("status, expected", [(0, 6), (-1, 10)])
+def test_a_mac_gets_its_performance_cores_or_else_all(tmp_path, monkeypatch, status, expected):
+    def sysctlbyname(name, value, size, new_value, new_size):
+        assert (name, size.contents.value, new_value) == (b"hw.perflevel0.physicalcpu", 4, None)
+        value.contents.value = 6
+        return status
+
+    monkeypatch.setattr("platform.system", lambda: "Darwin")
+    monkeypatch.setattr("ctypes.CDLL", lambda _: SimpleNamespace(sysctlbyname=sysctlbyname))
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 10)
+    monkeypatch.delattr("psutil.Process.cpu_affinity", raising=False)
+    assert system.default_threads(tmp_path) == expected

@@ -17,8 +17,8 @@ M_MMAP_THRESHOLD = -3  # glibc's
 
 
 def default_threads(root: Path = ROOT) -> int:
-    """One thread per physical core that affinity and CPU quotas allow."""
-    count = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    """One thread per physical core that affinity and CPU quotas allow, or on a Mac per performance core."""
+    count = _performance_cores() or psutil.cpu_count(logical=False) or os.cpu_count() or 1
     with suppress(AttributeError, OSError):  # macOS has no affinity, and only Linux has the topology files
         allowed = psutil.Process().cpu_affinity() or []
         count = min(count, len(allowed))
@@ -62,6 +62,22 @@ def peak_memory() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # bytes on macOS
+
+
+def _performance_cores() -> int | None:
+    """How many fast cores a Mac has. A step waits for its slowest thread, so the efficiency cores are left out."""
+    if platform.system() != "Darwin":
+        return None
+    count = ctypes.c_int32()
+    size = ctypes.c_size_t(ctypes.sizeof(count))
+    with suppress(OSError, AttributeError):
+        sysctl = ctypes.CDLL(None).sysctlbyname
+        failed = sysctl(
+            b"hw.perflevel0.physicalcpu", ctypes.pointer(count), ctypes.pointer(size), None, ctypes.c_size_t(0)
+        )
+        if not failed:
+            return count.value
+    return None
 
 
 def _within_container(size_bytes: int, root: Path) -> int:
