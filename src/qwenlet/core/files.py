@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,12 @@ from qwenlet.core.errors import ResourceError
 from qwenlet.core.report import human_bytes
 
 OTHER_HOME = "set QWENLET_HOME to a folder on another disk"
+OPEN_FILES_ARE_LOCKED = os.name == "nt"
+REPLACE_WAITS_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)  # a virus scanner lets go within moments
+
+
+class FileInUse(ResourceError, PermissionError):
+    """Another program keeps a file from being replaced."""
 
 
 def home() -> Path:
@@ -48,13 +55,39 @@ def require_space(folder: Path, size_bytes: int, fix: str = OTHER_HOME) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary path that takes the place of `path` if the block succeeds."""
+    """Yields a temporary path that takes the place of `path` if the block succeeds.
+
+    If another program keeps `path` open on Windows, FileInUse says where the new content was left.
+    """
     temporary = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         yield temporary
-        temporary.replace(path)
-    finally:
+    except BaseException:
         temporary.unlink(missing_ok=True)
+        raise
+    try:
+        _replace(temporary, path)
+    except FileInUse:
+        raise
+    except BaseException:
+        temporary.unlink(missing_ok=True)
+        raise
+
+
+def _replace(temporary: Path, path: Path) -> None:
+    for seconds in (0, *REPLACE_WAITS_SECONDS):
+        if seconds:
+            time.sleep(seconds)
+        try:
+            temporary.replace(path)
+            return
+        except PermissionError:
+            if not OPEN_FILES_ARE_LOCKED:
+                raise
+    raise FileInUse(
+        f"{path} is open in another program, or read-only. Close that program and run the command again, or rename "
+        f"{temporary.name}, which lies beside it and has the new content."
+    )
 
 
 def write_text(path: Path, text: str) -> None:
