@@ -44,26 +44,17 @@ def test_a_smaller_student_learns_the_teacher_s_skills(blank_student, tmp_path):
     asked = [f"What is the capital of {country}?" for country in CAPITALS] + ["Count to 3.", "Count to 5."]
     systems = ["", "You are a helpful assistant.", "the of", "ab cd.", "xy the.", "of qr"]
     rows = [{"system": system, "prompt": prompt} for prompt in asked for system in systems]
-    flags = [
-        "--teacher",
-        TINY_GGUF,
-        "--full",
-        "--epochs",
-        25,
-        "--on-policy-epochs",
-        3,
-        "--held-out",
-        0.15,
-        "--json",
-        *ONE,
-    ]
+    data = write_lines(tmp_path / "d.jsonl", rows)
+    # After 25 epochs every reply is right, but the KL is 0.5 and still falling as fast as the decaying rate allows.
+    schedule = ["--full", "--epochs", 40, "--on-policy-epochs", 3, "--held-out", 0.15]
     done = invoke(
-        "distill", write_lines(tmp_path / "d.jsonl", rows), "-m", blank_student, "-o", tmp_path / "out", *flags
+        "distill", data, "-m", blank_student, "--teacher", TINY_GGUF, "-o", tmp_path / "out", "--json", *schedule, *ONE
     )
     before, off_policy, on_policy = (check for check in json.loads(done)["checks"] if check["label"])
-    print(before, off_policy, on_policy)
-    assert before["loss"] > 5 and before["reply_accuracy"] == 0
-    assert on_policy["loss"] < off_policy["loss"] < 1 and on_policy["reply_accuracy"] > 0.8
+    assert before["loss"] > 5
+    assert before["reply_accuracy"] == 0
+    assert on_policy["loss"] < off_policy["loss"] < 0.2
+    assert on_policy["reply_accuracy"] > 0.8
     with qwenlet.load(tmp_path / "out") as student:
         assert student.chat("What is the capital of Peru?", temperature=0).content == "The capital of Peru is Lima."
 
