@@ -43,7 +43,9 @@ def test_pull_list_and_info(hub):
     short, long = (json.loads(cli("info", listed["name"], "--context", n, "--json").stdout) for n in (800, 1312))
     assert "IQ4_XS" in short["type_bytes"]
     # Keys and values of one 16-bit head of 256, and tokenizing, for 512 more tokens, and no further snapshot.
-    assert long["memory_bytes"]["1312"] - short["memory_bytes"]["800"] == 512 * (2 * 256 * 2 + TOKENIZING_BYTES_PER_TOKEN)
+    assert long["memory_bytes"]["1312"] - short["memory_bytes"]["800"] == 512 * (
+        2 * 256 * 2 + TOKENIZING_BYTES_PER_TOKEN
+    )
 
 
 def test_info_states_the_ceiling(folder):

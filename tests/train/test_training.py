@@ -161,7 +161,7 @@ def test_an_adapter_that_does_not_fit_is_refused(adapter, smollm2_folder, tmp_pa
 
 def test_any_packing_gives_the_loss_and_gradients_of_transformers_on_each_example_alone(monkeypatch):
     monkeypatch.setattr(losses, "PIECE_LOGITS", 3 * 1280)
-    encoder, student = Encoder(TINY, {}, 4096), Student(TINY, "", Method(full=True, mtp="off"), torch.device("cpu"))
+    encoder, student = Encoder(TINY, None, 4096), Student(TINY, "", Method(full=True, mtp="off"), torch.device("cpu"))
     chats = [LOOP, chat(LOOKING, "A blue square."), *(chat(*pair) for pair in FACTS.items())]
     examples = [example for messages in chats for example in encoder.examples(Conversation("", messages))]
     reference = transformers.AutoModelForImageTextToText.from_pretrained(TINY, dtype=torch.float32)
@@ -176,7 +176,7 @@ def test_any_packing_gives_the_loss_and_gradients_of_transformers_on_each_exampl
         expected += loss.item()
     for most_tokens in (1, 100, 10_000):
         batches = losses.micro_batches(examples, most_tokens)
-        assert sum(losses.accumulate(student, b, losses.Objective(), True)["loss"] for b in batches) == pytest.approx(
+        assert sum(losses.accumulate(student, b, losses.Objective(), True).loss for b in batches) == pytest.approx(
             expected, rel=1e-4
         )
         for name, parameter in student.parameters().items():

@@ -1,21 +1,23 @@
 """The picture of a run's losses."""
 
-import itertools
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from qwenlet.core.files import replacing
-from qwenlet.core.json import Json
+from qwenlet.train.history import History
 
 
-def plot_losses(record: Json, path: Path) -> None:
+def plot_losses(history: History, has_held_out: bool, path: Path) -> None:
+    """Writes a PNG with a line for each phase's steps, and one for the held-out examples."""
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    for phase, numbered in itertools.groupby(enumerate(record["steps"], 1), lambda pair: pair[1]["phase"]):
-        axes.plot(*zip(*((number, step["loss"]) for number, step in numbered)), label=phase, linewidth=1, alpha=0.8)
-    if record["held_out"]:
-        axes.plot(*zip(*((c["step"], c["loss"]) for c in record["checks"])), "o-", color="black", label="held out")
+    for phase in dict.fromkeys(step.phase for step in history.steps):
+        losses = {number: step.loss for number, step in enumerate(history.steps, 1) if step.phase == phase}
+        axes.plot(list(losses), list(losses.values()), label=phase, linewidth=1, alpha=0.8)
+    if has_held_out:
+        numbers = [check.step for check in history.checks]
+        axes.plot(numbers, [check.loss for check in history.checks], "o-", color="black", label="held out")
     axes.set(xlabel="Step", ylabel="Loss per token", ylim=(0, None))
     axes.legend()
     with replacing(path) as temporary:
