@@ -8,7 +8,7 @@ from typing import Any
 import regex
 
 from qwenlet.chat.reply import Event, ToolCall
-from qwenlet.chat.scanner import AT_END, END, Scanner, Steps
+from qwenlet.chat.scanner import AT_END, END, Scanner, Steps, compiled
 from qwenlet.chat.values import Signature, sendable
 from qwenlet.core.json import Json
 
@@ -17,17 +17,15 @@ GAP = r"\s{0,16}"
 FUNCTION = r"<function(?:=| name=)"
 PARAMETER = r"<parameter(?:=| name=)"
 
-IN_CALL = regex.compile(rf"{PARAMETER}(?P<key>{NAME})>|</function>|</tool_call>|(?P<next><tool_call>|\ud800)")
+IN_CALL = rf"{PARAMETER}(?P<key>{NAME})>|</function>|</tool_call>|(?P<next><tool_call>|\ud800)"
 # A closing tag is markup only if markup follows it. Without one, the next tag at a line's start ends the value.
-VALUE_END = regex.compile(
+VALUE_END = (
     rf"\n?</parameter>{GAP}(?P<next>{PARAMETER}|</function>|</tool_call>|\ud800)"
     rf"|\n?(?P<next>^</function>{GAP}(?:</tool_call>|\ud800)|^{PARAMETER}(?P<key>{NAME})>)"
-    rf"|{AT_END}",
-    regex.MULTILINE,
+    rf"|{AT_END}"
 )
-JSON_END = regex.compile(rf"</tool_call>|(?P<next><tool_call>)|{AT_END}")
-LINE_BREAK = regex.compile(r"\n")
-JSON_STRING = regex.compile(r'"(?:[^"\\]++|\\.)*+"', regex.DOTALL)
+JSON_END = rf"</tool_call>|(?P<next><tool_call>)|{AT_END}"
+JSON_STRING = r'"(?s:[^"\\]++|\\.)*+"'
 
 
 def unquoted(name: str) -> str:
@@ -63,12 +61,12 @@ class CallParser:
     def read_tags(self, scanner: Scanner, is_cut_short: Callable[[], bool]) -> Steps[bool]:
         """Reads the parameters, and returns whether the call is whole: half a call must not be run."""
         between: list[str] = []
-        match = yield from scanner.until(IN_CALL, between.append)
+        match = yield from scanner.until(compiled(IN_CALL), between.append)
         if not match["key"]:
             self._add_all(_json_object("".join(between)) or {})
         while match["key"]:
             yield from self._value(scanner, unquoted(match["key"]), is_cut_short)
-            match = yield from scanner.until(IN_CALL, len)
+            match = yield from scanner.until(compiled(IN_CALL), len)
         if match["next"] == END and is_cut_short():
             return False
         self._send_json("}")
@@ -105,8 +103,8 @@ class CallParser:
 
         if parameter.is_text:
             self._send_json(f'{self._opening(key)}"')
-        yield from scanner.skip(LINE_BREAK)
-        match = yield from scanner.until(VALUE_END, take, is_markup)
+        yield from scanner.skip(compiled("\n"))
+        match = yield from scanner.until(compiled(VALUE_END), take, is_markup)
         text = "".join(pieces)
         if match["end"] and is_cut_short():
             return
@@ -134,9 +132,9 @@ def read_json_body(scanner: Scanner) -> Steps[tuple[str, str]]:
     pieces: list[str] = []
 
     def is_outside_strings(match: "regex.Match[str]") -> bool:
-        return bool(match["end"]) or '"' not in JSON_STRING.sub("", "".join(pieces))
+        return bool(match["end"]) or '"' not in compiled(JSON_STRING).sub("", "".join(pieces))
 
-    match = yield from scanner.until(JSON_END, pieces.append, is_outside_strings)
+    match = yield from scanner.until(compiled(JSON_END), pieces.append, is_outside_strings)
     return "".join(pieces), match[0] if match[0] == "</tool_call>" else ""
 
 

@@ -1,14 +1,13 @@
 """Splits generated text into reasoning, content and tool calls as it streams."""
 
 from collections.abc import Callable, Mapping
-from functools import cache
 
 import regex
 
 from qwenlet.chat.call_parser import FUNCTION, GAP, NAME, CallParser, json_call, read_json_body, unquoted
 from qwenlet.chat.messages import Tools, read_tools
 from qwenlet.chat.reply import Event, Reply
-from qwenlet.chat.scanner import AT_END, END, Scanner, Steps
+from qwenlet.chat.scanner import AT_END, END, Scanner, Steps, compiled
 from qwenlet.chat.values import Signature
 from qwenlet.checkpoint.tokenizer import valid_text
 
@@ -34,12 +33,6 @@ BROKEN_OPENING = (
 )
 CLOSING_TAG = f"{GAP}(?:</tool_call>|</function>|</parameter>)"
 BROKEN_CLOSING = rf"{GAP}(?:{_any_start_of('</tool_call')}){AT_END}"
-
-
-@cache
-def _compiled(*alternatives: str) -> "regex.Pattern[str]":
-    """Compiles a pattern when it is first needed, so that a request with no tools waits for none of theirs."""
-    return regex.compile("|".join(alternatives), regex.MULTILINE)
 
 
 class _Trimmed:
@@ -131,14 +124,14 @@ class ReplyParser:
         if not self._signatures:
             yield from self._scanner.until(THOUGHT_END, self._thought)
             return
-        pattern = _compiled(CALL_OPENING, THOUGHT_END.pattern)
+        pattern = compiled(CALL_OPENING, THOUGHT_END.pattern)
         match = yield from self._scanner.until(pattern, self._thought, self._is_markup)
         if match["name"] or match["bare_name"] or match["json"]:
             self._held_thought = match[0].removesuffix("{")
             yield from self._scanner.until(THOUGHT_END, self._hold)
 
     def _answer_and_calls(self) -> Steps[None]:
-        pattern = _compiled(CALL_OPENING, BROKEN_OPENING, AT_END)
+        pattern = compiled(CALL_OPENING, BROKEN_OPENING, AT_END)
         while True:
             match = yield from self._scanner.until(pattern, self._answer, self._is_markup)
             if match["end"]:
@@ -180,9 +173,9 @@ class ReplyParser:
             self._answer(opening + body + closing)
 
     def _skip_closing_tags(self) -> Steps[None]:
-        while (yield from self._scanner.skip(_compiled(CLOSING_TAG))):
+        while (yield from self._scanner.skip(compiled(CLOSING_TAG))):
             pass
-        yield from self._scanner.skip(_compiled(BROKEN_CLOSING))
+        yield from self._scanner.skip(compiled(BROKEN_CLOSING))
 
     def _hold(self, text: str) -> None:
         self._held_thought += text

@@ -4,6 +4,7 @@ Text that could still become a match is held back, so the result does not depend
 """
 
 from collections.abc import Callable, Generator
+from functools import cache
 from typing import TypeVar
 
 import regex
@@ -13,6 +14,12 @@ Steps = Generator[None, None, T]
 
 END = "\ud800"  # appended when the text is over; no valid text has it
 AT_END = r"(?P<end>\ud800)"
+
+
+@cache
+def compiled(*alternatives: str) -> "regex.Pattern[str]":
+    """Compiles a pattern when it is first needed, so that a request with no tools waits for none of theirs."""
+    return regex.compile("|".join(alternatives), regex.MULTILINE)
 
 
 class Scanner:

@@ -1,6 +1,6 @@
 """The chat in a terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -43,6 +43,20 @@ def _keys() -> KeyBindings:
         event.current_buffer.insert_text("\n")
 
     return keys
+
+
+def typed_messages(session: PromptSession[str]) -> Iterator[str]:
+    """What the user sends, until they leave. Ctrl-C only drops what is being typed."""
+    while True:
+        try:
+            text = session.prompt().strip()
+        except KeyboardInterrupt:
+            continue
+        except EOFError:
+            return
+        if text.lower() in ("/exit", "/quit", "/bye"):
+            return
+        yield text
 
 
 class MarkdownStream:
@@ -105,15 +119,7 @@ class TerminalChat:
         self._attached = list(attached)
         session = PromptSession[str](">>> ", multiline=True, key_bindings=_keys(), prompt_continuation="... ")
         dimmed(HELP)
-        while True:
-            try:
-                text = session.prompt().strip()
-            except KeyboardInterrupt:
-                continue
-            except EOFError:
-                return
-            if text.lower() in ("/exit", "/quit", "/bye"):
-                return
+        for text in typed_messages(session):
             self._take(text)
 
     def _take(self, text: str) -> None:

@@ -69,6 +69,7 @@ def test_the_flag_takes_a_file_with_either_form_and_misses_one_that_is_absent(tm
         ("a, a", "twice"),
         ("", "empty"),
         ("{", "not valid JSON"),
+        ("// exported\n{}", "not valid JSON"),
         (5, "must be a JSON Schema"),
         (threading.Thread, "has no JSON Schema"),
     ],
