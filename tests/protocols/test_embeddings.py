@@ -58,6 +58,10 @@ def test_a_long_input_is_refused_or_cut_with_a_notice(url):
         assert "Input 0 was cut" in reply.json()["notices"][0]
 
 
+def test_an_unknown_field_gets_a_notice(url):
+    assert "late_chunking" in post(url, "/v1/embeddings", input="a", late_chunking=True).json()["notices"][0]
+
+
 def test_rerank(url):
     documents = [TEXTS[1], {"text": TEXTS[0]}, "Tax is due in May."]
     reply = post(url, "/v1/rerank", query="Where is the kite?", documents=documents, top_n=2, return_documents=True)

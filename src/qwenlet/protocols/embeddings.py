@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BeforeValidator, Field, StrictBool
+from pydantic import BeforeValidator, StrictBool
 
 from qwenlet.checkpoint.embedder import TextKind
 from qwenlet.core.errors import RequestError
@@ -15,7 +15,7 @@ from qwenlet.core.json import Json
 from qwenlet.core.report import notice
 from qwenlet.core.tensors import Floats
 from qwenlet.core.validation import Between, Must
-from qwenlet.protocols.exchange import Body
+from qwenlet.protocols.bodies import Fields, Unsupported
 from qwenlet.runtime.embedder import Embeddings, LoadedEmbedder
 
 MAX_INPUTS = 16384  # eight times OpenAI's limit
@@ -69,7 +69,10 @@ Count = Annotated[int, Between(1)]
 Switch = Annotated[StrictBool, Must("true or false")]
 
 
-class EmbeddingFields(Body):
+class EmbeddingFields(Fields):
+    NO_EFFECT = frozenset({"model", "user", "keep_alive", "options"})  # the server reads the first and the third
+    UNSUPPORTED = {"truncate_prompt_tokens": Unsupported("Set truncate to true, which cuts at the model's length.")}
+
     dimensions: Count | None = None
     input_type: Annotated[TextKind | None, BeforeValidator(_text_kind)] = None
     truncate: Switch = False
@@ -92,26 +95,26 @@ class OllamaBody(EmbeddingFields):
 
 
 class OldOllamaBody(EmbeddingFields):
+    UNSUPPORTED = {"input": Unsupported("This route takes one prompt; send input to /api/embed.")}
+
     prompt: str = ""
     truncate: Switch = True
 
 
-class RerankBody(Body):
+class RerankBody(Fields):
+    NO_EFFECT = frozenset({"model", "user", "keep_alive"})
+    UNSUPPORTED = {"rank_fields": Unsupported("Join the fields into each document's text.", off=(["text"],))}
+
     query: str
-    documents: Annotated[list[str], BeforeValidator(_documents), Field(min_length=1)]
+    documents: Annotated[list[str], BeforeValidator(_documents)]
     top_n: Annotated[int, Between(0)] = 0  # all of them
     top_k: Annotated[int, Between(0)] = 0  # Voyage's name for it
     return_documents: Switch = False
 
 
-def _notices(embeddings: Embeddings) -> Json:
-    return {"notices": [embeddings.notice]} if embeddings.notice else {}
-
-
-def _refuse(body: Json, fix: str, *names: str) -> None:
-    for name in names:
-        if body.get(name):
-            raise RequestError(f"{name} is not supported. {fix}")
+def _notices(fields: Fields, cut: str | None = None) -> Json:
+    notices = [cut, *fields.notices()] if cut else fields.notices()
+    return {"notices": notices} if notices else {}
 
 
 def _as_base64(vector: Floats) -> str:
@@ -120,8 +123,7 @@ def _as_base64(vector: Floats) -> str:
 
 def openai_embeddings(embedder: LoadedEmbedder, name: str, body: Json) -> Json:
     """POST /v1/embeddings."""
-    _refuse(body, "Set truncate to true, which cuts at the model's length.", "truncate_prompt_tokens")
-    fields = OpenAIBody.model_validate(body)
+    fields = OpenAIBody.read(body)
     if not fields.input:
         raise RequestError("The input is an empty list. Give at least one text.")
     embeddings = fields.run(embedder, fields.input)
@@ -131,13 +133,13 @@ def openai_embeddings(embedder: LoadedEmbedder, name: str, body: Json) -> Json:
         for index, vector in enumerate(embeddings.vectors)
     ]
     usage = {"prompt_tokens": embeddings.num_tokens, "total_tokens": embeddings.num_tokens}
-    return {"object": "list", "model": name, "data": data, "usage": usage, **_notices(embeddings)}
+    return {"object": "list", "model": name, "data": data, "usage": usage, **_notices(fields, embeddings.notice)}
 
 
 def ollama_embed(embedder: LoadedEmbedder, name: str, body: Json) -> Json:
     """POST /api/embed. With no input, it only loads the model."""
     start = time.perf_counter_ns()
-    fields = OllamaBody.model_validate(body)
+    fields = OllamaBody.read(body)
     embeddings = fields.run(embedder, fields.input if body.get("input") else [])
     return {
         "model": name,
@@ -145,22 +147,20 @@ def ollama_embed(embedder: LoadedEmbedder, name: str, body: Json) -> Json:
         "total_duration": time.perf_counter_ns() - start,
         "load_duration": 0,
         "prompt_eval_count": embeddings.num_tokens,
-        **_notices(embeddings),
+        **_notices(fields, embeddings.notice),
     }
 
 
 def old_ollama_embeddings(embedder: LoadedEmbedder, name: str, body: Json) -> Json:
     """POST /api/embeddings. With no prompt, it only loads the model."""
-    _refuse(body, "This route takes one prompt; send input to /api/embed.", "input")
-    fields = OldOllamaBody.model_validate(body)
+    fields = OldOllamaBody.read(body)
     embeddings = fields.run(embedder, [fields.prompt] if fields.prompt else [])
-    return {"embedding": embeddings.vectors.ravel().tolist(), **_notices(embeddings)}
+    return {"embedding": embeddings.vectors.ravel().tolist(), **_notices(fields, embeddings.notice)}
 
 
 def rerank(embedder: LoadedEmbedder, name: str, body: Json) -> Json:
     """POST /v1/rerank. The results are sorted, best first."""
-    _refuse(body, "Join the fields into each document's text.", "rank_fields")
-    fields = RerankBody.model_validate(body)
+    fields = RerankBody.read(body)
     scores = embedder.rerank(fields.query, fields.documents)
     order = np.argsort(-scores.values, kind="stable").tolist()
     results = []
@@ -170,7 +170,8 @@ def rerank(embedder: LoadedEmbedder, name: str, body: Json) -> Json:
             result["document"] = {"text": fields.documents[index]}
         results.append(result)
     usage = {"prompt_tokens": scores.num_tokens, "total_tokens": scores.num_tokens}
-    return {"id": f"rerank-{uuid.uuid4().hex}", "object": "list", "model": name, "results": results, "usage": usage}
+    reply = {"id": f"rerank-{uuid.uuid4().hex}", "object": "list", "model": name, "results": results, "usage": usage}
+    return reply | _notices(fields)
 
 
 Route = Callable[[LoadedEmbedder, str, Json], Json]
