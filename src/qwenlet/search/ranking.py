@@ -7,7 +7,7 @@ import numpy as np
 
 from qwenlet.core.tensors import Floats
 from qwenlet.search.store import Ids, Store
-from qwenlet.search.terms import terms_of
+from qwenlet.search.terms import STEM_LETTERS, terms_of
 
 WORD_WEIGHT = 8.0  # a passage with all of a query's words gains this many standard deviations of similarity
 MAX_TERMS = 256  # of a query; the rarest count
@@ -47,12 +47,19 @@ def _coverage(store: Store, query: str, ids: Ids) -> Floats:
     present = sorted((term for term, count in counts.items() if count), key=counts.__getitem__)
     common = max(COMMON_PASSAGES, total // 4)
     telling = [term for term in present if counts[term] <= common] or present
+    weights = {term: _rarity(count, total) * _prior(term) for term, count in counts.items()}
     scores = np.zeros(total, np.float32)
     for term in telling[:MAX_TERMS]:
         found, bm25 = store.passages_with(term)
-        scores[np.searchsorted(ids, found)] += bm25 / _fts5_rarity(counts[term], total) * _rarity(counts[term], total)
-    most = sum(_rarity(count, total) for count in counts.values())
-    return scores / most if counts else scores
+        scores[np.searchsorted(ids, found)] += bm25 / _fts5_rarity(counts[term], total) * weights[term]
+    return scores / sum(weights.values()) if weights else scores
+
+
+def _prior(term: str) -> float:
+    """Short words in an alphabet are mostly grammar, which a few passages are too few to show by their counts."""
+    if term.isalpha() and term.islower():
+        return min(len(term) / STEM_LETTERS, 1) ** 2
+    return 1
 
 
 def _rarity(count: int, total: int) -> float:
