@@ -3,6 +3,8 @@
 import gc
 import json
 import shutil
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -139,6 +141,20 @@ def test_kinds_of_model_are_told_apart(saved):
         qwenlet.load_embedder(TINY_GGUF)
     with pytest.raises(RequestError, match="is a reranker"):
         qwenlet.load_embedder(downloaded(RERANKER)).embed(["a"])
+
+
+def test_a_forked_process_is_told_and_does_not_hang(folder):
+    script = f"""
+import os, qwenlet
+embedder = qwenlet.load_embedder({str(folder)!r}, threads=2)
+if os.fork():
+    os.wait()
+else:
+    with embedder:
+        embedder.embed(["a"])
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=240)
+    assert "before this process was forked" in done.stderr
 
 
 def test_closing_frees_the_weights_with_no_garbage_collector(folder):

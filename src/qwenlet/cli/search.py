@@ -21,6 +21,7 @@ from qwenlet.cli.options import (
 )
 from qwenlet.cli.output import plain
 from qwenlet.core.errors import RequestError
+from qwenlet.core.report import notice
 
 Documents = Annotated[Path, Argument(metavar="PATH", help="A folder of documents, or one file.", show_default=False)]
 
@@ -50,6 +51,8 @@ def search(
     from qwenlet.search.index import checked_query
 
     wanted = checked_query(" ".join(query))
+    if "model" in settings and not indexing["ocr"]:
+        notice("--model is used only with --ocr. The embedding model is chosen with --embedder.")
     with SearchSession(path, settings, **indexing) as session:
         hits = session.index.search(wanted, top)
     if as_json:

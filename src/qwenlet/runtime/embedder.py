@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -19,6 +20,7 @@ from qwenlet.core.report import notice
 from qwenlet.core.tensors import Floats, Ints
 from qwenlet.model.pooling import apply_modules, normalized, pool, sigmoid
 from qwenlet.runtime.embedder_loading import EmbedderParts, assemble_embedder, fingerprint
+from qwenlet.runtime.process import never_free, require_process
 
 __all__ = [
     "DEFAULT_EMBEDDER",
@@ -67,6 +69,8 @@ class LoadedEmbedder:
         self.folder = locate_embedder(self.name, source)
         parts = assemble_embedder(self.folder, backend, exact)
         self._open_parts: EmbedderParts | None = parts
+        self._pid = os.getpid()
+        self._release = weakref.finalize(self, _release, parts, self._pid)
         self._running = threading.Lock()
         self.memory_bytes = parts.size_bytes
         self.is_reranker = parts.is_reranker
@@ -76,6 +80,7 @@ class LoadedEmbedder:
     def close(self) -> None:
         """Frees the memory. A call that is in progress finishes first."""
         self._open_parts = None
+        self._release()
 
     def __enter__(self) -> Self:
         return self
@@ -85,6 +90,7 @@ class LoadedEmbedder:
 
     @property
     def _parts(self) -> EmbedderParts:
+        require_process(self._pid)
         parts = self._open_parts
         if not parts:
             raise ClosedError
@@ -208,6 +214,12 @@ class LoadedEmbedder:
         if not np.isfinite(results).all():
             raise ModelError(f"{self.name} gives values that are not finite. Download it again.")
         return results
+
+
+def _release(parts: EmbedderParts, owner_pid: int) -> None:
+    """Lets go of the last reference, except in a forked process."""
+    if os.getpid() != owner_pid:
+        never_free(parts)
 
 
 def _tokenized(parts: EmbedderParts, texts: Sequence[str]) -> Iterable[Ints]:

@@ -108,9 +108,11 @@ def _updated_store(path: Path, source: Path, embedder: LoadedEmbedder, reading: 
         store = Store(path, source, embedder.fingerprint())
         try:
             listing = list_source(source)
-            before = {line for record in store.files().values() for line in record.notices}
-            Updater(store, embedder, reading).update(listing.files)
-            _report(listing.notices, list(store.files().values()), before)
+            known = store.files()
+            said_before = {line for record in known.values() for line in record.notices}
+            if Updater(store, embedder, reading).update(listing.files, known):
+                known = store.files()
+            _report(listing.notices, list(known.values()), said_before)
         except BaseException:
             store.close()
             raise
@@ -137,7 +139,7 @@ def _explained(path: Path) -> Iterator[None]:
     try:
         yield
     except sqlite3.Error as error:
-        fix = "Check the disk's free space and permissions, or delete it" if not is_damage(error) else "Delete it"
+        fix = "Delete it" if is_damage(error) else "Check the disk's free space and permissions, or delete it"
         raise ResourceError(f"The index {path} failed ({error}). {fix} with: qwenlet rm {index_name(path)}") from error
 
 

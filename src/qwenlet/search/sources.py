@@ -16,7 +16,7 @@ TOOL_FOLDERS = ("node_modules", "__pycache__")
 @dataclass(frozen=True)
 class SourceFile:
     name: str  # within the folder, with forward slashes
-    path: Path
+    path: str  # not a Path, which would double the time to list a large folder
     size_bytes: int
     stamp: str  # changes whenever the content may have
 
@@ -42,7 +42,7 @@ def checked_source(given: Path) -> Path:
 def list_source(source: Path) -> Listing:
     """Lists the files to index, and says what is passed over, other than hidden files and tools' folders."""
     if not source.is_dir():
-        return Listing([_source_file(source.name, source, source.stat())])
+        return Listing([_source_file(source.name, str(source), source.stat())])
     listing = Listing()
     other_endings = Counter[str]()
 
@@ -53,16 +53,17 @@ def list_source(source: Path) -> Listing:
         folders[:] = sorted(name for name in folders if not name.startswith(HIDDEN) and name not in TOOL_FOLDERS)
         for link in filter(Path.is_symlink, (Path(folder, name) for name in folders)):
             listing.notices.append(f"{link} is a link to a folder, which is not followed. Search it by itself.")
+        inner = Path(folder).relative_to(source).parts
         for name in sorted(name for name in names if not name.startswith(HIDDEN)):
-            path = Path(folder, name)
+            path = os.path.join(folder, name)  # noqa: PTH118
             try:
-                status = path.stat()
+                status = os.stat(path)  # noqa: PTH116
             except OSError as error:
                 unreadable(error)
                 continue
-            ending = path.suffix.lower()
+            ending = os.path.splitext(name)[1].lower()  # noqa: PTH122
             if stat.S_ISREG(status.st_mode) and (ending in ENDINGS or ending in IMAGE_ENDINGS or not ending):
-                listing.files.append(_source_file(path.relative_to(source).as_posix(), path, status))
+                listing.files.append(_source_file("/".join((*inner, name)), path, status))
             else:
                 other_endings[ending or "pipes or devices"] += 1
     if other_endings:
@@ -72,6 +73,6 @@ def list_source(source: Path) -> Listing:
     return listing
 
 
-def _source_file(name: str, path: Path, status: os.stat_result) -> SourceFile:
+def _source_file(name: str, path: str, status: os.stat_result) -> SourceFile:
     # A copy can keep a file's size and its time of modification, but not its time of change.
     return SourceFile(name, path, status.st_size, f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}")

@@ -1,9 +1,9 @@
 """Brings an index up to date with its files, doing only the work that their changes need."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from qwenlet.checkpoint.tokenizer import valid_text
 from qwenlet.core.errors import RequestError
@@ -44,12 +44,12 @@ class Updater:
         self._splitter = Splitter(embedder.token_starts, embedder.room_for("document"))
         self._unembedded: dict[str, None] = {}  # an ordered set
 
-    def update(self, files: Sequence[SourceFile]) -> None:
-        known = self._store.files()
+    def update(self, files: Sequence[SourceFile], known: Mapping[str, FileRecord]) -> bool:
+        """Takes the files as they are and as the index knows them, and returns whether anything changed."""
         gone = known.keys() - {file.name for file in files}
         stale = [file for file in files if not self._is_current(known.get(file.name), file.stamp)]
         if not (gone or stale):
-            return
+            return False
         for name in gone:
             self._store.remove_file(known[name])
         if stale:
@@ -60,6 +60,7 @@ class Updater:
                         show(done, f"Page {page.number:,}." if page.number else "")
         self._store.remove_unused()
         self._commit()
+        return True
 
     def _is_current(self, record: FileRecord | None, stamp: str | None) -> bool:
         if not record or not record.stamp or record.stamp != stamp:
@@ -94,9 +95,8 @@ class Updater:
             failures.append(f"{valid_text(file.name)} could not be indexed. {error}")
         notices = (*failures, *notices_of(valid_text(file.name), remarked))
         encoding = self._reading.encoding
-        self._store.save_file(
-            FileRecord(record.id, file.name, file.stamp, digest, encoding, num_unread_pictures, notices)
-        )
+        stamp = file.stamp if digest else None  # a file that could not be opened is tried again
+        self._store.save_file(FileRecord(record.id, file.name, stamp, digest, encoding, num_unread_pictures, notices))
 
     def _pages(self, file: SourceFile) -> Iterator[Page]:
         if not file.size_bytes:
@@ -104,7 +104,7 @@ class Updater:
         mode: Mode = "auto" if self._reading.transcribe else "text"
         try:
             yield from read_pages(
-                file.path, mode=mode, encoding=self._reading.encoding, image_tokens=self._reading.image_tokens
+                Path(file.path), mode=mode, encoding=self._reading.encoding, image_tokens=self._reading.image_tokens
             )
         except (RequestError, OSError) as error:
             raise _Unreadable(error) from error
@@ -144,7 +144,7 @@ class Updater:
 def _content_digest(file: SourceFile) -> str | None:
     """None if the file cannot be read, which the reader then explains."""
     try:
-        with file.path.open("rb") as content:
+        with Path(file.path).open("rb") as content:
             return hashlib.file_digest(content, "sha256").hexdigest()
     except OSError:
         return None
