@@ -48,10 +48,10 @@ class EmbedderTokenizer:
         self.num_special = sum(map(len, self._single))
         self.num_special_in_pair = sum(map(len, self._pair))
 
-    def _frame(self, *texts: str) -> list[Ints]:
-        """The special tokens before, between and after some texts."""
-        encoding = self._tokenizer.encode(*texts)
-        gaps: list[list[int]] = [[] for _ in range(len(texts) + 1)]
+    def _frame(self, first: str, second: str | None = None) -> list[Ints]:
+        """The special tokens before, between and after one or two texts."""
+        encoding = self._tokenizer.encode(first, second)
+        gaps: list[list[int]] = [[], []] if second is None else [[], [], []]
         gap = 0
         for token, sequence in zip(encoding.ids, encoding.sequence_ids):
             if sequence is None:

@@ -9,7 +9,8 @@ from qwenlet.core.tensors import Floats
 
 
 def sigmoid(x: Floats) -> Floats:
-    values: Floats = 0.5 + 0.5 * np.tanh(x / 2)  # which cannot overflow
+    """The logistic function, in a form that neither overflows nor rounds small results to 0."""
+    values: Floats = np.exp(-np.logaddexp(0, -x)).astype(np.float32)
     return values
 
 

@@ -39,4 +39,5 @@ def _share_slowed(config: RopeConfig, rotary_size: int, pairs: Floats) -> Floats
 
     low = max(math.floor(pair_turning(32)), 0)
     high = min(math.ceil(pair_turning(1)), rotary_size - 1)
-    return np.clip((pairs - low) / max(high - low, 0.001), 0, 1)
+    share: Floats = np.clip((pairs - low) / max(high - low, 0.001), 0, 1)
+    return share

@@ -33,7 +33,7 @@ INPUT_TYPES: dict[str, TextKind | None] = {
 
 
 def _texts(given: object) -> list[str]:
-    items = given if isinstance(given, list) else [given]
+    items: list[Any] = given if isinstance(given, list) else [given]
     if len(items) > MAX_INPUTS:
         raise RequestError(
             f"There are {len(items):,} texts, and a request may have {MAX_INPUTS:,}. Send fewer at once."
@@ -117,8 +117,10 @@ def _notices(fields: Fields, cut: str | None = None) -> Json:
     return {"notices": notices} if notices else {}
 
 
-def _as_base64(vector: Floats) -> str:
-    return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+def _encoded(vector: Floats, encoding_format: str) -> object:
+    if encoding_format == "base64":
+        return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+    return vector.tolist()
 
 
 def openai_embeddings(embedder: LoadedEmbedder, name: str, body: Json) -> Json:
@@ -127,9 +129,8 @@ def openai_embeddings(embedder: LoadedEmbedder, name: str, body: Json) -> Json:
     if not fields.input:
         raise RequestError("The input is an empty list. Give at least one text.")
     embeddings = fields.run(embedder, fields.input)
-    encode: Callable[[Floats], Any] = _as_base64 if fields.encoding_format == "base64" else np.ndarray.tolist
     data = [
-        {"object": "embedding", "index": index, "embedding": encode(vector)}
+        {"object": "embedding", "index": index, "embedding": _encoded(vector, fields.encoding_format)}
         for index, vector in enumerate(embeddings.vectors)
     ]
     usage = {"prompt_tokens": embeddings.num_tokens, "total_tokens": embeddings.num_tokens}
