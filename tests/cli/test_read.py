@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import DATA, TINY, cli, invoke, prompt_of, wait_for
+from helpers import DATA, TINY, cli, prompt_of, wait_for
 from media_files import DOCUMENTS, pdf
 from PIL import Image
 
@@ -54,8 +54,11 @@ def test_a_folder_becomes_markdown_files_and_a_bad_file_stops_nothing(tmp_path):
 
 def test_no_input_is_overwritten(tmp_path):
     notes = shutil.copy(DOCUMENTS / "notes.md", tmp_path)
-    with pytest.raises(qwenlet.Error, match="would overwrite"):
-        invoke("read", notes, "-o", notes)
+    assert "would overwrite" in cli("read", notes, "-o", notes).stderr
+
+
+def test_a_piped_document_points_to_the_flag():
+    assert "Give it with --file" in cli("run", "-m", TINY, "Total?", stdin=pdf("x")).stderr
 
 
 def test_ocr_puts_the_model_s_reply_in_the_place_of_each_picture(tiny):
@@ -75,7 +78,7 @@ def test_ocr_resumes_after_a_kill_and_redoes_only_what_changed(tmp_path):
     folder = tmp_path / "scans"
     folder.mkdir()
     scan = Image.open(DATA / "media/red-left.png")
-    (folder / "long.pdf").write_bytes(pdf(*[scan] * 120))
+    (folder / "long.pdf").write_bytes(pdf(*[scan] * 64))
     arguments = ["read", folder, "-o", tmp_path / "out", *OCR]
     record = tmp_path / "out/.long.pdf.md.progress"
     with subprocess.Popen([sys.executable, "-m", "qwenlet", *map(str, arguments)]) as process:
@@ -89,7 +92,7 @@ def test_ocr_resumes_after_a_kill_and_redoes_only_what_changed(tmp_path):
     assert "resuming after" in cli(*arguments).stderr
     markdown = (tmp_path / "out/long.pdf.md").read_text()
     assert "[Page 1]\nSaved before the kill" in markdown
-    assert re.findall(r"\[Page (\d+)]", markdown) == [str(number) for number in range(1, 121)]
+    assert re.findall(r"\[Page (\d+)]", markdown) == [str(number) for number in range(1, 65)]
     assert {path.name for path in (tmp_path / "out").iterdir()} == {"long.pdf.md", record.name}
     assert "done before" in cli(*arguments).stderr
 

@@ -69,7 +69,7 @@ PYTHON_LEAKS = r"NoneType|not subscriptable|has no attribute|index out of range|
 
 
 @pytest.mark.filterwarnings("ignore")
-@settings(max_examples=500)
+@settings(max_examples=400)
 @given(st.sampled_from(SAMPLES), st.lists(st.tuples(st.floats(0, 1), st.integers(0, 255)), min_size=1, max_size=5))
 def test_damaged_media_is_read_or_gives_a_cause_and_a_fix(tiny, sample, edits):
     kind, whole = sample

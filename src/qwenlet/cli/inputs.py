@@ -1,5 +1,6 @@
 """What the user gives a command besides its prompt."""
 
+import io
 import json
 import os
 import re
@@ -9,12 +10,13 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from qwenlet.cli.schema_flag import schema_from_flag
 from qwenlet.core.errors import ContextError, RequestError
 from qwenlet.core.report import notice
-from qwenlet.media.text import checked_encoding, read_file, read_text
+from qwenlet.media.formats import HEAD_BYTES, format_of
+from qwenlet.media.text import MAX_BYTES, checked_encoding, read_file, read_text
 
 STDIN_REMINDER_SECONDS = 5
 
@@ -34,8 +36,16 @@ def attachment(kind: str, given: str) -> dict[str, Any]:
             f"{source} is a folder. To answer from all that is in it, run: qwenlet ask {_quoted(source)} QUESTION"
         )
     if path.is_fifo():  # such as <(command)
-        return {"type": "text", "text": read_file(path) + "\n\n"}
+        with path.open("rb") as pipe:
+            return {"type": kind, kind: _all_of(pipe, source), "pages": pages}
     return {"type": kind, kind: source, "pages": pages}
+
+
+def _all_of(pipe: BinaryIO, name: str) -> bytes:
+    data = pipe.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise RequestError(f"{name} is larger than {MAX_BYTES >> 20} MiB, which no context holds. Send a part of it.")
+    return data
 
 
 def _quoted(path: str) -> str:
@@ -104,6 +114,9 @@ def read_piped(encoding: str | None = None) -> str:
     reminder = threading.Timer(STDIN_REMINDER_SECONDS, notice, [hint])
     reminder.start()
     try:
-        return read_text(sys.stdin.buffer, "The piped input", encoding)
+        data = _all_of(sys.stdin.buffer, "The piped input")
     finally:
         reminder.cancel()
+    if format_of(data[:HEAD_BYTES], None) in ("pdf", "office", "tiff", "image", "video"):
+        raise RequestError("The piped input is a document or a picture, and not plain text. Give it with --file.")
+    return read_text(io.BytesIO(data), "The piped input", encoding)

@@ -51,6 +51,11 @@ def test_a_mail_that_an_editor_saved_again(encoding):
     assert read_document(data, name="invoice.eml").markdown == read_document(DOCUMENTS / "invoice.eml").markdown
 
 
+def test_spaces_at_the_ends_of_a_mail_s_headers_change_nothing():
+    data = (DOCUMENTS / "invoice.eml").read_bytes().replace(b"base64", b"base64  ")
+    assert read_document(data, name="invoice.eml").markdown == read_document(DOCUMENTS / "invoice.eml").markdown
+
+
 def test_a_page_fetches_nothing(tmp_path):
     (tmp_path / "own.png").write_bytes(PICTURE)
     with socket.create_server(("127.0.0.1", 0)) as listener:

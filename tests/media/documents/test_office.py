@@ -68,6 +68,11 @@ def test_opendocument_slides_are_pages_even_when_empty():
     assert [(page.number, page.markdown) for page in read_document(data).pages] == [(1, "One"), (2, ""), (3, "Three")]
 
 
+def test_a_diagram_is_said_to_be_only_its_text():
+    (notice,) = read_document(open_document("presentation", "<draw:page><draw:g/></draw:page>")).notices
+    assert notice.startswith("The file, page 1: A diagram is given only as its text.")
+
+
 def test_a_picture_stands_in_its_place_and_a_linked_one_is_not_opened(tmp_path):
     (tmp_path / "own.png").write_bytes(saved(Image.new("RGB", (320, 256), "blue"), "PNG"))
     frame = '<text:p><draw:frame><draw:image xlink:href="{}"/></draw:frame></text:p>'

@@ -20,6 +20,7 @@ from qwenlet.media.text import read_text
 
 HEADERS = ("From", "To", "Cc", "Bcc", "Reply-To", "Date", "Subject")
 SIGNATURES = ("application/pgp-signature", "application/pkcs7-signature", "application/x-pkcs7-signature")
+TRANSFER_ENCODING = "Content-Transfer-Encoding"
 MAX_DEPTH = 16  # of mail that is attached to mail
 
 OpenPages = Callable[[BinaryIO, Reading], list[LazyPage]]
@@ -86,6 +87,8 @@ def _is_version_of_body(part: EmailMessage) -> bool:
 def _bytes(part: EmailMessage) -> bytes:
     if part.is_multipart():  # an attached mail, or a delivery report
         return b"\n".join(inner.as_bytes(policy=email.policy.compat32) for inner in part.iter_parts())
+    if transfer_encoding := _header(part, TRANSFER_ENCODING):  # with a space after it, it would not be undone
+        part.replace_header(TRANSFER_ENCODING, transfer_encoding)
     data = part.get_payload(decode=True)
     return data if isinstance(data, bytes) else b""
 

@@ -16,7 +16,7 @@ OLD_FORMATS = {
     "xlsx": "Hidden cells, comments and charts, if it has any, are left out. Save it as .xlsx to be told of them.",
 }
 CHART = "A chart is given only as its numbers. Export the file as a PDF to show its picture."
-SHAPES = "Lines and arrows between shapes are left out. Export the file as a PDF to show them."
+SHAPES = "A diagram is given only as its text. Export the file as a PDF to show its shapes and arrows."
 HIDDEN = "Hidden sheets, rows or columns are left out. Unhide them to include them."
 UNSAVED = "A formula has no saved value, so its cell is empty. Open the file in a spreadsheet program, and save it."
 DELETED = "It has tracked changes, and is read as if they were accepted."
@@ -121,7 +121,7 @@ def _check_word(package: Package, given: _Given, remainder: Remainder) -> None:
             remainder.notices.append(DELETED)
         if _has(body, "altChunk"):
             remainder.notices.append("A file that was pasted into it whole is left out. Open it in Word, and save it.")
-        if _has(body, "cNvCnPr"):
+        if _has(body, "cNvCnPr", "wgp", "relIds"):  # a connector, a group of shapes, SmartArt
             remainder.notices.append(SHAPES)
     for label, pattern in (("Header", r"header\d*"), ("Footer", r"footer\d*"), ("Comment", "comments")):
         parts = _parts(package.names, rf"word/{pattern}\.xml")
@@ -148,7 +148,7 @@ def _check_slide(package: Package, part: str, given: _Given, remainder: Remainde
             remainder.pictures.append(package.read(medium))
     if _parts(related, r"ppt/charts/.*\.xml"):
         remainder.notices.append(CHART)
-    if _has(slide, "cxnSp"):
+    if _has(slide, "cxnSp", "grpSp", "relIds"):
         remainder.notices.append(SHAPES)
 
 
@@ -193,7 +193,7 @@ def _check_open_document(package: Package, given: _Given, remainders: list[Remai
                 remainder.pictures.append(package.read(address))
         if _has(root, "deletion", "insertion"):
             remainder.notices.append(DELETED)
-        if _has(root, "connector"):
+        if _has(root, "connector", "g"):
             remainder.notices.append(SHAPES)
         for embedded in root.iterfind(".//{*}frame/{*}object"):
             folder = embedded.get("{http://www.w3.org/1999/xlink}href", "").removeprefix("./").rstrip("/")
