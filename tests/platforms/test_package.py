@@ -95,7 +95,7 @@ def test_importing_changes_no_process_wide_state():
 
 EXAMPLES = [
     code
-    for page in (ROOT / "README.md", ROOT / "docs/python.md")
+    for page in (ROOT / "README.md", ROOT / "docs/python.md", ROOT / "docs/tools.md")
     for code in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S)
 ]
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from typing import Annotated, Any
 
 import typer
@@ -120,6 +121,7 @@ def _prepare_streams() -> None:
 def main() -> None:
     """Runs the command in `sys.argv`, and turns each expected failure into one line."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's threads start slowly, and have little to do here
+    warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's; qwenlet has a limit of its own
     _prepare_streams()
     try:
         app(with_ray_address(sys.argv[1:]), prog_name="qwenlet")
