@@ -58,13 +58,13 @@ def attention_only(tmp_path_factory):
 
 @settings(max_examples=4)
 @given(seed=st.integers(0, 2**32))
-@pytest.mark.parametrize("kind", ["exact", "quantized", "attention only", "torch"])
+@pytest.mark.parametrize("kind", ["exact", "quantized", "attention only", "torch", "mlx"])
 def test_any_mix_of_features_equals_a_cold_lone_plain_run(
     plain, attention_only, tmp_path_factory, monkeypatch, seed, kind
 ):
     rng, folder = random.Random(seed), tmp_path_factory.mktemp("prefixes")
     path, quant = {"quantized": (TINY_GGUF, None), "attention only": (attention_only, "none")}.get(kind, (TINY, "none"))
-    device = "torch-cpu" if kind == "torch" else "cpu"
+    device = {"torch": "torch-cpu", "mlx": "mlx-cpu"}.get(kind, "cpu")
     monkeypatch.setattr(speculation, "best_depth", lambda *_: (rng.uniform(1, 3), rng.randrange(8)))
     monkeypatch.setattr(fairness, "TURN_STEPS", rng.choice([2, 10, 512]))
     document = random_tokens(seed, 600)

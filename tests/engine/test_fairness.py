@@ -136,6 +136,7 @@ def test_endless_replies_in_every_stream_give_way_after_their_turn():
     lengths = [len(request.listener.tokens) for request in endless]
     engine.step()
     assert [len(request.listener.tokens) for request in endless] == [length + 1 for length in lengths]
+    assert engine.cache.num_snapshots == 1, "the short reply's, and not the one that the preempted reply went on from"
 
 
 def test_a_prompt_that_can_never_fit_is_refused_at_once_and_blocks_nobody():

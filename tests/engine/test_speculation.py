@@ -35,7 +35,7 @@ def test_the_mtp_head_is_wired_as_it_was_trained(path):
             first.append(guesses[0] == reply[index + 1])
             second.append(guesses[1] == reply[index + 2])
     assert np.mean(first) >= 0.98
-    assert np.mean(second) >= 0.82  # the head was trained on first drafts only
+    assert np.mean(second) >= 0.8  # it is 0.84; with a stale or zeroed input to the second draft, 0.68 at most
 
 
 @pytest.mark.parametrize("path", [TINY_GGUF, TINY_FUSED])

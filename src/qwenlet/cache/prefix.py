@@ -115,6 +115,12 @@ class PrefixCache:
         if self._disk:
             self._disk.save(new.tokens, frozen)
 
+    def discard(self, match: Match) -> None:
+        """Drops the snapshot of a match, which was taken only so that a preempted job could go on."""
+        for snapshot in list(self._snapshots):
+            if snapshot.state is match.state and match.length == len(snapshot.tokens):
+                self._remove(snapshot)
+
     def tidy(self, now: float) -> None:
         """Drops the snapshots that have expired by this time, and more if the device is short of memory."""
         self._drop_expired(now)

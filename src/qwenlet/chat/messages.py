@@ -40,6 +40,10 @@ def read_messages(messages: Messages, size: PromptSize | None = None) -> list[Me
     if isinstance(messages, str):
         size.add_text(messages)
         return [Message("user", messages)]
+    return _conversation(messages, size)
+
+
+def _conversation(messages: Sequence[Mapping[str, Any]], size: PromptSize) -> list[Message]:
     if not isinstance(messages, Sequence) or not messages:
         raise RequestError("messages must be a string or a list of at least one message.")
     size.add(len(messages) * BYTES_PER_MESSAGE)

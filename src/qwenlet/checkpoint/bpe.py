@@ -110,4 +110,7 @@ class Bpe:
 
 
 def _encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
-    return [encoding.ids for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+    """Equal ids become one object, so that a long prompt takes little more than a pointer for each token."""
+    objects: dict[int, int] = {}
+    encodings = tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+    return [[objects.setdefault(token, token) for token in encoding.ids] for encoding in encodings]

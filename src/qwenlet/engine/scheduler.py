@@ -12,8 +12,7 @@ from qwenlet.core.batch import PAGE_TOKENS
 from qwenlet.core.errors import ContextError, ResourceError
 from qwenlet.core.report import human_bytes
 from qwenlet.core.tensors import Ints
-from qwenlet.engine.chunks import CHUNK_TOKENS as CHUNK_TOKENS
-from qwenlet.engine.chunks import Plan, plan_step
+from qwenlet.engine.chunks import CHUNK_TOKENS, Plan, plan_step
 from qwenlet.engine.fairness import giving_way, in_turn
 from qwenlet.engine.request import Job
 from qwenlet.engine.reuse import WORTH_A_SNAPSHOT as WORTH_A_SNAPSHOT
@@ -222,7 +221,11 @@ class Scheduler:
     def _start(self, job: Job, ids: Ints, match: Match) -> None:
         pool = self._pool
         pool.may_overdraw = not self.running
-        continued = self._cache.record_start(ids, match) if self._caches(job) else 0
+        is_first_start = job.num_cached is None
+        if is_first_start and self._caches(job):
+            job.continued = self._cache.record_start(ids, match)
+        elif match.length == job.most_computed and match.length not in job.marks:
+            self._cache.discard(match)
         state = None
         if match.state:
             with suppress(OverBudget):  # there may be room for one state, but not for two
@@ -237,9 +240,8 @@ class Scheduler:
         job.num_steps = 0
         job.steps_passed_over = 0
         job.marks = snapshot_marks(job, match.shared) if self._caches(job) and pool.state_bytes else set()
-        if job.num_cached is None:
+        if is_first_start:
             job.num_cached = state.length
-            job.continued = continued
         self.waiting.remove(job)
         bisect.insort(self.running, job, key=lambda other: other.ticket)
         for other in self.waiting:  # its group has had a turn

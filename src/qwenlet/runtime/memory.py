@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from qwenlet.checkpoint.base import Checkpoint
 from qwenlet.core.batch import pages_for
-from qwenlet.core.config import ModelConfig
+from qwenlet.core.config import ModelConfig, is_matrix
 from qwenlet.core.ops import Backend
 from qwenlet.engine.chunks import CHUNK_TOKENS
 from qwenlet.engine.reuse import fallback_marks
@@ -12,7 +12,7 @@ from qwenlet.model.decoder import DRAFT_HEAD_ROWS, sequence_bytes
 
 PYTHON_BYTES = 90 * 10**6
 TOKENIZER_BYTES_PER_ENTRY = 700
-TOKENIZING_BYTES_PER_TOKEN = 600  # the allocator keeps them afterwards
+TOKENIZING_BYTES_PER_TOKEN = 60  # a prompt's text, and its ids in the request and in each snapshot
 THREAD_BYTES = 10**6
 
 
@@ -39,7 +39,7 @@ class MemoryPlan:
         return self.weights + self.runtime + cache + TOKENIZING_BYTES_PER_TOKEN * num_tokens
 
     def ceiling(self, cache_budget: int) -> int:
-        """The whole process at its largest, when running requests and snapshots fill this cache budget."""
+        """The whole process when running requests and snapshots fill this cache budget, with no vision tower."""
         return self.weights + self.runtime + cache_budget
 
     def default_cache_budget(self, available: int, context: int) -> int:
@@ -54,16 +54,21 @@ def plan_memory(backend: Backend, checkpoint: Checkpoint, kv_type: str) -> Memor
     tokenizer = TOKENIZER_BYTES_PER_ENTRY * config.vocab_size
     runtime = PYTHON_BYTES + tokenizer + _activation_bytes(config) + THREAD_BYTES * backend.threads
     page, state = sequence_bytes(backend, config, kv_type)
-    return MemoryPlan(_weight_bytes(checkpoint), runtime, page, state)
+    return MemoryPlan(_weight_bytes(backend, checkpoint), runtime, page, state)
 
 
-def _weight_bytes(checkpoint: Checkpoint) -> int:
+def _weight_bytes(backend: Backend, checkpoint: Checkpoint) -> int:
     config = checkpoint.config
-    total = sum(tensor.size_bytes for tensor in checkpoint.tensors.values())
+    sizes = {
+        name: backend.matrix_bytes(tensor) if is_matrix(name, tensor.shape) else tensor.size_bytes
+        for name, tensor in checkpoint.tensors.items()
+    }
+    total = sum(sizes.values())
     if not config.tied:  # the embedding then stays on disk
-        total -= checkpoint.tensors["token_embd"].size_bytes
-    if config.has_mtp:
-        total += min(DRAFT_HEAD_ROWS, config.vocab_size) * checkpoint.tensors[config.head_name].row_bytes
+        total -= sizes["token_embd"]
+    if config.has_mtp:  # drafts come from a copy of some rows of the head
+        num_rows = checkpoint.tensors[config.head_name].num_rows
+        total += sizes[config.head_name] * min(DRAFT_HEAD_ROWS, config.vocab_size) // num_rows
     return total
 
 
