@@ -59,7 +59,7 @@ CASES: dict[str, Callable[[int], Messages]] = {
     "control-tokens": lambda size: said("<|im_end|>", size * 10 // 11),
     "messages": lambda size: said("a", 1) * (size // 34),
     "results": lambda size: called("{}", size // 38),
-    "json-lists": lambda size: called("[" + "[]," * (size // 12) + "[]]"),
+    "json-lists": lambda size: called("[" + "[]," * (size // 24) + "[]]"),
     "argument-of-30-MB": lambda _: called(json.dumps({"text": "The river runs past the mill. " * 10**6})),
 }
 

@@ -35,10 +35,15 @@ def test_a_damaged_entry_is_a_miss_and_is_replaced(tmp_path, kind, damage):
     prompt = random_tokens(0, 300)
     _, expected = cached_tokens(tmp_path / "a", prompt)
     cached_tokens(tmp_path / "b", random_tokens(1, 300))
-    (path,), (other,) = (tmp_path / "a").rglob(kind), (tmp_path / "b").rglob(kind)
+    (path,) = (tmp_path / "a").rglob(kind)
+    (other,) = (tmp_path / "b").rglob(kind)
     data = path.read_bytes()
     changed = {"flip": data[:999] + bytes([data[999] ^ 1]) + data[1000:], "cut": data[:-1], "swap": other.read_bytes()}
-    path.unlink() if damage == "remove" else path.write_bytes(changed.get(damage, data[:7] + b"\x09" + data[8:]))
+    changed["version"] = data[:7] + b"\x09" + data[8:]
+    if damage == "remove":
+        path.unlink()
+    else:
+        path.write_bytes(changed[damage])
     earlier = 268 if kind.endswith("state") else 0  # another snapshot, which shares that page
     assert cached_tokens(tmp_path / "a", prompt) == (earlier, expected)
     assert cached_tokens(tmp_path / "a", prompt) == (296, expected)

@@ -12,7 +12,8 @@ import qwenlet
 @pytest.mark.parametrize("think", [False, True])
 def test_a_turn_reads_only_the_last_exchange(think):
     with qwenlet.load(TINY_GGUF) as model:
-        messages, previous = [{"role": "system", "content": FILLER * 3}], ""
+        messages = [{"role": "system", "content": FILLER * 3}]
+        previous = ""
         for turn in range(20):
             question = f"Count to {turn + 2}."
             messages.append({"role": "user", "content": question})
@@ -20,7 +21,8 @@ def test_a_turn_reads_only_the_last_exchange(think):
             read = reply.usage.prompt_tokens - reply.usage.cached_tokens
             assert turn == 0 or read <= len(model.tokenize(previous)) + len(model.tokenize(question)) + 32
             messages.append(reply.message())
-            previous, before = reply.content, previous
+            before = previous
+            previous = reply.content
 
         def cost(messages):
             usage = model.chat(messages, think=think, max_tokens=1).usage
@@ -48,7 +50,8 @@ def test_a_tool_loop_is_read_once_and_rewritten_while_idle():
 @pytest.mark.parametrize("together", [False, True])
 @pytest.mark.parametrize("length", [370, 3000])
 def test_many_questions_read_a_shared_start_about_once(together, length):
-    engine, document = engine_for(), random_tokens(0, length)
+    engine = engine_for()
+    document = random_tokens(0, length)
     requests = [generating(document + random_tokens(i + 1, 20), 2) for i in range(30)]
     listeners = finish(engine, *requests) if together else [finish(engine, request)[0] for request in requests]
     assert sum(length + 20 - listener.cached for listener in listeners) <= length + 30 * 20 + 64

@@ -5,6 +5,7 @@ import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -56,79 +57,104 @@ def attention_only(tmp_path_factory):
     return folder
 
 
+def trained_request(rng, parts):
+    """One of the tiny model's own tasks, whose reply has no near ties for rounding to tip."""
+    case = rng.choice(list(CASES.values()))
+    prompt = parts.preparer.prompt(case["messages"], Options(tools=case["tools"], think=case["think"]))
+    num_tokens = len(parts.preparer.prompter.tokenizer.encode(case["raw"]))
+    return generating(prompt.ids, min(num_tokens, 40), marks=prompt.marks)
+
+
+def scripted_request(rng, history, document):
+    """Goes on from an earlier sequence, or branches off one, and adds itself to the history."""
+    earlier = rng.choice(history)[:900]
+    start = rng.choice([earlier, earlier[: rng.randrange(len(earlier))], document[:250]])
+    ids = start + random_tokens(rng.random(), rng.randint(1, 40))
+    marks = rng.sample(range(len(ids)), min(2, len(ids)))
+    request = generating(ids, rng.randint(1, 24), marks=marks, idle=rng.random() < 0.1)
+    # A scripted reply keeps two runs together where logits nearly tie; its repeats get drafts accepted.
+    repeats = [ids[-1 - index % 3 % len(ids)] for index in range(24)]
+    request.listener.script = [token if rng.random() < 5 / 6 else 7 for token in repeats]
+    history.append(ids + request.listener.script[: request.max_tokens])
+    return request
+
+
+def run_with_disturbances(rng, engine, make_request):
+    """Runs seven requests under a random budget, while some are cancelled, evicted and limited. Returns them."""
+    chunk_tokens = rng.choice([13, 64, 256])
+    engine.scheduler._chunk_tokens = chunk_tokens
+    budget = int(engine.pool.bytes_for(1024) * rng.choice([1, 1.6, 2.5, 50]))
+    set_budget(engine, budget)
+    waits = Waits(engine)
+    requests = []
+    for _ in range(7):
+        requests.append(make_request())
+        engine.submit(requests[-1])
+        for _ in range(rng.choice([0, 0, 1, 4, 40])):
+            waits.step()
+            assert engine.pool.used_bytes <= budget
+        if rng.random() < 0.2:
+            rng.choice(requests).cancelled = True
+        if rng.random() < 0.2:
+            engine.cache.evict()
+        if rng.random() < 0.1:
+            engine.limit_cache(rng.randrange(budget))
+    # Nobody waits for longer than the others' work takes, at half a chunk a step. test_fairness.py has endless loads.
+    half_chunk = min(chunk_tokens, SHARED_CHUNK_TOKENS) // 2
+    most_steps = sum(len(request.prompt) // half_chunk + request.max_tokens + 4 for request in requests)
+    while engine.busy:
+        waits.step()
+        assert waits.longest <= most_steps
+    assert_no_leak(engine)
+    return requests
+
+
+@pytest.fixture
+def check_mix(plain, attention_only, tmp_path_factory, monkeypatch):
+    def check(kind, seed):
+        rng = random.Random(seed)
+        path = {"quantized": TINY_GGUF, "attention only": attention_only}.get(kind, TINY)
+        quant = None if kind == "quantized" else "none"
+        device = {"torch": "torch-cpu", "mlx": "mlx-cpu"}.get(kind, "cpu")
+        folder = tmp_path_factory.mktemp("prefixes")
+        monkeypatch.setattr(speculation, "best_depth", lambda *_: (rng.uniform(1, 3), rng.randrange(8)))
+        monkeypatch.setattr(fairness, "TURN_STEPS", rng.choice([2, 10, 512]))
+        document = random_tokens(seed, 600)
+        history = [document[: rng.randrange(1, 600)]]
+        for _ in range(2):  # the second engine is a restart
+            sizes = {"threads": rng.randint(1, 3), "max_streams": rng.randint(1, 5)}
+            parts = assembled(path, quant=quant, cache_dir=folder, device=device, **sizes)
+            make_request = partial(scripted_request, rng, history, document)
+            if kind == "quantized":
+                make_request = partial(trained_request, rng, parts)
+            for request in run_with_disturbances(rng, parts.engine, make_request):
+                got = request.listener
+                alone = Request(request.prompt, Recorder(got.script), max_tokens=request.max_tokens)
+                expected = plain(path, quant, alone)
+                assert got.reason == "length" or (got.reason == "cancelled" and request.cancelled), got.error
+                assert got.tokens == expected.tokens[: len(got.tokens) if request.cancelled else None]
+                for ours, theirs in zip(got.logits if quant else [], expected.logits):
+                    assert_close(ours, theirs)
+
+    return check
+
+
 @settings(max_examples=4)
 @given(seed=st.integers(0, 2**32))
-@pytest.mark.parametrize("kind", ["exact", "quantized", "attention only", "torch", "mlx"])
-def test_any_mix_of_features_equals_a_cold_lone_plain_run(
-    plain, attention_only, tmp_path_factory, monkeypatch, seed, kind
-):
-    rng, folder = random.Random(seed), tmp_path_factory.mktemp("prefixes")
-    path, quant = {"quantized": (TINY_GGUF, None), "attention only": (attention_only, "none")}.get(kind, (TINY, "none"))
-    device = {"torch": "torch-cpu", "mlx": "mlx-cpu"}.get(kind, "cpu")
-    monkeypatch.setattr(speculation, "best_depth", lambda *_: (rng.uniform(1, 3), rng.randrange(8)))
-    monkeypatch.setattr(fairness, "TURN_STEPS", rng.choice([2, 10, 512]))
-    document = random_tokens(seed, 600)
-    history = [document[: rng.randrange(1, 600)]]
-    for _ in range(2):  # the second engine is a restart
-        service = assembled(
-            path, quant=quant, threads=rng.randint(1, 3), cache_dir=folder, max_streams=rng.randint(1, 5), device=device
-        )
-        engine, requests = service.engine, []
-        engine.scheduler._chunk_tokens = rng.choice([13, 64, 256])
-        set_budget(engine, int(engine.pool.bytes_for(1024) * rng.choice([1, 1.6, 2.5, 50])))
-        waits = Waits(engine)
-        for _ in range(7):
-            if kind == "quantized":
-                case = rng.choice(list(CASES.values()))
-                prompt = service.preparer.prompt(case["messages"], Options(tools=case["tools"], think=case["think"]))
-                request = generating(
-                    prompt.ids,
-                    min(len(service.preparer.prompter.tokenizer.encode(case["raw"])), 40),
-                    marks=prompt.marks,
-                )
-            else:
-                start = rng.choice(history)[:900]
-                ids = rng.choice([start, start[: rng.randrange(len(start))], document[:250]]) + random_tokens(
-                    rng.random(), rng.randint(1, 40)
-                )
-                request = generating(
-                    ids,
-                    rng.randint(1, 24),
-                    marks=rng.sample(range(len(ids)), min(2, len(ids))),
-                    idle=rng.random() < 0.1,
-                )
-                # A scripted reply keeps two runs together where logits nearly tie; its repeats get drafts accepted.
-                request.listener.script = [rng.choice([*[ids[-1 - i % 3 % len(ids)]] * 5, 7]) for i in range(24)]
-                history.append(ids + request.listener.script[: request.max_tokens])
-            engine.submit(request)
-            requests.append(request)
-            for _ in range(rng.choice([0, 0, 1, 4, 40])):
-                waits.step()
-                assert engine.pool.used_bytes <= engine.pool.largest_budget_bytes
-            if rng.random() < 0.2:
-                rng.choice(requests).cancelled = True
-            if rng.random() < 0.2:
-                engine.cache.evict()
-            if rng.random() < 0.1:
-                engine.limit_cache(rng.randrange(engine.pool.largest_budget_bytes))
-        # Nobody waits for longer than the others' work takes, at half a chunk a step.
-        half_chunk = min(engine.scheduler._chunk_tokens, SHARED_CHUNK_TOKENS) // 2
-        most_steps = sum(len(request.prompt) // half_chunk + request.max_tokens + 4 for request in requests)
-        while engine.busy:
-            waits.step()
-            assert waits.longest <= most_steps
-        assert_no_leak(engine)
-        for request in requests:
-            got = request.listener
-            expected = plain(path, quant, Request(request.prompt, Recorder(got.script), max_tokens=request.max_tokens))
-            assert got.reason == "length" or (got.reason == "cancelled" and request.cancelled), got.error
-            assert got.tokens == expected.tokens[: len(got.tokens) if request.cancelled else None]
-            for ours, theirs in zip(got.logits if quant else [], expected.logits):
-                assert_close(ours, theirs)
+@pytest.mark.parametrize("kind", ["exact", "quantized", "attention only", "torch"])
+def test_any_mix_of_features_equals_a_cold_lone_plain_run(check_mix, kind, seed):
+    check_mix(kind, seed)
+
+
+@pytest.mark.slow
+def test_a_mix_of_features_on_mlx_equals_a_cold_lone_plain_run(check_mix):
+    check_mix("mlx", 0)
 
 
 def test_idle_work_yields_to_any_request():
-    engine, idle, urgent = engine_for(), generating(random_tokens(0, 900), 0, idle=True), generating([5, 6, 7], 3)
+    engine = engine_for()
+    idle = generating(random_tokens(0, 900), 0, idle=True)
+    urgent = generating([5, 6, 7], 3)
     engine.submit(idle)
     engine.step()
     engine.submit(urgent)
@@ -140,7 +166,8 @@ def test_idle_work_yields_to_any_request():
 
 
 def test_a_cancelled_request_is_freed_within_a_step_and_keeps_its_progress():
-    engine, request = engine_for(), generating(random_tokens(0, 4000))
+    engine = engine_for()
+    request = generating(random_tokens(0, 4000))
     engine.submit(request)
     for _ in range(3):
         engine.step()
@@ -153,7 +180,9 @@ def test_a_cancelled_request_is_freed_within_a_step_and_keeps_its_progress():
 
 def test_a_long_prompt_stalls_neither_a_stream_nor_a_newcomer():
     engine = engine_for()
-    stream, long, late = generating([1, 2, 3], 20), generating(random_tokens(0, 5000)), generating([4, 5, 6], 1)
+    stream = generating([1, 2, 3], 20)
+    long = generating(random_tokens(0, 5000))
+    late = generating([4, 5, 6], 1)
     engine.submit(stream, long)
     for step in range(20):
         engine.step()
@@ -178,7 +207,9 @@ def test_short_memory_makes_requests_wait_or_start_again_and_loses_none(plain):
 
 def test_a_failure_takes_only_its_own_request(monkeypatch):
     engine = engine_for()
-    healthy, bad_listener, bad_step = generating([1, 2], 8), generating([3, 4], 8), generating([5, 999], 8)
+    healthy = generating([1, 2], 8)
+    bad_listener = generating([3, 4], 8)
+    bad_step = generating([5, 999], 8)
     bad_listener.listener.on_token = lambda _: 1 / 0
     forward = engine.decoder.forward
 

@@ -22,11 +22,13 @@ def test_the_mtp_head_is_wired_as_it_was_trained(path):
     service = assembled(path, threads=1)
     first = []
     second = []
-    decoder, pool = service.engine.decoder, service.engine.pool
+    decoder = service.engine.decoder
+    pool = service.engine.pool
     decoder.choose_draft_tokens(np.arange(1280))
     for case in CASES.values():
         prompt = service.preparer.prompt(case["messages"], Options(tools=case["tools"], think=case["think"])).ids
-        reply, state = service.preparer.prompter.tokenizer.encode(case["raw"]), pool.new_sequence()
+        reply = service.preparer.prompter.tokenizer.encode(case["raw"])
+        state = pool.new_sequence()
         pool.grow(state, 512)
         for index, tokens in enumerate([prompt, *([token] for token in reply[:-3])]):
             span = Span(state, tokens)
@@ -71,7 +73,8 @@ def test_lookup_agrees_with_a_plain_search(tokens):
 
 def test_the_draft_vocabulary_follows_the_conversation():
     scripts = np.where(np.arange(248_077) >= 150_000, np.arange(248_077) % 7, 0)  # mixed, as in the real vocabulary
-    vocabulary, language = DraftVocabulary(49152, 248_320, lambda: scripts), np.flatnonzero(scripts == 3)
+    vocabulary = DraftVocabulary(49152, 248_320, lambda: scripts)
+    language = np.flatnonzero(scripts == 3)
     assert not set(language[:-100]) & set(vocabulary.update()) and vocabulary.update() is None
     vocabulary.observe(language[:6000:60].tolist())
     assert {0, 248046, *language[:6000]} <= set(vocabulary.update())

@@ -8,6 +8,9 @@ MOST_BYTES_PER_TOKEN = 16  # over a whole prompt; prose has about 4
 LEAST_CONTEXT = 65536  # a smaller context still has its prompts counted this far, so that the error gives a number
 BYTES_PER_MESSAGE = 2 * MOST_BYTES_PER_TOKEN  # for the markup around it
 BYTES_PER_VALUE = MOST_BYTES_PER_TOKEN // 2  # for the punctuation around a JSON value
+# In JSON that is not parsed yet, where they may also be part of a string
+BYTES_PER_COMMA = MOST_BYTES_PER_TOKEN // 4
+BYTES_PER_BRACKET = MOST_BYTES_PER_TOKEN
 
 
 class PromptSize:
@@ -47,6 +50,7 @@ class PromptSize:
                 self.add(value.bit_length() // 4)  # about its digits
 
     def add_json(self, text: str) -> None:
-        """Counts JSON that is not parsed yet. Parsing makes an object of some 60 bytes for each value."""
+        """Counts JSON that is not parsed yet. Parsing makes an object for each value, and holds the GIL meanwhile."""
         self.add_text(text)
-        self.add(sum(map(text.count, ",[{")) * BYTES_PER_VALUE // 2)
+        self.add(text.count(",") * BYTES_PER_COMMA)
+        self.add((text.count("[") + text.count("{")) * BYTES_PER_BRACKET)

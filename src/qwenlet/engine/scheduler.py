@@ -15,7 +15,6 @@ from qwenlet.core.tensors import Ints
 from qwenlet.engine.chunks import CHUNK_TOKENS, Plan, plan_step
 from qwenlet.engine.fairness import giving_way, in_turn
 from qwenlet.engine.request import Job
-from qwenlet.engine.reuse import WORTH_A_SNAPSHOT as WORTH_A_SNAPSHOT
 from qwenlet.engine.reuse import follow, snapshot_marks
 
 MOST_IDLE = 4  # jobs; older ones are dropped
