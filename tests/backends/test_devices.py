@@ -36,7 +36,7 @@ def test_the_verdict_decides_and_is_remembered(gpu, empty_home, monkeypatch, agr
     trials = with_verdict(monkeypatch, agrees, is_faster)
     assert [devices.open_backend("auto", 1).layout for _ in range(2)] == [layout, layout]
     assert len(trials) == 1
-    monkeypatch.setattr(qwenlet, "__version__", "99")
+    monkeypatch.setattr(proof.metadata, "version", lambda _: "99")
     devices.open_backend("auto", 1)
     (empty_home / "devices-v1.json").write_text("[1")
     devices.open_backend("auto", 1)

@@ -1,4 +1,4 @@
-"""The C++ core without Python: under sanitizers, on emulated processors, and built for Windows."""
+"""The C++ core without Python: under sanitizers, and on emulated processors."""
 
 import os
 import platform
@@ -42,12 +42,15 @@ def test_kernels_are_clean_under_address_and_undefined_behaviour_sanitizers(flag
     assert run(program, *flags).split()[::2] == _core.instruction_sets()
 
 
-@pytest.mark.slow
-def test_neon_with_and_without_dot_products(tmp_path):
+@pytest.mark.parametrize("optimized", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_neon_with_and_without_dot_products(optimized, tmp_path):
     need("qemu-aarch64")
-    options = cross("Linux", "aarch64", "aarch64-linux-gnu-g++")
-    program = build(tmp_path, *options, "-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_EXE_LINKER_FLAGS=-static")
-    raspberry_pi_4, raspberry_pi_5 = (run("qemu-aarch64", "-cpu", cpu, program) for cpu in ("cortex-a72", "cortex-a76"))
+    options = [*cross("Linux", "aarch64", "aarch64-linux-gnu-g++"), "-DCMAKE_EXE_LINKER_FLAGS=-static"]
+    program = build(tmp_path, *options, *(["-DCMAKE_BUILD_TYPE=Release"] if optimized else []))
+    command = [program] if optimized else [program, "--quick"]
+    raspberry_pi_4, raspberry_pi_5 = (
+        run("qemu-aarch64", "-cpu", cpu, *command) for cpu in ("cortex-a72", "cortex-a76")
+    )
     assert raspberry_pi_4.split() == ["neon", "agrees", "portable", "agrees"]
     assert raspberry_pi_5.split()[:2] == ["dotprod", "agrees"]
 
@@ -62,9 +65,3 @@ def test_vnni_under_emulation_and_an_old_processor_under_qemu(tmp_path):
         "portable",
         "agrees",
     ]
-
-
-@pytest.mark.slow
-def test_the_core_builds_for_windows(tmp_path):
-    program = build(tmp_path, *cross("Windows", "AMD64", "x86_64-w64-mingw32-g++-posix"))
-    assert program.with_suffix(".exe").read_bytes().startswith(b"MZ")

@@ -13,7 +13,6 @@ from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
 
-import qwenlet
 from qwenlet.backends.opening import open_device
 from qwenlet.core.errors import Error
 from qwenlet.core.files import home, write_text, writing_to
@@ -22,7 +21,7 @@ from qwenlet.core.report import notice
 
 FORMAT_VERSION = 1
 MOST_SECONDS = 300  # Triton compiles its kernels during the first trial
-LIBRARIES = ("mlx", "torch", "triton", "flash-linear-attention")
+LIBRARIES = ("qwenlet", "mlx", "torch", "triton", "flash-linear-attention")
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ def _read() -> Json:
 
 def _key(device: str, threads: int) -> str:
     """Everything that could change the verdict, and can be had without importing a library."""
-    parts = [device, f"{threads} threads", platform.node(), platform.release(), f"qwenlet {qwenlet.__version__}"]
+    parts = [device, f"{threads} threads", platform.node(), platform.release()]
     for library in LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
             parts.append(f"{library} {metadata.version(library)}")
