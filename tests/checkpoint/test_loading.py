@@ -180,6 +180,7 @@ def with_setting(**changes):
         (lambda f: (f / "tokenizer.json").write_text("{}"), "lacks the setting 'model'"),
         (with_setting(intermediate_size=1024), "should have"),
         (with_setting(num_hidden_layers=10**12), "bad setting"),
+        (with_setting(head_dim="256"), "head_dim is '256', which is no whole number"),
         (with_setting(num_key_value_heads="two"), "cannot be right"),
     ],
 )

@@ -71,6 +71,7 @@ def read_config(folder: Path, settings: Json) -> ModelConfig:
         _refuse_quantized(folder, text | settings)
         _refuse_changes(source, settings)
         _refuse_changes(source, text)
+        _check_sizes(text)
         if hybrid:
             require_assumptions(source, text, {"attn_output_gate": [True]})
         rope_settings = _rope_settings(source, text)
@@ -116,6 +117,14 @@ def _refuse_changes(source: Path, settings: Json) -> None:
             f"{source} names the model's own code in auto_map, and qwenlet runs no code from a model's files. "
             "Remove that key if the model is the standard architecture."
         )
+
+
+def _check_sizes(text: Json) -> None:
+    """Raises ValueError, with the key's name, for a size that is calculated with before the config checks it."""
+    for key in ("hidden_size", "head_dim", "num_attention_heads", "max_position_embeddings", "full_attention_interval"):
+        value = text.get(key)
+        if value is not None and not (isinstance(value, int) and value > 0):
+            raise ValueError(f"{key} is {value!r:.40}, which is no whole number above 0")
 
 
 def _recurrent_layers(source: Path, text: Json, hybrid: bool) -> tuple[bool, ...]:
