@@ -12,8 +12,8 @@ def test_the_empty_page_offers_ways_to_begin_and_a_model_is_picked(tab):
     expect(starters).to_contain_text("Look at a picture")
     tab.photograph("empty")
     tab.page.get_by_label("Model", exact=True).select_option("blind")
-    starters.get_by_text("Write some code").click()
-    expect(tab.input).to_have_value("Write a Python function that ")
+    starters.get_by_text("Work through a problem").click()
+    expect(tab.input).to_have_value("Solve this step by step: ")
     expect(tab.input).to_be_focused()
     tab.reload().ask("Count to 3.")
     assert tab.posted("completions")[0]["model"] == "blind"
@@ -98,6 +98,8 @@ def test_it_works_by_keyboard_alone(tab):
     expect(tab.button("Previous version")).to_be_focused()
 
     keyboard.press("Control+k")
+    keyboard.type("count")
+    expect(tab.page.locator("#chats small")).to_be_visible()
     tab_to(tab, tab.button("Options for Count to 3."), "Tab")
     keyboard.press("Enter")
     keyboard.press("Enter")

@@ -65,7 +65,9 @@ export function startSidebar() {
   };
   byId("shade").onclick = closeDrawer;
   byId("close-menu").onclick = closeDrawer;
-  byId("sidebar").onkeydown = (event) => event.key === "Escape" && closeDrawer();
+  byId("sidebar").onkeydown = (event) => {
+    if (event.key === "Escape") closeDrawer();
+  };
   matchMedia("(max-width: 48rem)").onchange = () => setDrawerOpen(false);
   on("opened", () => setDrawerOpen(false));
   on("problem", (problem) => problem && setDrawerOpen(false));
