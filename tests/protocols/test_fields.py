@@ -130,9 +130,12 @@ HEAVY = {
     "lists": (CHAT, lambda: {"messages": FRANCE, "metadata": [[]] * 200_000}, "more than 150,000 objects and lists"),
     "values": (CHAT, lambda: {"messages": FRANCE, "metadata": [0] * 2_000_000}, "more than 1,100,000 values"),
     "blocks": ("/v1/messages", lambda: {"messages": user([1] * 4000) * 100}, "messages.0.content.0: Input should"),
-    "items": ("/v1/responses", lambda: {"input": user([1] * 4000) * 50}, "input.0.content.0: Input should"),
+    "items": ("/v1/responses", lambda: {"input": user([1] * 4000) * 5}, "input.0.content.0: Input should"),
     "context": ("/api/generate", lambda: {"context": [None] * 200_000}, "context.0: Input should be a valid integer"),
     "images": ("/api/chat", lambda: {"messages": [{"role": "user", "images": [1] * 200_000}]}, "images has 200,000"),
+    "floats": (CHAT, lambda: {"messages": FRANCE, "metadata": [0.5] * 200_000}, "more than 131,072 numbers"),
+    "digits": (CHAT, lambda: {"messages": FRANCE, "metadata": [10**4000]}, "not finite as a float"),
+    "albums": ("/api/chat", lambda: {"messages": [{"role": "user", "images": [""] * 4000}] * 5}, "16,384 images"),
     "name": (CHAT, lambda: {"messages": FRANCE, "model": "m" * 2_000_000}, "model: String should have at most 1024"),
     "infinity": ("/v1/responses", lambda: {"input": "Hi", "metadata": {"a": 1e999}}, "not finite"),
 }
@@ -151,6 +154,11 @@ def test_a_heavy_bad_body_is_refused_for_little_more_than_its_own_size(served, n
         assert tracemalloc.get_traced_memory()[1] < 10 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_blocks_are_counted_over_all_the_messages(served):
+    with pytest.raises(RequestError, match="more than 50,000 messages, blocks and items"):
+        GENERATING["/v1/messages"](served, {"messages": user([{"type": "text"}] * 4000) * 13})
 
 
 def test_deeply_nested_blocks_with_a_fault_are_validated_once(served):

@@ -41,11 +41,19 @@ class Body(Record):
     @classmethod
     def read(cls, body: Json) -> Self:
         """Checks a whole body's size and validates it. Raises RequestError for the first fault."""
-        Census().add(body)
+        census = Census()
+        census.add(body)
         try:
-            return cls.model_validate(body)
+            return cls.model_validate(body, context=census)
         except ValidationError as error:
             raise RequestError(explain(error)) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count(cls, data: Any, info: ValidationInfo) -> Any:
+        if isinstance(info.context, Census):
+            info.context.add_record()
+        return data
 
 
 @dataclass(frozen=True)

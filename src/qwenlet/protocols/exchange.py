@@ -8,7 +8,6 @@ from qwenlet.chat.options import Options
 from qwenlet.chat.prepared import PreparedRequest
 from qwenlet.chat.reply import Event, Reply
 from qwenlet.core.json import Json
-from qwenlet.protocols.bodies import Body as Body
 from qwenlet.protocols.errors import Refusal
 from qwenlet.protocols.history import History
 from qwenlet.protocols.wire import server_sent

@@ -1,13 +1,14 @@
 """The bodies of Ollama's /api/chat and /api/generate."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import StrictInt
+from pydantic import StrictInt, model_validator
 
+from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.validation import Must
 from qwenlet.protocols.bodies import Body, Fields, Many, ModelName, Unsupported, at_most
-from qwenlet.protocols.limits import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
+from qwenlet.protocols.limits import MAX_IMAGES, MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
 from qwenlet.protocols.options import SharedOptions
 
 PLAIN_TEMPLATE = "{{ .Prompt }}"
@@ -63,6 +64,12 @@ class Message(Body):
 class ChatBody(OllamaBody):
     messages: Annotated[Many[Message], at_most(MAX_MESSAGES)] = []
     tools: Annotated[Many[Json], at_most(MAX_TOOLS)] | None = None
+
+    @model_validator(mode="after")
+    def _limit_images(self) -> Self:
+        if sum(len(message.images) for message in self.messages) > MAX_IMAGES:
+            raise RequestError(f"The messages have more than {MAX_IMAGES:,} images. Send fewer.")
+        return self
 
 
 class GenerateBody(OllamaBody):
