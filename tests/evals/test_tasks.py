@@ -114,6 +114,22 @@ def test_a_corrected_output_is_graded_and_learned_with_the_prompt_that_made_it()
         assert result["fields"]["country"]["correct"] == 2 and result["prompt_tokens_per_task"] > 10
 
 
+def test_an_input_s_column_is_told_from_a_field_that_differs_in_case():
+    write_csv(Path("in.csv"), [{"Country": "Peru"}])
+    run("batch", "in.csv", *AS_JSON, "-o", "out.csv")
+    write_csv(Path("out.csv"), [csv_rows(Path("out.csv"))[0] | {"country": "Chile"}])
+    learned = dry_run("finetune", "out.csv", *AS_JSON)
+    assert "Give Peru as JSON." in learned["prompts"][0] and '"Chile"' in learned["answers"][0]
+
+
+def test_a_further_job_reads_the_answer_s_fields_and_no_answer_is_graded_against_itself():
+    Path("out.csv").write_text("row,input_city,city,answer,finish_reason\n1,lima?,Lima,Yes,stop\n")
+    assert "Where is Lima?" in dry_run("batch", "out.csv", "--prompt", "Where is {city}?")["prompts"][0]
+    for flags in ([], ["--expected", "answer"]):
+        with pytest.raises(qwenlet.Error, match="--expected"):
+            run("eval", "out.csv", "--answers", "answer", *flags, model=None)
+
+
 def test_the_files_of_a_folder_s_output_are_found_and_named():
     Path("scans").mkdir()
     shutil.copy(TASKS / "disc.png", "scans")

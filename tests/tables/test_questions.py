@@ -112,3 +112,16 @@ def test_padding_that_was_exported_to_json_is_removed_and_a_real_null_is_kept(re
     rows = read([{"messages": chat, "tools": padded}, {"messages": chat, "tools": WEATHER}])
     arguments = [row.question.replies[0]["tool_calls"][0]["function"]["arguments"] for row in rows]
     assert arguments == [{"city": "Oslo"}, {"city": "Oslo", "days": None}]
+
+
+def test_a_row_of_totals_is_pointed_out(read, caplog):
+    read("text,amount\nPlanks,5\nTotal,5\n", prompt="{text}")
+    assert "line 3 looks like a total" in caplog.text
+
+
+def test_a_text_file_is_a_document_unless_it_has_a_header(tmp_path):
+    (note := tmp_path / "note.txt").write_text("Dear Bob,\nHello.\n")
+    (listing := tmp_path / "list.txt").write_text("file\nnote.txt\n")
+    for path in (note, listing):
+        (row,) = read_labelled(Source([path]), RowFormat("Summarize."), lambda row: row, needs_answers=False)
+        assert files_in(row.question.messages) == [note]

@@ -9,7 +9,6 @@ import typer
 from typer import Argument, Option
 
 from qwenlet.cli.cost import PriceFile, machine_flags
-from qwenlet.cli.cost import cost as cost
 from qwenlet.cli.options import (
     AsJson,
     default_flags,

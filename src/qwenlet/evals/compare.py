@@ -26,7 +26,7 @@ from qwenlet.evals.stored import is_file_of_answers, stored_answers
 from qwenlet.evals.tasks import Grading, Labelled, read_tasks
 from qwenlet.tables.format import RowFormat
 from qwenlet.tables.read import Source
-from qwenlet.tables.rows import as_text
+from qwenlet.tables.rows import as_text, is_among
 
 Round = tuple[RowFormat, list[Labelled]]  # one prompt, and the tasks that it makes
 
@@ -63,8 +63,9 @@ class Evaluation:
         rounds = self._rounds()
         results = [self._grade_stored(name, *rounds[0]) for name in self.stored]
         with open_journal(journal_path(self.page)) as journal:
-            for contender in self.contenders:
+            for contender in self.contenders:  # a wrong name is found before any model has worked for hours
                 self._begin(journal, contender)
+            for contender in self.contenders:
                 for number, (given, tasks) in enumerate(rounds, 1):
                     label = self._label(contender, number)
                     timed = _kept_answers(journal, contender, tasks).complete(contender.open, label)
@@ -111,6 +112,8 @@ class Evaluation:
         if lengths:
             return [self._needle_round(lengths)]
         columns = [name for name in self.stored if not is_file_of_answers(name)]
+        if any(is_among(name, self.formats[0].expected) for name in columns):
+            raise RequestError("--answers and --expected name the same column, so all would be right. Change one.")
         rounds = []
         for given in self._as_begun(self.formats):
             given = replace(given, needs_question=bool(self.contenders) or len(columns) < len(self.stored))
@@ -142,8 +145,9 @@ class Evaluation:
         return [replace(given, show_schema=False) for given in formats]
 
     def _begin(self, journal: Journal, contender: Contender) -> None:
+        run = key_of(contender.identity)
         if self.restart:
-            journal.forget(key_of(contender.identity))
+            journal.forget(run)
             journal.drop_version_1()
 
     def _label(self, contender: Contender, prompt_number: int) -> str:

@@ -14,7 +14,8 @@ from qwenlet.tables.results import ANSWER_COLUMN, INPUT_PREFIX, answered_fields,
 from qwenlet.tables.rows import Row, Table, as_text, column_key, is_among, is_filled
 from qwenlet.tables.spelling import Spelling, WrittenFloat
 
-ANSWER_COLUMNS = ("expected", "answer", "response", "completion", "output", "assistant", "label", "target")
+EXPECTED_COLUMN = "expected"
+ANSWER_COLUMNS = (EXPECTED_COLUMN, "answer", "response", "completion", "output", "assistant", "label", "target")
 TRUTHS = dict.fromkeys(("true", "yes", "y", "1", "wahr", "vrai", "verdadero"), True)
 TRUTHS |= dict.fromkeys(("false", "no", "n", "0", "falsch", "faux", "falso"), False)
 JSON_TYPES = {
@@ -39,10 +40,10 @@ class Expectations:
         self._schema = given.options.answer_schema if isinstance(given.options.answer_schema, dict) else {}
         self._properties = properties_of(self._schema)
         self._is_output = is_batch_output(table)
-        self._candidates = [name for name in ANSWER_COLUMNS if not is_among(name, taken)]
-        if self._is_output:
-            self._candidates = [ANSWER_COLUMN]
-        self._candidates = list(given.expected) or self._candidates
+        guesses = [name for name in ANSWER_COLUMNS if not is_among(name, taken)]
+        if self._is_output and ANSWER_COLUMN in guesses:  # an empty one is a failed row, not a cue to look further
+            guesses = [EXPECTED_COLUMN, ANSWER_COLUMN]
+        self._candidates = list(given.expected) or guesses
         self._fields = self._field_columns(taken)
 
     @property
@@ -90,7 +91,7 @@ class Expectations:
             return {self._field_name(column): column for column in named}
         if named:
             return {}
-        if self._is_output:
+        if self._is_output and not table.has(EXPECTED_COLUMN):
             answered = [name for row in table.sample for name in answered_fields(row) or ()]
             columns = {name: field_column(table.sample[0], name) for name in self._properties or answered}
             return {name: column for name, column in columns.items() if table.has(column)}

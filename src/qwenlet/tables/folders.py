@@ -1,23 +1,38 @@
 """Makes a table of files, with a row for each."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from qwenlet.core.errors import RequestError
 from qwenlet.core.report import notice
 from qwenlet.media.documents import split_pages
+from qwenlet.media.formats import TEXT_ENDINGS
 from qwenlet.tables.files import kind_of
-from qwenlet.tables.rows import Row, Table
+from qwenlet.tables.rows import Row, Table, is_among
 
 FILE_COLUMN = "file"
 JUNK_FILES = ("thumbs.db", "desktop.ini", "__macosx")
-TABLE_ENDINGS = (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".xlsm", ".xls")
+TABLE_ENDINGS = (".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".xlsm", ".xls", ".ods")
+HEADER_BYTES = 4096
 
 
-def is_document(path: Path) -> bool:
-    """Whether a file that a command is given is one row, as opposed to a table of them."""
-    return kind_of(str(path)) is not None and path.suffix.lower() not in (*TABLE_ENDINGS, ".ods")
+def is_document(path: Path, likely_columns: Collection[str]) -> bool:
+    """Whether a file that a command is given is one row, as opposed to a table of them.
+
+    Plain text could be either. It is a document if the command wants files, and its first line is no header.
+    """
+    ending = path.suffix.lower()
+    if ending in TABLE_ENDINGS or not kind_of(str(path)):
+        return False
+    if ending not in TEXT_ENDINGS:
+        return True
+    if not (is_among(FILE_COLUMN, likely_columns) and path.is_file()):
+        return False
+    with path.open("rb") as file:
+        first_line = file.readline(HEADER_BYTES).decode(errors="replace")
+    return not any(is_among(title, likely_columns) for title in re.split(r'[,;\t|"]', first_line))
 
 
 def table_of_files(paths: Sequence[Path]) -> Table:

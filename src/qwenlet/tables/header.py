@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from qwenlet.core.report import notice
-from qwenlet.tables.rows import Row, column_key, is_among, is_filled
+from qwenlet.tables.rows import Row, column_key, is_filled
 
 HEADER_SEARCH_ROWS = 50
 
@@ -75,7 +75,7 @@ def _distinct(titles: Sequence[str]) -> list[str]:
     """Gives a repeated title its column's number."""
     names = []
     for index, title in enumerate(titles):
-        repeated = title and is_among(title, titles[:index])
+        repeated = title and title in titles[:index]
         names.append(f"{title} ({index + 1})" if repeated else title)
     return names
 

@@ -45,7 +45,7 @@ def read_labelled(
     good = []
     bad = []
     for table in tables:
-        reader = QuestionReader(table, given)
+        reader = QuestionReader(table, given, holds_answers=True)
         expectations = Expectations(table, given, [*reader.columns, *also_used])
         if needs_answers:
             _check_answer_columns(reader, expectations, also_used)
@@ -76,8 +76,7 @@ def _check_answer_columns(reader: QuestionReader, expectations: Expectations, al
     is_chat = any(is_among(name, CHAT_COLUMNS) for name in reader.columns)
     if not (expectations.found or is_chat):
         raise RequestError(
-            f"{table.name} has no column named expected, answer or output. {table.listing()} "
-            "Name the one with the right answers with --expected."
+            f"No column of {table.name} is known to hold the right answers. {table.listing()} Name one with --expected."
         )
     used = [*expectations.columns, *also_used]
     if is_batch_output(table) and not is_among(ANSWER_COLUMN, used) and any(map(answered_fields, table.sample)):

@@ -1,5 +1,6 @@
 """The one reader that turns a row into messages, so that a model is tested on exactly what it is trained on."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -30,6 +31,7 @@ MEANT_FOR_THE_MODEL = (
     *("system prompt", "instructions", "context", "passage", "document", "documents", "attachment", "audio"),
 )
 PAGE_COLUMN = "page"
+TOTAL = re.compile(r"(grand |sub)?totals?:?|(sum|summe|gesamt):?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,9 @@ class Question:
 
 def likely_columns(given: RowFormat, with_answers: bool = True) -> list[str]:
     """Returns the columns by which a table's header is recognized."""
-    asking = columns_in(given.prompt or "") or [*CHAT_COLUMNS, *QUESTION_COLUMNS, *MEDIA_COLUMNS]
+    asking = [*CHAT_COLUMNS, *QUESTION_COLUMNS] if given.prompt is None else columns_in(given.prompt)
+    if all(is_among(name, [PAGE_COLUMN]) for name in asking):
+        asking += MEDIA_COLUMNS
     if not with_answers:
         return [*asking, *given.media]
     answering = given.expected or [*ANSWER_COLUMNS, *properties_of(given.options.answer_schema)]
@@ -54,10 +58,16 @@ def likely_columns(given: RowFormat, with_answers: bool = True) -> list[str]:
 class QuestionReader:
     """Reads the questions of one table."""
 
-    def __init__(self, table: Table, given: RowFormat) -> None:
-        """Raises if the table lacks what the format names."""
+    def __init__(self, table: Table, given: RowFormat, holds_answers: bool = False) -> None:
+        """Raises if the table lacks what the format names.
+
+        In a batch output that `holds_answers` to grade or learn, a placeholder means the input's column. In one that a
+        further job builds on, it means the answer's field of that name, unless this job asks for that field again.
+        """
         self.table = table
         self._given = given
+        self._holds_answers = holds_answers
+        self._reported_total = False
         self._is_output = is_batch_output(table)
         self._guidance = given.guidance
         self._system = self._system_template()
@@ -104,6 +114,7 @@ class QuestionReader:
         """Returns a cleaned row's question, or raises RequestError with what is wrong with the row."""
         if row.error:
             raise RequestError(row.error)
+        self._report_if_total(row)
         if self.table.null_padded or chats.has_null_parameters(row.get("tools")):
             row = self._unpadded(row)
         system = content_of(list(filled(self._system, lambda name: [as_text(row.get(self._present(row, name)))])))
@@ -120,8 +131,20 @@ class QuestionReader:
             replies.insert(0, messages.pop())
         return Question(messages, self._tools(row), choices, replies)
 
+    def _report_if_total(self, row: Row) -> None:
+        first = next((cell for cell in row.values.values() if is_filled(cell)), None)
+        if isinstance(first, str) and len(row.values) > 1 and TOTAL.fullmatch(first) and not self._reported_total:
+            self._reported_total = True
+            notice(
+                "%s, %s looks like a total, and is read as a row. Delete it if it is none.", self.table.name, row.place
+            )
+
     def _column(self, name: str) -> str:
-        return input_column(self.table.sample[0], name) if self._is_output else name
+        if not self._is_output:
+            return name
+        if self._holds_answers or is_among(name, properties_of(self._given.options.answer_schema)):
+            return input_column(self.table.sample[0], name)
+        return name
 
     def _present(self, row: Row, name: str) -> str:
         """Returns the column for a placeholder, and raises if this row lacks it."""

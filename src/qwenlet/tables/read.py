@@ -43,7 +43,7 @@ class Source:
             with _explained(path):
                 if path.is_dir():
                     tables.append(_checked(folder_table(path, skip)))
-                elif is_document(path):
+                elif is_document(path, likely_columns):
                     documents.append(path)
                 else:
                     tables += map(_checked, self._open_file(path, likely_columns))

@@ -46,7 +46,10 @@ def is_batch_output(table: Table) -> bool:
 
 def input_column(row: Row, name: str) -> str:
     """Returns the column of a batch output that holds what its input had under this name."""
-    return INPUT_PREFIX + name if row.has(INPUT_PREFIX + name) else name
+    if row.has(INPUT_PREFIX + name):
+        return INPUT_PREFIX + name
+    inputs_first = (column for column in row.values if column != NUMBER_COLUMN and is_among(column, [name]))
+    return next(inputs_first, name)  # `Topic` may stand before the answer's `topic`
 
 
 def field_column(row: Row, name: str) -> str:
