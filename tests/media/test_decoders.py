@@ -15,7 +15,7 @@ from media_files import pdf, raw_pdf
 import qwenlet
 from qwenlet.core.cancellation import Cancelled, cancelled_by
 from qwenlet.media import decoders
-from qwenlet.media.decoders import Turns, decoded
+from qwenlet.media.decoders import decoded
 
 
 def run(job, client_left=None):
@@ -53,25 +53,6 @@ def test_a_client_that_leaves_stops_its_decoder_within_a_page(tmp_path):
         client_left.set()
         assert isinstance(future.exception(), Cancelled)
     wait_for(lambda: is_gone(process_id))
-
-
-def test_turns_come_in_order_and_waiting_can_be_cancelled():
-    turns = Turns(1)
-    served = []
-    clients_left = [threading.Event() for _ in range(4)]
-
-    def wait_for_turn(number):
-        with cancelled_by(clients_left[number]), turns.taken():
-            served.append(number)
-
-    with ThreadPoolExecutor(4) as threads, turns.taken():
-        futures = []
-        for number in range(4):
-            futures.append(threads.submit(wait_for_turn, number))
-            wait_for(lambda: len(turns._line) == len(futures))
-        clients_left[1].set()
-        assert isinstance(futures[1].exception(), Cancelled)
-    assert served == [0, 2, 3]
 
 
 def test_a_page_that_inflates_to_gigabytes_is_stopped_at_the_memory_limit():

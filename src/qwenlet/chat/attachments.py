@@ -6,11 +6,11 @@ from dataclasses import replace
 from qwenlet.chat.messages import Message
 from qwenlet.chat.options import Options
 from qwenlet.core.cancellation import raise_if_cancelled
+from qwenlet.core.gate import Gate
 from qwenlet.core.recent import Recent
 from qwenlet.core.report import notice
 from qwenlet.core.vision import VisionCheckpoint
 from qwenlet.media.content import MOST_CHARACTERS_PER_TOKEN, Content, Decoding, Part, Tally
-from qwenlet.media.decoders import Turns
 from qwenlet.media.documents.pages import Reading
 from qwenlet.media.sizing import Limits
 from qwenlet.media.sources import Attachment, MediaAccess, file_name, opened
@@ -36,7 +36,7 @@ class Attachments:
         self._open_tower = open_tower
         self._context = context
         self._access = access
-        self._image_turns = Turns(IMAGES_AT_ONCE)
+        self._image_turns = Gate(IMAGES_AT_ONCE)
         self._decoded = Recent[object, Content](KEPT_BYTES)
 
     def resolve(self, messages: Sequence[Message], options: Options) -> list[Message]:

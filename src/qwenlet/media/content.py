@@ -7,8 +7,9 @@ from typing import BinaryIO
 
 from qwenlet.checkpoint.vision import NoVisionTower
 from qwenlet.core.errors import ContextError, DownloadError, RequestError
+from qwenlet.core.gate import Gate
 from qwenlet.core.vision import Picture
-from qwenlet.media.decoders import MAX_MEMORY_BYTES, Turns, decoded, too_large
+from qwenlet.media.decoders import MAX_MEMORY_BYTES, decoded, too_large
 from qwenlet.media.documents.pages import Document, Figure, Page, Reading
 from qwenlet.media.documents.reader import pages_of
 from qwenlet.media.formats import HEAD_BYTES, format_of
@@ -79,7 +80,7 @@ class Decoding:
     reading: Reading
     limits: Callable[[], Limits]  # opens the vision tower, so it is called only for a picture
     tally: Tally
-    image_turns: Turns
+    image_turns: Gate
 
     def content(self, kind: str) -> Content:
         """Decodes the file as what it is. Ollama's API calls everything an image, and OpenAI's calls a video a file."""
@@ -131,7 +132,7 @@ class Decoding:
         )
         most_bytes = image.width * image.height * MOST_BYTES_PER_PIXEL
         if most_bytes <= self.tally.decoder_bytes() and image.format != "HEIF":
-            with self.image_turns.taken():
+            with self.image_turns:
                 return Content([read_image(self.file.content, name, limits)], notices)
         decode = partial(_large_image, name, limits)
         return Content(list(decoded(decode, self.file.content, name, self.tally.decoder_bytes)), notices)

@@ -12,7 +12,6 @@ import queue
 import subprocess
 import sys
 import threading
-from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ import psutil
 
 from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import RequestError, ResourceError
+from qwenlet.core.gate import Gate
 
 MAX_MEMORY_BYTES = 450_000_000  # of a child, with what it has already given
 MAX_TURN_SECONDS = 60  # of CPU, for one page or picture
@@ -51,37 +51,6 @@ class Batch:
     items: list[Any]
     finished: bool
     error: Exception | None = None
-
-
-class Turns:
-    """Lets a few threads work at a time, in the order in which they came. Waiting can be cancelled."""
-
-    def __init__(self, num_places: int) -> None:
-        self._num_free = num_places
-        self._line = deque[object]()
-        self._changed = threading.Condition()
-
-    @contextmanager
-    def taken(self) -> Iterator[None]:
-        """Waits for a turn, which lasts until the block ends."""
-        ticket = object()
-        with self._changed:
-            self._line.append(ticket)
-            try:
-                raise_if_cancelled()
-                while not (self._num_free and self._line[0] is ticket):
-                    self._changed.wait(0.05)
-                    raise_if_cancelled()
-                self._num_free -= 1
-            finally:
-                self._line.remove(ticket)
-                self._changed.notify_all()
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._num_free += 1
-                self._changed.notify_all()
 
 
 class _Child:
@@ -169,7 +138,7 @@ class _Pool:
     """The children of this process."""
 
     def __init__(self) -> None:
-        self._turns = Turns(NUM_PROCESSES)
+        self._turns = Gate(NUM_PROCESSES)
         self._idle: list[_Child] = []
         self._num_busy = 0
         self._lock = threading.Lock()
@@ -177,7 +146,7 @@ class _Pool:
     @contextmanager
     def child_for(self, job_id: object) -> Iterator[_Child]:
         """Waits for a turn, and lends a child for it. A child whose turn fails is stopped."""
-        with self._turns.taken():
+        with self._turns:
             child = self._take(job_id)
             keep = False
             try:
