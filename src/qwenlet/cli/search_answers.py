@@ -70,17 +70,10 @@ class Answerer:
         """Answers until the user leaves. Nothing that is typed is written to disk."""
         from prompt_toolkit import PromptSession
 
-        session = PromptSession[str](">>> ")
+        from qwenlet.cli.terminal import typed_messages
+
         dimmed(HELP)
-        while True:
-            try:
-                text = session.prompt().strip()
-            except KeyboardInterrupt:
-                continue
-            except EOFError:
-                return
-            if text.lower() in ("/exit", "/quit", "/bye"):
-                return
+        for text in typed_messages(PromptSession[str](">>> ")):
             self._take(text)
 
     def _take(self, text: str) -> None:
