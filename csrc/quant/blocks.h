@@ -61,7 +61,7 @@ struct Q8_0 : Block<Type::Q8_0, 8, kByteOffset> {
 #if defined(QWENLET_AVX2) && !defined(QWENLET_VNNI)
 // AVX2 sums two byte products in 16 bits, which full bytes overflow unless the signs are first moved across. Here the
 // activations are scaled so that two neighbours sum to at most 128, and 255 x 128 fits. That takes three instructions
-// for every four and a third, and costs the activations about a third of a bit. The sums are as wide as those of 7 bits.
+// for every four and a third, and costs the activations about a third of a bit. Its sums are as wide as 7 bits'.
 struct Q8_0_Paired : Block<Type::Q8_0, 7, 128> {
   static constexpr bool kPaired = true;
   using Block::Block;

@@ -134,7 +134,7 @@ void Program::attention(AttentionShape shape, int64_t page_offset, Memory q_norm
       op.bias_reach = static_cast<int64_t>(distance_bias->size() / sizeof(float)) / (2 * shape.num_heads);
       op.distance_bias = floats_of(distance_bias, 2 * shape.num_heads * op.bias_reach);
       for (const Span& span : spans_)
-        require(std::max(span.start, span.num_tokens) + kBlockTokens <= op.bias_reach, "the distance bias is too short");
+        require(std::max(span.start, span.num_tokens) + kBlockTokens <= op.bias_reach, "the bias is too short");
     }
     device_->kernels.attention(op, device_->workers);
   });

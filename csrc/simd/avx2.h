@@ -70,10 +70,12 @@ constexpr int kByteOffset = 0;
 inline F swap_neighbours(F x) { return {_mm256_permute_ps(x.v, 0xb1)}; }
 
 // Integer sums may be reordered, and GCC would do all of a tile's products first and keep them on the stack.
-inline void settle([[maybe_unused]] __m256i& sum) {
+// It takes and returns a value: given a reference to a member, GCC stores and reloads it at every step.
+inline __m256i settled(__m256i sum) {
 #if defined(__GNUC__) && !defined(QWENLET_EMULATE)
   __asm__ volatile("" : "+x"(sum));
 #endif
+  return sum;
 }
 
 template <int kBits> struct Dot {
@@ -88,11 +90,11 @@ template <int kBits> struct Dot {
       weights.v = _mm256_abs_epi8(weights.v);
     }
     const __m256i pairs = _mm256_maddubs_epi16(weights.v, activations.v);
-    shorts = step % kRun == 0 ? pairs : _mm256_add_epi16(shorts, pairs);
-    settle(shorts);
+    const __m256i sums = settled(step % kRun == 0 ? pairs : _mm256_add_epi16(shorts, pairs));
     if (step % kRun == kRun - 1 || step == num_steps - 1) {
-      total.v = _mm256_add_epi32(total.v, _mm256_madd_epi16(shorts, _mm256_set1_epi16(1)));
-      settle(total.v);
+      total.v = settled(_mm256_add_epi32(total.v, _mm256_madd_epi16(sums, _mm256_set1_epi16(1))));
+    } else {
+      shorts = sums;
     }
   }
 };
