@@ -128,3 +128,11 @@ def test_no_tokens_only_fill_the_cache(claude):
     assert usage.cache_read_input_tokens > 0.9 * (warmed.usage.input_tokens + warmed.usage.cache_read_input_tokens)
     with claude.messages.stream(max_tokens=0, **request) as stream:
         assert stream.get_final_message().content == []
+
+
+@pytest.mark.parametrize("title", [None, "Minutes.md"])
+def test_a_document_s_title_is_its_file_name(prompt_for, title):
+    source = {"type": "base64", "media_type": "text/plain", "data": "UmVudDogNQ=="}
+    content = [{"type": "document", "title": title, "source": source}]
+    prompt = prompt_for(ROUTE, {"messages": [{"role": "user", "content": content}]})
+    assert "Rent: 5" in prompt and ("Minutes.md" in prompt) == bool(title)
