@@ -77,7 +77,7 @@ class OutputFile:
             edits = find_edits(self._path, written)
         except RequestError as error:
             raise RequestError(
-                f"{self._path} was edited, and the edits cannot be kept ({error}). Mend it or move it away, "
+                f"{self._path} was edited, and the edits cannot be kept ({error}). Fix it or move it away, "
                 "and run the command again. The answers so far are kept."
             ) from error
         if not last.complete:
