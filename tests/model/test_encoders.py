@@ -23,7 +23,7 @@ PROSE = [
     "租金应在每月第一个工作日支付。",
     "| Item | Price |\n| --- | --- |\n| Rope, 30 m | 41.50 |",
     "def area(r): return 3.14159 * r ** 2  # 😀",
-    "The keeper climbed the stairs at dusk, trimmed the wick, and wrote the weather in the log. " * 5,
+    "The keeper climbed the stairs at dusk, trimmed the wick, and wrote the weather in the log. " * 4,
 ]
 
 
