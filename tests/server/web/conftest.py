@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 KEY = "sésame"
 CONTEXT = 2048
-PATIENCE_MS = int(os.environ.get("WEB_PATIENCE", 60_000))  # the machine may be loaded
+PATIENCE_MS = 60_000  # the machine may be loaded
 # Chromium draws its address bar as two web pages in every window, which costs more than most of these tests.
 FLAGS = ["--disable-gpu", "--disable-features=WebUIOmniboxPopup,WebUIOmniboxAimPopup,WebUIOmniboxFullPopup"]
 

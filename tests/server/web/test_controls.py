@@ -104,7 +104,7 @@ def test_it_works_by_keyboard_alone(tab):
     keyboard.press("Enter")
     keyboard.press("Enter")
     keyboard.type("Numbers\n")
-    expect(tab.button("Numbers")).to_be_focused()
+    expect(tab.page.locator("#chats :focus > span")).to_have_text("Numbers")
     keyboard.press("Control+Shift+O")
     tab.hold_after(1)
     keyboard.type("Count to 5.\n")

@@ -119,6 +119,7 @@ def test_maths_is_typeset():
     (fraction,) = found(r"$\frac{\alpha}{2}$", "mfrac")
     assert [words([part]) for part in fraction.children] == ["α", "2"]
     assert words(blocks(r"$50% \times x < \mathbb{R}$")) == "50%×x<ℝ"
+    assert [sign.children for sign in found(r"$a \pm b$", "mo")] == [["±"]]
     cells = found(r"$$\begin{aligned} a &= 1 \\ b &= 2 \end{aligned}$$", "mtd")
     assert [words(cell.children) for cell in cells] == ["a", "=1", "b", "=2"]
     assert len(found(r"$$a = 1 \\ b = 2$$", "mtr")) == 2

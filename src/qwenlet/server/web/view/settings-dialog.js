@@ -29,7 +29,9 @@ export function openSettings(name) {
 
 export function startSettings() {
   byId("open-settings").onclick = () => openSettings();
-  byId("settings").oninput = ({ target }) => target.validity.valid && setSetting(target.name, target.value);
+  byId("settings").oninput = ({ target }) => {
+    if (target.validity.valid) setSetting(target.name, target.value);
+  };
   on("settings", fill);
   fillAll();
 }

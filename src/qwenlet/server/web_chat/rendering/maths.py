@@ -28,6 +28,7 @@ ALIGNED = re.compile(r"\\(begin|end)\{(?:align|aligned|alignat|eqnarray|split)\*
 GATHERED = re.compile(r"\\(begin|end)\{(?:gather|gathered|multline)\*?\}")
 BARE_PERCENT = re.compile(r"(?<!\\)%")
 FUNCTION = re.compile(r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|lg|exp|det|dim|gcd|deg|arg|ker")
+OPERATORS = set("±∓×÷·")  # latex2mathml takes some of these for variables, which get no space around them
 THIN_SPACE = "0.167em"
 
 
@@ -61,6 +62,8 @@ def _element(source: ElementTree.Element, depth: int) -> Element:
     tag = source.tag if source.tag in TAGS else "mrow"
     attributes = {name: value for name, value in source.attrib.items() if name in ATTRIBUTES}
     text = html.unescape(source.text or "")
+    if tag == "mi" and text in OPERATORS:
+        return Element("mo", [text])
     if tag == "mi" and FUNCTION.fullmatch(text):  # as an operator, it stands apart from its argument
         return Element("mo", [text], {"lspace": THIN_SPACE, "rspace": THIN_SPACE})
     if attributes.get("mathvariant") == "double-struck":
