@@ -26,6 +26,11 @@ sys.path.insert(0, str(ROOT / "building"))
 from zig_build import Target, build_module  # noqa: E402
 
 PYTHON = "3.11"
+WINE = "/usr/lib/wine/wine64"
+RANDOM_BYTES = """
+unsigned char SystemFunction036(void* data, unsigned long size);
+__declspec(dllexport) int ProcessPrng(void* data, unsigned long long size) { return SystemFunction036(data, size); }
+"""
 TEST_TOOLS = ["pytest", "hypothesis"]
 
 
@@ -81,12 +86,27 @@ def install_packages(system: System, site_packages: Path, requirements: list[str
     run(sys.executable, "-m", "uv", "pip", "install", "-q", "--target", site_packages, *platform, *requirements)
 
 
+def wine_settings(env: Path) -> dict[str, str]:
+    """Wine 8's C runtime lacks functions that NumPy calls, so the one that comes with Python is used."""
+    overrides = "ucrtbase=n,b;mscoree,mshtml,winedbg.exe=d"
+    return {"WINEPREFIX": str(env.parent / "wine"), "WINEDEBUG": "-all", "WINEDLLOVERRIDES": overrides}
+
+
+def set_up_wine(env: Path) -> None:
+    """Makes it Windows 10, and adds a system library that Wine 8 lacks and every package written in Rust needs."""
+    run(WINE, "winecfg", "/v", "win10", **wine_settings(env))
+    source = env.parent / "bcryptprimitives.c"
+    source.write_text(RANDOM_BYTES)
+    compiler = [sys.executable, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu", "-O2", "-shared"]
+    run(*compiler, source, "-ladvapi32", "-o", env / "bcryptprimitives.dll")
+
+
 def write_launcher(name: str, env: Path) -> Path:
     """A shell script that stands for the emulated Python, for its own child processes too."""
     launcher = env / "bin/emulated-python"
     if name == "windows":
-        prefix = shlex.quote(str(env.parent / "wine"))
-        command = f"WINEPREFIX={prefix} WINEDEBUG=-all exec /usr/lib/wine/wine64 {shlex.quote(str(env / 'python.exe'))}"
+        settings = [f"{variable}={value}" for variable, value in wine_settings(env).items()]
+        command = "exec " + shlex.join(["env", *settings, WINE, str(env / "python.exe")])
     else:
         python = shlex.quote(str(env / f"bin/python{PYTHON}"))
         command = f'exec qemu-aarch64 -cpu "${{QEMU_CPU:-cortex-a76}}" -L /usr/aarch64-linux-gnu -0 "$0" {python}'
@@ -125,8 +145,7 @@ def set_up(name: str) -> Path:
     shutil.copy(module, package / "backends/native")
     launcher = write_launcher(name, env)
     if name == "windows":
-        wine = {"WINEPREFIX": str(folder / "wine"), "WINEDEBUG": "-all", "WINEDLLOVERRIDES": "mscoree,mshtml="}
-        once(folder / "wine.done", b"win10", lambda: run("/usr/lib/wine/wine64", "winecfg", "/v", "win10", **wine))
+        once(folder / "wine.done", RANDOM_BYTES.encode(), lambda: set_up_wine(env))
     return launcher
 
 
