@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -57,16 +58,9 @@ def test_the_server_answers_and_a_port_in_use_is_refused():
     with serving(*GREEDY) as server:
         response = httpx.post(f"{server.url}/v1/chat/completions", json={"messages": FRANCE}, timeout=300)
         assert response.json()["choices"][0]["message"]["content"] == PARIS
-        assert "text/javascript" in {
-            httpx.get(f"{server.url}/web/{name}").headers["content-type"].split(";")[0] for name in scripts()
-        }
+        script = re.search(r'src="(web/.*?\.js)"', httpx.get(server.url).text)[1]
+        assert httpx.get(f"{server.url}/{script}").headers["content-type"].startswith("text/javascript")
         assert "Choose another --port" in cli("serve", "-m", TINY_GGUF, "--port", httpx.URL(server.url).port).stderr
-
-
-def scripts():
-    from importlib.resources import files
-
-    return [file.name for file in (files("qwenlet.server") / "web").iterdir() if file.name.endswith(".js")]
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows sends a signal only to a whole console")

@@ -141,6 +141,12 @@ def test_what_continue_and_codex_look_for(url):
     assert tuple(map(int, httpx.get(f"{url}/api/version").json()["version"].split("."))) >= (0, 13, 4)
 
 
+def test_only_a_model_with_a_tower_is_said_to_see(tmp_path):
+    with serving_here(TINY, TINY_GGUF, shutil.copy(TINY_FUSED, tmp_path)) as client:
+        listed = client.get("/v1/models").json()["data"]
+    assert ["vision" in entry["capabilities"] for entry in listed] == [True, True, False]
+
+
 def test_pull_and_delete_are_refused_by_name_without_on_demand(url):
     assert httpx.post(f"{url}/api/pull", json={"model": FIRST, "stream": False}).json() == {"status": "success"}
     for method, route in (("POST", "/api/pull"), ("DELETE", "/api/delete")):

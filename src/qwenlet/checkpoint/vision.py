@@ -11,7 +11,7 @@ import numpy as np
 from qwenlet.checkpoint.base import Shape, layer_count, reading_settings, require_shape
 from qwenlet.checkpoint.gguf_config import check_foreign_keys
 from qwenlet.checkpoint.gguf_file import GgufFile, read_gguf
-from qwenlet.checkpoint.hub import cached_repos
+from qwenlet.checkpoint.hub import Repo, cached_repos
 from qwenlet.checkpoint.safetensors_model import read_json, read_shards
 from qwenlet.checkpoint.unsupported import Assumptions, refuse_tensors, require_assumptions
 from qwenlet.core.errors import ModelError, RequestError
@@ -149,6 +149,21 @@ def _preprocessor_pixels(path: Path) -> PixelRange | None:
     return (int(size["shortest_edge"]), int(size["longest_edge"])) if size else None
 
 
+def has_vision(model: Path, mmproj: Path | None) -> bool:
+    """Whether `open_vision` would find a tower to try. It downloads nothing."""
+    if mmproj:
+        return True
+    if model.is_dir():
+        return any("visual." in name for name in read_shards(model)[1])
+    if any(model.parent.glob("*mmproj*.gguf")) or any(name.startswith("v.") for name in read_gguf(model).tensors):
+        return True
+    return any(_mmproj_names(repo) for repo in cached_repos() if repo.folder in model.parents)
+
+
+def _mmproj_names(repo: Repo) -> list[str]:
+    return [name for name in repo.files if "mmproj" in name and name.endswith(".gguf")]
+
+
 def _blind(model: Path, fix: str) -> NoVisionTower:
     return NoVisionTower(f"{model.name} has no vision tower, so it cannot see images, video or scanned pages. {fix}")
 
@@ -172,7 +187,7 @@ def _find_mmproj(model: Path, text_width: int) -> GgufFile:
 def _fetch_mmproj(model: Path) -> Path | None:
     """The vision file of the repo that a model came from: one that is here already, or else the one in F16."""
     for repo in cached_repos():
-        names = [name for name in repo.files if "mmproj" in name and name.endswith(".gguf")]
+        names = _mmproj_names(repo)
         if names and repo.folder in model.parents:
             return repo.fetch(max(names, key=lambda name: (repo.has(name), "-f16" in name.lower())))
     return None

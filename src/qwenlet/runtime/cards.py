@@ -10,6 +10,7 @@ from qwenlet.chat.prompt import Prompter
 from qwenlet.checkpoint.locate import open_checkpoint
 from qwenlet.checkpoint.safetensors_model import read_json
 from qwenlet.checkpoint.templates import needs_own_template
+from qwenlet.checkpoint.vision import has_vision
 from qwenlet.runtime.library import Kind, Offer
 
 
@@ -33,12 +34,12 @@ def card_of(offer: Offer) -> ModelCard:
     """Reads the card, or remembers it if the model's files are unchanged."""
     modified = offer.path.stat().st_mtime
     if offer.kind is Kind.CHAT:
-        return _chat_card(offer.path, offer.settings.context, modified)
+        return _chat_card(offer.path, offer.settings.context, offer.settings.mmproj, modified)
     return _embedder_card(offer.path, offer.kind, modified)
 
 
 @lru_cache(256)
-def _chat_card(path: Path, context: int | None, modified: float) -> ModelCard:
+def _chat_card(path: Path, context: int | None, mmproj: Path | None, modified: float) -> ModelCard:
     checkpoint = open_checkpoint(path)
     config = checkpoint.config
     tokenizer = checkpoint.load_tokenizer()
@@ -47,7 +48,7 @@ def _chat_card(path: Path, context: int | None, modified: float) -> ModelCard:
         "completion": True,
         "tools": True,
         "thinking": prompter.can_think,
-        "vision": config.architecture == "qwen35",
+        "vision": config.architecture == "qwen35" and has_vision(path, mmproj),
         "insert": "<|fim_middle|>" in tokenizer.added,
     }
     type_bytes = Counter[str]()
