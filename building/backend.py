@@ -10,12 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from scikit_build_core import build as scikit
-from scikit_build_core.build import (
-    build_sdist,
-    get_requires_for_build_sdist,
-    prepare_metadata_for_build_editable,
-    prepare_metadata_for_build_wheel,
-)
+from scikit_build_core.build import build_sdist, get_requires_for_build_sdist
 from zig_build import Target, build_module
 
 __all__ = [
@@ -77,14 +72,17 @@ def _succeeds(command: list[str]) -> bool:
         return False
 
 
+def _for_compiler(settings: Settings) -> Settings:
+    return {**(settings or {}), **WITHOUT_CMAKE} if uses_zig() else settings
+
+
 def _with_module(settings: Settings) -> Settings:
     """If zig is the compiler, builds the module, and returns settings that put it into the wheel."""
-    if not uses_zig():
-        return settings
-    shutil.rmtree(BUILT, ignore_errors=True)  # it may hold another Python's module
-    with tempfile.TemporaryDirectory() as scratch:
-        build_module(Target.of_this_python(), BUILT, Path(scratch))
-    return {**(settings or {}), **WITHOUT_CMAKE}
+    if uses_zig():
+        shutil.rmtree(BUILT, ignore_errors=True)  # it may hold another Python's module
+        with tempfile.TemporaryDirectory() as scratch:
+            build_module(Target.of_this_python(), BUILT, Path(scratch))
+    return _for_compiler(settings)
 
 
 def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
@@ -93,6 +91,14 @@ def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
 
 def get_requires_for_build_editable(config_settings: Settings = None) -> list[str]:
     return [ZIG] if uses_zig() else scikit.get_requires_for_build_editable(config_settings)
+
+
+def prepare_metadata_for_build_wheel(metadata_directory: str, config_settings: Settings = None) -> str:
+    return scikit.prepare_metadata_for_build_wheel(metadata_directory, _for_compiler(config_settings))
+
+
+def prepare_metadata_for_build_editable(metadata_directory: str, config_settings: Settings = None) -> str:
+    return scikit.prepare_metadata_for_build_editable(metadata_directory, _for_compiler(config_settings))
 
 
 def build_wheel(wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None) -> str:
