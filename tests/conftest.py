@@ -20,6 +20,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Starts the longest files first, so that two workers finish together."""
+    items.sort(key=lambda item: item.path.parent.name not in ("native", "train", "quantize"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_home(tmp_path_factory):
     os.environ["QWENLET_HOME"] = str(tmp_path_factory.mktemp("home"))

@@ -74,6 +74,7 @@ def test_a_device_that_is_missing_or_small_is_explained(monkeypatch):
         if device not in DEVICES:
             with pytest.raises(qwenlet.Error, match=message):
                 qwenlet.load(TINY, device=device)
+    monkeypatch.setattr(TorchBackend, "is_gpu", property(lambda _: True, lambda *_: None), raising=False)
     monkeypatch.setattr(TorchBackend, "free_bytes", lambda self: 10**6)
     with pytest.raises(qwenlet.Error, match="and 1 MB are free"):
         qwenlet.load(TINY, device="torch-cpu")

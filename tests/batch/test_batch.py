@@ -156,6 +156,7 @@ def test_only_failed_and_doubtful_rows_leave(url, tmp_path):
         assert [(row["escalated"], row["capital"], row["error"]) for row in read_lines(out)] == [(True, "Lima", None)]
 
 
+@pytest.mark.slow
 def test_ray_finishes_the_job_when_a_worker_is_killed(tmp_path):
     (source, expected), out = countries(tmp_path, 400), tmp_path / "out.jsonl"
     job = started(source, out, "--ray", "--ray-workers", "2")

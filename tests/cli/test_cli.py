@@ -38,7 +38,8 @@ def test_text_from_a_pipe_or_a_file_as_people_save_it(encoding, tmp_path):
 
     (tmp_path / "note.txt").write_text(text, encoding, newline="\r\n")
     piped = prompt_tokens("Why?", stdin=(tmp_path / "note.txt").read_bytes())
-    assert piped == prompt_tokens("--file", tmp_path / "note.txt", "Why?") == prompt_tokens(f"{text}\n\nWhy?")
+    assert piped == prompt_tokens(f"{text}\n\nWhy?")
+    assert cli("read", tmp_path / "note.txt").stdout.strip().endswith(f"\n{text}")  # after the file's name
 
 
 def test_a_schema_from_a_file(tmp_path):

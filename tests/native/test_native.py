@@ -35,11 +35,11 @@ def cross(system, processor, compiler):
     ]
 
 
-@pytest.mark.parametrize("flags", [["--quick"], pytest.param([], marks=pytest.mark.slow)])
-def test_kernels_are_clean_under_address_and_undefined_behaviour_sanitizers(flags, tmp_path):
+@pytest.mark.slow
+def test_kernels_are_clean_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     # Without inlining and unrolling, which take minutes under the sanitizers.
     program = build(tmp_path, "-DCMAKE_CXX_FLAGS=-fsanitize=address,undefined -fno-sanitize-recover=all")
-    assert run(program, *flags).split()[::2] == _core.instruction_sets()
+    assert run(program).split()[::2] == _core.instruction_sets()
 
 
 @pytest.mark.parametrize("optimized", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -46,7 +46,7 @@ def choice(response):
         (b"\xff", 400),
         (b"[" * 100_000, 400),
         (b'{"a":' * 200 + b"1" + b"}" * 200, 400),
-        (json.dumps(HELLO | {"json_schema": {"enum": ["x" * 3_000_000]}}).encode(), 400),
+        (json.dumps(HELLO | {"json_schema": {"enum": ["x" * 5_000_000]}}).encode(), 400),
         (b" " * (33 << 20), 413),
         (b"\xef\xbb\xbf" + json.dumps(HELLO).encode(), 200),
     ],
