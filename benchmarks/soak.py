@@ -93,7 +93,7 @@ TROUBLE: dict[str, tuple[str, Callable[[int], bytes], float]] = {
     "cut JSON": (CHAT, lambda _: asking("Hi")[:-9], 300),
     "deep JSON": (CHAT, lambda _: b"[" * 99_999, 300),
     "abandoned scan": (CHAT, lambda seed: asking([attached(scan() + b"%%%d" % seed)]), 1),
-    "abandoned prompt": (CHAT, lambda seed: asking(f"{seed} " + "Rain fell all night. " * 20_000), 1),
+    "abandoned prompt": (CHAT, lambda seed: asking(f"{seed} " + "Rain fell all night. " * 4000), 1),
     "abandoned reply": (CHAT, lambda seed: asking(f"{seed} Hi", ignore_eos=True, max_tokens=99_999), 1),
 }
 
