@@ -1,7 +1,7 @@
 """Turns GGUF's blocks into MLX's affine groups, in which 32 weights are `scale * level + bias`.
 
-Every type maps exactly, except Q6_K. Its scales cover 16 weights, and MLX accepts such groups but computes garbage
-with them, so Q6_K is rounded to 8 bits in groups of 32.
+Every type maps exactly, except Q2_K, Q3_K and Q6_K. Their scales cover 16 weights, and MLX accepts such groups but
+computes garbage with them, so they are rounded to two more bits in groups of 32.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,9 @@ import mlx.core as mx
 from qwenlet.core.tensors import TensorType
 
 GROUP = 32
-BITS = {"Q4_0": 4, "Q4_K": 4, "Q5_0": 5, "Q5_K": 5, "Q8_0": 8, "Q6_K": 8, "IQ4_XS": 8}
+ROUNDED_BITS = {"Q2_K": 4, "Q3_K": 5, "Q6_K": 8}
+BITS = {"Q4_0": 4, "Q4_1": 4, "Q4_K": 4, "Q5_0": 5, "Q5_1": 5, "Q5_K": 5, "Q8_0": 8, "IQ4_NL": 8, "IQ4_XS": 8}
+BITS |= ROUNDED_BITS
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
@@ -32,10 +34,18 @@ def to_groups(type_: TensorType, rows: mx.array) -> Groups:
         return _centred(_fields(b[:, 2:], 4, 16), _half(b, 0), 8)
     if type_.name == "Q5_0":
         return _centred(_fields(b[:, 6:], 4, 16) | _fields(b[:, 2:6], 1, 1) << 4, _half(b, 0), 16)
+    if type_.name == "Q4_1":
+        return Groups(_fields(b[:, 4:], 4, 16), _half(b, 0), _half(b, 2))
+    if type_.name == "Q5_1":
+        return Groups(_fields(b[:, 8:], 4, 16) | _fields(b[:, 4:8], 1, 1) << 4, _half(b, 0), _half(b, 2))
+    if type_.name == "IQ4_NL":
+        return _non_linear(b[:, 2:], _half(b, 0))
     if type_.name == "IQ4_XS":
-        return _iq4_xs(b)
-    if type_.name == "Q6_K":
-        return _q6_k(b)
+        scales = (_fields(b[:, 4:8], 4, 1) | _fields(b[:, 2:4], 2, 1) << 4).astype(mx.float32) - 32
+        return _non_linear(b[:, 8:], scales * _half(b, 0))
+    if type_.name in ROUNDED_BITS:
+        decode = {"Q2_K": _q2_k, "Q3_K": _q3_k, "Q6_K": _q6_k}[type_.name]
+        return _rounded(decode(b).reshape(-1, GROUP), ROUNDED_BITS[type_.name])
     return _q4_k_or_q5_k(b, fifth_bit=type_.name == "Q5_K")
 
 
@@ -69,19 +79,34 @@ def _centred(levels: mx.array, scales: mx.array, zero: int) -> Groups:
     return Groups(levels, scales, -zero * scales)
 
 
-def _iq4_xs(b: mx.array) -> Groups:
-    """Its 16 uneven levels are all among the 256 even ones."""
+def _non_linear(nibbles: mx.array, scales: mx.array) -> Groups:
+    """IQ4's 16 uneven levels are all among the 256 even ones."""
     table = mx.array([level + 128 for level in IQ4_LEVELS], mx.uint8)
-    scales = (_fields(b[:, 4:8], 4, 1) | _fields(b[:, 2:4], 2, 1) << 4).astype(mx.float32) - 32
-    return _centred(table[_fields(b[:, 8:], 4, 16)], scales * _half(b, 0), 128)
+    return _centred(table[_fields(nibbles, 4, 16)], scales, 128)
 
 
-def _q6_k(b: mx.array) -> Groups:
+def _q2_k(b: mx.array) -> mx.array:
+    scales = (b[:, :16] & 15) * _half(b, 80)
+    minimums = (b[:, :16] >> 4) * _half(b, 82)
+    return _fields(b[:, 16:80], 2, 32).reshape(-1, 16) * scales.reshape(-1, 1) - minimums.reshape(-1, 1)
+
+
+def _q3_k(b: mx.array) -> mx.array:
+    levels = (_fields(b[:, 32:96], 2, 32) | _fields(b[:, :32], 1, 32) << 2).astype(mx.float32) - 4
+    scales = (_fields(b[:, 96:104], 4, 8) | _fields(b[:, 104:108], 2, 4) << 4).astype(mx.float32) - 32
+    return levels.reshape(-1, 16) * (scales * _half(b, 108)).reshape(-1, 1)
+
+
+def _q6_k(b: mx.array) -> mx.array:
     levels = (_fields(b[:, :128], 4, 64) | _fields(b[:, 128:192], 2, 32) << 4).astype(mx.float32) - 32
     scales = mx.contiguous(b[:, 192:208]).view(mx.int8) * _half(b, 208)
-    values = (levels.reshape(-1, 16) * scales.reshape(-1, 1)).reshape(-1, GROUP)
+    return levels.reshape(-1, 16) * scales.reshape(-1, 1)
+
+
+def _rounded(values: mx.array, bits: int) -> Groups:
+    """Rounds each row of values to even steps over its range."""
     lowest = values.min(1, keepdims=True)
-    step = (values.max(1, keepdims=True) - lowest) / 255
+    step = (values.max(1, keepdims=True) - lowest) / (2**bits - 1)
     rounded = mx.round((values - lowest) / mx.maximum(step, 1e-30))
     return Groups(rounded.astype(mx.uint8), step, lowest)
 

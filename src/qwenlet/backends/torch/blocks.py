@@ -48,6 +48,19 @@ def _decode_blocks(name: str, b: Tensor) -> Tensor:
         return (_fields(b[:, 2:], 4, 16).float() - 8) * _half(b, 0)
     if name == "Q5_0":
         return ((_fields(b[:, 6:], 4, 16) | _fields(b[:, 2:6], 1, 1) << 4).float() - 16) * _half(b, 0)
+    if name == "Q4_1":
+        return _fields(b[:, 4:], 4, 16) * _half(b, 0) + _half(b, 2)
+    if name == "Q5_1":
+        return (_fields(b[:, 8:], 4, 16) | _fields(b[:, 4:8], 1, 1) << 4) * _half(b, 0) + _half(b, 2)
+    if name == "IQ4_NL":
+        return iq4_levels(b.device)[_fields(b[:, 2:], 4, 16).int()] * _half(b, 0)
+    if name == "Q2_K":
+        minimums = (b[:, :16] >> 4) * _half(b, 82)
+        return _scaled(_fields(b[:, 16:80], 2, 32), (b[:, :16] & 15) * _half(b, 80)) - minimums[..., None]
+    if name == "Q3_K":
+        levels = _fields(b[:, 32:96], 2, 32) | _fields(b[:, :32], 1, 32) << 2
+        scales = (_fields(b[:, 96:104], 4, 8) | _fields(b[:, 104:108], 2, 4) << 4).float() - 32
+        return _scaled(levels.float() - 4, scales * _half(b, 108))
     if name == "Q6_K":
         levels = _fields(b[:, :128], 4, 64) | _fields(b[:, 128:192], 2, 32) << 4
         return _scaled(levels.float() - 32, b[:, 192:208].view(torch.int8) * _half(b, 208))

@@ -49,6 +49,23 @@ def _decoded(block, part, i, levels, TYPE: tl.constexpr):
     elif TYPE == 6:  # Q5_0
         fifth = _byte(block + 2 + i // 8) >> i % 8 & 1
         values = _half(block) * ((_byte(block + 6 + i % 16) >> i // 16 * 4 & 15 | fifth << 4) - 16)
+    elif TYPE == 3:  # Q4_1
+        values = _half(block) * (_byte(block + 4 + i % 16) >> i // 16 * 4 & 15) + _half(block + 2)
+    elif TYPE == 7:  # Q5_1
+        fifth = _byte(block + 4 + i // 8) >> i % 8 & 1
+        values = _half(block) * (_byte(block + 8 + i % 16) >> i // 16 * 4 & 15 | fifth << 4) + _half(block + 2)
+    elif TYPE == 20:  # IQ4_NL
+        values = _half(block) * tl.load(levels + (_byte(block + 2 + i % 16) >> i // 16 * 4 & 15))
+    elif TYPE == 10:  # Q2_K
+        nibbles = _byte(block + 2 * part + i // 16)
+        level = _byte(block + 16 + part // 4 * 32 + i) >> part % 4 * 2 & 3
+        values = _half(block + 80) * (nibbles & 15) * level - _half(block + 82) * (nibbles >> 4)
+    elif TYPE == 11:  # Q3_K
+        group = 2 * part + i // 16
+        low = _byte(block + 96 + group % 8) >> group // 8 * 4 & 15
+        high = _byte(block + 104 + group % 4) >> group // 4 * 2 & 3
+        level = _byte(block + 32 + part // 4 * 32 + i) >> part % 4 * 2 & 3 | (_byte(block + i) >> part & 1) << 2
+        values = _half(block + 108) * ((low | high << 4) - 32) * (level - 4)
     elif TYPE == 14:  # Q6_K
         low = _byte(block + part // 4 * 64 + part % 2 * 32 + i) >> part % 4 // 2 * 4 & 15
         high = _byte(block + 128 + part // 4 * 32 + i) >> part % 4 * 2 & 3
