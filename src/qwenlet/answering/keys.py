@@ -84,6 +84,8 @@ def model_identity(settings: Settings) -> dict[str, str]:
         value = getattr(settings, name)
         if value is not None and settings.is_given(name):
             identity[name] = str(value)
+    if settings.exact_vision:  # only then, so that runs from before this setting keep their identity
+        identity["exact_vision"] = "True"
     if settings.adapter:
         identity["adapter"] = str(open_adapter(settings.adapter).fingerprint)
     return identity

@@ -68,6 +68,9 @@ def file_flags(
     file_template: Annotated[bool, Option("--file-template", help="Use the model file's own chat template.")] = False,
     adapter: Annotated[Path | None, Option(help="The folder of a LoRA adapter in PEFT's format.")] = None,
     mmproj: Annotated[Path | None, Option(help="The vision tower's file. Default: the one beside the model.")] = None,
+    exact_vision: Annotated[
+        bool, Option("--exact-vision", help="Run the vision tower in full precision, which is slower.")
+    ] = False,
 ) -> None:
     """Model"""
 

@@ -77,6 +77,7 @@ class Contender:
         identity = self.identity
         if isinstance(identity, dict):
             order = ["model", *(name for name in DECIDING_SETTINGS if name in self.flagged), *PER_MODEL]
+            order.append("exact_vision")  # which that release lacked, so none of its runs has this name
             as_written = {name: self.own[name] for name in ("quant", "kv_cache", "mmproj") if name in self.own}
             identity = {name: identity[name] for name in order if name in identity} | as_written
         return key_of([identity, self.version_1_options])

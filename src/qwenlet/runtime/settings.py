@@ -49,6 +49,7 @@ class LoadKeywords(TypedDict, total=False):
     file_template: bool
     source: str | None
     mmproj: str | PathLike[str] | None
+    exact_vision: bool
     adapter: str | PathLike[str] | None
     device: str | None
 
@@ -73,6 +74,7 @@ class Settings(Record):
     file_template: Switch = False
     source: str | None = None
     mmproj: OptionalPath = None
+    exact_vision: Switch = False
     adapter: OptionalPath = None
     device: str | None = None
 

@@ -41,4 +41,5 @@ class LazyTower:
         checkpoint = open_vision(self._path, self._settings.mmproj, self._text_width)
         if self._adapter:
             checkpoint = self._adapter.with_vision_merged(checkpoint)
-        return VisionTower(self._backend, checkpoint, None if self._settings.exact else quantize_rows)
+        exact = self._settings.exact or self._settings.exact_vision
+        return VisionTower(self._backend, checkpoint, None if exact else quantize_rows)
