@@ -21,7 +21,8 @@ else()
 endif()
 
 add_library(core STATIC csrc/kernels/dispatch.cpp csrc/kernels/sample.cpp csrc/quant/pack.cpp
-            csrc/runtime/buffer.cpp csrc/runtime/experts.cpp csrc/runtime/program.cpp csrc/runtime/workers.cpp)
+            csrc/runtime/buffer.cpp csrc/runtime/experts.cpp csrc/runtime/head.cpp csrc/runtime/program.cpp
+            csrc/runtime/workers.cpp)
 target_link_libraries(core PUBLIC settings Threads::Threads)
 
 # The kernels, once per instruction set. dispatch.cpp chooses among them at run time.

@@ -7,6 +7,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <cstring>
 #include <stdexcept>
 
@@ -77,6 +78,19 @@ void copy_rows(const Weights& to, const std::vector<int64_t>& places, const Weig
   }
 }
 
+// On all threads, since the first write to fresh memory costs more than the copy.
+void copy_buffer(Device& device, Buffer& to, const Buffer& from) {
+  constexpr size_t kPieceBytes = size_t{2} << 20;
+  require(to.size() == from.size(), "the buffers differ in size");
+  const std::lock_guard lock(device.busy);
+  const auto num_pieces = static_cast<int64_t>((to.size() + kPieceBytes - 1) / kPieceBytes);
+  device.workers.run(num_pieces, 0, [&](int64_t first, int64_t last, uint8_t*) {
+    const size_t start = static_cast<size_t>(first) * kPieceBytes;
+    const size_t end = std::min(static_cast<size_t>(last) * kPieceBytes, to.size());
+    std::memmove(to.data() + start, from.data() + start, end - start);
+  });
+}
+
 int64_t sample_row(Array<const float> logits, std::optional<Array<const uint32_t>> allowed, float temperature,
                    int64_t top_k, float top_p, float min_p, double uniform) {
   require(!allowed || length(*allowed) * 32 >= length(logits), "the mask is too short");
@@ -85,14 +99,14 @@ int64_t sample_row(Array<const float> logits, std::optional<Array<const uint32_t
 }
 
 // Buffers are held by their Python objects for the whole call, so the requests borrow them.
-using SpanTuple = std::tuple<std::vector<Buffer*>, Buffer*, int64_t, int64_t, int64_t, int64_t>;
+using SpanTuple = std::tuple<std::vector<Buffer*>, Buffer*, int64_t, int64_t, int64_t, int64_t, bool>;
 
 std::vector<FloatRows> run(Program& program, const std::vector<Array<const float, 2>>& inputs,
                            const std::vector<std::vector<int32_t>>& indices, const std::vector<SpanTuple>& spans,
                            const std::vector<size_t>& outputs) {
   std::vector<SpanRequest> requests;
-  for (const auto& [pages, state, start, num_tokens, num_drafts, num_pending] : spans)
-    requests.push_back({pages, state, start, num_tokens, num_drafts, num_pending});
+  for (const auto& [pages, state, start, num_tokens, num_drafts, num_pending, prefill] : spans)
+    requests.push_back({pages, state, start, num_tokens, num_drafts, num_pending, prefill});
   for (size_t i = 0; i < indices.size(); ++i) program.set_indices(i, indices[i]);
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Rows to = program.resize(i, length(inputs[i]), static_cast<int64_t>(inputs[i].shape(1)));
@@ -122,6 +136,7 @@ NB_MODULE(_core, m) {
   m.attr("PAGE_TOKENS") = kPageTokens;
   m.attr("MAX_DRAFTS") = kMaxDrafts;
   m.attr("Q8_0_PAIRED") = static_cast<int>(Type::Q8_0_PAIRED);
+  m.attr("Q8_0_SPLIT") = static_cast<int>(Type::Q8_0_SPLIT);
   m.def("instruction_sets", instruction_sets);
   m.def("sample", sample_row, "logits"_a, "allowed"_a.none(), "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a,
         "uniform"_a);
@@ -145,6 +160,7 @@ NB_MODULE(_core, m) {
       .def("__init__", [](Device* self, const std::string& name,
                           int num_threads) { new (self) Device(kernels_named(name), num_threads); })
       .def("decode", decode, "weights"_a, "rows"_a, "out"_a.noconvert())
+      .def("copy", copy_buffer, ReleaseGil())
       .def("encode", encode, "type"_a, "values"_a, "importance"_a.none(), "out"_a.noconvert(), ReleaseGil())
       .def(
           "read_memory",
@@ -184,6 +200,7 @@ NB_MODULE(_core, m) {
            "q"_a.none(), "k"_a.none(), "v"_a.none(), "rotation"_a, "out"_a, "distance_bias"_a.none() = nb::none())
       .def("gated_delta", &Program::gated_delta)
       .def("experts", &Program::experts)
+      .def("logits", &Program::logits)
       .def("take_rows", &Program::take_rows)
       .def("join_columns", &Program::join_columns)
       .def("run", run);

@@ -33,13 +33,13 @@ void linear_by_expert(const Linear& op, const ExpertRows* experts, int64_t count
                 while (task < last) {
                   const ExpertRows& e = experts[task / num_panels];
                   Linear one = op;
-                  ActivationRows rows[kMaxProducts] = {};
+                  Quantized rows[kMaxProducts] = {};
                   one.x.data = row(op.x, e.first_row);
                   one.out[0].data = row(op.out[0], e.first_row);
                   for (int i = 0; i < op.num_products; ++i) {
                     one.weights[i].data += e.expert * num_panels * one.weights[i].panel_bytes;
                     one.weights[i].num_panels = num_panels;
-                    rows[i] = activations(i, e);
+                    rows[i].parts = activations(i, e);
                   }
                   const int64_t first = task % num_panels,
                                 taken = lesser(lesser(kGroupPanels, last - task), num_panels - first);

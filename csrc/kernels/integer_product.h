@@ -1,4 +1,4 @@
-// Quantized weights times 8-bit activations.
+// Quantized weights times 8-bit activations: the product of decode, and of prefill where that has none of its own.
 //
 // The weights are used exactly as stored. Activations have a scale for every 32 columns. A group's byte
 // products are summed on top of kMagicBits, so the sum can be read as a float and one fused multiply-add
@@ -18,13 +18,14 @@ constexpr int kChunkParts = 8, kChunkCols = kChunkParts * kPartCols;
 struct Activations {
   int8_t levels[kPartCols];
   float scale;
-  // With minimums: the sum of the values, as a float. Otherwise, per group: kMagicBits - kOffset * sum of levels.
+  // For each group. With minimums: the sum of the values, as a float. Otherwise kMagicBits - kOffset * sum of levels.
   uint32_t correction[2];
 };
 
 // Formats with equal keys read the same activations.
 template <class Format>
-constexpr int kActivationKey = Format::kHasMinimum ? -1 : (Format::kOffset * 2 + Format::kGroups) * 2 + Format::kPaired;
+constexpr int kActivationKey =
+    Format::kHasMinimum ? -Format::kGroups : (Format::kOffset * 2 + Format::kGroups) * 2 + Format::kPaired;
 
 template <class Format> inline void quantize_part(const float* x, Activations& out) {
   const float largest = Format::activation_range(x);
@@ -61,9 +62,10 @@ template <class Format> inline Dot<Format::kBits> start_dot(const Activations& x
 }
 
 // `bias` is -kMagic * scale, which is exact: a scale has at most 19 significant bits.
-template <class Format> inline F add_group(F sum, I total, F scale, F bias, F minimum, const Activations& x) {
+template <class Format>
+inline F add_group(F sum, I total, F scale, F bias, F minimum, const Activations& x, int group) {
   sum = mul_add(fused_mul_add(as_float(total), scale, bias), splat(x.scale), sum);
-  if constexpr (Format::kHasMinimum) sum = mul_add(minimum, splat(bits_as<float>(x.correction[0])), sum);
+  if constexpr (Format::kHasMinimum) sum = mul_add(minimum, splat(bits_as<float>(x.correction[group])), sum);
   return sum;
 }
 
@@ -74,7 +76,6 @@ constexpr int kFewTokens = kLanes == 16 ? 8 : kAccumulators > 4 ? 4 : 1;
 template <class Format, int kTokens>
 inline void stream_part(const Format& block, int part, const Activations* x, F (&sums)[kTokens]) {
   constexpr int kSteps = kPartSteps / Format::kGroups;
-  const F minimum = block.minimum(part);
   UNROLLED(group, Format::kGroups) {
     Dot<Format::kBits> dots[kTokens];
     UNROLLED(t, kTokens) dots[t] = start_dot<Format>(x[t * kChunkParts], group);
@@ -83,17 +84,19 @@ inline void stream_part(const Format& block, int part, const Activations* x, F (
       UNROLLED(t, kTokens)
         add_once(dots[t], levels, x[t * kChunkParts].levels + 4 * (group * kSteps + step), step, kSteps);
     }
-    const F scale = block.scale(part, group), bias = scale * splat(-kMagic);
-    UNROLLED(t, kTokens) sums[t] = add_group<Format>(sums[t], dots[t].total, scale, bias, minimum, x[t * kChunkParts]);
+    const F scale = block.scale(part, group), bias = scale * splat(-kMagic), minimum = block.minimum(part, group);
+    UNROLLED(t, kTokens)
+      sums[t] = add_group<Format>(sums[t], dots[t].total, scale, bias, minimum, x[t * kChunkParts], group);
   }
 }
 
 // out is [kTokens, kPanelRows].
-template <class Format, int kTokens>
-QWENLET_KERNEL void stream_panel(const uint8_t* panel, int64_t cols, const ActivationRows& rows, ReadAhead& stream,
+template <class Format, int kTokens, class Stream>
+QWENLET_KERNEL void stream_panel(const uint8_t* panel, int64_t cols, const ActivationRows& rows, Stream& stream,
                                  float* out) {
-  ReadAhead ahead = stream.at(panel);
+  Stream ahead = stream.at(panel);
   constexpr int kVectors = kPanelRows / kLanes, kShareBytes = Format::kPanelBytes / (kVectors * Format::kParts);
+  constexpr int kPacedParts = kTokens == 1 && kLanes < 16 ? lesser(Format::kParts, 4) : 1;  // between two prefetches
   std::memset(out, 0, sizeof(float) * kTokens * kPanelRows);
   for (int64_t first = 0; first < cols / kPartCols; first += Format::kParts, panel += Format::kPanelBytes) {
     const Activations* const x = rows.at(first, 0);
@@ -102,7 +105,8 @@ QWENLET_KERNEL void stream_panel(const uint8_t* panel, int64_t cols, const Activ
       F sums[kTokens];
       UNROLLED(t, kTokens) sums[t] = load(out + t * kPanelRows + vector * kLanes);
       const auto add_part = [&](int part) {
-        ahead.keep_up(panel + (vector * Format::kParts + part + 1) * kShareBytes);
+        if (part % kPacedParts == 0)
+          ahead.keep_up(panel + (vector * Format::kParts + part + kPacedParts) * kShareBytes);
         stream_part(block, part, x + part, sums);
       };
       if constexpr (kTokens == 1) {  // unpacking is most of the work, and constant shifts make it cheaper
@@ -120,7 +124,7 @@ QWENLET_KERNEL void stream_panel(const uint8_t* panel, int64_t cols, const Activ
 
 struct alignas(64) UnpackedPart {
   uint8_t levels[kPartSteps][kPanelRows][4];
-  float scale[2][kPanelRows], bias[2][kPanelRows], minimum[kPanelRows];
+  float scale[2][kPanelRows], bias[2][kPanelRows], minimum[2][kPanelRows];
 };
 
 template <class Format> QWENLET_KERNEL void unpack(const uint8_t* blocks, int64_t num_parts, UnpackedPart* out) {
@@ -134,15 +138,16 @@ template <class Format> QWENLET_KERNEL void unpack(const uint8_t* blocks, int64_
           const F scale = block.scale(part, group);
           store(to.scale[group] + lane, scale);
           store(to.bias[group] + lane, scale * splat(-kMagic));
+          if constexpr (Format::kHasMinimum) store(to.minimum[group] + lane, block.minimum(part, group));
         }
-        store(to.minimum + lane, block.minimum(part));
       }
     }
   }
 }
 
 constexpr int kTileVectors = kLanes == 4 && kAccumulators == 24 ? 4 : 2;
-constexpr int kTileTokens = kAccumulators / 2 / kTileVectors;
+// Half of the registers hold dot products. With 16 registers and VNNI all do, since fewer would wait on each other.
+constexpr int kTileTokens = kLanes == 8 && kFastBytes ? 6 : kAccumulators / 2 / kTileVectors;
 
 // Adds to out, which is [kTokens, kPanelRows]. Prefetches ahead_bytes at `ahead` for each part.
 template <class Format, int kTokens>
@@ -165,21 +170,21 @@ QWENLET_KERNEL void integer_tile(const UnpackedPart* weights, int64_t num_parts,
       Dot<Format::kBits> dots[kTokens][kTileVectors];
       UNROLLED(t, kTokens)
         UNROLLED(v, kTileVectors) dots[t][v] = start_dot<Format>(x[t * kChunkParts], group);
-      UNROLLED(step, kSteps)
+      UNROLLED(step, kSteps) {
+        const uint8_t* const words = mine + offsetof(UnpackedPart, levels) + 4 * (group * kSteps + step) * kPanelRows;
+        I levels[kTileVectors];
+        UNROLLED(v, kTileVectors) levels[v] = load_words(words + 4 * v * kLanes);
         UNROLLED(t, kTokens) {
           const I four = splat_bytes(x[t * kChunkParts].levels + 4 * (group * kSteps + step));
-          UNROLLED(v, kTileVectors) {
-            const I levels = load_words(mine + offsetof(UnpackedPart, levels) +
-                                        4 * ((group * kSteps + step) * kPanelRows + v * kLanes));
-            dots[t][v].add(levels, four, step, kSteps);
-          }
+          UNROLLED(v, kTileVectors) dots[t][v].add(levels[v], four, step, kSteps);
         }
+      }
       UNROLLED(v, kTileVectors)
         UNROLLED(t, kTokens) {
           if constexpr (!kHoldsSums) sums[t][v] = load(out + t * kPanelRows + v * kLanes);
           sums[t][v] = add_group<Format>(sums[t][v], dots[t][v].total, floats(offsetof(UnpackedPart, scale), group, v),
                                          floats(offsetof(UnpackedPart, bias), group, v),
-                                         floats(offsetof(UnpackedPart, minimum), 0, v), x[t * kChunkParts]);
+                                         floats(offsetof(UnpackedPart, minimum), group, v), x[t * kChunkParts], group);
           if constexpr (!kHoldsSums) store(out + t * kPanelRows + v * kLanes, sums[t][v]);
         }
     }

@@ -26,6 +26,7 @@ struct Span {
   int64_t num_pending;  // accepted drafts of the previous span, still in the log
   uint8_t* const* pages;
   uint8_t* state;
+  bool prefill;  // it may be rounded further, for speed. Such spans come last
 };
 
 struct Spans {
@@ -40,10 +41,11 @@ struct Linear {
   int num_products;
   Matrix weights[kMaxProducts];
   Rows out[kMaxProducts];
-  const Rows* residual;   // added to the only product, or with swiglu one to each before they meet
-  bool swiglu;            // out[0] = silu(x W0) * (x W1)
-  const float* bias;      // of the only product, padded to whole panels
-  Activation activation;  // after the bias, before the residual
+  const Rows* residual;          // added to the only product, or with swiglu one to each before they meet
+  bool swiglu;                   // out[0] = silu(x W0) * (x W1)
+  const float* bias;             // of the only product, padded to whole panels
+  Activation activation;         // after the bias, before the residual
+  int64_t num_prefill_rows = 0;  // the last rows of x
 };
 
 // Rows of a linear op that take one matrix from each of its stacks. A matrix has as many rows as out[0] has columns.
@@ -51,6 +53,8 @@ struct ExpertRows {
   int64_t expert, first_row, num_rows;
 };
 constexpr int64_t kMostExpertRows = 256;
+
+constexpr int kMostEstimates = 4;  // with more rows a head is bound by arithmetic, and two passes gain nothing
 
 enum class KvType { F32, F16, Q8 };
 
@@ -118,6 +122,11 @@ struct Kernels {
   const char* name;
   void (*linear)(const Linear&, Workers&);
   void (*linear_by_expert)(const Linear&, const ExpertRows*, int64_t count, Workers&);
+  // For a head in Q6_K or Q8_0_SPLIT, and up to kMostEstimates rows. `tops` gets the largest estimate of each panel.
+  void (*estimate_logits)(const Matrix& head, const Rows& x, const Rows& out, const Rows& tops, Workers&);
+  // The exact logits of some panels of such a head, for one row: out is [count, kPanelRows].
+  void (*multiply_panels)(const Matrix& head, const Rows& x, const int32_t* panels, int64_t count, float* out,
+                          Workers&);
   void (*attention)(const Attention&, Workers&);
   void (*gated_delta)(const GatedDelta&, Workers&);
   // With a bias it is a layer norm, and otherwise an RMS norm.

@@ -24,21 +24,29 @@ void read_memory(const uint8_t* data, int64_t size_bytes, Workers& workers) {
   });
 }
 
+// A tile's inner loop, with nothing unpacked or scaled. No real product can be faster.
 QWENLET_KERNEL void multiply_bytes(const uint8_t* scratch, int64_t rounds) {
-  Dot<4> dots[kTileTokens][kTileVectors] = {};
+  I totals[kTileTokens][kTileVectors];
+  UNROLLED(t, kTileTokens)
+    UNROLLED(v, kTileVectors) totals[t][v] = splat_word(0);
   for (int64_t round = 0; round < rounds; ++round) {
     const uint8_t* const bytes = scratch + round % 2 * 4096;
-    UNROLLED(step, 8)
+    Dot<4> dots[kTileTokens][kTileVectors];
+    UNROLLED(t, kTileTokens)
+      UNROLLED(v, kTileVectors) dots[t][v].total = totals[t][v];
+    UNROLLED(step, kPartSteps) {
+      I levels[kTileVectors];
+      UNROLLED(v, kTileVectors) levels[v] = load_words(bytes + (step * kTileVectors + v) * sizeof(I));
       UNROLLED(t, kTileTokens) {
-        const I four = splat_bytes(reinterpret_cast<const int8_t*>(bytes) + 2048 + t * 32 + step * 4);
-        UNROLLED(v, kTileVectors) {
-          const I levels = load_words(bytes + (step * kTileVectors + v) * 64);
-          dots[t][v].add(levels, four, step, 8);
-        }
+        const I four = splat_bytes(reinterpret_cast<const int8_t*>(bytes) + 2048 + t * kPartCols + step * 4);
+        UNROLLED(v, kTileVectors) dots[t][v].add(levels[v], four, step, kPartSteps);
       }
+    }
+    UNROLLED(t, kTileTokens)
+      UNROLLED(v, kTileVectors) totals[t][v] = dots[t][v].total;
   }
   UNROLLED(t, kTileTokens)
-    UNROLLED(v, kTileVectors) observe(to_float(dots[t][v].total));
+    UNROLLED(v, kTileVectors) observe(to_float(totals[t][v]));
 }
 
 // Multiplies 4-bit by 8-bit values out of L1, and returns how many multiply-adds that was.

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "kernels/float_product.h"
-#include "kernels/integer_product.h"
-#include "kernels/rows.h"
+#include "kernels/linear_inputs.h"
 
 namespace qwenlet {
 namespace {
@@ -39,35 +38,14 @@ template <class Element> void multiply_floats(const PanelProduct& p, const Rows&
   }
 }
 
-// Fills rows[i] for each quantized matrix i.
-inline void quantize_inputs(const Linear& op, Workers& workers, ActivationRows* rows) {
-  const size_t size_bytes = ActivationRows::size_bytes(op.x.rows, op.x.cols);
-  uint8_t* free = workers.shared(size_bytes * static_cast<size_t>(op.num_products));
-  int keys[kMaxProducts] = {};
-  for (int i = 0; i < op.num_products; ++i) {
-    with_format(op.weights[i].type, [&]<class Format>(Tag<Format>) {
-      keys[i] = kActivationKey<Format>;
-      for (int earlier = 0; earlier < i; ++earlier)
-        if (keys[earlier] == keys[i]) rows[i] = rows[earlier];
-      if (rows[i].data) return;
-      rows[i] = {reinterpret_cast<Activations*>(free), op.x.rows};
-      free += size_bytes;
-      for_each_row(workers, op.x.rows, [&](int64_t token) {
-        for (int64_t part = 0; part < op.x.cols / kPartCols; ++part)
-          quantize_part<Format>(row(op.x, token) + part * kPartCols, *rows[i].at(part, token));
-      });
-    });
-  }
-}
-
 // Some panels of one output, for some tokens.
 struct Group {
   int product;
   int64_t first_panel, num_panels, first_token, num_tokens;
 };
 
-inline void multiply_group(const Linear& op, int product, const ActivationRows& rows, const Group& group,
-                           ReadAhead* stream, float* out) {
+inline void multiply_group(const Linear& op, int product, const Quantized& x, const Group& group, ReadAhead* stream,
+                           float* out) {
   const Matrix& matrix = op.weights[product];
   stream->stop_at(matrix.data + matrix.num_panels * matrix.panel_bytes + ReadAhead::kDistance);
   const PanelProduct p{matrix.data + group.first_panel * matrix.panel_bytes,
@@ -78,15 +56,24 @@ inline void multiply_group(const Linear& op, int product, const ActivationRows& 
                        group.num_tokens,
                        stream,
                        out};
-  if (!with_format(matrix.type, [&]<class Format>(Tag<Format>) { multiply_quantized<Format>(p, rows); }))
+  if (x.chunks.data)
+    with_prefill_method(matrix, [&]<class Format, class Method>(Tag<Format>, Tag<Method>) {
+      multiply_prefill<Format, Method>(p, x.chunks);
+    });
+  else if (!with_format(matrix.type, [&]<class Format>(Tag<Format>) { multiply_quantized<Format>(p, x.parts); }))
     with_element(matrix.type, [&]<class Element>(Tag<Element>) { multiply_floats<Element>(p, op.x); });
 }
 
 inline void write_group(const Linear& op, const Group& group, const float* sums, const float* up) {
+  constexpr int64_t kTokensAhead = 8;  // the rows lie far apart, where no processor looks ahead by itself
   for (int64_t token = 0; token < group.num_tokens; ++token) {
     float* const out = row(op.out[group.product], group.first_token + token) + group.first_panel * kPanelRows;
     const float* const residual =
         op.residual ? row(*op.residual, group.first_token + token) + group.first_panel * kPanelRows : nullptr;
+    if (token + kTokensAhead < group.num_tokens) {
+      prefetch_bytes(out, 4 * kTokensAhead * op.out[group.product].stride, 4 * group.num_panels * kPanelRows);
+      if (residual) prefetch_bytes(residual, 4 * kTokensAhead * op.residual->stride, 4 * group.num_panels * kPanelRows);
+    }
     for (int64_t col = 0; col < group.num_panels * kPanelRows; col += kLanes) {
       const int64_t at = (col / kPanelRows * group.num_tokens + token) * kPanelRows + col % kPanelRows;
       F value = load(sums + at);
@@ -110,7 +97,7 @@ constexpr size_t group_scratch_bytes(int64_t num_tokens) {
   return 64 + 2 * sizeof(float) * static_cast<size_t>(kGroupPanels * num_tokens * kPanelRows);
 }
 
-inline void run_group(const Linear& op, const ActivationRows* rows, const Group& group, uint8_t* scratch) {
+inline void run_group(const Linear& op, const Quantized* rows, const Group& group, uint8_t* scratch) {
   ReadAhead* const streams = reinterpret_cast<ReadAhead*>(scratch);
   float *const sums = reinterpret_cast<float*>(scratch + 64), *const up =
                                                                   sums + kGroupPanels * group.num_tokens * kPanelRows;
@@ -119,29 +106,43 @@ inline void run_group(const Linear& op, const ActivationRows* rows, const Group&
   write_group(op, group, sums, up);
 }
 
+// The tokens in each of some blocks of even size, which are whole tiles.
+inline int64_t block_tokens(const LinearRows& kind) {
+  const int64_t rows = greater(kind.op.x.rows, 1);
+  return round_up(divide_up(rows, divide_up(rows, kGroupTokens)), 6);
+}
+
 void linear(const Linear& op, Workers& workers) {
   if (op.x.rows == 0) return;
-  ActivationRows rows[kMaxProducts] = {};
-  quantize_inputs(op, workers, rows);
+  const int64_t num_prefill = has_prefill_product(op) ? op.num_prefill_rows : 0, num_others = op.x.rows - num_prefill;
+  LinearRows kinds[2] = {{op, 0, num_others, false}, {op, num_others, num_prefill, true}};
+  uint8_t* free = workers.shared(quantized_bytes(op.x) * static_cast<size_t>(op.num_products));
+  int64_t num_blocks = 0, most_tokens = 0;
+  for (LinearRows& kind : kinds) {
+    quantize_inputs(kind.op, free, workers, kind.x);
+    free += quantized_bytes(kind.op.x) * static_cast<size_t>(op.num_products);
+    num_blocks = greater(num_blocks, divide_up(kind.op.x.rows, block_tokens(kind)));
+    most_tokens = greater(most_tokens, block_tokens(kind));
+  }
 
-  // A task is one panel of one output for one block of tokens.
+  // A task is one panel of one output, for one block of tokens of each kind. So its weights are fetched only once.
   const auto panels_of = [&](int product) { return divide_up(op.out[product].cols, kPanelRows); };
   int64_t total_panels = 0;
   for (int i = 0; i < (op.swiglu ? 1 : op.num_products); ++i) total_panels += panels_of(i);
-  const int64_t block_tokens = round_up(divide_up(op.x.rows, divide_up(op.x.rows, kGroupTokens)), kTileTokens);
-
-  workers.run(divide_up(op.x.rows, block_tokens) * total_panels, group_scratch_bytes(block_tokens),
-              [&](int64_t task, int64_t last, uint8_t* scratch) {
-                while (task < last) {
-                  Group group{0, task % total_panels, 0, task / total_panels * block_tokens, 0};
-                  while (group.first_panel >= panels_of(group.product)) group.first_panel -= panels_of(group.product++);
-                  group.num_panels =
-                      lesser(lesser(kGroupPanels, last - task), panels_of(group.product) - group.first_panel);
-                  group.num_tokens = lesser(block_tokens, op.x.rows - group.first_token);
-                  run_group(op, rows, group, scratch);
-                  task += group.num_panels;
-                }
-              });
+  workers.run(
+      num_blocks * total_panels, group_scratch_bytes(most_tokens), [&](int64_t task, int64_t last, uint8_t* scratch) {
+        while (task < last) {
+          Group group{0, task % total_panels, 0, 0, 0};
+          while (group.first_panel >= panels_of(group.product)) group.first_panel -= panels_of(group.product++);
+          group.num_panels = lesser(lesser(kGroupPanels, last - task), panels_of(group.product) - group.first_panel);
+          for (const LinearRows* kind = kinds; kind < kinds + 2; ++kind) {
+            group.first_token = task / total_panels * block_tokens(*kind);
+            group.num_tokens = lesser(block_tokens(*kind), kind->op.x.rows - group.first_token);
+            if (group.num_tokens > 0) run_group(kind->op, kind->x, group, scratch);
+          }
+          task += group.num_panels;
+        }
+      });
 }
 
 void decode_row(const Matrix& matrix, int64_t index, float* out) {
@@ -154,7 +155,8 @@ void decode_row(const Matrix& matrix, int64_t index, float* out) {
       for (const UnpackedPart& part : parts) {
         for (int col = 0; col < kPartCols; ++col) {
           const auto level = static_cast<int8_t>(part.levels[col / 4][lane][col % 4] - Format::kOffset);
-          *out++ = part.scale[col * Format::kGroups / kPartCols][lane] * level + part.minimum[lane];
+          const int group = col * Format::kGroups / kPartCols;
+          *out++ = part.scale[group][lane] * level + (Format::kHasMinimum ? part.minimum[group][lane] : 0.0f);
         }
       }
     }

@@ -2,6 +2,7 @@
 #include "kernels/attention.h"
 #include "kernels/experts.h"
 #include "kernels/gated_delta.h"
+#include "kernels/head.h"
 #include "kernels/limits.h"
 #include "kernels/linear.h"
 #include "quant/encode.h"
@@ -31,6 +32,8 @@ void norm(const Rows& x, const float* weight, const float* bias, float epsilon, 
 extern const Kernels QWENLET_TABLE(QWENLET_TARGET) = {QWENLET_NAME(QWENLET_TARGET),
                                                       linear,
                                                       linear_by_expert,
+                                                      estimate_logits,
+                                                      multiply_panels,
                                                       attention,
                                                       gated_delta,
                                                       norm,

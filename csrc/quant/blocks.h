@@ -3,7 +3,7 @@
 // A block is made of parts of 32 columns, and a part of 8 steps of 4 columns. Each format gives
 //   levels(part, step)     a byte per weight
 //   scale(part, group)     for the part, or for each of its kGroups equal groups
-//   minimum(part)          if kHasMinimum
+//   minimum(part, group)   if kHasMinimum
 // and a weight is scale * (level - kOffset) + minimum.
 #pragma once
 
@@ -34,6 +34,8 @@ template <Type kType, int kLevelBits, int kLevelOffset> struct Block {
   static constexpr int kBits = kLevelBits, kOffset = kLevelOffset, kGroups = 1;
   static constexpr int kParts = kLayout.values / kPartCols, kPanelBytes = kLayout.bytes * kPanelRows;
   static constexpr bool kHasMinimum = false, kPaired = false;
+  // Whether prefill may round its weights to bytes. Blocks of 256 have errors that are several times larger already.
+  static constexpr bool kMayBeRounded = kLayout.values == 256;
 
   // What becomes the level 127 among a part's activations.
   static float activation_range(const float* x) { return largest_magnitude(x, kPartCols); }
@@ -46,8 +48,17 @@ template <Type kType, int kLevelBits, int kLevelOffset> struct Block {
   I word(int index) const { return load_words(words + 4 * kPanelRows * index); }
   // Levels 0 to 15 of a part are the low nibbles of 4 words, and 16 to 31 the high ones.
   I split_nibbles(int first_word, int step) const { return byte_bits(word(first_word + step % 4), step / 4 * 4, 4); }
+  // The same after a word with the fifth bit of every level.
+  I five_bits(int step) const {
+    const I four = word_bits(word(0), 4 * step, 4), two = four | shift_left(four, 14);  // then a bit to each byte
+    return split_nibbles(1, step) | byte_bits(two | shift_left(two, 7), 0, 1, 4);
+  }
+  // Each byte of 8 words has two bits for each of four parts.
+  I bit_pairs(int first_word, int part, int step, int to = 0) const {
+    return byte_bits(word(first_word + part / 4 * 8 + step), part % 4 * 2, 2, to);
+  }
   F scale(int, int) const { return d; }
-  F minimum(int) const { return splat(0.0f); }
+  F minimum(int, int) const { return splat(0.0f); }
 
   const uint8_t *halves, *words;
   F d;
@@ -58,7 +69,7 @@ struct Q8_0 : Block<Type::Q8_0, 8, kByteOffset> {
   I levels(int, int step) const { return word(step) ^ splat_word(kByteOffset * 0x01010101u); }
 };
 
-#if defined(QWENLET_AVX2) && !defined(QWENLET_VNNI)
+#ifdef QWENLET_AVX2_ALONE
 // AVX2 sums two byte products in 16 bits, which full bytes overflow unless the signs are first moved across. Here the
 // activations are scaled so that two neighbours sum to at most 128, and 255 x 128 fits. That takes three instructions
 // for every four and a third, and costs the activations about a third of a bit. Its sums are as wide as 7 bits'.
@@ -80,17 +91,67 @@ struct Q8_0_Paired : Block<Type::Q8_0, 7, 128> {
 using Q8_0_Paired = Q8_0;
 #endif
 
+struct Q8_0_Split : Block<Type::Q8_0_SPLIT, 8, kByteOffset> {
+  static constexpr bool kMayBeRounded = false;
+  using Block::Block;
+
+  I levels(int part, int step) const {
+    const I high = byte_bits(word(4 * part + step % 4), step / 4 * 4, 4, 4);
+    return (high | split_nibbles(32 + 4 * part, step)) ^ splat_word((128 - kByteOffset) * 0x01010101u);
+  }
+  F scale(int part, int) const { return load_half(halves + 2 * kPanelRows * part); }
+};
+
 struct Q4_0 : Block<Type::Q4_0, 4, 8> {
   using Block::Block;
   I levels(int, int step) const { return split_nibbles(0, step); }
 };
 
-// A word with the fifth bit of every level, then nibbles as in Q4_0.
 struct Q5_0 : Block<Type::Q5_0, 5, 16> {
   using Block::Block;
-  I levels(int, int step) const {
-    const I four = word_bits(word(0), 4 * step, 4), two = four | shift_left(four, 14);  // then a bit to each byte
-    return split_nibbles(1, step) | byte_bits(two | shift_left(two, 7), 0, 1, 4);
+  I levels(int, int step) const { return five_bits(step); }
+};
+
+// Q4_1 and Q5_1: the levels of Q4_0 and Q5_0, with a minimum in place of the offset.
+template <Type kType, int kLevelBits> struct WithOneMinimum : Block<kType, kLevelBits, 0> {
+  static constexpr bool kHasMinimum = true;
+  using Block<kType, kLevelBits, 0>::Block;
+
+  I levels(int, int step) const { return kLevelBits == 5 ? this->five_bits(step) : this->split_nibbles(0, step); }
+  F minimum(int, int) const { return load_half(this->second_half()); }
+};
+
+using Q4_1 = WithOneMinimum<Type::Q4_1, 4>;
+using Q5_1 = WithOneMinimum<Type::Q5_1, 5>;
+
+// For every 16 columns a byte with a nibble each of scale and minimum, then 16 words of bit pairs.
+struct Q2_K : Block<Type::Q2_K, 2, 0> {
+  static constexpr int kGroups = 2;
+  static constexpr bool kHasMinimum = true;
+
+  Q2_K(const uint8_t* block, int first_row)
+      : Block(block, first_row), minus_dmin(splat(0.0f) - load_half(second_half())) {}
+
+  I levels(int part, int step) const { return bit_pairs(4, part, step); }
+  F scale(int part, int group) const { return d * nibble(part, group, 0); }
+  F minimum(int part, int group) const { return minus_dmin * nibble(part, group, 1); }
+  F nibble(int part, int group, int index) const {
+    return to_float(word_bits(word(part / 2), (2 * part + group) % 4 * 8 + 4 * index, 4));
+  }
+
+  F minus_dmin;
+};
+
+// 8 words of third bits, 16 of bit pairs, and a 6-bit scale for every 16 columns: 2 words of nibbles and 1 of top bits.
+struct Q3_K : Block<Type::Q3_K, 3, 4> {
+  static constexpr int kGroups = 2;
+  using Block::Block;
+
+  I levels(int part, int step) const { return bit_pairs(8, part, step) | byte_bits(word(step), part, 1, 2); }
+  F scale(int part, int group) const {
+    const int byte = (2 * part + group) % 4 * 8;
+    const I low = word_bits(word(24 + part / 2 % 2), byte + part / 4 * 4, 4);
+    return d * (to_float(low | word_bits(word(26), byte + part / 2 * 2, 2, 4)) - splat(32.0f));
   }
 };
 
@@ -106,7 +167,7 @@ template <Type kType, int kLevelBits> struct WithMinimums : Block<kType, kLevelB
     return kLevelBits == 5 ? low | byte_bits(this->word(3 + step), part, 1, 4) : low;
   }
   F scale(int part, int) const { return this->d * six_bits(part, 0); }
-  F minimum(int part) const { return minus_dmin * six_bits(part, 1); }
+  F minimum(int part, int) const { return minus_dmin * six_bits(part, 1); }
 
   // The first four parts have their bits together; the others have a nibble in word 2 and borrow two bits.
   F six_bits(int part, int index) const {
@@ -127,23 +188,29 @@ struct Q6_K : Block<Type::Q6_K, 6, 32> {
   using Block::Block;
 
   I levels(int part, int step) const {
-    return byte_bits(word(part / 4 * 16 + part % 2 * 8 + step), part % 4 / 2 * 4, 4) |
-           byte_bits(word(32 + part / 4 * 8 + step), part % 4 * 2, 2, 4);
+    return byte_bits(word(part / 4 * 16 + part % 2 * 8 + step), part % 4 / 2 * 4, 4) | bit_pairs(32, part, step, 4);
   }
   F scale(int part, int group) const {  // at the top of the word the byte keeps its sign
     return d * splat(0x1p-24f) * to_float(word_bits(word(48 + part / 2), (2 * part + group) % 4 * 8, 8, 24));
   }
 };
 
-// Nibbles index a fixed table. A part's 6-bit scale is split between word 0 and the second 16-bit field.
+// The uneven levels that the nibbles of IQ4_NL and IQ4_XS stand for.
+inline I non_linear(I nibbles) {
+  static constexpr int8_t kTable[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+  return look_up(reinterpret_cast<const uint8_t*>(kTable), nibbles) ^ splat_word(kByteOffset * 0x01010101u);
+}
+
+struct IQ4_NL : Block<Type::IQ4_NL, 8, kByteOffset> {
+  using Block::Block;
+  I levels(int, int step) const { return non_linear(split_nibbles(0, step)); }
+};
+
+// A part's 6-bit scale is split between word 0 and the second 16-bit field.
 struct IQ4_XS : Block<Type::IQ4_XS, 8, kByteOffset> {
   using Block::Block;
 
-  I levels(int part, int step) const {
-    static constexpr int8_t kTable[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
-    return look_up(reinterpret_cast<const uint8_t*>(kTable), split_nibbles(1 + 4 * part, step)) ^
-           splat_word(kByteOffset * 0x01010101u);
-  }
+  I levels(int part, int step) const { return non_linear(split_nibbles(1 + 4 * part, step)); }
   F scale(int part, int) const {
     return d * (to_float(word_bits(word(0), 4 * part, 4) | word_bits(widen_u16(second_half()), 2 * part, 2, 4)) -
                 splat(32.0f));
@@ -158,12 +225,18 @@ template <class T> struct Tag {
 template <class Body> inline bool with_format(Type type, const Body& body) {
   switch (type) {
     case Type::Q4_0: body(Tag<Q4_0>{}); return true;
+    case Type::Q4_1: body(Tag<Q4_1>{}); return true;
     case Type::Q5_0: body(Tag<Q5_0>{}); return true;
+    case Type::Q5_1: body(Tag<Q5_1>{}); return true;
     case Type::Q8_0: body(Tag<Q8_0>{}); return true;
     case Type::Q8_0_PAIRED: body(Tag<Q8_0_Paired>{}); return true;
+    case Type::Q8_0_SPLIT: body(Tag<Q8_0_Split>{}); return true;
+    case Type::Q2_K: body(Tag<Q2_K>{}); return true;
+    case Type::Q3_K: body(Tag<Q3_K>{}); return true;
     case Type::Q4_K: body(Tag<Q4_K>{}); return true;
     case Type::Q5_K: body(Tag<Q5_K>{}); return true;
     case Type::Q6_K: body(Tag<Q6_K>{}); return true;
+    case Type::IQ4_NL: body(Tag<IQ4_NL>{}); return true;
     case Type::IQ4_XS: body(Tag<IQ4_XS>{}); return true;
     default: return false;
   }

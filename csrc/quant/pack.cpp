@@ -22,6 +22,19 @@ uint8_t* transpose(uint8_t* out, const uint8_t* fields, int num_fields, int64_t 
   return out;
 }
 
+// Turns 8 blocks of Q8_0 into one of Q8_0_SPLIT. Levels 0 to 15 of each go in low nibbles, and the rest in high ones.
+void split_block(const uint8_t* __restrict in, uint8_t* __restrict out) {
+  for (int part = 0; part < 8; ++part, in += 34) {
+    std::memcpy(out + 2 * part, in, 2);
+    uint8_t *const high = out + 16 + 16 * part, *const low = high + 128;
+    for (int i = 0; i < 16; ++i) {
+      const uint8_t first = in[2 + i], second = in[18 + i];
+      high[i] = static_cast<uint8_t>((first >> 4 | (second & 0xf0)) ^ 0x88);
+      low[i] = static_cast<uint8_t>((first & 0x0f) | second << 4);
+    }
+  }
+}
+
 }  // namespace
 
 Matrix describe_matrix(Type type, int64_t rows, int64_t cols) {
@@ -41,8 +54,15 @@ void pack_rows(const Matrix& matrix, int64_t first_row, int64_t num_rows, const 
     const int64_t count = std::min<int64_t>(kPanelRows, num_rows - row);
     for (int64_t offset = 0; offset < row_bytes; offset += block.bytes) {
       const uint8_t* in = source + row * row_bytes + offset;
-      out = transpose<2>(out, in + block.first_half, block.num_halves, row_bytes, count);
-      out = transpose<4>(out, in + block.first_word, block.num_words, row_bytes, count);
+      int64_t stride = row_bytes;
+      uint8_t split[kPanelRows][layout_of(Type::Q8_0_SPLIT).bytes];
+      if (matrix.type == Type::Q8_0_SPLIT) {
+        for (int64_t i = 0; i < count; ++i) split_block(in + i * row_bytes, split[i]);
+        in = &split[0][0];
+        stride = block.bytes;
+      }
+      out = transpose<2>(out, in + block.first_half, block.num_halves, stride, count);
+      out = transpose<4>(out, in + block.first_word, block.num_words, stride, count);
     }
   }
 }

@@ -10,19 +10,25 @@
 
 namespace qwenlet {
 
-// The values are GGUF's, but for the last.
+// The values are GGUF's, but for the last two.
 enum class Type {
   F32 = 0,
   F16 = 1,
   Q4_0 = 2,
+  Q4_1 = 3,
   Q5_0 = 6,
+  Q5_1 = 7,
   Q8_0 = 8,
+  Q2_K = 10,
+  Q3_K = 11,
   Q4_K = 12,
   Q5_K = 13,
   Q6_K = 14,
+  IQ4_NL = 20,
   IQ4_XS = 23,
   BF16 = 30,
-  Q8_0_PAIRED = 1008  // Q8_0's bytes, with a faster product on AVX2: see blocks.h
+  Q8_0_PAIRED = 1008,  // Q8_0's bytes, with a faster product on AVX2: see blocks.h
+  Q8_0_SPLIT = 1009    // packed from 8 blocks of Q8_0, as their scales, their high nibbles and their low nibbles
 };
 
 constexpr int kPanelRows = 32;
@@ -38,10 +44,16 @@ static constexpr BlockLayout layout_of(Type type) {
     case Type::F32: return {1, 4, 0, 0, 0, 1};
     case Type::F16:
     case Type::BF16: return {1, 2, 0, 1, 0, 0};
-    case Type::Q4_0: return {32, 18, 0, 1, 2, 4};
+    case Type::Q4_0:
+    case Type::IQ4_NL: return {32, 18, 0, 1, 2, 4};
+    case Type::Q4_1: return {32, 20, 0, 2, 4, 4};
     case Type::Q5_0: return {32, 22, 0, 1, 2, 5};
+    case Type::Q5_1: return {32, 24, 0, 2, 4, 5};
     case Type::Q8_0:
     case Type::Q8_0_PAIRED: return {32, 34, 0, 1, 2, 8};
+    case Type::Q8_0_SPLIT: return {256, 272, 0, 8, 16, 64};
+    case Type::Q2_K: return {256, 84, 80, 2, 0, 20};
+    case Type::Q3_K: return {256, 110, 108, 1, 0, 27};
     case Type::Q4_K: return {256, 144, 0, 2, 4, 35};
     case Type::Q5_K: return {256, 176, 0, 2, 4, 43};
     case Type::Q6_K: return {256, 210, 208, 1, 0, 52};

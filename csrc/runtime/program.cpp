@@ -95,6 +95,8 @@ void Program::linear(Slot x, std::vector<Weights> weights, std::vector<Slot> res
     for (size_t i = 0; i < residuals.size(); ++i)
       require_shape(added[i] = read(residuals[i]), op.x.rows, op.out[0].cols);
     if (!residuals.empty()) op.residual = added;
+    if (num_prefill_rows_ && op.x.rows == spans_.back().first_row + spans_.back().num_tokens)
+      op.num_prefill_rows = num_prefill_rows_;
     device_->kernels.linear(op, device_->workers);
   });
 }
@@ -206,6 +208,7 @@ void Program::run(const std::vector<SpanRequest>& requests) {
   spans_.clear();
   smallest_page_ = smallest_state_ = SIZE_MAX;
   room_to_append_ = all_have_history_ = true;
+  num_prefill_rows_ = 0;
   int64_t first_row = 0;
   for (const SpanRequest& request : requests) {
     require(request.start >= 0 && request.num_tokens > 0 && (request.start | request.num_tokens) >> 31 == 0,
@@ -213,6 +216,8 @@ void Program::run(const std::vector<SpanRequest>& requests) {
     require(request.num_drafts >= 0 && request.num_drafts <= std::min<int64_t>(kMaxDrafts, request.num_tokens),
             "bad number of drafts");
     require(request.num_pending >= 0 && request.num_pending <= kMaxDrafts, "bad number of pending drafts");
+    require(request.prefill || !num_prefill_rows_, "spans of prefill must come last");
+    if (request.prefill) num_prefill_rows_ += request.num_tokens;
     auto& table = tables[spans_.size()];
     for (const Buffer* page : request.pages) {
       require(page, "a page is missing");
@@ -224,7 +229,7 @@ void Program::run(const std::vector<SpanRequest>& requests) {
     all_have_history_ &= request.start > 0 && request.start <= capacity;
     smallest_state_ = std::min(smallest_state_, request.state ? request.state->size() : 0);
     spans_.push_back({first_row, request.num_tokens, request.start, request.num_drafts, request.num_pending,
-                      table.data(), request.state ? request.state->data() : nullptr});
+                      table.data(), request.state ? request.state->data() : nullptr, request.prefill});
     first_row += request.num_tokens;
   }
   for (const auto& op : ops_) op();

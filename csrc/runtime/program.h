@@ -39,6 +39,7 @@ struct SpanRequest {
   std::vector<Buffer*> pages;
   Buffer* state;
   int64_t start, num_tokens, num_drafts, num_pending;
+  bool prefill = false;
 };
 
 class Program {
@@ -67,6 +68,8 @@ class Program {
   // stacks: gate, up, down. inputs: x, the router's scores, the shared expert's output, its gate, the residual.
   void experts(int64_t num_used, std::vector<Weights> stacks, std::vector<Slot> inputs, std::vector<Slot> spare,
                Slot out);
+  // `shortlists` is a list of indices, as head.cpp reads it. If it is empty, every logit is exact.
+  void logits(Slot x, Weights head, Slot shortlists, Slot spare, Slot out);
   // The sources count as one tall tensor.
   void take_rows(std::vector<Slot> sources, Slot indices, Slot out);
   void join_columns(Slot left, Slot right, Slot out);
@@ -91,6 +94,7 @@ class Program {
   std::vector<std::vector<int32_t>> indices_;
   // Of the run in progress.
   std::vector<Span> spans_;
+  int64_t num_prefill_rows_ = 0;
   size_t smallest_page_ = 0, smallest_state_ = 0;
   bool room_to_append_ = false, all_have_history_ = false;
 };

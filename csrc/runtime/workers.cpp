@@ -138,6 +138,8 @@ Workers::Workers(int num_threads) {
 
 Workers::~Workers() { delete state_; }
 
+int Workers::size() const { return static_cast<int>(state_->shares.size()); }
+
 uint8_t* Workers::shared(size_t size_bytes) { return at_least(state_->shared, size_bytes); }
 
 void Workers::dispatch(int64_t num_tasks, size_t scratch_bytes, Call call, const void* context) {

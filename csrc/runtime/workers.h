@@ -22,6 +22,8 @@ class Workers {
     dispatch(num_tasks, scratch_bytes, call, &body);
   }
 
+  int size() const;
+
   // Memory that all threads of one kernel share. The next call invalidates it.
   uint8_t* shared(size_t size_bytes);
 

@@ -40,6 +40,8 @@ inline void store_i8(void* p, I x) {
   const int64_t bytes = _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts));
   std::memcpy(p, &bytes, sizeof bytes);
 }
+inline I operator+(I a, I b) { return {_mm256_add_epi32(a.v, b.v)}; }
+inline I operator*(I a, I b) { return {_mm256_mullo_epi32(a.v, b.v)}; }
 inline I operator&(I a, I b) { return {_mm256_and_si256(a.v, b.v)}; }
 inline I operator|(I a, I b) { return {_mm256_or_si256(a.v, b.v)}; }
 inline I operator^(I a, I b) { return {_mm256_xor_si256(a.v, b.v)}; }
@@ -57,6 +59,9 @@ inline I as_words(F x) { return {_mm256_castps_si256(x.v)}; }
 #ifdef QWENLET_VNNI
 
 constexpr int kByteOffset = 128;
+constexpr bool kFastPairs = true, kFastBytes = true;
+
+inline I add_pair_products(I total, I a, I b) { return {_mm256_dpwssd_avx_epi32(total.v, a.v, b.v)}; }
 
 template <int kBits> struct Dot {
   I total;
@@ -65,9 +70,22 @@ template <int kBits> struct Dot {
 
 #else
 
+#define QWENLET_AVX2_ALONE
+
 constexpr int kByteOffset = 0;
+constexpr bool kFastPairs = true, kFastBytes = false;
 
 inline F swap_neighbours(F x) { return {_mm256_permute_ps(x.v, 0xb1)}; }
+
+// Each 16-bit half of x times that of `fraction`, over 2^15, to the nearest.
+inline I times_fraction(I x, I fraction) { return {_mm256_mulhrs_epi16(x.v, fraction.v)}; }
+
+// Stores the lanes in 16 bits, each four in the order 0, 2, 1, 3.
+inline void store_crossed_shorts(void* p, I x) {
+  const __m256i crossed = _mm256_shuffle_epi32(x.v, 0xd8);
+  _mm_storeu_si128(static_cast<__m128i*>(p),
+                   _mm_packs_epi32(_mm256_castsi256_si128(crossed), _mm256_extracti128_si256(crossed, 1)));
+}
 
 // Integer sums may be reordered, and GCC would do all of a tile's products first and keep them on the stack.
 // It takes and returns a value: given a reference to a member, GCC stores and reloads it at every step.
@@ -78,13 +96,18 @@ inline __m256i settled(__m256i sum) {
   return sum;
 }
 
+inline I add_pair_products(I total, I a, I b) {
+  return {settled(_mm256_add_epi32(total.v, _mm256_madd_epi16(a.v, b.v)))};
+}
+
 template <int kBits> struct Dot {
   // Steps whose pair sums fit 16 bits together: 8 x 2 x 15 x 127, 4 x 2 x 31 x 127, 2 x 2 x 63 x 127, 2 x 128 x 127.
   static constexpr int kRun = kBits == 8 ? 1 : 128 >> kBits;
   I total;
   __m256i shorts = _mm256_setzero_si256();
 
-  void add(I weights, I activations, int step, int num_steps) {
+  // The products are multiplied by `factor`, which has the same number in both halves of a word.
+  void add(I weights, I activations, int step, int num_steps, I factor = splat_word(0x00010001)) {
     if constexpr (kBits == 8) {  // vpmaddubsw wants one side unsigned, so the signs move to the other
       activations.v = _mm256_sign_epi8(activations.v, weights.v);
       weights.v = _mm256_abs_epi8(weights.v);
@@ -92,7 +115,7 @@ template <int kBits> struct Dot {
     const __m256i pairs = _mm256_maddubs_epi16(weights.v, activations.v);
     const __m256i sums = settled(step % kRun == 0 ? pairs : _mm256_add_epi16(shorts, pairs));
     if (step % kRun == kRun - 1 || step == num_steps - 1) {
-      total.v = settled(_mm256_add_epi32(total.v, _mm256_madd_epi16(sums, _mm256_set1_epi16(1))));
+      total.v = settled(_mm256_add_epi32(total.v, _mm256_madd_epi16(sums, factor.v)));
     } else {
       shorts = sums;
     }

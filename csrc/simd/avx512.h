@@ -36,6 +36,8 @@ inline I widen_u16(const void* p) { return {_mm512_cvtepu16_epi32(load_256(p))};
 inline I widen_i8(const void* p) { return {_mm512_cvtepi8_epi32(load_128(p))}; }
 inline void store_words(void* p, I x) { _mm512_storeu_si512(p, x.v); }
 inline void store_i8(void* p, I x) { _mm_storeu_si128(static_cast<__m128i*>(p), _mm512_cvtsepi32_epi8(x.v)); }
+inline I operator+(I a, I b) { return {_mm512_add_epi32(a.v, b.v)}; }
+inline I operator*(I a, I b) { return {_mm512_mullo_epi32(a.v, b.v)}; }
 inline I operator&(I a, I b) { return {_mm512_and_si512(a.v, b.v)}; }
 inline I operator|(I a, I b) { return {_mm512_or_si512(a.v, b.v)}; }
 inline I operator^(I a, I b) { return {_mm512_xor_si512(a.v, b.v)}; }
@@ -50,9 +52,28 @@ inline I to_nearest(F x) { return {_mm512_cvtps_epi32(x.v)}; }
 inline F as_float(I x) { return {_mm512_castsi512_ps(x.v)}; }
 inline I as_words(F x) { return {_mm512_castps_si512(x.v)}; }
 
+constexpr bool kFastPairs = true, kFastBytes = true;
+
+// Given the intrinsics, GCC copies a tile's sums from register to register, and then runs out of them.
+#if defined(__GNUC__) && !defined(__clang__) && !defined(QWENLET_EMULATE)
+inline __m512i add_dots_of_pairs(__m512i total, __m512i a, __m512i b) {
+  __asm__("vpdpwssd %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
+  return total;
+}
+inline __m512i add_dots_of_bytes(__m512i total, __m512i a, __m512i b) {
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
+  return total;
+}
+#else
+inline __m512i add_dots_of_pairs(__m512i total, __m512i a, __m512i b) { return _mm512_dpwssd_epi32(total, a, b); }
+inline __m512i add_dots_of_bytes(__m512i total, __m512i a, __m512i b) { return _mm512_dpbusd_epi32(total, a, b); }
+#endif
+
+inline I add_pair_products(I total, I a, I b) { return {add_dots_of_pairs(total.v, a.v, b.v)}; }
+
 template <int kBits> struct Dot {
   I total;
-  void add(I weights, I activations, int, int) { total.v = _mm512_dpbusd_epi32(total.v, weights.v, activations.v); }
+  void add(I weights, I activations, int, int) { total.v = add_dots_of_bytes(total.v, weights.v, activations.v); }
 };
 
 }  // namespace

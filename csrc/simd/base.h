@@ -5,6 +5,8 @@
 //   kAccumulators  how many vectors a tile may keep in registers
 //   Dot<bits>      sums of four byte products per lane, over weights of that many bits
 //   kByteOffset    what Dot<8> wants added to signed 8-bit weights (128 where it multiplies unsigned bytes)
+//   add_pair_products  sums of two 16-bit products per lane
+//   kFastPairs, kFastBytes  whether those beat floats, and whether Dot<8> beats those
 // Everything has internal linkage, because the same names are compiled once per instruction set.
 #pragma once
 

@@ -52,6 +52,12 @@ inline void store_i8(void* p, I x) {
   const uint32_t bytes = vget_lane_u32(vreinterpret_u32_s8(vqmovn_s16(vcombine_s16(shorts, shorts))), 0);
   std::memcpy(p, &bytes, sizeof bytes);
 }
+inline I operator+(I a, I b) {  // as unsigned words, which may wrap
+  return {vreinterpretq_s32_u32(vaddq_u32(vreinterpretq_u32_s32(a.v), vreinterpretq_u32_s32(b.v)))};
+}
+inline I operator*(I a, I b) {
+  return {vreinterpretq_s32_u32(vmulq_u32(vreinterpretq_u32_s32(a.v), vreinterpretq_u32_s32(b.v)))};
+}
 inline I operator&(I a, I b) { return {vandq_s32(a.v, b.v)}; }
 inline I operator|(I a, I b) { return {vorrq_s32(a.v, b.v)}; }
 inline I operator^(I a, I b) { return {veorq_s32(a.v, b.v)}; }
@@ -68,7 +74,17 @@ inline I to_nearest(F x) { return {vcvtnq_s32_f32(x.v)}; }
 inline F as_float(I x) { return {vreinterpretq_f32_s32(x.v)}; }
 inline I as_words(F x) { return {vreinterpretq_s32_f32(x.v)}; }
 
+constexpr bool kFastPairs = false;  // an instruction does four such products, as it does with floats
+
+inline I add_pair_products(I total, I a, I b) {
+  const int16x8_t left = vreinterpretq_s16_s32(a.v), right = vreinterpretq_s16_s32(b.v);
+  const int32x4_t low = vmull_s16(vget_low_s16(left), vget_low_s16(right));
+  return {vaddq_s32(total.v, vpaddq_s32(low, vmull_high_s16(left, right)))};
+}
+
 #ifdef QWENLET_DOTPROD
+
+constexpr bool kFastBytes = true;
 
 template <int kBits> struct Dot {
   I total;
@@ -78,6 +94,8 @@ template <int kBits> struct Dot {
 };
 
 #else
+
+constexpr bool kFastBytes = false;
 
 template <int kBits> struct Dot {
   // Steps whose products fit 16 bits, with room to add neighbours: see the same bound in avx2.h.

@@ -85,6 +85,12 @@ inline void store_words(void* p, I x) { std::memcpy(p, &x, sizeof x); }
 inline void store_i8(void* p, I x) {
   for (int i = 0; i < kLanes; ++i) static_cast<int8_t*>(p)[i] = static_cast<int8_t>(x.v[i]);
 }
+inline I operator+(I a, I b) {
+  return lanes<I>([&](int i) { return a.v[i] + b.v[i]; });
+}
+inline I operator*(I a, I b) {
+  return lanes<I>([&](int i) { return a.v[i] * b.v[i]; });
+}
 inline I operator&(I a, I b) {
   return lanes<I>([&](int i) { return a.v[i] & b.v[i]; });
 }
@@ -115,6 +121,15 @@ inline I to_nearest(F x) {
 }
 inline F as_float(I x) { return bits_as<F>(x); }
 inline I as_words(F x) { return bits_as<I>(x); }
+
+constexpr bool kFastPairs = false, kFastBytes = false;
+
+inline I add_pair_products(I total, I a, I b) {
+  const auto product = [&](int lane, int shift) {
+    return static_cast<uint32_t>(static_cast<int16_t>(a.v[lane] >> shift) * static_cast<int16_t>(b.v[lane] >> shift));
+  };
+  return lanes<I>([&](int i) { return total.v[i] + product(i, 0) + product(i, 16); });
+}
 
 QWENLET_KERNEL I add_byte_products(I total, I a, I b) {
   for (int lane = 0; lane < kLanes; ++lane)

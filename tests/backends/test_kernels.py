@@ -6,7 +6,6 @@ import sys
 from functools import partial
 from importlib.util import find_spec
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -14,6 +13,7 @@ import transformers as hf
 from helpers import assert_close, gpus
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from matrices import decoded, exact_in_8_bits, random_matrix
 from torch.nn.functional import gelu
 
 from qwenlet.backends.devices import open_backend
@@ -26,7 +26,6 @@ from qwenlet.core.ops import AttentionLayer, DeltaLayer, ExpertLayer
 
 seeds = st.integers(0, 2**32)
 each_type = pytest.mark.parametrize("type_", tensors.TUNED_TYPES, ids=lambda type_: type_.name)
-
 
 INTERPRETED = ["triton"] if find_spec("triton") and "cuda" not in gpus() else []
 
@@ -59,37 +58,9 @@ def rounding(backend):
 
 
 def widening(backend, type_):
-    """MLX rounds Q6_K to 255 steps over the range of each 32 weights, which is half a step off at most."""
-    return 1 / 255 if backend.layout == "mlx" and type_ == tensors.Q6_K else 0
-
-
-def decoded(rows, type_):
-    return gguf.dequantize(rows, gguf.GGMLQuantizationType(type_.code)).astype(np.float64)
-
-
-def random_matrix(rng, type_, num_rows, num_cols, byte=None):
-    """A stored tensor, and its values according to the gguf package."""
-    if type_.block_values == 1:
-        values = rng.standard_normal((num_rows, num_cols), np.float32)
-        rows = gguf.quantize(values, gguf.GGMLQuantizationType(type_.code)).view(np.uint8)
-    else:
-        shape = (num_rows * num_cols // type_.block_values, type_.block_bytes)
-        blocks = rng.integers(0, 256, shape, np.uint8) if byte is None else np.full(shape, byte, np.uint8)
-        for at in {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}.get(type_.name, (0,)):
-            blocks[:, at : at + 2] = rng.uniform(-1, 1, (len(blocks), 1)).astype(np.float16).view(np.uint8)
-        rows = blocks.reshape(num_rows, -1)
-    return tensors.StoredTensor(type_, (num_rows, num_cols), lambda a, b: rows[a:b]), decoded(rows, type_)
-
-
-def exact_in_8_bits(rng, num_tokens, num_cols):
-    """Activations that lose nothing when quantized, so that any error is the kernel's."""
-    levels = rng.integers(-127, 128, (num_tokens, num_cols // 32, 32))
-    levels[:, :, 0] = 127
-    return (
-        (levels * 2.0 ** rng.integers(-9, -3, (num_tokens, num_cols // 32, 1)))
-        .reshape(num_tokens, -1)
-        .astype(np.float32)
-    )
+    """MLX rounds some types to this many steps over the range of each 32 weights, which is half a step off at most."""
+    steps = {"Q2_K": 15, "Q3_K": 31, "Q6_K": 255}
+    return 1 / steps[type_.name] if backend.layout == "mlx" and type_.name in steps else 0
 
 
 def product(backend, stored, x):
@@ -189,7 +160,7 @@ def rms_norm(x, weight):
     return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-6) * weight
 
 
-def in_random_spans(rng, program, state, inputs):
+def in_random_spans(rng, program, state, inputs, prefill=False):
     """Feeds the rows in spans with drafts, of which the rejected ones hold noise. Returns the kept outputs."""
     outputs, total = [], len(inputs[0])
     while state.length < total:
@@ -197,7 +168,7 @@ def in_random_spans(rng, program, state, inputs):
         accepted = int(rng.integers(0, min(kept - 1, MAX_DRAFTS) + 1))
         rejected = int(rng.integers(0, MAX_DRAFTS - accepted + 1))
         rows = [np.vstack((x[state.length :][:kept], rng.standard_normal((rejected, x.shape[1])))) for x in inputs]
-        span = Span(state, [0] * (kept + rejected), accepted + rejected)
+        span = Span(state, [0] * (kept + rejected), accepted + rejected, prefill=prefill)
         outputs.append(program([span], [x.astype(np.float32) for x in rows], [])[0][:kept].copy())
         state.length, state.num_pending = state.length + kept, accepted
     return np.vstack(outputs)
@@ -211,7 +182,16 @@ def test_attention(compiled, seed, size, group, gated, kv_type):
     check_attention(compiled, seed, size, group, gated, kv_type, 600)
 
 
-def check_attention(backend, seed, size, group, gated, kv_type, length):
+@settings(max_examples=8)
+@given(
+    seeds, st.sampled_from([16, 64, 96, 256]), st.integers(1, 4), st.booleans(), st.sampled_from(["f32", "f16", "q8"])
+)
+@pytest.mark.parametrize("instruction_set", _core.instruction_sets())
+def test_attention_in_prefill_keeps_the_same_bounds(instruction_set, seed, size, group, gated, kv_type):
+    check_attention(NativeBackend(3, instruction_set), seed, size, group, gated, kv_type, 600, prefill=True)
+
+
+def check_attention(backend, seed, size, group, gated, kv_type, length, prefill=False):
     rng, config = np.random.default_rng(seed), AttentionConfig(2 * group, 2, size, 16, gated, True)
     q = rng.standard_normal((length, 2 * group, 1 + gated, size))
     k, v = rng.standard_normal((2, length, 2, size))
@@ -232,7 +212,7 @@ def check_attention(backend, seed, size, group, gated, kv_type, length):
     state = SequenceState(pages=[backend.allocate(2 * backend.attention_bytes(config, kv_type)) for _ in range(3)])
     inputs = [x.reshape(length, -1) for x in (q, k, v, np.concatenate((np.cos(angles), np.sin(angles)), -1))]
     tolerance = {"f32": 1e-5, "f16": 1e-3, "q8": 2e-2}[kv_type] + rounding(backend)
-    assert_close(in_random_spans(rng, program, state, inputs), expected.reshape(length, -1), tolerance)
+    assert_close(in_random_spans(rng, program, state, inputs, prefill), expected.reshape(length, -1), tolerance)
 
 
 @settings(max_examples=12)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import struct
 
 import gguf
@@ -11,8 +12,11 @@ from helpers import CASES, TINY, TINY_FUSED, TINY_GGUF, as_raw, ask, assert_clos
 from safetensors.torch import load_file, save_file
 
 import qwenlet
+from qwenlet.checkpoint.copies import quantized_copies
 from qwenlet.checkpoint.gguf_file import read_gguf
 from qwenlet.checkpoint.locate import open_checkpoint
+from qwenlet.core.tensors import StoredTensor, TensorType
+from qwenlet.quantize.convert import tuned_type_for
 
 Type = gguf.GGMLQuantizationType
 
@@ -91,7 +95,7 @@ def test_ollama_naming(tmp_path):
         )
 
 
-@pytest.mark.parametrize("kind", [Type.Q4_0, Type.Q5_1, Type.F16])
+@pytest.mark.parametrize("kind", [Type.Q4_0, Type.Q4_1, Type.Q5_1, Type.F16])
 def test_other_types_and_fused_attention_inputs(kind, tmp_path, caplog):
     def change(tensors):
         floats = {name: gguf.dequantize(*tensor) for name, tensor in tensors.items() if tensor[1] != Type.F32}
@@ -101,7 +105,42 @@ def test_other_types_and_fused_attention_inputs(kind, tmp_path, caplog):
         }
 
     assert_answers(rewrite_gguf(TINY_GGUF, tmp_path / "tiny.gguf", change=change))
-    assert ("Q5_1, which has no tuned kernel" in caplog.text) == (kind == Type.Q5_1)
+    assert "no tuned kernel" not in caplog.text
+
+
+def test_a_type_without_a_kernel_is_converted_once_to_a_small_one(tmp_path, caplog, monkeypatch):
+    def change(tensors):
+        chosen = {name: gguf.dequantize(*tensor) for name, tensor in tensors.items() if "ffn_up" in name}
+        return tensors | {name: (gguf.quantize(x, Type.MXFP4), Type.MXFP4) for name, x in chosen.items()}
+
+    monkeypatch.setenv("QWENLET_HOME", str(tmp_path / "home"))
+    path = rewrite_gguf(TINY_GGUF, tmp_path / "tiny.gguf", change=change)
+    assert_answers(path)
+    assert re.search(r"are MXFP4, .* run as Q6_K, so the weights take [\d.]+ MB instead of [\d.]+ MB", caplog.text)
+    [copy] = quantized_copies(path)
+    written = copy.path.stat().st_mtime_ns
+    assert_answers(path)
+    assert copy.path.stat().st_mtime_ns == written
+
+    monkeypatch.setenv("QWENLET_HOME", str(path / "under a file"))
+    assert_answers(path)
+    assert "converted at every start" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "kind, cols, expected",
+    [
+        (Type.IQ1_S, 256, "Q4_K"),
+        (Type.IQ2_S, 256, "Q4_K"),
+        (Type.IQ3_XXS, 256, "Q5_K"),
+        (Type.IQ3_S, 256, "Q5_K"),
+        (Type.MXFP4, 256, "Q6_K"),
+        (Type.MXFP4, 96, "Q8_0"),
+    ],
+)
+def test_the_type_that_a_matrix_is_converted_to(kind, cols, expected):
+    type_ = TensorType(kind.name, kind.value, *gguf.GGML_QUANT_SIZES[kind])
+    assert tuned_type_for(StoredTensor(type_, (1, cols), None)).name == expected
 
 
 def test_a_base_model_continues_raw_text(folder):

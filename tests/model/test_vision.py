@@ -33,6 +33,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 
 import qwenlet
 from qwenlet.chat.options import Options
+from qwenlet.core.vision import Picture
 from qwenlet.engine.pictures import PromptPictures
 from qwenlet.engine.request import Listener, Request
 from qwenlet.media.sizing import fitted
@@ -158,6 +159,21 @@ def test_ollama_s_single_file_and_a_named_mmproj(tmp_path):
 def test_a_model_without_a_tower_says_so(smollm2):
     with pytest.raises(qwenlet.Error, match="has no vision tower"):
         smollm2.chat(about(RED))
+
+
+def test_exact_vision_runs_only_the_tower_in_full_precision():
+    picture = Picture(np.asarray(Image.open(RED).convert("RGB").resize((128, 96)))[None])
+
+    def embeddings(**settings):
+        steps = assembled(TINY, **settings).tower.get().encode(picture)
+        with pytest.raises(StopIteration) as finished:
+            for _ in range(1000):
+                next(steps)
+        return finished.value.value
+
+    exact = embeddings(quant="none")
+    assert np.array_equal(embeddings(quant="q8_0", exact_vision=True), exact)
+    assert 0 < np.linalg.norm(embeddings(quant="q8_0") - exact) < 0.01 * np.linalg.norm(exact)
 
 
 def test_media_is_neither_encoded_nor_read_twice_and_never_confused(tmp_path):

@@ -1,5 +1,6 @@
 // Runs every kernel on every instruction set at hand and compares it with the portable twin, which the Python
 // tests compare with numpy. It needs no Python, so it also runs under qemu and the sanitizers.
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstring>
@@ -17,7 +18,15 @@ extern const Kernels kernels_portable, kernels_emulated;
 
 namespace {
 
-using Results = std::vector<std::pair<std::string, std::vector<float>>>;
+// What a result may differ by, as a share of its largest value: by the order of sums, or by what is rounded on the way.
+constexpr float kFloats = 1e-4f, kShorts = 5e-3f, kBytes = 2e-2f;
+
+struct Result {
+  std::string name;
+  std::vector<float> values;
+  float tolerance = kFloats;
+};
+using Results = std::vector<Result>;
 
 bool quick = false;  // only the smallest shapes, for slow emulators
 
@@ -41,10 +50,10 @@ struct Trial {
       x.data[i / cols * x.stride + i % cols] = constant != 0 ? constant : uniform();
   }
 
-  void keep(const std::string& name, const Rows& x) {
-    results.push_back({name, {}});
+  void keep(const std::string& name, const Rows& x, float tolerance = kFloats) {
+    results.push_back({name, {}, tolerance});
     for (int64_t i = 0; i < x.rows * x.cols; ++i)
-      results.back().second.push_back(x.data[i / x.cols * x.stride + i % x.cols]);
+      results.back().values.push_back(x.data[i / x.cols * x.stride + i % x.cols]);
   }
 
   // Random blocks, or blocks of one byte, with finite 16-bit floats.
@@ -55,8 +64,9 @@ struct Trial {
     for (uint8_t& b : bytes) b = static_cast<uint8_t>(byte < 0 ? random() : byte);
     for (size_t at = 0; at < bytes.size(); at += block.bytes) {
       const auto tame = [&](size_t top) { bytes[at + top] = static_cast<uint8_t>((bytes[at + top] & 0x80) | 0x3c); };
-      tame(type == Type::F32 ? 3 : block.first_half + 1);
-      if (type == Type::Q4_K || type == Type::Q5_K) tame(3);
+      if (type == Type::F32) tame(3);
+      for (int half = 0; half < block.num_halves; ++half)
+        tame(type == Type::Q8_0_SPLIT ? 34 * half + 1 : block.first_half + 2 * half + 1);
     }
     const Weights weights(type, rows, cols, std::make_shared<Buffer>(shape.num_panels * shape.panel_bytes), 0);
     pack_rows(weights.matrix, 0, rows, bytes.data());
@@ -105,6 +115,45 @@ struct Trial {
     results.push_back({name + ", a row", row});
   }
 
+  // A decoded token, and then some of a prompt.
+  void prefill(Type type) {
+    for (int64_t tokens : {1, 14, 270}) {
+      if (quick && tokens != 14) continue;
+      Program program(device);
+      fill(program, 0, 1 + tokens, 512);
+      fill(program, 1, 1 + tokens, 70);
+      program.linear(0, {matrix(type, 70, 512)}, {1}, {}, {}, {2});
+      program.run({{{}, nullptr, 0, 1, 0, 0}, {{}, nullptr, 0, tokens, 0, 0, true}});
+      keep("type " + std::to_string(static_cast<int>(type)) + " in prefill", program.read(2), kBytes);
+    }
+  }
+
+  // Which logits are only estimated may differ, so the best are compared.
+  void head(Type type) {
+    Program program(device);
+    fill(program, 0, 2, 256);
+    program.set_indices(0, {3, 0, 3, 1, 17});
+    program.logits(0, matrix(type, 1500, 256), 0, 1, 2);
+    program.run({});
+    const Rows logits = program.read(2);
+    for (int64_t i = 0; i < logits.rows; ++i)
+      std::sort(logits.data + i * logits.stride, logits.data + i * logits.stride + logits.cols, std::greater{});
+    keep("head", {logits.data, logits.rows, 3, logits.stride});
+  }
+
+  // All queries see all keys.
+  void encoder_attention(KvType kv_type) {
+    const AttentionShape shape{2, 2, 32, 16, false, kv_type, 1e-6f};
+    Buffer page(kv_layer_bytes(shape));
+    Program write(device), read = write.sibling();
+    write.attention(shape, 0, nullptr, nullptr, {}, 1, 2, 3, 4);
+    read.attention(shape, 0, nullptr, nullptr, 0, {}, {}, 3, 4);
+    for (size_t slot = 0; slot < 4; ++slot) fill(write, slot, 70, slot == 3 ? 16 : 64);
+    write.run({{{&page}, nullptr, 0, 70, 0, 0, true}});
+    read.run({{{&page}, nullptr, 70, 70, 0, 0, true}});
+    keep("an encoder's attention", read.read(4), kv_type == KvType::Q8 ? kBytes : kShorts);
+  }
+
   // The encoders may break ties differently, so what is compared is the size of their error.
   void encoding(Type type) {
     std::vector<float> values(4096), decoded(4096);
@@ -122,7 +171,7 @@ struct Trial {
 
   // Feeds two sequences in uneven spans, some with drafts of which a few are accepted.
   template <class Inputs>
-  void sequences(const std::string& name, Program& program, size_t page_bytes, size_t state_bytes,
+  void sequences(const std::string& name, Program& program, size_t page_bytes, size_t state_bytes, float tolerance,
                  const Inputs& inputs) {
     Buffer pages[2][2] = {{Buffer(page_bytes), Buffer(page_bytes)}, {Buffer(page_bytes), Buffer(page_bytes)}};
     Buffer states[2] = {Buffer(state_bytes), Buffer(state_bytes)};
@@ -132,13 +181,14 @@ struct Trial {
       std::vector<SpanRequest> spans;
       for (int s = 0; s < 2; ++s) {
         const int64_t tokens = s ? count % 9 + 1 : count, drafts = std::min<int64_t>(tokens - 1, kMaxDrafts);
-        spans.push_back({{&pages[s][0], &pages[s][1]}, &states[s], lengths[s], tokens, drafts, pending[s]});
+        spans.push_back(
+            {{&pages[s][0], &pages[s][1]}, &states[s], lengths[s], tokens, drafts, pending[s], s == 1 || count > 8});
         pending[s] = static_cast<int64_t>(random() % (drafts + 1));
         lengths[s] += tokens - drafts + pending[s];
       }
       inputs(spans[0].num_tokens + spans[1].num_tokens);
       program.run(spans);
-      keep(name, program.read(4));
+      keep(name, program.read(4), tolerance);
     }
   }
 
@@ -146,7 +196,7 @@ struct Trial {
     const AttentionShape shape{4, 2, size, 16, size > 16, kv_type, 1e-6f};
     Program program(device);
     program.attention(shape, 0, vector(size, 1), size > 16 ? vector(size, 1) : nullptr, 0, 1, 2, 3, 4);
-    sequences(kv_type == KvType::F32 ? "attention" : "attention, rounded", program, kv_layer_bytes(shape), 0,
+    sequences("attention", program, kv_layer_bytes(shape), 0, kv_type == KvType::F32 ? kFloats : kShorts,
               [&](int64_t rows) {
                 fill(program, 0, rows, 4 * size * (1 + shape.gated));
                 fill(program, 1, rows, 2 * size);
@@ -161,7 +211,7 @@ struct Trial {
     program.gated_delta(shape, 0, {vector(4 * delta_channels(shape)), vector(4, -1), vector(4, -1), vector(size, 1)},
                         {0, 1, 2, 3}, 5);
     program.norm(5, vector(4 * size, 1), size > 16 ? vector(4 * size) : nullptr, 1e-6f, 4);
-    sequences("delta", program, 0, delta_layer_bytes(shape), [&](int64_t rows) {
+    sequences("delta", program, 0, delta_layer_bytes(shape), kFloats, [&](int64_t rows) {
       fill(program, 0, rows, delta_channels(shape));
       fill(program, 1, rows, 4 * size);
       fill(program, 2, rows, 4);
@@ -172,9 +222,15 @@ struct Trial {
 
 Results run_all(const Kernels& kernels, int threads) {
   Trial trial{std::make_shared<Device>(kernels, threads), std::mt19937(7), {}};
-  for (Type type : {Type::F32, Type::F16, Type::BF16, Type::Q4_0, Type::Q5_0, Type::Q8_0, Type::Q4_K, Type::Q5_K,
-                    Type::Q6_K, Type::IQ4_XS})
+  for (Type type :
+       {Type::F32, Type::F16, Type::BF16, Type::Q4_0, Type::Q4_1, Type::Q5_0, Type::Q5_1, Type::Q8_0, Type::Q8_0_SPLIT,
+        Type::Q2_K, Type::Q3_K, Type::Q4_K, Type::Q5_K, Type::Q6_K, Type::IQ4_NL, Type::IQ4_XS}) {
     trial.products(type);
+    trial.prefill(type);
+  }
+  trial.prefill(Type::Q8_0_PAIRED);
+  for (Type type : {Type::Q6_K, Type::Q8_0_SPLIT}) trial.head(type);
+  for (KvType kv_type : {KvType::F16, KvType::Q8}) trial.encoder_attention(kv_type);
   for (Type type : {Type::Q4_0, Type::Q5_0, Type::Q8_0, Type::Q4_K, Type::Q5_K, Type::Q6_K}) trial.encoding(type);
   for (int64_t size : {16, 32, 128}) {
     for (KvType kv_type : {KvType::F32, KvType::F16, KvType::Q8}) trial.attention(kv_type, size);
@@ -188,13 +244,13 @@ bool agrees(const Kernels& kernels, const Results& expected) {
   bool all = true;
   for (size_t i = 0; i < expected.size(); ++i) {
     float largest = 1e-20f, worst = 0;
-    for (size_t j = 0; j < expected[i].second.size(); ++j) {
-      const float miss = std::fabs(actual[i].second[j] - expected[i].second[j]);
-      largest = std::fmax(largest, std::fabs(expected[i].second[j]));
+    for (size_t j = 0; j < expected[i].values.size(); ++j) {
+      const float miss = std::fabs(actual[i].values[j] - expected[i].values[j]);
+      largest = std::fmax(largest, std::fabs(expected[i].values[j]));
       worst = std::isfinite(miss) ? std::fmax(worst, miss) : INFINITY;
     }
-    if (worst <= largest * (expected[i].first == "attention, rounded" ? 5e-3f : 1e-4f)) continue;
-    std::printf("%s: %s is off by %g of %g\n", kernels.name, expected[i].first.c_str(), worst, largest);
+    if (worst <= largest * expected[i].tolerance) continue;
+    std::printf("%s: %s is off by %g of %g\n", kernels.name, expected[i].name.c_str(), worst, largest);
     all = false;
   }
   if (all) std::printf("%s agrees\n", kernels.name);

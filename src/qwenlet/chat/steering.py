@@ -16,6 +16,13 @@ def unpacked(mask: TokenMask, num_tokens: int) -> Bytes:
     return np.unpackbits(mask.view(np.uint8), count=num_tokens, bitorder="little")
 
 
+def may_rule_out(tokenizer: Tokenizer, prepared: PreparedRequest) -> list[int] | None:
+    """The tokens that a reply's steering may rule out, or None if the reply needs more than its best logits."""
+    if prepared.format.constraint or prepared.options.logprobs is not None:
+        return None
+    return list(tokenizer.end_ids) if prepared.options.ignore_eos else []
+
+
 class Steerer:
     """The steering of one reply."""
 

@@ -1,7 +1,7 @@
-"""Where the quantized copies of safetensors models are kept, and how they are named.
+"""Where the quantized copies of models are kept, and how they are named.
 
-A copy is `FOLDER-RECIPE-PLACE-CONTENT.gguf`: the name of its source's folder, the recipe, a hash of that folder's
-path, and a hash of the weights.
+A copy is `SOURCE-RECIPE-PLACE-CONTENT.gguf`: the name of its source's folder or GGUF file, the recipe, a hash of that
+one's path, and a hash of the weights.
 """
 
 import os

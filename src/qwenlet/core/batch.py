@@ -29,6 +29,18 @@ class SequenceState:
     position_shift: int = 0  # a text token's position less its index, which pictures make negative
 
 
+@dataclass(frozen=True)
+class Shortlist:
+    """The logits of a row that must be exact: the `count` best, and any of the `uncounted` tokens that beat those."""
+
+    count: int
+    uncounted: Ints  # in rising order. Their logits may be lowered before a token is chosen
+
+    def numbers(self) -> list[int]:
+        """The form in which a program takes it."""
+        return [self.count, len(self.uncounted), *self.uncounted.tolist()]
+
+
 @dataclass
 class Span:
     """Tokens that continue a sequence. Its pages must already have room for them."""
@@ -39,6 +51,8 @@ class Span:
     num_logits: int = 0  # the last tokens, whose logits are wanted
     positions: Ints | None = None  # [tokens, 3]: time, row and column, where they are not those of plain text
     embeddings: Sequence[tuple[int, Floats]] = ()  # to use from these offsets on, in place of the tokens' own
+    prefill: bool = False  # its arithmetic may round further, for speed. In a batch such spans come last
+    shortlist: Shortlist | None = None  # for each row of its logits; without one, all are exact
 
 
 def pages_for(num_tokens: int) -> int:

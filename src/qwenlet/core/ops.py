@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -91,11 +91,22 @@ class Ops(Protocol):
     def gated_delta(self, layer: DeltaLayer, qkv: Tensor, z: Tensor, alpha: Tensor, beta: Tensor) -> Tensor:
         """Takes each span's pending drafts and then its tokens into its state, and logs its drafts."""
 
+    def logits(self, x: Tensor, head: Matrix, shortlists: Indices) -> Tensor:
+        """x head'. With a `Shortlist.numbers()` for each row, one after another, the rest may be only estimates."""
+
     def take_rows(self, sources: Sequence[Tensor], indices: Indices) -> Tensor:
         """Rows of the sources, which count as one tall tensor."""
 
     def join_columns(self, left: Tensor, right: Tensor) -> Tensor:
         """Puts two tensors of one height side by side."""
+
+
+class Traceable(NamedTuple):
+    """A function of ops, with the numbers of its arguments as `Backend.compile` takes them."""
+
+    function: Callable[..., Sequence[Tensor]]
+    num_tensors: int
+    num_indices: int = 0
 
 
 class Program(Protocol):
@@ -128,6 +139,9 @@ class Backend(Protocol):
     def matrices(self, stored: Sequence[StoredTensor]) -> list[Matrix]:
         """Loads matrices onto the device, in the types that they are stored in."""
 
+    def as_head(self, stored: StoredTensor) -> StoredTensor:
+        """The same matrix, in the form that this backend loads for `Ops.logits`."""
+
     def matrix_bytes(self, stored: StoredTensor) -> int:
         """The memory that a matrix takes on the device."""
 
@@ -146,13 +160,8 @@ class Backend(Protocol):
     def compile(self, function: Callable[..., Sequence[Tensor]], num_tensors: int, num_indices: int) -> Program:
         """Compiles `function(ops, *tensors, *indices)`. It may run only once, so it must do the same on any batch."""
 
-    def compile_family(
-        self, functions: Mapping[str, tuple[Callable[..., Sequence[Tensor]], int]]
-    ) -> dict[str, Program]:
-        """Compiles functions, each given with its number of tensors, that share their working memory.
-
-        A result is valid until any of them is called.
-        """
+    def compile_family(self, functions: Mapping[str, Traceable]) -> dict[str, Program]:
+        """Compiles functions that share their working memory. A result is valid until any of them is called."""
 
     def allocate(self, size_bytes: int) -> Memory:
         """Returns zeroed memory for a page or a recurrent state."""

@@ -23,18 +23,29 @@ class TensorType:
     block_values: int
     block_bytes: int
 
+    @property
+    def bits(self) -> float:
+        """For each value, with its share of the scales."""
+        return 8 * self.block_bytes / self.block_values
+
 
 F32 = TensorType("F32", 0, 1, 4)
 F16 = TensorType("F16", 1, 1, 2)
 BF16 = TensorType("BF16", 30, 1, 2)
 Q4_0 = TensorType("Q4_0", 2, 32, 18)
+Q4_1 = TensorType("Q4_1", 3, 32, 20)
 Q5_0 = TensorType("Q5_0", 6, 32, 22)
+Q5_1 = TensorType("Q5_1", 7, 32, 24)
 Q8_0 = TensorType("Q8_0", 8, 32, 34)
+Q2_K = TensorType("Q2_K", 10, 256, 84)
+Q3_K = TensorType("Q3_K", 11, 256, 110)
 Q4_K = TensorType("Q4_K", 12, 256, 144)
 Q5_K = TensorType("Q5_K", 13, 256, 176)
 Q6_K = TensorType("Q6_K", 14, 256, 210)
+IQ4_NL = TensorType("IQ4_NL", 20, 32, 18)
 IQ4_XS = TensorType("IQ4_XS", 23, 256, 136)
-TUNED_TYPES = (F32, F16, BF16, Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K, IQ4_XS)  # those that have kernels
+# Those that have kernels.
+TUNED_TYPES = (F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS)
 
 Quantize = Callable[[TensorType, Floats], Bytes]  # rows of floats to rows of blocks
 

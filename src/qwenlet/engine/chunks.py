@@ -50,9 +50,9 @@ def _share_chunk(jobs: Sequence[Job], chunk_tokens: int) -> Plan:
 
 
 def _tokens_wanted(job: Job) -> int:
-    """The most that a job can prefill in one step: it stops at each mark, and logits take memory."""
+    """The most that a job can prefill in one step. It stops at marks and at its `prefill_end`; logits take memory."""
     limits = [job.num_remaining]
-    limits += [mark - job.num_computed for mark in job.marks if mark > job.num_computed]
+    limits += [mark - job.num_computed for mark in (*job.marks, job.prefill_end) if mark > job.num_computed]
     if job.request.score:
         unscored = max(job.num_scored - job.num_computed, 0)
         limits.append(unscored + SCORED_CHUNK_TOKENS)

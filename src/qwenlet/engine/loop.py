@@ -186,6 +186,7 @@ class Engine:
             self._finish(job, "error", error)
 
     def _run(self, plan: Plan) -> None:
+        plan = sorted(plan, key=lambda entry: entry[0].in_prefill)
         jobs = [job for job, _ in plan]
         # Beside a prefill the step is bound by arithmetic already, and drafts would cost full price.
         all_decode = all(job.num_remaining == 1 and job.num_generated for job in jobs)

@@ -15,6 +15,9 @@ from qwenlet.core.vision import Picture
 from qwenlet.engine.pictures import PromptPictures
 from qwenlet.engine.sampling import Sampler, Sampling
 
+SHORTEST_PREFILL = 64
+LONGEST_TAIL = 8
+
 
 class Steering(NamedTuple):
     """How a listener limits the choice of the next token."""
@@ -61,6 +64,8 @@ class Request:
     pictures: PromptPictures | None = None
     score: bool = False  # prefills the whole prompt, cached or not, for its logits
     score_from: int = 0  # the first token whose logits are wanted
+    # If the listener reads only the best logits: the tokens that it may rule out. With None, every logit is exact.
+    may_rule_out: Sequence[int] | None = None
     idle: bool = False  # runs only while nothing else wants to, and may be dropped
     cancelled: bool = False  # set from any thread
 
@@ -121,6 +126,23 @@ class Job:
     def num_remaining(self) -> int:
         """The tokens that have not: 1 while it decodes."""
         return len(self.tokens) - self.num_computed
+
+    @cached_property
+    def prefill_end(self) -> int:
+        """The tokens before this take the arithmetic of prefill, and the rest that of decode.
+
+        It follows from the request alone, so no batch changes a token's result. Prefill's gains nothing on a few
+        tokens, such as those after a reply's header.
+        """
+        length = len(self.request.prompt)
+        if length < SHORTEST_PREFILL:
+            return 0
+        return max((mark for mark in self.request.marks if 0 <= length - mark <= LONGEST_TAIL), default=length)
+
+    @property
+    def in_prefill(self) -> bool:
+        """Whether its next token takes the arithmetic of prefill."""
+        return self.num_computed < self.prefill_end
 
     @property
     def num_generated(self) -> int:

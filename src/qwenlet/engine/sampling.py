@@ -1,16 +1,19 @@
 """The sampling options, and the state that applies them to one reply."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import numpy as np
 
 from qwenlet.backends.native.sampler import sample_token
+from qwenlet.core.batch import Shortlist
 from qwenlet.core.errors import ModelError
 from qwenlet.core.ops import TokenMask
 from qwenlet.core.tensors import Floats
 from qwenlet.core.validation import Between, Must, Record
+
+LONGEST_SHORTLIST = 20  # Qwen's recommended top_k
 
 TokenId = Annotated[int, Between(0)]
 Bias = Annotated[float, Between(-1000, 1000)]
@@ -67,6 +70,15 @@ class Sampler:
         if token < 0:
             raise ModelError("The model's output is not finite, so its weights are damaged. Download it again.")
         return token
+
+    def shortlist(self, also_lowered: Sequence[int]) -> Shortlist | None:
+        """The logits that `choose` can pick from, or None if that may be any of them."""
+        sampling = self._sampling
+        count = sampling.top_k if sampling.temperature else 1
+        raises_some = min(sampling.presence_penalty, sampling.frequency_penalty, sampling.repetition_penalty - 1) < 0
+        if raises_some or sampling.logit_bias or not 1 <= count <= LONGEST_SHORTLIST:
+            return None
+        return Shortlist(count, np.sort(np.concatenate((self._seen, also_lowered)).astype(np.int32)))
 
     def record(self, token: int) -> None:
         """Counts a generated token towards the penalties."""

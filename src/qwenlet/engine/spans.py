@@ -15,6 +15,9 @@ def span_for(job: Job, count: int, drafts: list[int]) -> Span:
     if request.score:
         num_logits = max(num_logits, min(count, last - job.num_scored))
     span = Span(job.state, [*job.tokens[first:last], *drafts], len(drafts), num_logits + len(drafts))
+    span.prefill = job.in_prefill
+    if span.num_logits and request.may_rule_out is not None and not request.score:
+        span.shortlist = job.sampler.shortlist([*request.may_rule_out, *drafts])
     if request.pictures:
         request.pictures.apply(span, job.embeddings)
     return span

@@ -6,15 +6,16 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from qwenlet.core.batch import SequenceState, Span
+from qwenlet.core.batch import SequenceState, Shortlist, Span
 from qwenlet.core.config import ModelConfig
-from qwenlet.core.ops import Backend, Indices, Ops, Tensor
+from qwenlet.core.ops import Backend, Indices, Ops, Tensor, Traceable
 from qwenlet.core.tensors import Floats, Ints, StoredTensor
 from qwenlet.model.layers import Layers
 from qwenlet.model.lora import AdaptedOps, LowRank
 from qwenlet.model.rope import Rope
 
 DRAFT_HEAD_ROWS = 49152  # a fifth of Qwen3.5's output head
+ONLY_THE_BEST = Shortlist(1, np.empty(0, np.int32))
 
 LowRankTensors = Mapping[str, tuple[StoredTensor, StoredTensor]]
 
@@ -23,7 +24,7 @@ class SpanOutput(NamedTuple):
     """What the model gave for a span. It is valid until the next `forward`."""
 
     logits: Floats  # [num_logits, vocab]
-    hidden: Floats  # [tokens, width]
+    hidden: Floats  # [tokens, width]; no rows if nothing in the batch needed them
 
 
 def sequence_bytes(backend: Backend, config: ModelConfig, kv_type: str) -> tuple[int, int]:
@@ -70,29 +71,38 @@ class Decoder:
         self.draft_tokens = np.full(min(DRAFT_HEAD_ROWS, config.vocab_size), -1, np.int32)
 
         # The programs refer to these and not to the decoder, which avoids a cycle.
+        stored = {**stored, config.head_name: backend.as_head(stored[config.head_name])}
         layers = Layers(backend, config, stored, kv_type)
         draft_head = backend.empty_matrix(stored[config.head_name], len(self.draft_tokens))
         changes = _load_changes(backend, layers, low_rank or {})
 
+        def adapted(ops: Ops) -> Ops:
+            return cast(Ops, AdaptedOps(ops, changes)) if changes else ops
+
+        def fill(ops: Ops, x: Tensor, rotation: Tensor) -> list[Tensor]:
+            layers.fill_caches(adapted(ops), x, rotation)
+            return []
+
         def step(
-            ops: Ops, x: Tensor, rotation: Tensor, carried: Tensor, wanted: Indices, before: Indices
+            ops: Ops, x: Tensor, rotation: Tensor, carried: Tensor, wanted: Indices, before: Indices, lists: Indices
         ) -> list[Tensor]:
-            if changes:
-                ops = cast(Ops, AdaptedOps(ops, changes))
+            ops = adapted(ops)
             hidden = layers.trunk(ops, x, rotation)
             if config.has_mtp:
                 layers.fill_mtp(ops, x, ops.take_rows((carried, hidden), before), rotation)
-            logits = ops.linear(ops.take_rows((hidden,), wanted), layers.head)
+            logits = ops.logits(ops.take_rows((hidden,), wanted), layers.head, lists)
             return [logits, hidden]
 
-        def draft(ops: Ops, x: Tensor, rotation: Tensor, previous: Tensor) -> list[Tensor]:
+        def draft(ops: Ops, x: Tensor, rotation: Tensor, previous: Tensor, lists: Indices) -> list[Tensor]:
             hidden = layers.mtp(ops, x, previous, rotation)
-            return [ops.linear(hidden, draft_head), hidden]
+            return [ops.logits(hidden, draft_head, lists), hidden]
 
         self._layers = layers
         self._draft_head = draft_head
-        self._step = backend.compile(step, 3, 2)
-        self._draft = backend.compile(draft, 3, 0) if config.has_mtp else None
+        programs = backend.compile_family({"fill": Traceable(fill, 2), "step": Traceable(step, 3, 3)})
+        self._fill = programs["fill"]
+        self._step = programs["step"]
+        self._draft = backend.compile(draft, 3, 1) if config.has_mtp else None
 
     def forward(self, spans: Sequence[Span]) -> list[SpanOutput]:
         """Runs one step. Each span must then be committed before its sequence is used again."""
@@ -109,8 +119,13 @@ class Decoder:
             before.append(index)
             before += range(len(spans) + first, len(spans) + last - 1)
         x, rotation = self._inputs(spans)
+        if not wanted and not self.config.has_mtp and not self.backend.is_gpu:
+            self._fill(spans, (x, rotation), ())
+            nothing = SpanOutput(np.empty((0, self.config.vocab_size), np.float32), x[:0])
+            return [nothing] * len(spans)
         carried = self._carried([span.state for span in spans])
-        logits, hidden = self._step(spans, (x, rotation, carried), (wanted, before))
+        shortlists = self._shortlists([span.shortlist for span in spans for _ in range(span.num_logits)])
+        logits, hidden = self._step(spans, (x, rotation, carried), (wanted, before, shortlists))
         return [SpanOutput(logits[some], hidden[rows]) for some, rows in zip(logit_rows, hidden_rows)]
 
     def commit(self, span: Span, output: SpanOutput, num_accepted: int = 0) -> None:
@@ -132,15 +147,22 @@ class Decoder:
         """Returns the MTP head's drafts of the `depth` tokens after each sequence's next. Its pages need room."""
         assert self._draft
         previous = self._carried(states)
+        shortlists = self._shortlists([ONLY_THE_BEST] * len(states))
         steps = []
         for ahead in range(depth):
             spans = [Span(replace(state, length=state.length + ahead), [token]) for state, token in zip(states, tokens)]
             x, rotation = self._inputs(spans)
-            logits, hidden = self._draft(spans, (x, rotation, previous), ())
+            logits, hidden = self._draft(spans, (x, rotation, previous), (shortlists,))
             tokens = [int(self.draft_tokens[row.argmax()]) for row in logits]
             previous = hidden.copy()
             steps.append(tokens)
         return [list(drafts) for drafts in zip(*steps)]
+
+    def _shortlists(self, rows: Sequence[Shortlist | None]) -> list[int]:
+        """What `Ops.logits` takes for these rows. If one needs all of its logits, every row gets them."""
+        if self.backend.is_gpu or not all(rows):  # a GPU's recorded steps need inputs of a fixed size
+            return []
+        return [number for row in rows if row for number in row.numbers()]
 
     def _inputs(self, spans: Sequence[Span]) -> tuple[Floats, Floats]:
         """Returns the embeddings and the rotation of the spans' tokens."""

@@ -1,6 +1,6 @@
 """A BERT-type encoder, run on batches of texts that are packed end to end."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,7 @@ from qwenlet.checkpoint.embedder_tokenizer import Encoded
 from qwenlet.checkpoint.encoder import EncoderCheckpoint
 from qwenlet.core.batch import SequenceState, Span
 from qwenlet.core.cancellation import raise_if_cancelled
-from qwenlet.core.ops import Backend, Program, Tensor
+from qwenlet.core.ops import Backend, Program, Traceable
 from qwenlet.core.tensors import Floats
 from qwenlet.model.encoder_layer import Compress, LayerBuilder, Smoothing
 from qwenlet.model.packing import ReusedPages, WordTable, batches
@@ -104,11 +104,11 @@ class Encoder:
 
     def _compile(self, compress: Compress | None, smoothings: Sequence[Smoothing | None]) -> _Weights:
         builder = LayerBuilder(self._backend, self._checkpoint, compress)
-        steps: dict[str, tuple[Callable[..., list[Tensor]], int]] = {"norm": (builder.norm(self._norms[-1]).alone, 1)}
+        steps = {"norm": Traceable(builder.norm(self._norms[-1]).alone, 1)}
         for index, stored in enumerate(self._checkpoint.layers):
             layer = builder.layer(stored, self._norms[index], smoothings[index])
-            steps[f"write {index}"] = layer.write, 2
-            steps[f"read {index}"] = layer.read, 2
+            steps[f"write {index}"] = Traceable(layer.write, 2)
+            steps[f"read {index}"] = Traceable(layer.read, 2)
         return _Weights(self._backend.compile_family(steps), builder.size_bytes)
 
     def hidden_states(self, texts: Sequence[Encoded]) -> Iterator[tuple[Encoded, Floats]]:

@@ -38,6 +38,16 @@ class Layers:
             x = self._layer(ops, layer, x, rotation)
         return ops.norm(x, self._weights["output_norm"], self.config.epsilon)
 
+    def fill_caches(self, ops: Ops, x: Tensor, rotation: Tensor) -> None:
+        """Like `trunk` when its output is not wanted: a last layer of attention only writes its keys and values."""
+        last = self.config.num_layers - 1
+        for layer in range(last):
+            x = self._layer(ops, layer, x, rotation)
+        if self.config.recurrent[last]:
+            self._layer(ops, last, x, rotation)
+        else:
+            self._write_keys_and_values(ops, last, x, rotation)
+
     def mtp(self, ops: Ops, embedded: Tensor, previous: Tensor, rotation: Tensor) -> Tensor:
         """From a token and the model's output for the token before it, predicts this token's output."""
         layer = self.config.num_layers
@@ -46,9 +56,11 @@ class Layers:
 
     def fill_mtp(self, ops: Ops, embedded: Tensor, previous: Tensor, rotation: Tensor) -> None:
         """Writes the MTP layer's keys and values, which takes only three small products."""
-        layer = self.config.num_layers
-        x = self._norm(ops, self._mtp_input(ops, embedded, previous), layer, "attn_norm")
-        k, v = ops.linears(x, *self._parts(layer, "attn_k", "attn_v"))
+        self._write_keys_and_values(ops, self.config.num_layers, self._mtp_input(ops, embedded, previous), rotation)
+
+    def _write_keys_and_values(self, ops: Ops, layer: int, x: Tensor, rotation: Tensor) -> None:
+        normed = self._norm(ops, x, layer, "attn_norm")
+        k, v = ops.linears(normed, *self._parts(layer, "attn_k", "attn_v"))
         ops.attention(self._attention_layer(layer), None, k, v, rotation)
 
     def _mtp_input(self, ops: Ops, embedded: Tensor, previous: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from qwenlet.core.ops import Matrix, Ops, Tensor
+from qwenlet.core.ops import Indices, Matrix, Ops, Tensor
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,11 @@ class AdaptedOps:
         if id(gate) not in self._changes:
             return self._ops.swiglu(x, gate, up)
         return self._ops.swiglu(x, gate, up, self._add_changes(x, [gate, up], [None, None]))
+
+    def logits(self, x: Tensor, head: Matrix, shortlists: Indices) -> Tensor:
+        if id(head) in self._changes:
+            return self.linear(x, head)
+        return self._ops.logits(x, head, shortlists)
 
     def _add_changes(self, x: Tensor, weights: Sequence[Matrix], sums: list[Tensor]) -> list[Tensor]:
         """Adds to each of `sums`, which may be None, the product of `x` with its matrix's change if there is one."""

@@ -1,7 +1,8 @@
 """The vision tower: a picture to the embeddings of its tokens."""
 
 import hashlib
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Generator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from qwenlet.core.batch import SequenceState, Span, pages_for
 from qwenlet.core.config import AttentionConfig
 from qwenlet.core.errors import ModelError
-from qwenlet.core.ops import AttentionLayer, Backend, Matrix, Ops, Program, Tensor, Vector
+from qwenlet.core.ops import AttentionLayer, Backend, Matrix, Ops, Program, Tensor, Traceable, Vector
 from qwenlet.core.tensors import Q8_0, Floats, Quantize, StoredTensor
 from qwenlet.core.vision import Picture, VisionCheckpoint
 
@@ -94,7 +95,7 @@ class VisionTower:
     """Turns a picture into the embeddings of its tokens."""
 
     def __init__(self, backend: Backend, checkpoint: VisionCheckpoint, quantize: Quantize | None) -> None:
-        """With `quantize`, products run in 8 bits and keys and values in 16. Without it, all is in F32."""
+        """With `quantize`, products run in 8 bits, and on a CPU attention too. Without it, all is in F32."""
         self.checkpoint = checkpoint
         self._backend = backend
         self._quantize = quantize
@@ -108,7 +109,8 @@ class VisionTower:
             gated=False,
             qk_norm=False,
         )
-        self._attention = AttentionLayer(config, EPSILON, "f32" if exact else "f16", 0)
+        rounded = "f16" if backend.is_gpu else "q8"
+        self._attention = AttentionLayer(config, EPSILON, "f32" if exact else rounded, 0)
         self._table = checkpoint.read("position_embd.weight").reshape(TABLE_SIDE, TABLE_SIDE, -1)
         self._programs = self._compile()
         digest = hashlib.sha256(self._table.tobytes() + checkpoint.read("mm.2.weight").tobytes() + bytes([exact]))
@@ -118,15 +120,17 @@ class VisionTower:
         num_layers = self.checkpoint.num_layers
         names = ["patch_embd", "post_ln", "mm.0", "mm.2"]
         names += [f"blk.{layer}.{part}" for layer in range(num_layers) for part in LAYER_PARTS]
-        layers = TowerLayers({name: self._load(name) for name in names}, self._attention)
-        steps: dict[str, tuple[Callable[..., list[Tensor]], int]] = {
-            "embed": (layers.embed, 2),
-            "merge": (layers.merge, 1),
-            "norm": (layers.final_norm, 1),
+        with ThreadPoolExecutor(self._backend.threads) as pool:
+            weights = dict(zip(names, pool.map(self._load, names)))
+        layers = TowerLayers(weights, self._attention)
+        steps = {
+            "embed": Traceable(layers.embed, 2),
+            "merge": Traceable(layers.merge, 1),
+            "norm": Traceable(layers.final_norm, 1),
         }
         for layer in range(num_layers):
-            steps[f"write {layer}"] = partial(layers.write, f"blk.{layer}."), 2
-            steps[f"read {layer}"] = partial(layers.read, f"blk.{layer}."), 2
+            steps[f"write {layer}"] = Traceable(partial(layers.write, f"blk.{layer}."), 2)
+            steps[f"read {layer}"] = Traceable(partial(layers.read, f"blk.{layer}."), 2)
         return self._backend.compile_family(steps)
 
     def _load(self, name: str) -> Affine:
@@ -163,7 +167,7 @@ class VisionTower:
         pages = [self._backend.allocate(page_bytes) for _ in range(pages_for(len(x)))]
 
         def run(name: str, *inputs: Floats, num_written: int = 0) -> list[Floats]:
-            span = Span(SequenceState(num_written, pages), range(len(inputs[0])))
+            span = Span(SequenceState(num_written, pages), range(len(inputs[0])), prefill=True)
             return self._programs[name]([span], inputs, ())
 
         for part in slices:

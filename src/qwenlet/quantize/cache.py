@@ -1,4 +1,7 @@
-"""Keeps the quantized copy of a safetensors model: made at first use, and again if it is damaged or outdated."""
+"""Keeps the quantized copy of a model: made at first use, and again if it is damaged or outdated.
+
+A safetensors model's has all of its tensors. A GGUF file's has only those whose type has no kernel.
+"""
 
 import os
 from collections.abc import Mapping
@@ -11,11 +14,11 @@ import numpy as np
 from qwenlet.checkpoint.base import Checkpoint
 from qwenlet.checkpoint.copies import copies_folder, copy_stem
 from qwenlet.checkpoint.gguf_file import read_gguf
-from qwenlet.core.errors import ModelError
+from qwenlet.core.errors import ModelError, ResourceError
 from qwenlet.core.files import replacing, require_space, writing_to
 from qwenlet.core.report import human_bytes, notice, progress
 from qwenlet.core.tensors import StoredTensor, to_floats
-from qwenlet.quantize.convert import planned
+from qwenlet.quantize.convert import planned, tuned_tensors
 from qwenlet.quantize.seal import is_unbroken, read_seal, write_seal
 from qwenlet.quantize.writing import PIECE_VALUES, size_of, write_gguf
 
@@ -28,9 +31,26 @@ Tensors = Mapping[str, StoredTensor]
 
 def cached(source: Checkpoint, recipe: str, threads: int) -> Checkpoint:
     """The checkpoint in the recipe's types, read from its copy."""
-    stem = copy_stem(source.paths[0].parent, recipe)
+    path, tensors = _copy(source, source.paths[0].parent, recipe, planned(source, recipe).tensors, threads)
+    return replace(source, tensors=tensors, paths=[path])
+
+
+def cached_in_tuned_types(source: Checkpoint, threads: int) -> Checkpoint:
+    """A GGUF checkpoint with only types that have kernels. Decoding the others takes minutes, so it is done once."""
+    tensors: Tensors = tuned_tensors(source)
+    if not tensors:
+        return source
+    try:
+        _, tensors = _copy(source, source.paths[0], "tuned", tensors, threads)
+    except ResourceError as error:
+        notice("The tensors are converted at every start. %s", error)
+    return replace(source, tensors={**source.tensors, **tensors})
+
+
+def _copy(source: Checkpoint, place: Path, recipe: str, plan: Tensors, threads: int) -> tuple[Path, Tensors]:
+    """The file that holds the planned tensors of the model at this place, and those tensors."""
+    stem = copy_stem(place, recipe)
     path = copies_folder() / f"{stem}-{source.fingerprint()[:16]}.gguf"
-    plan = planned(source, recipe).tensors
     tensors = _open_if_sound(path, source, plan, threads)
     if not tensors:
         from filelock import FileLock
@@ -43,7 +63,7 @@ def cached(source: Checkpoint, recipe: str, threads: int) -> Checkpoint:
                     notice("The quantized copy %s is damaged, so it is made again.", path.name)
                 _write(path, stem, plan, recipe, threads)
         tensors = read_gguf(path).tensors
-    return replace(source, tensors=tensors, paths=[path])
+    return path, tensors
 
 
 def _write(path: Path, stem: str, plan: Tensors, recipe: str, threads: int) -> None:

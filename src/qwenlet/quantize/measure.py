@@ -145,7 +145,7 @@ def _spans(backend: NativeBackend, checkpoint: Checkpoint, kv_type: str, ids: Se
     pages: list[Memory] = [backend.allocate(page_bytes) for _ in range(pages_for(len(ids)))]
     recurrent = backend.allocate(state_bytes) if state_bytes else None
     for first in range(0, len(ids), CHUNK_TOKENS):
-        yield Span(SequenceState(first, pages, recurrent), ids[first : first + CHUNK_TOKENS])
+        yield Span(SequenceState(first, pages, recurrent), ids[first : first + CHUNK_TOKENS], prefill=True)
 
 
 class _Watching:

@@ -13,6 +13,7 @@ from qwenlet.chat.prepared import PreparedRequest
 from qwenlet.chat.prompt import Prompt
 from qwenlet.chat.reply import Event, Reply
 from qwenlet.chat.scoring import ContinuationScoring, LogitsConsumer, Scoring
+from qwenlet.chat.steering import may_rule_out
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.errors import ClosedError, ContextError, RequestError
 from qwenlet.core.ops import Backend
@@ -250,15 +251,17 @@ def _pictures(parts: Parts, prompt: Prompt) -> PromptPictures | None:
 
 def _engine_request(parts: Parts, prepared: PreparedRequest, sink: Sink, pictures: PromptPictures | None) -> Request:
     """Gives a prepared request the state of one reply."""
+    tokenizer = parts.preparer.prompter.tokenizer
     return Request(
         prepared.prompt.ids,
-        Generation(parts.preparer.prompter.tokenizer, prepared, sink),
+        Generation(tokenizer, prepared, sink),
         prepared.sampling,
         prepared.max_tokens,
         marks=prepared.prompt.marks,
         keep_reply=prepared.keep_reply,
         pictures=pictures,
         score=prepared.score_prompt,
+        may_rule_out=may_rule_out(tokenizer, prepared),
     )
 
 

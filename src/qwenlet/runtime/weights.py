@@ -11,7 +11,7 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.system import default_threads
 from qwenlet.core.tensors import F16, F32, StoredTensor
 from qwenlet.quantize import convert
-from qwenlet.quantize.cache import cached
+from qwenlet.quantize.cache import cached, cached_in_tuned_types
 from qwenlet.quantize.recipes import default_recipe
 from qwenlet.runtime.settings import Settings
 
@@ -24,14 +24,12 @@ def runnable_checkpoint(
     """Opens the checkpoint as it will run. Without `quantize`, a quantized copy is planned but not written."""
     checkpoint = open_checkpoint(path)
     config = _with_context(checkpoint.config, settings.context)
+    threads = settings.threads or default_threads()
     if not path.is_dir():
-        checkpoint = convert.with_tuned_types(checkpoint)
+        checkpoint = cached_in_tuned_types(checkpoint, threads) if quantize else convert.with_tuned_types(checkpoint)
     elif not settings.exact:
         recipe = settings.quant or default_recipe(config)
-        if quantize:
-            checkpoint = cached(checkpoint, recipe, settings.threads or default_threads())
-        else:
-            checkpoint = convert.planned(checkpoint, recipe)
+        checkpoint = cached(checkpoint, recipe, threads) if quantize else convert.planned(checkpoint, recipe)
     checkpoint = replace(checkpoint, config=config)
     if adapter:
         checkpoint = adapter.with_template(checkpoint)

@@ -15,7 +15,7 @@ from qwenlet.backends.mlx.memory import ArrayMemory, size_of
 from qwenlet.backends.mlx.ops import MlxOps
 from qwenlet.core.batch import Memory, Span
 from qwenlet.core.config import AttentionConfig, DeltaConfig
-from qwenlet.core.ops import Program
+from qwenlet.core.ops import Program, Traceable
 from qwenlet.core.system import available_memory
 from qwenlet.core.tensors import Bytes, Floats, StoredTensor
 
@@ -55,6 +55,9 @@ class MlxBackend:
         if self.is_gpu:  # macOS lets the GPU use only a share of the memory, and compresses other programs for it
             free = int(mx.device_info()["max_recommended_working_set_size"]) - mx.get_active_memory()
         return max(free - WORKING_BYTES, 0)
+
+    def as_head(self, stored: StoredTensor) -> StoredTensor:
+        return stored
 
     def matrix_bytes(self, stored: StoredTensor) -> int:
         return bytes_on_device(stored, self.product_type)
@@ -103,10 +106,8 @@ class MlxBackend:
 
         return run
 
-    def compile_family(
-        self, functions: Mapping[str, tuple[Callable[..., Sequence[mx.array]], int]]
-    ) -> dict[str, Program]:
-        return {name: self.compile(function, count, 0) for name, (function, count) in functions.items()}
+    def compile_family(self, functions: Mapping[str, Traceable]) -> dict[str, Program]:
+        return {name: self.compile(*traceable) for name, traceable in functions.items()}
 
     def allocate(self, size_bytes: int) -> ArrayMemory:
         return ArrayMemory(size_bytes, self._lock)

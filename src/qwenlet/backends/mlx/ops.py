@@ -82,6 +82,9 @@ class MlxOps:
     def gated_delta(self, layer: DeltaLayer, qkv: mx.array, z: mx.array, alpha: mx.array, beta: mx.array) -> mx.array:
         return gated_delta(layer, self._spans, qkv, z, alpha, beta, self.changed)
 
+    def logits(self, x: mx.array, head: DeviceMatrix, shortlists: mx.array) -> mx.array:
+        return self.linear(x, head)
+
     def take_rows(self, sources: Sequence[mx.array], indices: mx.array) -> mx.array:
         return mx.concatenate(list(sources))[indices]
 

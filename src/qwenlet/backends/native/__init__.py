@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,9 +13,9 @@ from qwenlet.backends.native.recorder import Recorder, Slot, attention_shape, de
 from qwenlet.core.batch import MAX_DRAFTS, PAGE_TOKENS, Memory, Span
 from qwenlet.core.config import AttentionConfig, DeltaConfig
 from qwenlet.core.errors import RequestError, ResourceError
-from qwenlet.core.ops import Program
+from qwenlet.core.ops import Program, Traceable
 from qwenlet.core.system import available_memory, default_threads
-from qwenlet.core.tensors import Bytes, Floats, StoredTensor
+from qwenlet.core.tensors import Q8_0, Bytes, Floats, StoredTensor, TensorType
 
 assert (_core.PAGE_TOKENS, _core.MAX_DRAFTS) == (PAGE_TOKENS, MAX_DRAFTS)
 
@@ -23,6 +23,7 @@ PANEL_ROWS = _core.PANEL_ROWS
 MAX_THREADS = 512
 PIECE_VALUES = 1 << 20  # read and repacked at a time: it stays in L2, and the file is never resident
 TASK_PIECES = 16  # given to a loading thread at once
+Q8_0_SPLIT = TensorType("Q8_0_SPLIT", _core.Q8_0_SPLIT, 256, 272)  # Q8_0's rows, packed with their high bits apart
 
 
 def _packed_bytes(tensor: StoredTensor) -> int:
@@ -44,10 +45,18 @@ class _Packing:
             self.matrix.pack(first, self.tensor.read(first, last))
 
 
-def _described(span: Span) -> tuple[Sequence[Memory], Memory | None, int, int, int, int]:
+def _described(span: Span) -> tuple[Sequence[Memory], Memory | None, int, int, int, int, bool]:
     """A span as the core takes it."""
     state = span.state
-    return state.pages, state.recurrent, state.length, len(span.tokens), span.num_drafts, state.num_pending
+    return (
+        state.pages,
+        state.recurrent,
+        state.length,
+        len(span.tokens),
+        span.num_drafts,
+        state.num_pending,
+        span.prefill,
+    )
 
 
 class NativeBackend:
@@ -88,6 +97,11 @@ class NativeBackend:
             list(pool.map(_Packing.run, tasks))  # which raises what any task raised
         return matrices
 
+    def as_head(self, stored: StoredTensor) -> StoredTensor:
+        if stored.type == Q8_0 and stored.shape[1] % Q8_0_SPLIT.block_values == 0:
+            return replace(stored, type=Q8_0_SPLIT)
+        return stored
+
     def matrix_bytes(self, stored: StoredTensor) -> int:
         return stored.size_bytes
 
@@ -116,11 +130,9 @@ class NativeBackend:
     def compile(self, function: Callable[..., Sequence[Slot]], num_tensors: int, num_indices: int) -> Program:
         return self._record(_core.Program(self._device), function, num_tensors, num_indices)
 
-    def compile_family(self, functions: Mapping[str, tuple[Callable[..., Sequence[Slot]], int]]) -> dict[str, Program]:
+    def compile_family(self, functions: Mapping[str, Traceable]) -> dict[str, Program]:
         first = _core.Program(self._device)
-        return {
-            name: self._record(first.sibling(), function, count, 0) for name, (function, count) in functions.items()
-        }
+        return {name: self._record(first.sibling(), *traceable) for name, traceable in functions.items()}
 
     def _record(
         self, program: _core.Program, function: Callable[..., Sequence[Slot]], num_tensors: int, num_indices: int
@@ -143,8 +155,10 @@ class NativeBackend:
         return _core.Buffer(size_bytes)
 
     def fill(self, to: Memory, source: Memory | Bytes) -> None:
-        content = source if isinstance(source, np.ndarray) else source.bytes()
-        to.bytes()[:] = content  # numpy skips a copy onto itself
+        if isinstance(source, np.ndarray):
+            to.bytes()[:] = source  # numpy skips a copy onto itself
+        else:
+            self._device.copy(to, source)
 
     def attention_bytes(self, config: AttentionConfig, kv_type: str) -> int:
         return attention_shape(config, kv_type).layer_bytes

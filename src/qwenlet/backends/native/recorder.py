@@ -120,6 +120,12 @@ class Recorder:
         self.program.experts(layer.config.num_used, stacks, inputs, _numbers(spare), out.number)
         return out
 
+    def logits(self, x: Slot, head: _core.Weights, shortlists: int) -> Slot:
+        out = self.slot()
+        spare = self.slot()  # the op's working memory
+        self.program.logits(x.number, head, shortlists, spare.number, out.number)
+        return out
+
     def take_rows(self, sources: Sequence[Slot], indices: int) -> Slot:
         out = self.slot()
         self.program.take_rows(_numbers(sources), indices, out.number)

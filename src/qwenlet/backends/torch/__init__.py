@@ -18,7 +18,7 @@ from qwenlet.backends.torch.ops import TorchOps
 from qwenlet.backends.torch.table import only_decodes, span_table
 from qwenlet.core.batch import Memory, Span
 from qwenlet.core.config import AttentionConfig, DeltaConfig
-from qwenlet.core.ops import Program
+from qwenlet.core.ops import Program, Traceable
 from qwenlet.core.report import notice
 from qwenlet.core.system import available_memory, memory_capacity
 from qwenlet.core.tensors import Bytes, Floats, StoredTensor
@@ -87,6 +87,9 @@ class TorchBackend:
     def _indices(self, values: Sequence[int]) -> Tensor:
         return self._uploaded(np.array(values, np.int64))
 
+    def as_head(self, stored: StoredTensor) -> StoredTensor:
+        return stored
+
     def matrix_bytes(self, stored: StoredTensor) -> int:
         return stored.size_bytes
 
@@ -137,10 +140,8 @@ class TorchBackend:
 
         return run
 
-    def compile_family(
-        self, functions: Mapping[str, tuple[Callable[..., Sequence[Tensor]], int]]
-    ) -> dict[str, Program]:
-        return {name: self.compile(function, count, 0) for name, (function, count) in functions.items()}
+    def compile_family(self, functions: Mapping[str, Traceable]) -> dict[str, Program]:
+        return {name: self.compile(*traceable) for name, traceable in functions.items()}
 
     def allocate(self, size_bytes: int) -> DeviceMemory:
         with _memory_errors():

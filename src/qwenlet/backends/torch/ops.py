@@ -97,6 +97,9 @@ class TorchOps:
             return recurrence.gated_delta(layer, self.table, qkv, z, alpha, beta)
         return gated_delta(layer, self.spans, qkv, z, alpha, beta, self.chunk_rule)
 
+    def logits(self, x: Tensor, head: Blocks, shortlists: Tensor) -> Tensor:
+        return self.linear(x, head)
+
     def take_rows(self, sources: Sequence[Tensor], indices: Tensor) -> Tensor:
         return torch.cat(list(sources))[indices]
 
