@@ -20,7 +20,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import httpx
-from compare import QWENLET, model_file, run
+from common import QWENLET, model_file, run
 
 from qwenlet.checkpoint.locate import open_checkpoint
 

@@ -1,227 +1,153 @@
-"""Speed and memory beside llama.cpp and ik_llama.cpp, on the same files and threads.
+"""Speed through `qwenlet serve`, beside llama.cpp and ik_llama.cpp on the same files and threads.
 
-    python benchmarks/compare.py LLAMA_CPP_BIN_DIR IK_BIN_DIR MODEL_DIR [--only TEXT ...] [--plot FILE]
+    python benchmarks/compare.py LLAMA_CPP_BIN_DIR IK_BIN_DIR MODEL_DIR [--only TEXT ...] [--released PYTHON]
 
-Each folder holds a native build's llama-bench and llama-batched-bench, and llama.cpp's also llama-completion.
-Missing models are written to MODEL_DIR with random weights. The engines take turns, and the medians are printed.
-A peer runs with each of its plausible settings, and its best counts.
+Each folder holds a build's llama-bench, and ik_llama.cpp's also llama-batched-bench. For the AVX2 figures, give builds
+for AVX2 and set QWENLET_KERNELS=avx2. Missing models are written to MODEL_DIR with random weights. PYTHON has an
+earlier qwenlet installed, which the long prompt is compared with.
+
+Every setting of both peers is tried once, and each peer's best then takes turns with qwenlet, unless it is far behind
+the other. A round's ratio is to the peer whose median is the higher.
 """
 
 import argparse
 import json
 import os
+import random
 import statistics
 import subprocess
-import sys
-import tempfile
 import time
-from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-TOOLS = Path(__file__).parents[1] / "tests/data/tools"
-QWENLET = [sys.executable, "-m", "qwenlet"]
-ENGINES = ("qwenlet", "llama.cpp", "ik_llama.cpp")
+import httpx
+from common import model_file, run, served, with_spread
+
+PROMPT_TOKENS = 512
+LONG_PROMPT_TOKENS = 12_000
+SHORT_PROMPT_TOKENS = 2
+LLAMA_SETTINGS = (["-fa", "on"], ["-fa", "off"])
+IK_SETTINGS = (["-rtr", "1"], [])  # with and without repacking
+CONTENDING = 0.75  # of the faster peer's speed
 
 
-@dataclass
+@dataclass(frozen=True)
+class Trial:
+    speed: float  # in tokens a second
+    again: Callable[[], float]
+
+
+@dataclass(frozen=True)
 class Work:
-    name: str
     size: str
-    quant: str = "Q4_K_M"
-    generate: int = 64
-    depth: int = 0
+    quant: str
+    decoded: int = 0  # tokens for each stream; with none it is a prefill
     streams: int = 1
+
+    @property
+    def name(self) -> str:
+        kind = f"{self.streams} streams" if self.streams > 1 else "decode" if self.decoded else "prefill"
+        return f"{self.size} {self.quant}: {kind}"
 
 
 WORK = [
-    Work("0.8B Q4_K_M", "0.8B"),
-    Work("4B Q4_K_M", "4B", generate=24),
-    Work("9B Q4_K_M", "9B", generate=16),
-    Work("0.8B Q8_0", "0.8B", "Q8_0"),
-    Work("0.8B Q4_K_M at depth 16,384", "0.8B", depth=16384),
-    Work("0.8B Q4_K_M, 8 streams", "0.8B", generate=32, streams=8),
+    Work("0.8B", "Q4_K_M"),
+    Work("4B", "Q4_K_M"),
+    Work("0.8B", "Q4_K_M", 128),
+    Work("4B", "Q4_K_M", 32),
+    Work("0.8B", "Q8_0"),
+    Work("0.8B", "Q8_0", 128),
+    Work("0.8B", "Q4_K_M", 32, streams=8),
 ]
 
 
-def run(*command: object, stderr: int = subprocess.DEVNULL) -> tuple[str, int]:
-    """The output, and the peak resident bytes."""
-    with subprocess.Popen(
-        list(map(str, command)),
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=stderr,
-        text=True,
-        errors="replace",
-    ) as child:
-        output = child.stdout.read()
-        _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        sys.exit(f"This failed: {' '.join(map(str, command))}")
-    return output, usage.ru_maxrss * 1024
+def seconds_for(client: httpx.Client, prompt_tokens: int, max_tokens: int, streams: int = 1) -> float:
+    """Until every stream has its whole reply to a new prompt of random tokens, with the model's default sampling."""
+
+    def complete(_: int) -> None:
+        prompt = random.choices(range(1000, 40_000), k=prompt_tokens)
+        body = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True}
+        usage = client.post("/v1/completions", json=body).raise_for_status().json()["usage"]
+        assert (usage["prompt_tokens"], usage["completion_tokens"]) == (prompt_tokens, max_tokens), usage
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(streams) as pool:
+        list(pool.map(complete, range(streams)))
+    return time.perf_counter() - start
 
 
-def model_file(folder: Path, size: str, quant: str, *flags: str) -> Path:
-    path = folder / f"{size}-{quant}{''.join(flags)}.gguf"
-    if not path.exists():
-        run(sys.executable, TOOLS / "make_gguf.py", size, path, "--quant", quant, *flags)
-    return path
+def ours(client: httpx.Client, work: Work) -> float:
+    if not work.decoded:
+        return PROMPT_TOKENS / seconds_for(client, PROMPT_TOKENS, 1)
+    to_first = seconds_for(client, SHORT_PROMPT_TOKENS, 1, work.streams)
+    to_last = seconds_for(client, SHORT_PROMPT_TOKENS, 1 + work.decoded, work.streams)
+    return work.streams * work.decoded / (to_last - to_first)
 
 
-def ours(work: Work, model: Path, threads: int) -> dict[str, float]:
-    sizes = ["--generate", work.generate, "--depth", work.depth, "--streams", work.streams]
-    return json.loads(run(*QWENLET, "bench", "-m", model, "--threads", threads, *sizes, "--repeat", 1, "--json")[0])
-
-
-def peer(bin_dir: Path, flags: list[str], work: Work, model: Path, threads: int) -> dict[str, float]:
-    common = ["-m", model, "-t", threads]
+def peer(bin_dir: Path, flags: list[str], work: Work, model: Path, threads: int) -> float:
+    shared = ["-m", model, "-t", threads]
     if work.streams > 1:
-        sizes = ["-c", 2048, "-npp", 16, "-ntg", work.generate, "-npl", work.streams]
-        output, _ = run(
-            bin_dir / "llama-batched-bench",
-            *common,
-            "-tb",
-            threads,
-            *sizes,
-            *(flags[:1] if "-rtr" in flags else flags),
-            stderr=subprocess.STDOUT,
-        )
-        return {"generate": float([line for line in output.splitlines() if line.startswith("|")][-1].split("|")[8])}
-    if work.depth and "-rtr" in flags:  # its llama-bench has no depth, so the last row of a sweep stands in
-        output, _ = run(
-            bin_dir / "llama-sweep-bench",
-            *common,
-            "-tb",
-            threads,
-            "-c",
-            work.depth + 512,
-            "-ub",
-            512,
-            "-n",
-            32,
-            "--sweep-stride",
-            work.depth // 512,
-            "-rtr",
-            stderr=subprocess.STDOUT,
-        )
-        cells = [line for line in output.splitlines() if line.startswith("|")][-1].split("|")
-        return {"read": float(cells[5]), "generate": float(cells[7])}
-    sizes = ["-p", 512, "-n", work.generate, *(["-d", work.depth] if work.depth else [])]
-    output, peak = run(bin_dir / "llama-bench", *common, *sizes, "-r", 1, "-o", "json", *flags)
-    read, generate = (row["avg_ts"] for row in json.loads(output[output.index("[\n") :]))
-    return {"read": read, "generate": generate, "peak_memory_bytes": peak}
+        sizes = ["-c", 2048, "-npp", 16, "-ntg", work.decoded, "-npl", work.streams]
+        command = [bin_dir / "llama-batched-bench", *shared, "-tb", threads, *sizes, *flags[:1]]
+        output, _ = run(*command, stderr=subprocess.STDOUT)
+        last_row = [line for line in output.splitlines() if line.startswith("|")][-1]
+        return float(last_row.split("|")[8])
+    sizes = ["-p", 0 if work.decoded else PROMPT_TOKENS, "-n", work.decoded]
+    output, _ = run(bin_dir / "llama-bench", *shared, *sizes, "-r", 1, "-o", "json", *flags)
+    return json.loads(output[output.index("[\n") :])[0]["avg_ts"]
 
 
-def seconds_to_first_token(*command: object) -> float:
-    start, pipes = (
-        time.perf_counter(),
-        {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL},
-    )
-    with subprocess.Popen(list(map(str, command)), **pipes) as child:
-        assert child.stdout.read(1), f"{command} printed nothing"
-        elapsed = time.perf_counter() - start
-        child.kill()
-    return elapsed
+def at_its_best(bin_dir: Path, settings: tuple[list[str], ...], work: Work, model: Path, threads: int) -> Trial:
+    runs = [partial(peer, bin_dir, flags, work, model, threads) for flags in settings]
+    return max((Trial(timed(), timed) for timed in runs), key=lambda trial: trial.speed)
 
 
-def compare_start(args: argparse.Namespace) -> None:
-    model, question = model_file(args.models, "0.8B", "Q4_K_M"), "What is the capital of France?"
-    chat = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
-    theirs = [
-        args.llama / "llama-completion",
-        "-m",
-        model,
-        "-t",
-        args.threads,
-        "-p",
-        chat,
-        "-no-cnv",
-        "--no-display-prompt",
-    ]
-    commands = {
-        "qwenlet": [*QWENLET, "run", "-m", model, "--threads", args.threads, question],
-        "llama.cpp": theirs,
-        "llama.cpp with a 4K context and no warm-up": [*theirs, "-c", 4096, "--no-warmup", "--fit", "off"],
-    }
-    rounds = [[seconds_to_first_token(*command) for command in commands.values()] for _ in range(7)]
-    print(
-        "\nTo the first token:",
-        "; ".join(f"{name} {statistics.median(s):.2f} s" for name, s in zip(commands, zip(*rounds))),
-    )
+def compare(args: argparse.Namespace, work: Work) -> None:
+    model = model_file(args.models, work.size, work.quant)
+    trials = {"ik_llama.cpp": at_its_best(args.ik, IK_SETTINGS, work, model, args.threads)}
+    if work.streams == 1:
+        trials["llama.cpp"] = at_its_best(args.llama, LLAMA_SETTINGS, work, model, args.threads)
+    least = CONTENDING * max(trial.speed for trial in trials.values())
+    peers = {name: trial.again for name, trial in trials.items() if trial.speed >= least}
+    with served(model, "--threads", args.threads) as client:
+        seconds_for(client, 64, 4)
+        engines = {"qwenlet": partial(ours, client, work), **peers}
+        rounds = [{name: timed() for name, timed in engines.items()} for _ in range(args.rounds)]
+    medians = {name: statistics.median(speeds[name] for speeds in rounds) for name in engines}
+    fastest = max(peers, key=medians.get)
+    ratio = with_spread([speeds["qwenlet"] / speeds[fastest] for speeds in rounds])
+    print(f"| {work.name} | {medians['qwenlet']:.1f} | {fastest}, {medians[fastest]:.1f} | {ratio} |", flush=True)
 
 
-def plot(rows: list[tuple[str, list[float]]], path: Path) -> None:
-    import matplotlib.pyplot as plt
-
-    plt.rcParams["svg.fonttype"] = "none"
-    figure, axes = plt.subplots(figsize=(8, 0.5 * len(rows) + 1), layout="constrained")
-    for index, (engine, colour) in enumerate(zip(ENGINES, ("#2563eb", "#cbd5e1", "#64748b"))):
-        ratios = [speeds[index] / max(speeds[1:]) for _, speeds in rows]
-        bars = axes.barh([y + 0.28 * (index - 1) for y in range(len(rows))], ratios, 0.28, label=engine, color=colour)
-        axes.bar_label(bars, [f"{speeds[index]:.1f}" for _, speeds in rows], padding=2, fontsize=7)
-    axes.set_yticks(range(len(rows)), [label for label, _ in rows])
-    axes.set_xlabel("Speed relative to the faster peer (labels: tokens per second)")
-    axes.invert_yaxis()
-    axes.margins(x=0.08)
-    axes.legend()
-    figure.savefig(path, metadata={"Date": None})
+def compare_long_prompt(args: argparse.Namespace) -> None:
+    model = model_file(args.models, "0.8B", "Q4_K_M")
+    flags = ["--threads", args.threads]
+    with served(model, *flags) as now, served(model, *flags, python=args.released) as before:
+        rounds = [[seconds_for(client, LONG_PROMPT_TOKENS, 1) for client in (now, before)] for _ in range(args.rounds)]
+    seconds = statistics.median(new for new, _ in rounds)
+    ratio = with_spread([old / new for new, old in rounds])
+    print(f"A cold prompt of {LONG_PROMPT_TOKENS:,} tokens takes {seconds:.1f} s: {ratio} times as fast as before")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     for name in ("llama", "ik", "models"):
         parser.add_argument(name, type=Path)
+    parser.add_argument("--released", type=Path)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", help="the names of the work to run, or `start`")
-    parser.add_argument("--plot", type=Path)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of the names of the work to run, or `long`")
     args = parser.parse_args()
     args.models.mkdir(exist_ok=True)
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # as in an installed package
-    os.environ["OMP_NUM_THREADS"] = str(args.threads)
-    temporary = tempfile.TemporaryDirectory()
-    yardstick = Path(temporary.name, "bandwidth")
-    run("cc", "-O3", "-march=native", "-fopenmp", TOOLS / "bandwidth.c", "-o", yardstick)
-
-    print(f"| Tokens per second | {' | '.join(ENGINES)} | Ratio | Share of limit |\n|{' --- |' * 6}")
-    rows = []
-    for work in [work for work in WORK if not args.only or work.name in args.only]:
-        model, samples, bandwidths = model_file(args.models, work.size, work.quant), defaultdict(list), []
-        variants = [(1, args.llama, ["-fa", "on"]), (2, args.ik, ["-rtr", "1"])]
-        variants += [(1, args.llama, ["-fa", "off"]), (2, args.ik, [])] if not work.depth else []
-        for _ in range(1 if work.depth else args.rounds):  # reading to the depth takes minutes
-            samples[0, ""].append(ours(work, model, args.threads))
-            bandwidths.append(1e9 * float(subprocess.run(yardstick, capture_output=True).stdout.split()[0]))
-            for engine, bin_dir, flags in variants:
-                samples[engine, str(flags)].append(peer(bin_dir, flags, work, model, args.threads))
-
-        def medians(key: str, best=max, samples=samples) -> list[float]:
-            of = {variant: statistics.median(run.get(key, 0) for run in runs) for variant, runs in samples.items()}
-            return [best(value for (engine, _), value in of.items() if engine == index) for index in range(3)]
-
-        limits = {
-            "read": medians("read_limit")[0],
-            "generate": work.streams * statistics.median(bandwidths) / medians("step_bytes")[0],
-        }
-        for key in ("generate",) if work.streams > 1 else ("read", "generate"):
-            rows.append((f"{work.name}: {key}", speeds := medians(key)))
-            cells = " | ".join(f"{speed:.1f}" for speed in speeds)
-            print(
-                f"| {rows[-1][0]} | {cells} | {speeds[0] / max(speeds[1:]):.2f} | {speeds[0] / limits[key]:.0%} |",
-                flush=True,
-            )
-        if work.size == "9B":
-            cells = " | ".join(f"{size / 1e9:.2f}" for size in medians("peak_memory_bytes", min))
-            print(f"| {work.name}: peak GB | {cells} | | |")
-        print(
-            f"{work.name}: {statistics.median(bandwidths) / 1e9:.1f} GB/s, "
-            f"{medians('outside_kernels')[0]:.1%} outside the kernels",
-            file=sys.stderr,
-        )
-    if not args.only or "start" in args.only:
-        compare_start(args)
-    if args.plot:
-        plot(rows, args.plot)
+    print(f"| Tokens a second | qwenlet | The faster peer | Ratio |\n|{' --- |' * 4}")
+    for work in WORK:
+        if any(part in work.name for part in args.only):
+            compare(args, work)
+    if args.released and {"", "long"} & set(args.only):
+        compare_long_prompt(args)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from compare import QWENLET, run
+from common import QWENLET, run
 
 
 def main() -> None:

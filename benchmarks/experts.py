@@ -10,14 +10,14 @@ import json
 import lzma
 import os
 import shutil
-import statistics
 import zlib
 from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
-from compare import QWENLET, TOOLS, Work, ours, peer, run
+from common import QWENLET, TOOLS, run, served, with_spread
+from compare import LLAMA_SETTINGS, Work, at_its_best, ours
 
 from qwenlet.core.tensors import BF16, StoredTensor, from_floats
 from qwenlet.quantize.writing import write_safetensors
@@ -63,17 +63,11 @@ def main() -> None:
         _, peak = run(*QWENLET, "quantize", folder, "--quant", "q4_k_m", "-o", file)
         print(f"Quantizing to {file.stat().st_size / 1e9:.2f} GB took {peak / 1e6:.0f} MB of memory", flush=True)
         print(run(*QWENLET, "info", folder, "--verify")[0], flush=True)
-    work = Work("", "", generate=32)
-    rounds = [
-        [
-            ours(work, file, threads),
-            *(peer(args.llama, ["-fa", switch], work, file, threads) for switch in ("on", "off")),
-        ]
-        for _ in range(3)
-    ]
-    for key in ("read", "generate"):
-        own, *theirs = (statistics.median(result[key] for result in engine) for engine in zip(*rounds))
-        print(f"{key}: qwenlet {own:.1f}, llama.cpp {max(theirs):.1f} tokens a second ({own / max(theirs):.2f} times)")
+    for work in (Work("35B-A3B", "Q4_K_M"), Work("35B-A3B", "Q4_K_M", 32)):
+        theirs = at_its_best(args.llama, LLAMA_SETTINGS, work, file, threads)
+        with served(file) as client:
+            ratios = [ours(client, work) / theirs.again() for _ in range(3)]
+        print(f"{work.name}: {with_spread(ratios)} times llama.cpp's speed")
 
 
 if __name__ == "__main__":

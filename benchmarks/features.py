@@ -19,11 +19,12 @@ import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from compare import QWENLET, TOOLS, model_file, run
+import numpy as np
+from common import QWENLET, TOOLS, model_file, run, with_spread
 
 import qwenlet
 from qwenlet.checkpoint.locate import open_checkpoint
-from qwenlet.core.batch import Span
+from qwenlet.core.batch import Shortlist, Span
 from qwenlet.engine.drafters import DraftVocabulary
 from qwenlet.media.sources import MediaAccess
 from qwenlet.model.decoder import DRAFT_HEAD_ROWS
@@ -85,23 +86,32 @@ def copying(args: argparse.Namespace) -> None:
         print(f"SmolLM2, {label}:", speedup("smollm2", prompt, 5, temperature=0, max_tokens=160))
 
 
-def verify(args: argparse.Namespace) -> None:
-    engine = assemble(Settings(model=small(args)), MediaAccess()).engine
-    decoder, state, vocabulary = engine.decoder, engine.pool.new_sequence(), engine.speculator.vocabulary
-    decoder.choose_draft_tokens(vocabulary.update())
+def draft_cost(model: Path, top_k: int) -> str:
+    engine = assemble(Settings(model=model), MediaAccess()).engine
+    decoder = engine.decoder
+    decoder.choose_draft_tokens(engine.speculator.vocabulary.update())
+    state = engine.pool.new_sequence()
     engine.pool.grow(state, 512)
+    shortlist = Shortlist(top_k, np.empty(0, np.int32))
 
     def step(depth: int) -> float:
         start = time.perf_counter()
         drafts = decoder.draft([state], [5], depth)[0] if depth else []
-        span = Span(state, [5, *drafts], depth, 1 + depth)
+        span = Span(state, [5, *drafts], depth, 1 + depth, shortlist=shortlist)
         decoder.commit(span, decoder.forward([span])[0], depth)
         return time.perf_counter() - start
 
-    ratios = [
-        statistics.median(step(3) for _ in range(3)) / statistics.median(step(0) for _ in range(3)) for _ in range(25)
-    ]
-    print(f"Drafting 3 tokens and checking them takes {statistics.median(ratios):.2f} plain steps")
+    def steps(depth: int) -> float:
+        return statistics.median(step(depth) for _ in range(5))
+
+    return with_spread([steps(3) / steps(0) for _ in range(9)])
+
+
+def verify(args: argparse.Namespace) -> None:
+    for size in ("0.8B", "4B"):
+        model = model_file(args.models, size, "Q4_K_M", "--mtp")
+        costs = f"{draft_cost(model, 20)} plain steps with top_k 20, {draft_cost(model, 1)} when greedy"
+        print(f"Drafting 3 tokens with the {size} and checking them takes {costs}")
 
 
 def vocabulary(args: argparse.Namespace) -> None:

@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from compare import QWENLET, TOOLS, run
+from common import QWENLET, TOOLS, run
 
 
 def main() -> None:
