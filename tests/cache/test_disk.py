@@ -1,5 +1,6 @@
 """Prefixes that are kept between runs."""
 
+import os
 import stat
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,7 +20,8 @@ def test_saved_prefixes_are_private_bounded_and_tied_to_the_model(tmp_path):
     prompt = random_tokens(0, 300)
     _, expected = cached_tokens(tmp_path, prompt)
     assert cached_tokens(tmp_path, prompt) == (296, expected)
-    assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")} == {0o600, 0o700}
+    if os.name == "posix":
+        assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*")} == {0o600, 0o700}
     assert cached_tokens(tmp_path, prompt, TINY_FUSED)[0] == 0
     assert cached_tokens(tmp_path, prompt, kv_cache="q8")[0] == 0
     assert cached_tokens(tmp_path, prompt, context=300_000)[0] == 0

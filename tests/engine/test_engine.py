@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -110,10 +111,12 @@ def run_with_disturbances(rng, engine, make_request):
 
 
 @pytest.fixture
-def check_mix(plain, attention_only, tmp_path_factory, monkeypatch):
+def check_mix(plain, request, tmp_path_factory, monkeypatch):
+    fixture = request.getfixturevalue  # so that only the model that needs PyTorch imports it
+
     def check(kind, seed):
         rng = random.Random(seed)
-        path = {"quantized": TINY_GGUF, "attention only": attention_only}.get(kind, TINY)
+        path = fixture("attention_only") if kind == "attention only" else TINY_GGUF if kind == "quantized" else TINY
         quant = None if kind == "quantized" else "none"
         device = {"torch": "torch-cpu", "mlx": "mlx-cpu"}.get(kind, "cpu")
         folder = tmp_path_factory.mktemp("prefixes")
@@ -249,6 +252,7 @@ def test_penalties_count_generated_tokens(tiny):
     assert logits.tolist() == [8 / 2 - 1 - 1, -1 * 2 - 1 - 0.5, 2.5, 2]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only there can psutil read the state of a thread")
 def test_an_idle_model_sleeps_and_a_closed_one_lets_go():
     import psutil
 

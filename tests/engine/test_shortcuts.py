@@ -4,8 +4,6 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
-import transformers
 from helpers import CASES, TINY, TINY_GGUF, as_raw, ask
 from stepping import FILLER, engine_for, finish, generating, random_tokens
 
@@ -31,6 +29,8 @@ def spans(monkeypatch):
 @pytest.fixture(scope="module")
 def wide_llama(tmp_path_factory):
     """Wide enough for K-quants, and with no DeltaNet, whose sums follow the cuts between spans."""
+    torch = pytest.importorskip("torch")
+    transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     folder = tmp_path_factory.mktemp("llama")
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
