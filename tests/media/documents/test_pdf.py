@@ -162,3 +162,19 @@ def test_an_attached_file_is_said_to_be_left_out():
     document.save(file)
     (notice,) = read_document(file.getvalue()).notices
     assert "left out ('factur-x.xml')" in notice
+
+
+@pytest.mark.parametrize("font_size", [12, -12])
+@pytest.mark.parametrize("degrees", [0, 90, 180, 270])
+def test_text_is_read_in_order_however_it_is_turned(degrees, font_size):
+    clauses = [f"Clause {number}: the supplier delivers oak planks to the mill in thirty days." for number in range(4)]
+
+    def page(canvas):
+        canvas.translate(300, 300)
+        canvas.rotate(degrees)
+        canvas.setFont("Helvetica", font_size)
+        for number, clause in enumerate(clauses):
+            canvas.drawString(-15 * font_size, -1.2 * font_size * number, clause)
+
+    (read,) = read_document(pdf(page, size=(600, 600))).pages
+    assert read.markdown.split() == " ".join(clauses).split()

@@ -47,8 +47,17 @@ class Cell:
 Row = list[Cell]
 
 
-def read_rows(layer: Any) -> tuple[list[Row], list[str]]:
-    """The rows of a PDFium text page, from the top as most of its text stands, and the text that runs another way."""
+@dataclass(frozen=True)
+class Lines:
+    """A page's text, turned so that most of it stands upright."""
+
+    quarter_turns: int  # anticlockwise
+    rows: list[Row]  # from the top
+    sideways: list[str]  # text that runs another way than the rows
+
+
+def read_lines(layer: Any) -> Lines:
+    """Sorts the text of a PDFium text page into rows."""
     runs = list(_runs(layer))
     lengths = Counter[int]()
     for quarter_turns, run in runs:
@@ -62,7 +71,7 @@ def read_rows(layer: Any) -> tuple[list[Row], list[str]]:
         else:
             rows.append([run])
     sideways = [run.text for quarter_turns, run in runs if quarter_turns != upright]
-    return [_joined(row) for row in rows], sideways
+    return Lines(upright, [_joined(row) for row in rows], sideways)
 
 
 def _runs(layer: Any) -> Iterator[tuple[int, Cell]]:
@@ -70,7 +79,7 @@ def _runs(layer: Any) -> Iterator[tuple[int, Cell]]:
     run = None
     run_turns = 0
     for index, space, word, box in _words(layer):
-        quarter_turns = round(raw.FPDFText_GetCharAngle(layer, index) * 2 / math.pi) % 4
+        quarter_turns = _quarter_turns(layer, index)
         for _ in range(quarter_turns):
             box = Box(-box.top, box.left, -box.bottom, box.right)
         if run and quarter_turns == run_turns and run.gap_to(box) < CELL_GAP:
@@ -82,6 +91,14 @@ def _runs(layer: Any) -> Iterator[tuple[int, Cell]]:
         run_turns = quarter_turns
     if run:
         yield run_turns, run
+
+
+def _quarter_turns(layer: Any, index: int) -> int:
+    """How often a character must be turned anticlockwise to stand upright."""
+    angle: float = raw.FPDFText_GetCharAngle(layer, index)
+    if raw.FPDFText_GetFontSize(layer, index) < 0:  # which turns the letters over
+        angle += math.pi
+    return round(angle * 2 / math.pi) % 4
 
 
 def _words(layer: Any) -> Iterator[tuple[int, str, str, Box]]:

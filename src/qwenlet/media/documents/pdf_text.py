@@ -14,9 +14,10 @@ import pypdfium2 as pdfium
 from qwenlet.media.documents.pdf_graphics import Box
 from qwenlet.media.documents.pdf_rows import (
     PROSE_CHARACTERS,
+    Lines,
     Row,
     has_columns_of_prose,
-    read_rows,
+    read_lines,
     rows_as_markdown,
     rows_of_tables,
 )
@@ -35,8 +36,7 @@ class TextLayer:
     """The text that a page holds, in the order in which it is drawn."""
 
     text: str
-    rows: list[Row]
-    sideways: list[str]  # text that runs another way than the rows
+    lines: Lines
     boxes: list[Box]  # of its runs
     is_garbled: bool  # most of it cannot be read
     is_doubtful: bool  # some of it cannot be read, or is only guessed from a font's codes
@@ -47,7 +47,7 @@ def read_text_layer(page: Any) -> TextLayer:
     with closing(page.get_textpage()) as layer:
         raw = layer.get_text_range(errors="replace")
         boxes = [Box(*layer.get_rect(index)) for index in range(layer.count_rects())]
-        rows, sideways = read_rows(layer.raw)
+        lines = read_lines(layer.raw)
         has_map_error = pdfium.raw.FPDFText_HasUnicodeMapError
         num_unmapped = sum(has_map_error(layer.raw, index) == 1 for index in range(layer.count_chars()))
     text = _CONTROL.sub("\ufffd", raw.replace("\r\n", "\n").replace("\ufffe", "-\n")).strip()
@@ -55,7 +55,7 @@ def read_text_layer(page: Any) -> TextLayer:
     num_unreadable = len(_UNREADABLE.findall(text))
     is_garbled = num_unreadable > GARBLED_SHARE * num_characters
     is_doubtful = max(num_unreadable, num_unmapped) > DOUBTFUL_SHARE * num_characters
-    return TextLayer(text, rows, sideways, boxes, is_garbled, is_doubtful)
+    return TextLayer(text, lines, boxes, is_garbled, is_doubtful)
 
 
 @dataclass(frozen=True)
@@ -68,14 +68,14 @@ class Layout:
 
 def laid_out(document: Any, number: int, layer: TextLayer, has_one_style: bool) -> Layout:
     """The library's layout of a page if it keeps the text and the tables whole, and otherwise a plainer one."""
-    markdown = _markdown(document, number)
+    markdown = _markdown(document, number, layer.lines.quarter_turns)
     if has_one_style and "#" not in layer.text:  # the library takes any short line that stands alone for a heading
         markdown = re.sub(r"^#+ ", "", markdown, flags=re.MULTILINE)
-    table_rows = rows_of_tables(layer.rows)
+    table_rows = rows_of_tables(layer.lines.rows)
     broken_share = _count_broken(table_rows, markdown) / max(len(table_rows), 1)
-    if broken_share > FEW_BROKEN and not has_columns_of_prose(layer.rows):
-        by_rows = "\n\n".join(filter(None, [rows_as_markdown(layer.rows), "\n".join(layer.sideways)]))
-        may_be_headings = len(layer.sideways) > 1
+    if broken_share > FEW_BROKEN and not has_columns_of_prose(layer.lines.rows):
+        by_rows = "\n\n".join(filter(None, [rows_as_markdown(layer.lines.rows), "\n".join(layer.lines.sideways)]))
+        may_be_headings = len(layer.lines.sideways) > 1
         return Layout(_CONTROL.sub("\ufffd", by_rows), loses_table=may_be_headings)
     return Layout(_completed(markdown, layer) or layer.text, loses_table=broken_share > MANY_BROKEN)
 
@@ -109,7 +109,7 @@ def _completed(markdown: str, layer: TextLayer) -> str | None:
     missing = wanted - given
     if not markdown or (given - wanted).total() > wanted.total() / 2 or missing.total() > wanted.total() / 4:
         return None
-    cells = [cell.text for row in layer.rows for cell in row] + layer.sideways
+    cells = [cell.text for row in layer.lines.rows for cell in row] + layer.lines.sideways
     dropped = set()
     for index in sorted(range(len(cells)), key=lambda index: -len(cells[index])):
         if not missing:
@@ -131,14 +131,25 @@ def _letters(text: str) -> str:
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", text))).casefold()
 
 
-def _markdown(document: Any, number: int) -> str:
+def _markdown(document: Any, number: int, quarter_turns: int) -> str:
     """The library loads a whole file, so it is given a copy that has only this page."""
     copy = io.BytesIO()
     try:
         with closing(pdfium.PdfDocument.new()) as single:
             single.import_pages(document, [number - 1])
+            if quarter_turns == 2:  # the library sets a sideways page upright by itself
+                _turn_over(single)
             single.save(copy)
         (page,) = pdf_inspector.extract_pages_markdown_bytes(copy.getvalue()).pages
     except BaseException:  # a panic in Rust is no Exception
         return ""
     return _CONTROL.sub("", page.markdown).strip()
+
+
+def _turn_over(document: Any) -> None:
+    """Turns what a document's first page draws by half a turn, about its middle."""
+    with closing(document[0]) as page:
+        box = Box(*page.get_bbox())
+        half_turn = pdfium.raw.FS_MATRIX(-1, 0, 0, -1, box.left + box.right, box.bottom + box.top)
+        pdfium.raw.FPDFPage_TransFormWithClip(page.raw, half_turn, None)
+        page.set_rotation(0)
