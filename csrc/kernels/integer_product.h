@@ -74,7 +74,7 @@ inline F add_group(F sum, I total, F scale, F bias, F minimum, const Activations
 constexpr int kFewTokens = kLanes == 16 ? 8 : kAccumulators > 4 ? 4 : 1;
 
 template <class Format, int kTokens>
-inline void stream_part(const Format& block, int part, const Activations* x, F (&sums)[kTokens]) {
+QWENLET_INLINE void stream_part(const Format& block, int part, const Activations* x, F (&sums)[kTokens]) {
   constexpr int kSteps = kPartSteps / Format::kGroups;
   UNROLLED(group, Format::kGroups) {
     Dot<Format::kBits> dots[kTokens];

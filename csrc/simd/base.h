@@ -17,9 +17,12 @@
 
 #ifdef __GNUC__
 #define QWENLET_KERNEL __attribute__((flatten, noinline))
+// For what a kernel calls through a lambda or a helper: clang's flatten reaches only its direct calls.
+#define QWENLET_INLINE __attribute__((always_inline)) inline
 #define QWENLET_UNROLL _Pragma("GCC unroll 16")
 #else
 #define QWENLET_KERNEL __declspec(noinline)
+#define QWENLET_INLINE __forceinline
 #define QWENLET_UNROLL
 #endif
 
