@@ -36,6 +36,7 @@ template <class Vector> static inline Vector loaded(const void* from, size_t siz
   by_halves<__m512i>(x, [](auto p) { return _mm256_cvtepi8_epi32(loaded<__m128i>(p, 8)); })
 #define _mm512_extractf32x8_ps(x, half) loaded<__m256>(reinterpret_cast<const char*>(&(x)) + 32 * (half))
 #define _mm256_dpwssd_avx_epi32(total, a, b) _mm256_add_epi32(total, _mm256_madd_epi16(a, b))
+// Its alias for _mm512_madd_epi16 takes four arguments by mistake.
 #undef _mm512_dpwssd_epi32
-#define _mm512_dpwssd_epi32(total, a, b) _mm512_add_epi32(total, _mm512_madd_epi16(a, b))
+#define _mm512_dpwssd_epi32(total, a, b) _mm512_add_epi32(total, simde_mm512_madd_epi16(a, b))
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
