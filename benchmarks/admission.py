@@ -22,12 +22,12 @@ from typing import Any
 import psutil
 
 from qwenlet.chat.messages import read_messages
-from qwenlet.chat.prompt import Prompter
+from qwenlet.chat.prompt import PromptBuilder
 from qwenlet.chat.size import MOST_BYTES_PER_TOKEN, PromptSize
-from qwenlet.checkpoint.locate import open_checkpoint
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.errors import ContextError
 from qwenlet.core.system import peak_memory
+from qwenlet.hub.locate import open_checkpoint
 
 DATA = Path(__file__).parent.parent / "tests/data"
 Messages = list[dict[str, Any]]
@@ -85,7 +85,7 @@ def measure(case: str, context: int) -> None:
     del spec
     tokenizer.build_index()
     config = replace(open_checkpoint(DATA / "tiny-qwen35").config, context=context)
-    prompter = Prompter(tokenizer, config, "built in", use_template=False)
+    prompter = PromptBuilder(tokenizer, config, "built in", use_template=False)
     messages = CASES[case](context * MOST_BYTES_PER_TOKEN - 1000)
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak

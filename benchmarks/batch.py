@@ -22,7 +22,7 @@ from pydoc_data.topics import topics
 import httpx
 from common import QWENLET, model_file, run
 
-from qwenlet.checkpoint.locate import open_checkpoint
+from qwenlet.hub.locate import open_checkpoint
 
 SLOTS, TOKENS_OUT = 8, 16
 WORDS = "road river train shop rain grass mill noon night north key house green small late open"  # a token each

@@ -23,9 +23,9 @@ import numpy as np
 from common import QWENLET, TOOLS, model_file, run, with_spread
 
 import qwenlet
-from qwenlet.checkpoint.locate import open_checkpoint
 from qwenlet.core.batch import Shortlist, Span
 from qwenlet.engine.drafters import DraftVocabulary
+from qwenlet.hub.locate import open_checkpoint
 from qwenlet.media.sources import MediaAccess
 from qwenlet.model.decoder import DRAFT_HEAD_ROWS
 from qwenlet.runtime.loading import assemble

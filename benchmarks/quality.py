@@ -20,11 +20,11 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from qwenlet.backends.native import NativeBackend
-from qwenlet.checkpoint.locate import locate, open_checkpoint
 from qwenlet.core.batch import SequenceState, Shortlist, Span, pages_for
 from qwenlet.core.tensors import StoredTensor
 from qwenlet.engine.chunks import CHUNK_TOKENS
 from qwenlet.engine.sampling import log_softmax
+from qwenlet.hub.locate import locate, open_checkpoint
 from qwenlet.model.decoder import Decoder
 
 QUANTS = ("Q8_0", "Q4_K_M")

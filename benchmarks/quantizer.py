@@ -18,8 +18,8 @@ from quality import sample_text
 
 from qwenlet.backends.native import NativeBackend
 from qwenlet.backends.native.quantizer import quantize_rows
-from qwenlet.checkpoint.locate import open_checkpoint
 from qwenlet.core.tensors import to_floats
+from qwenlet.hub.locate import open_checkpoint
 from qwenlet.quantize import measure
 from qwenlet.quantize.convert import with_tuned_types
 from qwenlet.quantize.export import export_gguf

@@ -1,10 +1,12 @@
 import os
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
 from helpers import TINY, serving
 from hypothesis import HealthCheck, settings
+from mock_hub import mock_hub
 
 import qwenlet
 
@@ -44,7 +46,7 @@ def tiny(own_home):
 
 @pytest.fixture(scope="session")
 def smollm2_folder(own_home):
-    from qwenlet.checkpoint.locate import locate
+    from qwenlet.hub.locate import locate
 
     return locate("smollm2")
 
@@ -59,3 +61,29 @@ def smollm2(smollm2_folder):
 def url(own_home):
     with serving("--image-tokens", 16) as server:
         yield server.url
+
+
+@pytest.fixture
+def slept(monkeypatch):
+    """The seconds of each sleep, none of which happens."""
+    seconds = []
+    monkeypatch.setattr("time.sleep", seconds.append)
+    return seconds
+
+
+@pytest.fixture
+def hub(empty_home, slept, tmp_path, monkeypatch):
+    """A hub on loopback, in place of both real ones."""
+    with mock_hub() as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setenv("MODELSCOPE_DOMAIN", server.url)
+        monkeypatch.delenv("MODELSCOPE_ENDPOINT", raising=False)
+        monkeypatch.setenv("HF_TOKEN", "made-up")
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+        yield server
+
+
+@pytest.fixture
+def folder(tmp_path, empty_home):
+    """A copy of the tiny model, to be changed."""
+    return shutil.copytree(TINY, tmp_path / "my modèl")

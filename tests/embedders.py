@@ -3,7 +3,7 @@
 import json
 from functools import cache
 
-from qwenlet.checkpoint.locate import locate_embedder
+from qwenlet.hub.locate import locate_embedder
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"

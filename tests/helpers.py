@@ -149,19 +149,19 @@ def serving_here(*names, idle_seconds=math.inf, on_demand=False, settings=None, 
     from qwenlet.backends.native import NativeBackend
     from qwenlet.chat.options import Options
     from qwenlet.media.sources import MediaAccess
-    from qwenlet.runtime.library import Library
+    from qwenlet.runtime.library import ModelLibrary
     from qwenlet.runtime.models import ModelSet
     from qwenlet.runtime.settings import Settings
-    from qwenlet.server.guard import Access
-    from qwenlet.server.host import Host
+    from qwenlet.server.guard import AccessPolicy
+    from qwenlet.server.host import ModelHost
     from qwenlet.server.sockets import Server, listen, url_of
 
     backend = NativeBackend(1)
     checked = Settings.of(settings or {})
-    library = Library(list(map(str, names)), checked, MediaAccess(), backend, on_demand)
+    library = ModelLibrary(list(map(str, names)), checked, MediaAccess(), backend, on_demand)
     with ModelSet(backend, idle_seconds, checked.cache_memory) as models, listen("127.0.0.1", 0) as listener:
-        host = Host(library, models, Options.of(defaults))
-        server = Server(host, Access(), max_queue=64, drain_seconds=0)
+        host = ModelHost(library, models, Options.of(defaults))
+        server = Server(host, AccessPolicy(), max_queue=64, drain_seconds=0)
         thread = threading.Thread(target=server.run, args=[[listener]])
         with httpx.Client(base_url=url_of(listener), timeout=120) as client:
             client.host = host

@@ -13,10 +13,10 @@ from helpers import DATA
 from reportlab.lib.utils import ImageReader
 from reportlab.pdfgen.canvas import Canvas
 
-from qwenlet.media.sizing import Limits
+from qwenlet.media.sizing import PictureLimits
 
 DOCUMENTS = DATA / "documents"
-LIMITS = Limits((1024, 1 << 20), (4096, 1 << 23), 2.0)
+LIMITS = PictureLimits((1024, 1 << 20), (4096, 1 << 23), 2.0)
 UPRIGHT = np.full((64, 96, 3), 255, np.uint8)
 UPRIGHT[:32, :32] = 100  # grey, so that every colour mode can hold it
 

@@ -10,18 +10,18 @@ from media_files import DOCUMENTS, pdf, raw_pdf, saved, with_part
 from PIL import Image, ImageOps
 
 import qwenlet
-from qwenlet.chat.attachments import Attachments
+from qwenlet.chat import content
+from qwenlet.chat.attachments import AttachmentDecoder
 from qwenlet.chat.messages import Message
 from qwenlet.chat.options import Options
 from qwenlet.core.errors import ContextError
 from qwenlet.core.vision import VisionCheckpoint
-from qwenlet.media import content
 from qwenlet.media.sources import Attachment, MediaAccess
 
 
 def attachments(context=262144):
     """As a server has them, for a tower with the release's limits."""
-    return Attachments(lambda: VisionCheckpoint(0, 0, 0, 0, None), context, MediaAccess())
+    return AttachmentDecoder(lambda: VisionCheckpoint(0, 0, 0, 0, None), context, MediaAccess())
 
 
 def test_a_pdf_gives_text_where_it_has_it_and_pictures_of_scans(tiny, tmp_path):

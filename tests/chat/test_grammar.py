@@ -13,20 +13,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qwenlet
-from qwenlet.chat.formats import Formats
+from qwenlet.chat.formats import FormatCompiler
 from qwenlet.chat.functions import free_text_tool
 from qwenlet.chat.messages import read_tools
 from qwenlet.chat.options import Options
-from qwenlet.chat.schema import read_schema
-from qwenlet.chat.schema.shapes import Shapes
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.cancellation import Cancelled, cancelled_by
+from qwenlet.schema import read_schema
+from qwenlet.schema.shapes import Shapes
 
 
 class Judge:
     def __init__(self, tokenizer):
         self.tokenizer = tokenizer
-        self.formats = Formats(tokenizer, tokenizer.num_tokens)
+        self.formats = FormatCompiler(tokenizer, tokenizer.num_tokens)
 
     def __call__(self, tools=(), **options):
         """A function that says whether a whole turn is allowed, by the masks that the engine would get."""

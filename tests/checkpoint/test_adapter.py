@@ -11,7 +11,7 @@ from helpers import DATA, TINY, assert_close, prompt_of
 
 import qwenlet
 from qwenlet.checkpoint.adapter import open_adapter
-from qwenlet.checkpoint.locate import locate
+from qwenlet.hub.locate import locate
 from qwenlet.runtime.settings import Settings
 
 IDS = list(range(300, 312))

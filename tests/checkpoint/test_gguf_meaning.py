@@ -8,8 +8,8 @@ import pytest
 from helpers import MMPROJ, TINY_GGUF, rewrite_gguf
 
 import qwenlet
-from qwenlet.checkpoint.locate import open_checkpoint
 from qwenlet.checkpoint.vision import open_vision
+from qwenlet.hub.locate import open_checkpoint
 
 
 def adding(name):

@@ -12,10 +12,10 @@ from helpers import CASES, TINY, TINY_FUSED, TINY_GGUF, as_raw, ask, assert_clos
 from safetensors.torch import load_file, save_file
 
 import qwenlet
-from qwenlet.checkpoint.copies import quantized_copies
 from qwenlet.checkpoint.gguf_file import read_gguf
-from qwenlet.checkpoint.locate import open_checkpoint
 from qwenlet.core.tensors import StoredTensor, TensorType
+from qwenlet.hub.copies import quantized_copies
+from qwenlet.hub.locate import open_checkpoint
 from qwenlet.quantize.convert import tuned_type_for
 
 Type = gguf.GGMLQuantizationType

@@ -11,9 +11,9 @@ from mock_hub import fetched
 from safetensors.torch import load_file, save_file
 
 import qwenlet
-from qwenlet.checkpoint.locate import locate, open_checkpoint
 from qwenlet.checkpoint.safetensors_model import read_folder_config
 from qwenlet.checkpoint.vision import open_vision
+from qwenlet.hub.locate import locate, open_checkpoint
 
 TEXT = "model.language_model."
 

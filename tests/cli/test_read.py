@@ -13,7 +13,7 @@ from PIL import Image
 
 import qwenlet
 from qwenlet.cli.inputs import text_or_file
-from qwenlet.media.documents import read_pages
+from qwenlet.documents import read_pages
 from qwenlet.runtime.ocr import INSTRUCTION, transcribed
 
 OCR = ("--ocr", "-m", TINY, "--threads", 1, "--max-tokens", 6)

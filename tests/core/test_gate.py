@@ -5,11 +5,11 @@ import threading
 from helpers import wait_for
 
 from qwenlet.core.cancellation import Cancelled, cancelled_by
-from qwenlet.core.gate import Gate
+from qwenlet.core.gate import FairSemaphore
 
 
 def test_threads_enter_in_order_and_one_that_is_cancelled_leaves_the_queue():
-    gate = Gate(2)
+    gate = FairSemaphore(2)
     entered = []
     left = [threading.Event() for _ in range(5)]
 

@@ -7,10 +7,10 @@ import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qwenlet.answering.tasks import Answer
-from qwenlet.evals.graders import GRADERS, Key, verdict
+from qwenlet.evals.graders import GRADERS, AnswerKey, verdict
 from qwenlet.evals.statistics import mcnemar_p_value, wilson_interval
-from qwenlet.evals.values import Comparison
+from qwenlet.evals.values import ValueComparison
+from qwenlet.jobs.answering.tasks import Answer
 
 CITIES = ["Oslo", "Rome", "Lima"]
 
@@ -76,19 +76,19 @@ CITIES = ["Oslo", "Rome", "Lima"]
     ],
 )
 def test_graders(grader, expected, text, outcome):
-    assert verdict(Answer(text), Key(grader, expected, CITIES if grader == "choice" else ())) == outcome
+    assert verdict(Answer(text), AnswerKey(grader, expected, CITIES if grader == "choice" else ())) == outcome
 
 
 def test_calls_match_in_any_order_and_with_nothing_extra():
     a, b = {"name": "f", "arguments": {"x": 1}}, {"name": "f", "arguments": {"x": 2}}
-    key = Key("tool", json.dumps([a, {"function": b | {"arguments": '{"x": 2}'}}]))
+    key = AnswerKey("tool", json.dumps([a, {"function": b | {"arguments": '{"x": 2}'}}]))
     outcomes = [verdict(Answer(tool_calls=calls), key) for calls in ([b, a], [a], [a, b, b], [a, a])]
     assert outcomes == ["correct", "wrong", "wrong", "wrong"]
 
 
 @given(st.text(st.sampled_from('AB1,.-e$ {}[]":٣') | st.characters()), st.sampled_from(sorted(set(GRADERS) - {"tool"})))
 def test_any_answer_gets_a_verdict(text, grader):
-    assert verdict(Answer(text), Key(grader, 1, CITIES)) in ("correct", "wrong", "abstained")
+    assert verdict(Answer(text), AnswerKey(grader, 1, CITIES)) in ("correct", "wrong", "abstained")
 
 
 @pytest.mark.parametrize(("num_correct", "count"), [(0, 5), (7, 20), (1000, 1000)])
@@ -113,9 +113,9 @@ def test_the_p_value_is_the_exact_binomial_test_s(first, second):
 )
 def test_an_answer_must_name_just_the_right_label(expected, text, outcome):
     labels = ["billing", "bug", "delivery", "urgent", "not urgent"]
-    assert verdict(Answer(text), Key("contains", expected, labels=labels)) == outcome
+    assert verdict(Answer(text), AnswerKey("contains", expected, labels=labels)) == outcome
 
 
 def test_a_tolerance_is_a_share():
-    key = Key("numeric", "1000", comparison=Comparison(tolerance=0.01))
+    key = AnswerKey("numeric", "1000", comparison=ValueComparison(tolerance=0.01))
     assert [verdict(Answer(text), key) for text in ("1009", "1011")] == ["correct", "wrong"]

@@ -10,7 +10,7 @@ from media_files import LIMITS, UPRIGHT, saved, video
 from PIL import Image
 
 import qwenlet
-from qwenlet.media.sizing import Limits
+from qwenlet.media.sizing import PictureLimits
 from qwenlet.media.video import choose_frames, read_video, video_pairs
 
 
@@ -52,7 +52,7 @@ def test_a_long_video_of_variable_rate_is_sampled_evenly_in_time():
 def test_at_a_constant_rate_the_frames_are_the_reference_s(num_frames, fps):
     count = min(max(int(num_frames / fps * 2), 4), 768, num_frames)
     expected = np.linspace(0, num_frames - 1, count).round(6).round().astype(int).tolist()
-    assert choose_frames(np.arange(num_frames) / fps, Limits((1, 1), (4096, 25165824), 2))[:count] == expected
+    assert choose_frames(np.arange(num_frames) / fps, PictureLimits((1, 1), (4096, 25165824), 2))[:count] == expected
 
 
 def test_a_video_cannot_name_other_files(tmp_path, monkeypatch):

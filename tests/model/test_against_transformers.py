@@ -18,9 +18,9 @@ import qwenlet
 from qwenlet.chat.messages import read_messages, read_tools
 from qwenlet.chat.options import Options
 from qwenlet.chat.qwen_format import render
-from qwenlet.checkpoint.locate import open_checkpoint
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.batch import Span
+from qwenlet.hub.locate import open_checkpoint
 
 TEXTS = [
     "It's 2026; they'LL pay $1,234.50 (or 3e-2)!\r\n\r\n\tdef f(x):  return x  # ok   \n",

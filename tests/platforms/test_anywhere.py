@@ -14,8 +14,8 @@ import pytest
 from helpers import CAPITALS, CASES, DATA, MMPROJ, TINY, TINY_GGUF, as_raw, ask, cli, serving, wait_for
 
 import qwenlet
-from qwenlet.answering.journal import journal_path, open_journal
 from qwenlet.backends.native import NativeBackend
+from qwenlet.jobs.journal import journal_path, open_journal
 
 GREEDY = "--temperature", 0, "--threads", 2
 FRANCE, PARIS = CASES["fact"]["messages"], CASES["fact"]["raw"]

@@ -3,7 +3,7 @@ import openai
 import pytest
 
 from qwenlet.chat.options import Options
-from qwenlet.protocols.exchange import Served
+from qwenlet.protocols.exchange import ServedModel
 from qwenlet.protocols.routes import GENERATING
 
 
@@ -20,7 +20,7 @@ def claude(url):
 
 @pytest.fixture
 def served(tiny):
-    return Served("tiny", tiny._loaded, Options())
+    return ServedModel("tiny", tiny._loaded, Options())
 
 
 @pytest.fixture

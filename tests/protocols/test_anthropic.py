@@ -5,7 +5,7 @@ from api_helpers import COUNT, FRANCE, FUNCTION, QUESTION
 from helpers import CASES
 
 from qwenlet.chat.options import Options
-from qwenlet.protocols.exchange import Served
+from qwenlet.protocols.exchange import ServedModel
 from qwenlet.protocols.routes import GENERATING
 
 ROUTE = "/v1/messages"
@@ -99,7 +99,7 @@ def test_titles_sources_and_examples_reach_the_prompt(prompt_for):
 @pytest.mark.parametrize("default", [True, False])
 def test_adaptive_thinking_follows_the_server_and_effort_sets_the_budget(served, default):
     def prepared(**fields):
-        thinking_server = Served("tiny", served.model, Options(think=default))
+        thinking_server = ServedModel("tiny", served.model, Options(think=default))
         return GENERATING[ROUTE](thinking_server, {"messages": FRANCE} | fields).prepare()[0]
 
     adaptive = prepared(thinking={"type": "adaptive"}, output_config={"effort": "low"})

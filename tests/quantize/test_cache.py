@@ -6,7 +6,7 @@ import shutil
 import pytest
 from helpers import TINY
 
-from qwenlet.checkpoint.locate import open_checkpoint
+from qwenlet.hub.locate import open_checkpoint
 from qwenlet.quantize import cache, seal
 from qwenlet.quantize.recipes import RECIPES
 

@@ -16,11 +16,11 @@ from reportlab.pdfgen.canvas import Canvas
 
 from qwenlet.core.errors import Error, RequestError
 from qwenlet.runtime.embedder import LoadedEmbedder
-from qwenlet.search.asking import Turn, find_sources
+from qwenlet.search.asking import AskedQuestion, find_sources
 from qwenlet.search.catalog import list_indexes, remove_index
 from qwenlet.search.index import open_index
 from qwenlet.search.passages import PASSAGE_CHARACTERS
-from qwenlet.search.updating import COMMIT_PASSAGES, Reading
+from qwenlet.search.updating import COMMIT_PASSAGES, IndexingOptions
 
 NOTES = {
     "lease.txt": "The tenant pays 900 pounds on the first day of each month.",
@@ -132,7 +132,7 @@ def test_a_page_is_transcribed_once(search, folder, caplog):
         return replace(page, content=["The ferry leaves at noon."])
 
     assert "ferry" not in search("ferry")[0].text
-    for reading in (Reading(transcribe=transcribe), Reading(transcribe=transcribe), None):
+    for reading in (IndexingOptions(transcribe=transcribe), IndexingOptions(transcribe=transcribe), None):
         caplog.clear()
         assert search("ferry", reading=reading)[0].file.endswith("scan.png")
         assert "--ocr" not in caplog.text
@@ -197,5 +197,5 @@ def test_nothing_to_search(search, tmp_path):
 def test_a_follow_up_finds_what_the_last_question_was_about(embedder, folder):
     embedder.embedded = []
     with open_index(folder, embedder) as index:
-        hits = find_sources(index, "And how high?", [Turn("Where do red kites nest?", "In oaks.")], 2)
+        hits = find_sources(index, "And how high?", [AskedQuestion("Where do red kites nest?", "In oaks.")], 2)
     assert any("oaks" in hit.passage.text for hit in hits)

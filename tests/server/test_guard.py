@@ -3,7 +3,7 @@
 import httpx
 import pytest
 
-from qwenlet.server.guard import Access
+from qwenlet.server.guard import AccessPolicy
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ from qwenlet.server.guard import Access
     ],
 )
 def test_origins(origin, allowed):
-    access = Access(origins=["https://*.team.example/", "chrome-extension://*", "http://[fd00::1]:*"])
+    access = AccessPolicy(origins=["https://*.team.example/", "chrome-extension://*", "http://[fd00::1]:*"])
     assert access.allows_origin(origin) == allowed
 
 

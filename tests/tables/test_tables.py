@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import qwenlet
 from qwenlet.tables.cell_formats import shown
 from qwenlet.tables.delimited import records
-from qwenlet.tables.read import Source
+from qwenlet.tables.read import TableSource
 from qwenlet.tables.write import write_records
 
 ROWS = [["007", "Café, s'il vous plaît"], ["010", 'two\nlines; "quoted"'], ["011", "plain"]]
@@ -28,7 +28,7 @@ def as_csv(rows, separator=",", ending="\n"):
 
 
 def read(path, columns=("id", "text"), **how):
-    rows = [row for table in Source([path], **how).open(columns) for row in table.rows()]
+    rows = [row for table in TableSource([path], **how).open(columns) for row in table.rows()]
     return [row.error or [row.get(name) for name in columns] for row in rows]
 
 

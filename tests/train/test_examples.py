@@ -14,16 +14,16 @@ from helpers import (
 )
 from training_cases import LOOKING, LOOP, SEEN, chat
 
-from qwenlet.tables.format import RowFormat
-from qwenlet.tables.labelled import read_labelled
-from qwenlet.tables.read import Source
+from qwenlet.jobs.prompts.format import RowFormat
+from qwenlet.jobs.prompts.labelled import read_labelled
+from qwenlet.tables.read import TableSource
 from qwenlet.train.conversations import Conversation, Replies
-from qwenlet.train.examples import Encoder
+from qwenlet.train.examples import ExampleEncoder
 
 
 def test_replies_are_learned_as_they_look_when_generated():
     tokenizer = transformers.AutoTokenizer.from_pretrained(TINY)
-    first, second = Encoder(TINY, None, 4096).examples(Conversation("", LOOP, WEATHER))
+    first, second = ExampleEncoder(TINY, None, 4096).examples(Conversation("", LOOP, WEATHER))
     for example, count in ((first, 2), (second, 6)):
         assert tokenizer.decode(example.ids) + "\n" == tokenizer.apply_chat_template(
             LOOP[:count], WEATHER, tokenize=False
@@ -55,9 +55,9 @@ def test_replies_are_learned_as_they_look_when_generated():
 )
 def test_the_shapes_of_data_mean_the_same(row, tmp_path):
     shutil.copytree(DATA / "media", tmp_path / "media")
-    source = Source([write_lines(tmp_path / "rows.jsonl", [row])])
+    source = TableSource([write_lines(tmp_path / "rows.jsonl", [row])])
     (conversation,) = read_labelled(source, RowFormat(), Replies(RowFormat()).conversation)
-    encoder = Encoder(TINY, None, 4096)
+    encoder = ExampleEncoder(TINY, None, 4096)
     (example,) = encoder.examples(conversation)
     (expected,) = encoder.examples(Conversation("", chat(LOOKING, SEEN)))
     assert example.ids.tolist() == expected.ids.tolist() and len(example.pictures()) == 1

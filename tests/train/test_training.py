@@ -36,7 +36,7 @@ from qwenlet.chat.options import Options
 from qwenlet.core.batch import Span
 from qwenlet.train import losses
 from qwenlet.train.conversations import Conversation
-from qwenlet.train.examples import Encoder
+from qwenlet.train.examples import ExampleEncoder
 from qwenlet.train.student import Method, Student
 
 
@@ -161,7 +161,10 @@ def test_an_adapter_that_does_not_fit_is_refused(adapter, smollm2_folder, tmp_pa
 
 def test_any_packing_gives_the_loss_and_gradients_of_transformers_on_each_example_alone(monkeypatch):
     monkeypatch.setattr(losses, "PIECE_LOGITS", 3 * 1280)
-    encoder, student = Encoder(TINY, None, 4096), Student(TINY, "", Method(full=True, mtp="off"), torch.device("cpu"))
+    encoder, student = (
+        ExampleEncoder(TINY, None, 4096),
+        Student(TINY, "", Method(full=True, mtp="off"), torch.device("cpu")),
+    )
     chats = [LOOP, chat(LOOKING, "A blue square."), *(chat(*pair) for pair in FACTS.items())]
     examples = [example for messages in chats for example in encoder.examples(Conversation("", messages))]
     reference = transformers.AutoModelForImageTextToText.from_pretrained(TINY, dtype=torch.float32)

@@ -12,7 +12,7 @@ from pydantic import ConfigDict
 from qwenlet.core.errors import RequestError
 from qwenlet.core.report import notice
 from qwenlet.core.validation import Must, Record
-from qwenlet.media.text import read_file
+from qwenlet.documents.text import read_file
 
 VARIABLE = re.compile(r"\$\{(?:env:)?(?P<name>\w+)(?::-(?P<default>[^}]*))?\}")
 EXAMPLE = '{"mcpServers": {"NAME": {"command": "...", "args": [...]}}}'

@@ -15,9 +15,10 @@ from pathlib import Path
 
 from qwenlet.backends.opening import open_device
 from qwenlet.core.errors import Error
-from qwenlet.core.files import home, write_text, writing_to
+from qwenlet.core.files import home, writing_to
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice
+from qwenlet.core.writer import write_text
 
 FORMAT_VERSION = 1
 MOST_SECONDS = 300  # Triton compiles its kernels during the first trial

@@ -21,14 +21,14 @@ import xxhash
 from qwenlet.cache.pool import Pool
 from qwenlet.core.batch import PAGE_TOKENS, Memory, SequenceState
 from qwenlet.core.errors import ResourceError
-from qwenlet.core.files import replacing
 from qwenlet.core.report import notice
 from qwenlet.core.tensors import Bytes, Ints
+from qwenlet.core.writer import replacing
 
 FORMAT_VERSION = 1
 MAGIC = b"qwenlet" + bytes([FORMAT_VERSION])
 CHECKSUM_BYTES = 16
-ENTRY = re.compile(r"(\d{1,9})-[0-9a-f]{64}\.(state|page)(\.[0-9a-f]{8}\.tmp)?")
+ENTRY = re.compile(r"(\d{1,9})-[0-9a-f]{64}\.(state|page)")
 MAX_QUEUED = 4  # a slow disk makes requests wait before it makes memory grow
 
 

@@ -3,20 +3,20 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from qwenlet.chat.content import MOST_CHARACTERS_PER_TOKEN, Content, Decoding, Part, Tally
 from qwenlet.chat.messages import Message
 from qwenlet.chat.options import Options
 from qwenlet.core.cancellation import raise_if_cancelled
-from qwenlet.core.gate import Gate
-from qwenlet.core.recent import Recent
+from qwenlet.core.gate import FairSemaphore
+from qwenlet.core.recent import LruCache
 from qwenlet.core.report import notice
 from qwenlet.core.vision import VisionCheckpoint
-from qwenlet.media.content import MOST_CHARACTERS_PER_TOKEN, Content, Decoding, Part, Tally
-from qwenlet.media.documents.pages import Reading
-from qwenlet.media.sizing import Limits
+from qwenlet.documents.pages import ReadOptions
+from qwenlet.documents.text import checked_encoding
+from qwenlet.media.sizing import PictureLimits
 from qwenlet.media.sources import Attachment, MediaAccess, file_name, opened
-from qwenlet.media.text import checked_encoding
 
-__all__ = ["MOST_CHARACTERS_PER_TOKEN", "Attachments", "Content", "require_plausible"]
+__all__ = ["MOST_CHARACTERS_PER_TOKEN", "AttachmentDecoder", "Content", "require_plausible"]
 
 KEPT_BYTES = 128 << 20  # of decoded attachments, since a chat sends them again with every turn
 IMAGES_AT_ONCE = 2
@@ -28,7 +28,7 @@ def require_plausible(parts: Sequence[object], context: int) -> None:
     Tally(context).add(parts)
 
 
-class Attachments:
+class AttachmentDecoder:
     """Decodes the attachments of one model's requests, and keeps the latest. Safe from any thread."""
 
     def __init__(self, open_tower: Callable[[], VisionCheckpoint], context: int, access: MediaAccess) -> None:
@@ -36,8 +36,8 @@ class Attachments:
         self._open_tower = open_tower
         self._context = context
         self._access = access
-        self._image_turns = Gate(IMAGES_AT_ONCE)
-        self._decoded = Recent[object, Content](KEPT_BYTES)
+        self._image_turns = FairSemaphore(IMAGES_AT_ONCE)
+        self._decoded = LruCache[object, Content](KEPT_BYTES)
 
     def resolve(self, messages: Sequence[Message], options: Options) -> list[Message]:
         """Returns the messages with each attachment's content in its place, and its notices."""
@@ -76,8 +76,8 @@ class Attachments:
         raise_if_cancelled()
         sizes = (options.image_tokens, options.video_tokens, options.video_fps)
 
-        def limits() -> Limits:
-            return Limits.of(self._open_tower(), *sizes)
+        def limits() -> PictureLimits:
+            return PictureLimits.of(self._open_tower(), *sizes)
 
         if hasattr(attachment.source, "getexif"):  # a Pillow image
             from qwenlet.media.images import read_image
@@ -85,7 +85,7 @@ class Attachments:
             return Content([read_image(attachment.source, "The image", limits())])
         if options.encoding:
             checked_encoding(options.encoding)
-        reading = Reading(file_name(attachment), attachment.pages, options.document_mode, options.encoding)
+        reading = ReadOptions(file_name(attachment), attachment.pages, options.document_mode, options.encoding)
         with opened(attachment, self._access) as file:
             key = (file.identity, attachment.kind, reading, sizes)
             content = self._decoded.get(key)

@@ -5,17 +5,19 @@ from dataclasses import dataclass
 
 from qwenlet.chat.options import Options
 from qwenlet.chat.reply import Reply, ToolCall
-from qwenlet.chat.schema import Schema
-from qwenlet.chat.schema.normal import Normal
+from qwenlet.schema import Schema
+from qwenlet.schema.normal import NormalizedSchema
 
 
 @dataclass(frozen=True)
-class Checks:
+class ReplyChecks:
     """What was promised of a reply."""
 
     options: Options
     schema: Schema | None
-    tools: Mapping[str, Normal | None]  # those that may be called, with the parameters of the strict or forced ones
+    tools: Mapping[
+        str, NormalizedSchema | None
+    ]  # those that may be called, with the parameters of the strict or forced ones
 
     def apply(self, reply: Reply) -> None:
         """Sets the reply's `parsed`, or marks it as invalid."""
@@ -32,7 +34,7 @@ class Checks:
         if call.name not in self.tools:
             raise ValueError(f"The model called {call.name}, which it was not allowed to.")
         if parameters := self.tools[call.name]:
-            from qwenlet.chat.schema.validation import why_not
+            from qwenlet.schema.validation import why_not
 
             if reason := why_not(parameters, call.arguments):
                 raise ValueError(f"The call of {call.name} does not fit its schema: {reason}.")

@@ -11,10 +11,10 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 
 if TYPE_CHECKING:
-    from qwenlet.chat.grammar.matcher import Grammars
+    from qwenlet.chat.grammar.matcher import GrammarCompiler
 
 
-class Formats:
+class FormatCompiler:
     """Prepares the formats of one model's replies. What that takes is imported only if a request has any."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
@@ -28,9 +28,9 @@ class Formats:
         if not (functions or options.constrained):
             return ReplyFormat()
 
-        from qwenlet.chat.checks import Checks
-        from qwenlet.chat.schema import read_schema
+        from qwenlet.chat.checks import ReplyChecks
         from qwenlet.chat.signatures import read_parameters, signature_of
+        from qwenlet.schema import read_schema
 
         schema = None if options.answer_schema is None else read_schema(options.answer_schema)
         shown = {} if options.tool_choice == "none" else functions
@@ -41,20 +41,20 @@ class Formats:
         if is_free and not options.constrained:
             return ReplyFormat(signatures)
 
-        from qwenlet.chat.grammar.turn import Turn
+        from qwenlet.chat.grammar.turn import TurnGrammar
 
         normal = schema.normal if schema else None
         callable_tools = {name: parameters[name] for name in may_call}
-        matcher = self._grammars.compile(Turn(options, normal, callable_tools, after_reasoning))
+        matcher = self._grammars.compile(TurnGrammar(options, normal, callable_tools, after_reasoning))
         promised = {name: parameters[name] if options.must_call or name in strict else None for name in may_call}
         least_items = max((each.largest_min_items for each in (normal, *callable_tools.values()) if each), default=0)
-        return ReplyFormat(signatures, matcher, Checks(options, schema, promised).apply, least_items)
+        return ReplyFormat(signatures, matcher, ReplyChecks(options, schema, promised).apply, least_items)
 
     @cached_property
-    def _grammars(self) -> "Grammars":
-        from qwenlet.chat.grammar.matcher import Grammars
+    def _grammars(self) -> "GrammarCompiler":
+        from qwenlet.chat.grammar.matcher import GrammarCompiler
 
-        return Grammars(self._tokenizer, self._num_tokens)
+        return GrammarCompiler(self._tokenizer, self._num_tokens)
 
 
 def _callable(names: list[str], options: Options) -> list[str]:

@@ -7,9 +7,9 @@ import pydantic
 
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
+from qwenlet.schema.normal import LARK_KEYWORD
 
 FREE_TEXT = "input"  # the one parameter of a free-text tool
-LARK_KEYWORD = "x-lark"  # in the schema of a string parameter: a grammar that the text follows
 
 
 def free_text_tool(name: str, description: str = "", regex: str | None = None, lark: str | None = None) -> Json:

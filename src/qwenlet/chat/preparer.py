@@ -3,17 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from qwenlet.chat.attachments import Attachments
-from qwenlet.chat.formats import Formats
+from qwenlet.chat.attachments import AttachmentDecoder
+from qwenlet.chat.formats import FormatCompiler
 from qwenlet.chat.messages import Message, Messages, read_messages, read_tools
 from qwenlet.chat.options import Options, default_sampling
 from qwenlet.chat.prepared import PreparedRequest
-from qwenlet.chat.prompt import Prompt, Prompter
+from qwenlet.chat.prompt import Prompt, PromptBuilder
 from qwenlet.chat.qwen_format import last_query
 from qwenlet.chat.size import PromptSize
 from qwenlet.core.config import ModelConfig
 from qwenlet.core.json import Json
-from qwenlet.core.recent import Recent
+from qwenlet.core.recent import LruCache
 from qwenlet.core.report import notice
 from qwenlet.engine.request import Request
 
@@ -21,14 +21,14 @@ MOST_NAMED = 8  # unused arguments, in one notice
 LOGGED_BYTES = 1 << 16
 
 
-class Preparer:
+class RequestPreparer:
     """Prepares the requests of one model. Safe from any thread, and slow enough to belong on none that others need."""
 
     def __init__(
         self,
         config: ModelConfig,
-        prompter: Prompter,
-        attachments: Attachments,
+        prompter: PromptBuilder,
+        attachments: AttachmentDecoder,
         published_sampling: Mapping[str, float],
         check: Callable[[Request], None],
     ) -> None:
@@ -36,10 +36,10 @@ class Preparer:
         self.prompter = prompter
         self.attachments = attachments
         self._config = config
-        self._formats = Formats(prompter.tokenizer, config.vocab_size)
+        self._formats = FormatCompiler(prompter.tokenizer, config.vocab_size)
         self._published_sampling = published_sampling
         self._check = check
-        self._logged = Recent[str, bool](LOGGED_BYTES)  # notices, so that each turn of a chat does not repeat one
+        self._logged = LruCache[str, bool](LOGGED_BYTES)  # notices, so that each turn of a chat does not repeat one
 
     def thinks(self, options: Options) -> bool:
         """Whether a reply with these options begins by reasoning."""

@@ -13,7 +13,7 @@ from qwenlet.checkpoint.tokenizer import Tokenizer, valid_text
 from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.config import ModelConfig
 from qwenlet.core.errors import ContextError, ModelError
-from qwenlet.core.gate import Gate
+from qwenlet.core.gate import FairSemaphore
 from qwenlet.core.json import Json, require_shallow
 from qwenlet.core.vision import Picture
 
@@ -38,7 +38,7 @@ class Prompt:
     pictures: Sequence[tuple[int, Picture]] = ()  # each with the index of its first token
 
 
-class Prompter:
+class PromptBuilder:
     """Builds the prompts of one model. Safe from any thread."""
 
     def __init__(self, tokenizer: Tokenizer, config: ModelConfig, template: str | None, use_template: bool) -> None:
@@ -49,7 +49,7 @@ class Prompter:
         self.can_think = not self.is_base and "</think>" in tokenizer.added
         self.thinks_by_default = self.can_think and (not is_qwen35 or config.hidden_size >= SMALLEST_THINKER)
         self._context = config.context
-        self._long_prompts = Gate(LONG_PROMPTS_AT_ONCE)
+        self._long_prompts = FairSemaphore(LONG_PROMPTS_AT_ONCE)
         self._reply_header: list[int] = []  # until it is needed
         self._template: TemplateFormat | None = None
         if use_template and not template:

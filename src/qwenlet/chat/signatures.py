@@ -1,19 +1,19 @@
 """Reads from a tool's schema how to type each of its parameters."""
 
-from qwenlet.chat.schema.normal import Normal, normalize
-from qwenlet.chat.schema.reading import plain_json
-from qwenlet.chat.schema.shapes import Nodes, Shape, Shapes
-from qwenlet.chat.values import TYPES, Parameter, Signature
-from qwenlet.core.json import Json
+from qwenlet.chat.values import Parameter, Signature
+from qwenlet.core.json import TYPES, Json
+from qwenlet.schema.normal import NormalizedSchema, normalize
+from qwenlet.schema.reading import plain_json
+from qwenlet.schema.shapes import Nodes, Shape, Shapes
 
 
-def read_parameters(function: Json) -> Normal:
+def read_parameters(function: Json) -> NormalizedSchema:
     """The schema of a tool's parameters. Only a strict tool's must be well formed."""
     name = f"The schema of the tool {function['name']}"
     return normalize(plain_json(function.get("parameters") or {}, name), name, forgiving=not function.get("strict"))
 
 
-def signature_of(parameters: Normal) -> Signature:
+def signature_of(parameters: NormalizedSchema) -> Signature:
     """Gathers the parameters from every alternative of the schema."""
     shapes = Shapes(parameters)
     alternatives = shapes.of(shapes.root)

@@ -6,17 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from qwenlet.core.json import require_shallow
+from qwenlet.core.json import TYPES, require_shallow, type_of
 
-TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
-PYTHON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 LITERALS = {"true": True, "false": False, "null": None, "none": None}
 MAX_PYTHON_LITERAL = 100_000  # characters
-
-
-def type_of(value: object) -> str:
-    """A value's JSON type."""
-    return PYTHON_TYPES.get(type(value), "null")
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Finds, downloads and reads model files."""
+"""Reads model files."""

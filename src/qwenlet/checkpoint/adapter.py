@@ -34,7 +34,7 @@ TEMPLATE = "chat_template.jinja"
 PLAIN_TENSOR = re.compile(r".*\.lora_[AB]\.weight|.*lm_head\.base_layer\.weight")
 
 
-class LowRank(NamedTuple):
+class LoraMatrices(NamedTuple):
     """A matrix gains `b @ a`."""
 
     a: Floats  # [rank, in]
@@ -50,7 +50,7 @@ def short_name(name: str) -> str:
     return re.sub(r"^(base_model\.|model\.|language_model\.)+", "", name)
 
 
-def merged(tensor: StoredTensor, change: LowRank) -> StoredTensor:
+def merged(tensor: StoredTensor, change: LoraMatrices) -> StoredTensor:
     """The matrix with the change added, in F32."""
 
     def read(first: int, last: int) -> Bytes:
@@ -65,7 +65,7 @@ class Adapter:
     """An adapter that has been read into memory."""
 
     folder: Path
-    changes: Mapping[str, LowRank]  # by short name, with the scale multiplied in
+    changes: Mapping[str, LoraMatrices]  # by short name, with the scale multiplied in
     mtp_head: Mapping[str, StoredTensor]
     fingerprint: str
     base: str  # the model that it names, if any
@@ -78,7 +78,7 @@ class Adapter:
             f"The adapter in {self.folder} does not fit this model at {name}. Use the one it was made for{own}."
         )
 
-    def for_text(self, config: ModelConfig) -> dict[str, LowRank]:
+    def for_text(self, config: ModelConfig) -> dict[str, LoraMatrices]:
         """The changes to the text model, by GGUF's names and with value heads in GGUF's order."""
         shapes = config.tensor_shapes()
         names = {release_name(config, name, ""): name for name, shape in shapes.items() if is_matrix(name, shape)}
@@ -135,7 +135,7 @@ class Adapter:
 
         return replace(tower, read=read)
 
-    def _for_vision(self) -> dict[str, LowRank]:
+    def _for_vision(self) -> dict[str, LoraMatrices]:
         """The changes to the tower, by its names, with q, k and v apart."""
         found = {}
         for source, change in self.changes.items():
@@ -144,19 +144,19 @@ class Adapter:
             name = renamed(source.removeprefix("visual."))
             if "attn_qkv" in name:
                 for part, rows in zip("qkv", np.array_split(change.b, 3)):
-                    found[name.replace("qkv", part)] = LowRank(change.a, rows)
+                    found[name.replace("qkv", part)] = LoraMatrices(change.a, rows)
             else:
                 found[name] = change
         return found
 
 
-def _with_swiglu_partners(changes: dict[str, LowRank]) -> dict[str, LowRank]:
+def _with_swiglu_partners(changes: dict[str, LoraMatrices]) -> dict[str, LoraMatrices]:
     """The two products of a SwiGLU are changed together, so one that is missing gets a change of zero."""
     complete = dict(changes)
     for name, change in changes.items():
         for this, other in (("ffn_gate", "ffn_up"), ("ffn_up", "ffn_gate")):
             if this in name and "_inp" not in name:
-                complete.setdefault(name.replace(this, other), LowRank(change.a, np.zeros_like(change.b)))
+                complete.setdefault(name.replace(this, other), LoraMatrices(change.a, np.zeros_like(change.b)))
     return complete
 
 
@@ -185,7 +185,7 @@ def open_adapter(path: Path) -> Adapter:
     return Adapter(folder, changes, mtp_head, digest.hexdigest(), named_base(folder), template)
 
 
-def _read_change(stored: Mapping[str, StoredTensor], module: str, settings: LoraSettings) -> LowRank:
+def _read_change(stored: Mapping[str, StoredTensor], module: str, settings: LoraSettings) -> LoraMatrices:
     a = stored[f"{module}.lora_A.weight"].floats()
     b = stored[f"{module}.lora_B.weight"].floats()
     if a.ndim != 2 or b.shape[1:] != a.shape[:1]:
@@ -193,4 +193,4 @@ def _read_change(stored: Mapping[str, StoredTensor], module: str, settings: Lora
     b = b * np.float32(settings.scale(module, rank=len(a)))
     if not (np.isfinite(a).all() and np.isfinite(b).all()):
         raise ValueError(f"{module} has values that are not finite")
-    return LowRank(a, b)
+    return LoraMatrices(a, b)

@@ -17,7 +17,7 @@ def valid_text(text: str) -> str:
     return "".join(SURROGATES.sub("\ufffd", window) for window in windows)
 
 
-class Names:
+class AddedTokens:
     """The names of some added tokens."""
 
     def __init__(self, names: Iterable[str]) -> None:

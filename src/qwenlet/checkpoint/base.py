@@ -49,7 +49,7 @@ class Checkpoint:
         return replace(self, config=config, tensors={name: self.tensors[name] for name in config.tensor_shapes()})
 
 
-class Inventory:
+class TensorInventory:
     """The tensors in a model's files. It remembers which were taken, so that none is left out unnoticed."""
 
     def __init__(self, source: Path, tensors: Mapping[str, StoredTensor]) -> None:

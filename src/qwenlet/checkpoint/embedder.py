@@ -56,7 +56,7 @@ CARD_PREFIXES = {
 
 
 @dataclass(frozen=True)
-class Dense:
+class DenseModule:
     """A layer that follows pooling."""
 
     weight: Floats  # [out, in]
@@ -65,17 +65,17 @@ class Dense:
 
 
 @dataclass(frozen=True)
-class Normalize:
+class NormalizeModule:
     """Scales a pooled vector to length 1."""
 
 
 @dataclass(frozen=True)
-class Layout:
+class EmbedderLayout:
     """How a model's hidden states become one vector for each text."""
 
     pooling: tuple[str, ...]
     pools_prefix: bool = True
-    modules: tuple[Dense | Normalize, ...] = ()
+    modules: tuple[DenseModule | NormalizeModule, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -113,11 +113,11 @@ def _settings_if_any(path: Path) -> Json:
         return {}
 
 
-def read_layout(folder: Path, width: int, is_causal: bool) -> Layout:
+def read_layout(folder: Path, width: int, is_causal: bool) -> EmbedderLayout:
     """Reads the modules that follow the transformer. Without a list of them, it pools as sentence-transformers does."""
     path = folder / "modules.json"
     if not path.exists():
-        return Layout(("lasttoken",) if is_causal else ("mean",))
+        return EmbedderLayout(("lasttoken",) if is_causal else ("mean",))
     with reading_settings(path):
         listed = _listed_modules(path)
         kinds = [kind for kind, _ in listed]
@@ -126,17 +126,17 @@ def read_layout(folder: Path, width: int, is_causal: bool) -> Layout:
         pooling = read_json(listed[1][1] / "config.json")
         modes = _pooling_modes(folder, pooling)
         width *= len(modes)
-        modules: list[Dense | Normalize] = []
+        modules: list[DenseModule | NormalizeModule] = []
         for kind, place in listed[2:]:
-            if kind == "Dense":
+            if kind == "DenseModule":
                 dense = _read_dense(place, width)
                 width = len(dense.bias)
                 modules.append(dense)
-            elif kind == "Normalize":
-                modules.append(Normalize())
+            elif kind == "NormalizeModule":
+                modules.append(NormalizeModule())
             elif kind != "Dropout":  # which acts only in training
                 raise _unsupported(folder, f"a {kind} module")
-        return Layout(modes, bool(pooling.get("include_prompt", True)), tuple(modules))
+        return EmbedderLayout(modes, bool(pooling.get("include_prompt", True)), tuple(modules))
 
 
 def _listed_modules(path: Path) -> list[tuple[str, Path]]:
@@ -166,7 +166,7 @@ def _pooling_modes(folder: Path, settings: Json) -> tuple[str, ...]:
     return modes or ("mean",)
 
 
-def _read_dense(folder: Path, width: int) -> Dense:
+def _read_dense(folder: Path, width: int) -> DenseModule:
     settings = read_json(folder / "config.json")
     activation = settings.get("activation_function", "Tanh").rpartition(".")[2]
     if activation not in DENSE_ACTIVATIONS:
@@ -184,13 +184,13 @@ def _read_dense(folder: Path, width: int) -> Dense:
 
 def read_dense(
     source: Path, stored: Mapping[str, StoredTensor], name: str, shape: tuple[int, int], activation: str
-) -> Dense:
+) -> DenseModule:
     """Reads `name.weight`, and `name.bias` if there is one."""
     weight = require_shape(source, f"{name}.weight", stored.get(f"{name}.weight"), shape).floats()
     bias = np.zeros(shape[0], np.float32)
     if f"{name}.bias" in stored:
         bias = require_shape(source, f"{name}.bias", stored[f"{name}.bias"], shape[:1]).floats()
-    return Dense(weight, bias, activation)
+    return DenseModule(weight, bias, activation)
 
 
 def read_text_settings(folder: Path, num_positions: int) -> TextSettings:

@@ -12,7 +12,7 @@ from qwenlet.core.tensors import Ints
 
 
 @dataclass(frozen=True, eq=False)
-class Encoded:
+class EncodedInput:
     """What a model reads at once: one text or a pair, with the special tokens around them."""
 
     ids: Ints
@@ -71,15 +71,15 @@ class EmbedderTokenizer:
         encoding = self._tokenizer.encode(valid_text(text), add_special_tokens=False)
         return [start for start, _ in encoding.offsets]
 
-    def single(self, ids: Ints, num_prefix_tokens: int = 0) -> Encoded:
+    def single(self, ids: Ints, num_prefix_tokens: int = 0) -> EncodedInput:
         """Frames one text. Pooling leaves out a prefix of this many tokens, and the special tokens before it."""
         before, after = self._single
         num_unpooled = len(before) + num_prefix_tokens if num_prefix_tokens else 0
-        return Encoded(np.concatenate((before, ids, after)), num_unpooled=num_unpooled)
+        return EncodedInput(np.concatenate((before, ids, after)), num_unpooled=num_unpooled)
 
-    def pair(self, first: Ints, second: Ints) -> Encoded:
+    def pair(self, first: Ints, second: Ints) -> EncodedInput:
         """Frames a query and a document for a cross-encoder."""
         before, between, after = self._pair
         second_start = len(before) + len(first) + len(between)
         ids = np.concatenate((before, first, between, second, after))
-        return Encoded(ids, second_start if self._tells_segments_apart else None)
+        return EncodedInput(ids, second_start if self._tells_segments_apart else None)

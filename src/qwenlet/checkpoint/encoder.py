@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from qwenlet.checkpoint.base import layer_count, reading_settings, require_shape
-from qwenlet.checkpoint.embedder import Dense, foreign_embedder, holds_reranker, read_dense
+from qwenlet.checkpoint.embedder import DenseModule, foreign_embedder, holds_reranker, read_dense
 from qwenlet.checkpoint.safetensors_model import read_json, read_shards
 from qwenlet.core.config import AttentionConfig
 from qwenlet.core.errors import ModelError
@@ -65,7 +65,7 @@ DISTILBERT_SETTINGS = {
 
 
 @dataclass(frozen=True)
-class Affine:
+class WeightAndBias:
     """A weight and its bias, of a linear layer or of a layer norm."""
 
     weight: StoredTensor
@@ -74,14 +74,14 @@ class Affine:
 
 @dataclass(frozen=True)
 class EncoderLayer:
-    query: Affine
-    key: Affine
-    value: Affine
-    output: Affine
-    attention_norm: Affine
-    up: Affine
-    down: Affine
-    ffn_norm: Affine
+    query: WeightAndBias
+    key: WeightAndBias
+    value: WeightAndBias
+    output: WeightAndBias
+    attention_norm: WeightAndBias
+    up: WeightAndBias
+    down: WeightAndBias
+    ffn_norm: WeightAndBias
 
 
 @dataclass(frozen=True)
@@ -92,10 +92,10 @@ class EncoderCheckpoint:
     words: StoredTensor  # [vocabulary, width]
     positions: Floats  # [positions, width], from the first that a token can have
     segments: Floats  # [1 or more, width], for the first text of a pair and for the second
-    embedding_norm: Affine
+    embedding_norm: WeightAndBias
     layers: tuple[EncoderLayer, ...]
     relative_bias: Floats | None  # MPNet's: [buckets of distances, heads]
-    head: tuple[Dense, ...]  # a cross-encoder's: from the first token's state to a score
+    head: tuple[DenseModule, ...]  # a cross-encoder's: from the first token's state to a score
 
 
 class _Tensors:
@@ -109,8 +109,8 @@ class _Tensors:
     def take(self, name: str, *shape: int) -> StoredTensor:
         return require_shape(self._folder, name, self.unread.pop(name, None), shape)
 
-    def affine(self, name: str, *shape: int) -> Affine:
-        return Affine(self.take(f"{name}.weight", *shape), self.take(f"{name}.bias", shape[0]))
+    def affine(self, name: str, *shape: int) -> WeightAndBias:
+        return WeightAndBias(self.take(f"{name}.weight", *shape), self.take(f"{name}.bias", shape[0]))
 
 
 def _modern_name(name: str) -> str:
@@ -192,7 +192,9 @@ def _layer(tensors: _Tensors, family: Family, index: int, width: int, ffn_size: 
     return EncoderLayer(*(tensors.affine(name, *shape) for name, shape in zip(names, shapes)))
 
 
-def _head(folder: Path, family: Family, stored: Mapping[str, StoredTensor], width: int) -> tuple[Dense, Dense]:
+def _head(
+    folder: Path, family: Family, stored: Mapping[str, StoredTensor], width: int
+) -> tuple[DenseModule, DenseModule]:
     inner, last = family.head
     scores = stored.get(f"{last}.weight")
     if scores and scores.num_rows != 1:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from qwenlet.checkpoint.base import Checkpoint, Inventory, Shape, reading_settings
+from qwenlet.checkpoint.base import Checkpoint, Shape, TensorInventory, reading_settings
 from qwenlet.checkpoint.gguf_config import Metadata, read_architecture, read_config
 from qwenlet.checkpoint.gguf_file import read_gguf
 from qwenlet.checkpoint.names import from_release, gate_and_up, release_name
@@ -30,7 +30,7 @@ def open_gguf(path: Path) -> Checkpoint:
     metadata = file.metadata
     with reading_settings(path):
         architecture = read_architecture(path, metadata)
-        stored = Inventory(path, {_our_name(name): tensor for name, tensor in file.tensors.items()})
+        stored = TensorInventory(path, {_our_name(name): tensor for name, tensor in file.tensors.items()})
         config = read_config(path, architecture, metadata, stored.tensors)
         tensors = _take_tensors(config, stored)
         _check_left_over(stored, range(config.num_layers, metadata[f"{architecture}.block_count"]))
@@ -48,7 +48,7 @@ def _our_name(name: str) -> str:
     return name.removesuffix(".weight").replace("ssm_dt.bias", "ssm_dt").replace("ffn_norm", "post_attention_norm")
 
 
-def _take_tensors(config: ModelConfig, stored: Inventory) -> Tensors:
+def _take_tensors(config: ModelConfig, stored: TensorInventory) -> Tensors:
     shapes = config.tensor_shapes()
     derived = _split_fused(config, stored, shapes)
     if config.has_mtp and "mtp.fc" in stored:
@@ -59,7 +59,7 @@ def _take_tensors(config: ModelConfig, stored: Inventory) -> Tensors:
     return tensors
 
 
-def _check_left_over(stored: Inventory, mtp_layers: range) -> None:
+def _check_left_over(stored: TensorInventory, mtp_layers: range) -> None:
     """Ollama's vision tower is read when it is needed, and rope_freqs is part of the config."""
     names = [name for name in stored.left_over() if name != "rope_freqs" and not name.startswith(("v.", "mm."))]
     draft_prefixes = ("mtp.", *(f"blk.{layer}." for layer in mtp_layers[:16]))
@@ -79,7 +79,7 @@ def _chat_template(path: Path, config: ModelConfig, metadata: Metadata) -> str |
     return "" if config.architecture == "qwen35" else None
 
 
-def _split_fused(config: ModelConfig, stored: Inventory, shapes: Mapping[str, Shape]) -> Tensors:
+def _split_fused(config: ModelConfig, stored: TensorInventory, shapes: Mapping[str, Shape]) -> Tensors:
     """The matrices that the file holds only as rows of a larger one."""
     found = {}
     for layer in range(config.num_layers + config.has_mtp):
@@ -97,7 +97,7 @@ def _split_fused(config: ModelConfig, stored: Inventory, shapes: Mapping[str, Sh
     return found
 
 
-def _ollama_mtp(config: ModelConfig, stored: Inventory, shapes: Mapping[str, Shape]) -> Tensors:
+def _ollama_mtp(config: ModelConfig, stored: TensorInventory, shapes: Mapping[str, Shape]) -> Tensors:
     """The MTP layer of Ollama's files, which keeps the release's conventions and most of its names."""
     block = f"blk.{config.num_layers}."
     found = {}

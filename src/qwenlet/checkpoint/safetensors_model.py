@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from qwenlet.checkpoint.base import Checkpoint, Inventory, Shape, reading_settings
+from qwenlet.checkpoint.base import Checkpoint, Shape, TensorInventory, reading_settings
 from qwenlet.checkpoint.names import from_release, gate_and_up, release_name
 from qwenlet.checkpoint.safetensors_config import from_mlx, read_config
 from qwenlet.checkpoint.tokenizer import Tokenizer
@@ -135,7 +135,7 @@ def open_safetensors(folder: Path, with_head: bool = True) -> Checkpoint:
         raise from_mlx(folder)  # which swaps the convolution's last two axes, and shifts the norms
     tied = not with_head or (config.tied and not _has_own_head(stored))
     config = replace(config, tied=tied, has_mtp=config.delta is not None and "mtp.fc.weight" in stored)
-    tensors = _take_tensors(config, Inventory(folder, stored))
+    tensors = _take_tensors(config, TensorInventory(folder, stored))
 
     tokenizer_config = read_json(folder / "tokenizer_config.json", optional=True)
     generation = read_json(folder / "generation_config.json", optional=True)
@@ -168,7 +168,7 @@ def _has_own_head(stored: Mapping[str, StoredTensor]) -> bool:
     return not np.array_equal(head.take(rows).floats(), embedding.take(rows).floats())
 
 
-def _take_tensors(config: ModelConfig, stored: Inventory) -> dict[str, StoredTensor]:
+def _take_tensors(config: ModelConfig, stored: TensorInventory) -> dict[str, StoredTensor]:
     """The text model's tensors, in GGUF's names and conventions. The vision tower is read when it is needed."""
     prefix = text_prefix(stored.tensors)
     tensors = {}
@@ -190,7 +190,7 @@ def _is_accounted_for(name: str) -> bool:
     return "visual." in name or name == HEAD or name.endswith("rotary_emb.inv_freq")
 
 
-def _take_experts(config: ExpertConfig, stored: Inventory, name: str, shape: Shape) -> StoredTensor:
+def _take_experts(config: ExpertConfig, stored: TensorInventory, name: str, shape: Shape) -> StoredTensor:
     """One projection of all experts. They are saved as stacks, with gate and up fused, or one by one."""
     if name in stored:
         return stored.take(name, shape)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from qwenlet.checkpoint.added_tokens import QUOTE, Names
+from qwenlet.checkpoint.added_tokens import QUOTE, AddedTokens
 from qwenlet.checkpoint.added_tokens import valid_text as valid_text
 from qwenlet.checkpoint.bpe import PIECE_CHARS, Bpe
 from qwenlet.core.cancellation import raise_if_cancelled
@@ -67,8 +67,8 @@ class Tokenizer:
         self._bpe = bpe
         self._spellings = spellings
         self._added_text = {token: name for name, token in added.items()}
-        self._added_names = Names(added)
-        self._control_names = Names(control)
+        self._added_names = AddedTokens(added)
+        self._control_names = AddedTokens(control)
 
     @classmethod
     def from_json(

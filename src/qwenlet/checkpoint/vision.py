@@ -11,12 +11,12 @@ import numpy as np
 from qwenlet.checkpoint.base import Shape, layer_count, reading_settings, require_shape
 from qwenlet.checkpoint.gguf_config import check_foreign_keys
 from qwenlet.checkpoint.gguf_file import GgufFile, read_gguf
-from qwenlet.checkpoint.hub import Repo, cached_repos
 from qwenlet.checkpoint.safetensors_model import read_json, read_shards
 from qwenlet.checkpoint.unsupported import Assumptions, refuse_tensors, require_assumptions
 from qwenlet.core.errors import ModelError, RequestError
 from qwenlet.core.tensors import Floats, StoredTensor
 from qwenlet.core.vision import PATCH, VisionCheckpoint
+from qwenlet.hub.repo import Repo, cached_repos
 
 RENAMED = {  # the release's and Ollama's words, to llama.cpp's
     "blocks.": "blk.",

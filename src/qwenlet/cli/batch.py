@@ -14,7 +14,7 @@ from qwenlet.cli.rows import ROWS, DryRun, Prompt, Restart, format_of, print_pre
 from qwenlet.core.report import notice
 
 if TYPE_CHECKING:
-    from qwenlet.batch.job import Totals
+    from qwenlet.jobs.batch.job import Totals
 
 RAY_ADDRESS = re.compile(r"auto|local|.+:\d+|\w+://.+")
 ELSEWHERE = "Other machines"
@@ -64,15 +64,15 @@ def batch(
     as_json: AsJson = False,
 ) -> None:
     """Run one prompt over many rows or files. Run it again to go on after an interruption."""
-    from qwenlet.batch.job import open_job
-    from qwenlet.batch.plan import Cluster, Plan
+    from qwenlet.jobs.batch.job import open_job
+    from qwenlet.jobs.batch.plan import Cluster, Plan
     from qwenlet.runtime.settings import Settings
 
     if not (output or dry_run):
         raise typer.BadParameter("name the file to write, as in -o answers.csv", param_hint="--output")
     endpoint = None
     if escalate:
-        from qwenlet.answering.endpoint import Endpoint
+        from qwenlet.jobs.answering.endpoint import Endpoint
 
         endpoint = Endpoint.of(escalate)
     plan = Plan(

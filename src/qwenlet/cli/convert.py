@@ -36,7 +36,7 @@ def quantize(
 ) -> None:
     """Write a model as GGUF, with its MTP head and vision tower."""
     from qwenlet.backends.native import NativeBackend
-    from qwenlet.checkpoint.locate import locate_original
+    from qwenlet.hub.locate import locate_original
     from qwenlet.quantize.export import export_gguf
 
     if output.suffix != ".gguf" or output.is_dir():
@@ -64,8 +64,8 @@ def export(
     """Merge an adapter into its model, as safetensors or GGUF."""
     from qwenlet.backends.native import NativeBackend
     from qwenlet.checkpoint.adapter import open_adapter
-    from qwenlet.checkpoint.adapter_base import base_model
-    from qwenlet.checkpoint.locate import locate_original
+    from qwenlet.hub.adapter_base import base_model
+    from qwenlet.hub.locate import locate_original
     from qwenlet.quantize.export import export_gguf, export_safetensors
 
     folder = folder or adapter

@@ -73,13 +73,13 @@ def info(
 
 def _describe(settings: "Settings") -> Description:
     from qwenlet.backends.devices import open_backend
-    from qwenlet.checkpoint.locate import Fetching, locate
+    from qwenlet.hub.locate import DownloadOptions, locate
     from qwenlet.runtime.memory import plan_memory
-    from qwenlet.runtime.room import Room, cache_budget
+    from qwenlet.runtime.room import MemoryBudget, cache_budget
     from qwenlet.runtime.weights import runnable_checkpoint
 
     backend = open_backend(settings.device, settings.threads)
-    fetching = Fetching(before_download=Room(settings, backend).warn_for)
+    fetching = DownloadOptions(before_download=MemoryBudget(settings, backend).warn_for)
     path = locate(settings.model, settings.quant, settings.source, fetching)
     checkpoint = runnable_checkpoint(path, settings, quantize=False)
     config = checkpoint.config

@@ -15,15 +15,15 @@ from typing import Any, BinaryIO
 from qwenlet.cli.schema_flag import schema_from_flag
 from qwenlet.core.errors import ContextError, RequestError
 from qwenlet.core.report import notice
+from qwenlet.documents.text import MAX_BYTES, checked_encoding, read_file, read_text
 from qwenlet.media.formats import HEAD_BYTES, format_of
-from qwenlet.media.text import MAX_BYTES, checked_encoding, read_file, read_text
 
 STDIN_REMINDER_SECONDS = 5
 
 
 def attachment(kind: str, given: str) -> dict[str, Any]:
     """A message part for a URL or a path, which may end in a page range: contract.pdf#1-3,7."""
-    from qwenlet.media.documents import split_pages
+    from qwenlet.documents import split_pages
 
     source, pages = split_pages(os.path.expanduser(given))  # noqa: PTH111
     if "://" in source:
@@ -60,7 +60,7 @@ def pointing_to_ask(files: Sequence[str]) -> Iterator[None]:
     except ContextError as error:
         if not files:
             raise
-        from qwenlet.media.documents import split_pages
+        from qwenlet.documents import split_pages
 
         paths = [split_pages(given)[0] for given in files]
         largest = max(paths, key=lambda path: Path(path).stat().st_size if Path(path).is_file() else 0)

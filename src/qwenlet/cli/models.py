@@ -13,7 +13,7 @@ from qwenlet.core.errors import Error, RequestError
 from qwenlet.core.report import human_bytes, printable
 
 if TYPE_CHECKING:
-    from qwenlet.checkpoint.catalog import Removed
+    from qwenlet.hub.catalog import RemovedItem
 
 
 @dataclass(frozen=True)
@@ -38,15 +38,15 @@ def pull(
     """Download or update a model or an embedder, quantize it if it needs that, and print where it is."""
     from qwenlet.backends.native import NativeBackend
     from qwenlet.checkpoint.embedder import holds_embedder
-    from qwenlet.checkpoint.locate import Fetching, locate
     from qwenlet.checkpoint.vision import open_vision
-    from qwenlet.runtime.room import Room
+    from qwenlet.hub.locate import DownloadOptions, locate
+    from qwenlet.runtime.room import MemoryBudget
     from qwenlet.runtime.settings import Settings
     from qwenlet.runtime.weights import runnable_checkpoint
 
     settings = Settings.of({"model": name or model, "quant": quant})
-    room = Room(settings, NativeBackend(1))
-    fetching = Fetching(update=True, encoders=True, before_download=room.warn_for)
+    room = MemoryBudget(settings, NativeBackend(1))
+    fetching = DownloadOptions(update=True, encoders=True, before_download=room.warn_for)
     path = locate(settings.model, settings.quant, source, fetching)
     if holds_embedder(path):
         if quant or vision:
@@ -74,9 +74,9 @@ def list_models(as_json: AsJson = False) -> None:
 
 
 def _entries() -> list[Entry]:
-    from qwenlet.checkpoint.catalog import COPY_LABEL, local_models
-    from qwenlet.checkpoint.copies import quantized_copies
     from qwenlet.checkpoint.embedder import holds_reranker
+    from qwenlet.hub.catalog import COPY_LABEL, local_models
+    from qwenlet.hub.copies import quantized_copies
     from qwenlet.search.catalog import list_indexes
 
     entries = []
@@ -111,9 +111,9 @@ def rm(
         raise Error("\n".join(failures))
 
 
-def _remove(name: str, source: str | None) -> list["Removed"]:
-    from qwenlet.checkpoint import catalog
-    from qwenlet.checkpoint.locate import existing_path
+def _remove(name: str, source: str | None) -> list["RemovedItem"]:
+    from qwenlet.hub import catalog
+    from qwenlet.hub.locate import existing_path
     from qwenlet.search.catalog import list_indexes, remove_index
 
     path = existing_path(name)
@@ -125,7 +125,7 @@ def _remove(name: str, source: str | None) -> list["Removed"]:
     removed = catalog.remove_at(path) if path else []
     before = list_indexes()
     if remove_index(next((index.name for index in before if index.path == path), name)):
-        removed += [catalog.Removed(index.name, index.size_bytes) for index in before if not index.path.exists()]
+        removed += [catalog.RemovedItem(index.name, index.size_bytes) for index in before if not index.path.exists()]
     if removed:
         return removed
     if path:

@@ -10,7 +10,7 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.report import notice
 
 if TYPE_CHECKING:
-    from qwenlet.batch.markdown_files import Source
+    from qwenlet.jobs.markdown_files import Source
 
 MOST_NAMED = 5
 
@@ -33,8 +33,8 @@ def read(
 ) -> None:
     """Show the Markdown and the pictures that the model is given for documents, or convert them with OCR."""
     from qwenlet.chat.options import Options
-    from qwenlet.cli.read_job import ReadJob
-    from qwenlet.media.text import checked_encoding
+    from qwenlet.documents.text import checked_encoding
+    from qwenlet.jobs.reading import ReadJob
     from qwenlet.runtime.settings import Settings
 
     given = {"document_mode": document_mode, "image_tokens": image_tokens, "max_tokens": max_tokens}
@@ -50,8 +50,8 @@ def read(
 
 
 def _sources(given: str, output: Path | None, several: bool) -> "list[Source]":
-    from qwenlet.batch.markdown_files import Source, files_in
-    from qwenlet.media.documents import split_pages
+    from qwenlet.documents import split_pages
+    from qwenlet.jobs.markdown_files import Source, files_in
     from qwenlet.media.sources import Attachment, file_name
 
     name, pages = split_pages(given)

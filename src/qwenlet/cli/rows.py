@@ -17,9 +17,9 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.report import notice, printable
 
 if TYPE_CHECKING:
-    from qwenlet.answering.preview import Preview
-    from qwenlet.tables.format import RowFormat
-    from qwenlet.tables.read import Source
+    from qwenlet.jobs.answering.preview import DryRunReport
+    from qwenlet.jobs.prompts.format import RowFormat
+    from qwenlet.tables.read import TableSource
 
 ROWS = "From a row to a prompt"
 PROMPT_HELP = "Text with {column} in it, or @FILE. Default: the column named prompt, question or messages."
@@ -64,23 +64,23 @@ def spelling_flags(
     """From a row to a prompt"""
 
 
-def source_of(paths: Sequence[Path], rows: dict[str, Any], options: dict[str, Any]) -> "Source":
+def source_of(paths: Sequence[Path], rows: dict[str, Any], options: dict[str, Any]) -> "TableSource":
     """Returns the input that the flags name."""
-    from qwenlet.media.text import checked_encoding
-    from qwenlet.tables.read import Source
+    from qwenlet.documents.text import checked_encoding
+    from qwenlet.tables.read import TableSource
 
     if "encoding" in options:
         checked_encoding(options["encoding"])
-    return Source(paths, rows.get("sheet", ()), options.get("encoding"))
+    return TableSource(paths, rows.get("sheet", ()), options.get("encoding"))
 
 
 def format_of(prompt: str | None, rows: dict[str, Any], options: dict[str, Any]) -> "RowFormat":
     """Returns the format that the flags give, and raises for a bad one before any download."""
-    from qwenlet.answering.labels import checked_labels
     from qwenlet.chat.messages import read_tools
     from qwenlet.chat.options import Options
     from qwenlet.cli.schema_flag import schema_from_flag
-    from qwenlet.tables.format import RowFormat
+    from qwenlet.jobs.answering.labels import checked_labels
+    from qwenlet.jobs.prompts.format import RowFormat
 
     options = dict(options)
     if "schema" in options:
@@ -129,7 +129,7 @@ def resumable(hint: str = "The same command goes on from here.") -> Iterator[Non
         sys.exit(130)
 
 
-def print_previews(previews: Sequence["Preview"], as_json: bool) -> None:
+def print_previews(previews: Sequence["DryRunReport"], as_json: bool) -> None:
     """Prints a dry run, and exits with status 1 if every row would fail."""
     if as_json:
         print(json.dumps({"previews": list(map(asdict, previews))}))
@@ -144,7 +144,7 @@ def print_previews(previews: Sequence["Preview"], as_json: bool) -> None:
         sys.exit(1)
 
 
-def _print_prompts(preview: "Preview") -> None:
+def _print_prompts(preview: "DryRunReport") -> None:
     for index, prompt in enumerate(preview.prompts):
         if len(prompt) > MAX_SHOWN_CHARACTERS:
             half = MAX_SHOWN_CHARACTERS // 2
@@ -157,7 +157,7 @@ def _print_prompts(preview: "Preview") -> None:
         print(printable(error))
 
 
-def _summary(preview: "Preview") -> str:
+def _summary(preview: "DryRunReport") -> str:
     summary = f"{preview.model}: {preview.rows:,} rows to do"
     if preview.kept:
         summary += f", {preview.kept:,} done before"

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
-from qwenlet.media.text import read_file
+from qwenlet.documents.text import read_file
 
 LIKE_A_PATH = re.compile(r"[^,|]*(\.[A-Za-z]{2,6}|[/\\][^,|]*)")
 
 
 def schema_from_flag(given: str) -> Json:
     """The JSON Schema for a flag that holds JSON, fields such as `supplier, total float`, or a file with either."""
-    from qwenlet.chat.schema import read_schema
+    from qwenlet.schema import read_schema
 
     if given.lstrip().startswith(("{", "[")):
         return read_schema(given).json

@@ -11,7 +11,14 @@ from qwenlet.cli.search_session import hit_as_json, hit_as_text
 from qwenlet.core.errors import ContextError, Error
 from qwenlet.core.report import notice
 from qwenlet.runtime.loaded import LoadedModel
-from qwenlet.search.asking import REMEMBERED_TURNS, Turn, find_sources, is_no_answer, messages_for, unknown_citations
+from qwenlet.search.asking import (
+    REMEMBERED_TURNS,
+    AskedQuestion,
+    find_sources,
+    is_no_answer,
+    messages_for,
+    unknown_citations,
+)
 from qwenlet.search.index import Hit, Index
 
 HELP = "Ask about the documents. Ctrl-C stops an answer, /clear starts again, and /exit or Ctrl-D leaves.\n"
@@ -27,7 +34,7 @@ class Answerer:
         self._system = system
         self._top = top
         self._as_json = as_json
-        self._turns: list[Turn] = []
+        self._turns: list[AskedQuestion] = []
 
     def answer(self, question: str) -> None:
         """Streams the answer, and then prints the passages that the model was given."""
@@ -43,7 +50,7 @@ class Answerer:
         for number in unknown_citations(reply.content, len(sources)):
             notice("The answer cites [%d], which is no source. Check it against the passages.", number)
         summarize(reply)
-        self._turns = [*self._turns, Turn(question, reply.content)][-REMEMBERED_TURNS:]
+        self._turns = [*self._turns, AskedQuestion(question, reply.content)][-REMEMBERED_TURNS:]
 
     def _generate(self, question: str, found: list[Hit]) -> tuple[Reply, list[Hit]]:
         """If the prompt is past the context, it gives up the earliest turns and then the weakest passages."""

@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from qwenlet.core.json import Json
-from qwenlet.media.documents import Page
-from qwenlet.media.text import checked_encoding
+from qwenlet.documents import Page
+from qwenlet.documents.text import checked_encoding
 from qwenlet.runtime.embedder import DEFAULT_EMBEDDER, LoadedEmbedder
 from qwenlet.runtime.settings import Settings
-from qwenlet.search.index import Hit, open_index
-from qwenlet.search.sources import checked_source
-from qwenlet.search.updating import Reading
+from qwenlet.search.index import Hit, checked_source, open_index
+from qwenlet.search.updating import IndexingOptions
 
 if TYPE_CHECKING:
     from qwenlet.runtime.loaded import LoadedModel
@@ -44,7 +43,7 @@ class SearchSession:
         self._owned = ExitStack()
         with self._owned as owned:
             loaded = LoadedEmbedder(embedder, source=self._settings.source, threads=self._settings.threads)
-            reading = Reading(encoding, self._transcribe if ocr else None, image_tokens)
+            reading = IndexingOptions(encoding, self._transcribe if ocr else None, image_tokens)
             self.index = owned.enter_context(open_index(path, owned.enter_context(loaded), reading))
             self._owned = owned.pop_all()
 

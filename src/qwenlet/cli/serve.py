@@ -26,7 +26,7 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.report import notice
 
 if TYPE_CHECKING:
-    from qwenlet.server.host import Host
+    from qwenlet.server.host import ModelHost
 
 ON_DEMAND_IDLE_SECONDS = 30 * 60  # unloading drops the prefix cache, which a CPU is slow to fill again
 LOG_LEVELS = ("debug", "info", "warning", "error")
@@ -89,11 +89,11 @@ def serve(
     from qwenlet.backends.devices import open_backend
     from qwenlet.chat.options import Options
     from qwenlet.media.sources import MediaAccess
-    from qwenlet.runtime.library import Library
+    from qwenlet.runtime.library import ModelLibrary
     from qwenlet.runtime.models import ModelSet
     from qwenlet.runtime.settings import Settings
-    from qwenlet.server.guard import Access
-    from qwenlet.server.host import Host
+    from qwenlet.server.guard import AccessPolicy
+    from qwenlet.server.host import ModelHost
     from qwenlet.server.sockets import Server, listen, url_of
 
     _start_log(log_level)
@@ -102,12 +102,12 @@ def serve(
     idle_seconds = _idle_seconds(idle_unload, on_demand)
     names = model or ([] if on_demand and not checked.adapter else [checked.model])
     media_access = MediaAccess([folder.expanduser() for folder in allow_media_dir or []], allow_media_urls)
-    access = Access(api_key, [host, *(allow_host or [])], allow_origin or [])
+    access = AccessPolicy(api_key, [host, *(allow_host or [])], allow_origin or [])
     listener = listen(host, port)
     backend = open_backend(checked.device, checked.threads)
-    library = Library(names, checked, media_access, backend, on_demand)
+    library = ModelLibrary(names, checked, media_access, backend, on_demand)
     with ModelSet(backend, idle_seconds, checked.cache_memory) as models:
-        shared = Host(library, models, default_options)
+        shared = ModelHost(library, models, default_options)
         _load_first_model(shared)
         server = Server(shared, access, max_queue, drain_seconds)
         if not (api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
@@ -133,14 +133,14 @@ def _idle_seconds(given: str | None, on_demand: bool) -> float:
     return ON_DEMAND_IDLE_SECONDS if on_demand else math.inf
 
 
-def _load_first_model(host: "Host") -> None:
+def _load_first_model(host: "ModelHost") -> None:
     """So that a mistake shows at the start, and the first request is quick. The others load at their first use."""
     for offer in host.library.named[:1]:
         with host.models.using(host.library.loader(offer)):
             pass
 
 
-def _served_names(host: "Host") -> str:
+def _served_names(host: "ModelHost") -> str:
     names = [offer.name for offer in host.library.named]
     if host.library.on_demand:
         names.append("every downloaded model")

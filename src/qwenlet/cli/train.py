@@ -26,7 +26,7 @@ from qwenlet.core.json import Json
 from qwenlet.core.report import notice
 
 if TYPE_CHECKING:
-    from qwenlet.train.session import Session
+    from qwenlet.train.session import TrainingRun
 
 SHARES = {"token_accuracy": "Tokens right", "reply_accuracy": "Replies right", "mtp_acceptance": "MTP acceptance"}
 
@@ -135,19 +135,19 @@ def _session(
     options: dict[str, Any],
     flags: dict[str, Any],
     dry_run: bool,
-) -> "Session":
-    from qwenlet.train.recipe import Recipe
-    from qwenlet.train.session import Session
+) -> "TrainingRun":
+    from qwenlet.train.recipe import TrainingRecipe
+    from qwenlet.train.session import TrainingRun
 
     if not dry_run:
         if not output:
             raise typer.BadParameter("name the folder to write, as in -o adapter", param_hint="--output")
         require_extra("train", "Training", "torch", "transformers", "peft", "accelerate", "matplotlib")
     source = source_of(data, rows, options)
-    return Session(source, format_of(prompt, rows, options), output or Path(".dry-run"), Recipe.of(flags))
+    return TrainingRun(source, format_of(prompt, rows, options), output or Path(".dry-run"), TrainingRecipe.of(flags))
 
 
-def _train(session: "Session", job: Callable[[], Json], as_json: bool) -> None:
+def _train(session: "TrainingRun", job: Callable[[], Json], as_json: bool) -> None:
     with resumable("The same command goes on from the last checkpoint."):
         record = job()
     if not session.is_first:

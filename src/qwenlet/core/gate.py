@@ -8,7 +8,7 @@ from qwenlet.core.cancellation import raise_if_cancelled
 POLL_SECONDS = 0.1  # how soon a waiting thread sees that it is cancelled
 
 
-class Gate:
+class FairSemaphore:
     """A semaphore for `with` blocks that is first come, first served, and whose wait can be cancelled."""
 
     def __init__(self, width: int = 1) -> None:

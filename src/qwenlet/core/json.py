@@ -7,6 +7,13 @@ from qwenlet.core.errors import RequestError
 Json = dict[str, Any]
 
 MAX_NESTING = 64
+TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+PYTHON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+
+
+def type_of(value: object) -> str:
+    """A value's JSON type."""
+    return PYTHON_TYPES.get(type(value), "null")
 
 
 def require_shallow(value: object, what: str, depth: int = MAX_NESTING) -> None:

@@ -8,7 +8,7 @@ Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
-class Recent(Generic[Key, Value]):
+class LruCache(Generic[Key, Value]):
     """Maps keys to values, and forgets those that were used longest ago. Safe from many threads.
 
     The newest entry stays, whatever its size.

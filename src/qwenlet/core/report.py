@@ -5,7 +5,7 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -22,6 +22,19 @@ def notice(message: str, *values: object) -> None:
     """Tells the user something, as a warning of the logger `qwenlet`. Any values fill the message's % fields."""
     text = message % values if values else message
     logging.getLogger("qwenlet").warning(printable(text), stacklevel=2)
+
+
+def listed(items: Sequence[object], most: int = 8, separator: str = ", ") -> str:
+    """The first few items, and how many more there are: `a, b and 3 more`."""
+    shown = separator.join(map(str, items[:most]))
+    if len(items) <= most:
+        return shown
+    return f"{shown}{separator.removeprefix(',')}and {len(items) - most:,} more"
+
+
+def counted(number: int, noun: str) -> str:
+    """A number with its noun: `1 page`, `1,200 pages`."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def human_bytes(size_bytes: float) -> str:

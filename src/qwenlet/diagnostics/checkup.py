@@ -15,13 +15,13 @@ import qwenlet
 from qwenlet.backends.devices import asked_for, usable_gpu
 from qwenlet.backends.proof import Verdict, prove
 from qwenlet.chat.options import Options
-from qwenlet.checkpoint.locate import locate_original
 from qwenlet.core.json import Json
 from qwenlet.core.report import human_bytes, notice
 from qwenlet.core.system import default_threads
-from qwenlet.diagnostics.questions import FACT, Answered, ask_known_questions
+from qwenlet.diagnostics.questions import FACT, QuestionResult, ask_known_questions
 from qwenlet.diagnostics.reference import TOLERANCE, LogitsCheck, compare_with_transformers
 from qwenlet.diagnostics.speed import timed_run
+from qwenlet.hub.locate import locate_original
 from qwenlet.media.sources import MediaAccess
 from qwenlet.runtime.loaded import LoadedModel
 from qwenlet.runtime.settings import Settings
@@ -34,7 +34,7 @@ POOR_DRAFT_SHARE = 0.5
 
 
 @dataclass(frozen=True)
-class Drafts:
+class DraftAcceptance:
     """The MTP head's first drafts over a few greedy replies."""
 
     drafts: int
@@ -60,9 +60,9 @@ class Checkup:
     hardware: str
     backend: str
     devices: dict[str, Verdict]
-    answers: dict[str, Answered]
+    answers: dict[str, QuestionResult]
     reply: str  # to FACT
-    mtp: Drafts | None
+    mtp: DraftAcceptance | None
     speed: Rates
     checks: dict[str, LogitsCheck]  # empty without transformers or safetensors
 
@@ -138,10 +138,10 @@ def _devices_to_check(settings: Settings) -> list[str]:
     return [] if device == "cpu" else [device]
 
 
-def _greedy_replies(model: LoadedModel) -> tuple[str, Drafts | None]:
+def _greedy_replies(model: LoadedModel) -> tuple[str, DraftAcceptance | None]:
     questions = DRAFTED_QUESTIONS if model.facts.config.has_mtp else [FACT]
     runs = [model.check_drafts(model.prompt(text, Options(think=False)), REPLY_TOKENS) for text in questions]
-    drafts = Drafts(sum(run.num_drafts for run in runs), sum(run.num_accepted for run in runs))
+    drafts = DraftAcceptance(sum(run.num_drafts for run in runs), sum(run.num_accepted for run in runs))
     return model.tokenizer.decode(runs[0].tokens), drafts if drafts.drafts else None
 
 
@@ -180,7 +180,7 @@ def _processor() -> str:
     return platform.processor() or platform.machine()
 
 
-def _answer_row(answer: Answered) -> str:
+def _answer_row(answer: QuestionResult) -> str:
     if answer.right is None:
         return f"not asked. {answer.answer}"
     return f"{'right' if answer.right else 'WRONG'}: {answer.question} {answer.answer!r:.200}"
@@ -192,7 +192,7 @@ def _logits_row(check: LogitsCheck) -> str:
     return f"{'ok' if check.passed else 'FAILED'}: {tokens}; {logits}"
 
 
-def _drafts_row(drafts: Drafts | None) -> str:
+def _drafts_row(drafts: DraftAcceptance | None) -> str:
     if not drafts:
         return "the model has no MTP head"
     share = drafts.accepted / drafts.drafts

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qwenlet.core.batch import Span
-from qwenlet.core.recent import Recent
+from qwenlet.core.recent import LruCache
 from qwenlet.core.tensors import Floats, Ints
 from qwenlet.core.vision import Picture, positions_around
 from qwenlet.model.vision import VisionTower
@@ -75,7 +75,7 @@ class Encoder:
 
     def __init__(self) -> None:
         self.num_encoded = 0
-        self._done = Recent[bytes, Floats](KEPT_BYTES)
+        self._done = LruCache[bytes, Floats](KEPT_BYTES)
         self._work: _Work | None = None
 
     def gather(self, wanted: Sequence[Picture], held: dict[Picture, Floats]) -> Picture | None:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
-from qwenlet.core.gate import Gate
+from qwenlet.core.gate import FairSemaphore
 from qwenlet.core.ops import Backend
 
 
@@ -12,7 +12,7 @@ class Turns:
     """The right to run steps on one backend."""
 
     def __init__(self) -> None:
-        self.gate = Gate()
+        self.gate = FairSemaphore()
         self._last_step_seconds = 0.0
 
     def take(self, step: Callable[[], bool]) -> None:

@@ -6,39 +6,40 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from qwenlet.answering.endpoint import Endpoint
-from qwenlet.answering.journal import Journal, journal_path, open_journal
-from qwenlet.answering.kept import KeptAnswers, TimedAnswer
-from qwenlet.answering.keys import key_of
-from qwenlet.answering.local import load_local
-from qwenlet.answering.preview import NUM_SHOWN, Preview, preview_tasks
-from qwenlet.answering.tasks import given_options
-from qwenlet.answering.version_1 import in_flag_order, version_1_key
 from qwenlet.core.errors import RequestError
-from qwenlet.core.files import write_text, writing_to
+from qwenlet.core.files import writing_to
 from qwenlet.core.report import notice
-from qwenlet.evals.contenders import Contender
+from qwenlet.core.writer import write_text
+from qwenlet.evals.contenders import Candidate
 from qwenlet.evals.cost import Machine, Prices
 from qwenlet.evals.needles import needle_lengths, needle_tasks
 from qwenlet.evals.report import html
-from qwenlet.evals.results import Report, Result, Spent, differences, grade, question_text
+from qwenlet.evals.results import Report, Result, TimeAndCost, differences, grade, question_text
 from qwenlet.evals.stored import is_file_of_answers, stored_answers
-from qwenlet.evals.tasks import Grading, Labelled, read_tasks
-from qwenlet.tables.format import RowFormat
-from qwenlet.tables.read import Source
+from qwenlet.evals.tasks import Grading, LabelledTask, read_tasks
+from qwenlet.jobs.answering.endpoint import Endpoint
+from qwenlet.jobs.answering.kept import KeptAnswers, TimedAnswer
+from qwenlet.jobs.answering.local import load_local
+from qwenlet.jobs.answering.preview import NUM_SHOWN, DryRunReport, preview_tasks
+from qwenlet.jobs.answering.tasks import given_options
+from qwenlet.jobs.journal import Journal, journal_path, open_journal
+from qwenlet.jobs.keys import key_of
+from qwenlet.jobs.migrations import in_flag_order, version_1_key
+from qwenlet.jobs.prompts.format import RowFormat
+from qwenlet.tables.read import TableSource
 from qwenlet.tables.rows import as_text, is_among
 
-Round = tuple[RowFormat, list[Labelled]]  # one prompt, and the tasks that it makes
+Round = tuple[RowFormat, list[LabelledTask]]  # one prompt, and the tasks that it makes
 
 
 @dataclass(frozen=True)
 class Evaluation:
     """The arguments of `qwenlet eval`. docs/eval.md explains them."""
 
-    source: Source
+    source: TableSource
     formats: Sequence[RowFormat]  # one for each prompt
     grading: Grading
-    contenders: Sequence[Contender]
+    contenders: Sequence[Candidate]
     stored: Sequence[str]  # columns or files with answers that are only graded
     output: Path
     machine: Machine
@@ -86,7 +87,7 @@ class Evaluation:
             write_text(self.data, json.dumps(asdict(report), indent=1) + "\n")
         return report
 
-    def previews(self) -> list[Preview]:
+    def previews(self) -> list[DryRunReport]:
         """Says what `run` would ask. It loads the local models, and sends nothing to an endpoint."""
         rounds = self._rounds()
         previews = []
@@ -144,33 +145,35 @@ class Evaluation:
         notice("As when this evaluation began, the model is not shown the schema. --show-schema would show it.")
         return [replace(given, show_schema=False) for given in formats]
 
-    def _begin(self, journal: Journal, contender: Contender) -> None:
+    def _begin(self, journal: Journal, contender: Candidate) -> None:
         run = key_of(contender.identity)
         if self.restart:
             journal.forget(run)
             journal.drop_version_1()
 
-    def _label(self, contender: Contender, prompt_number: int) -> str:
+    def _label(self, contender: Candidate, prompt_number: int) -> str:
         return f"{contender.label}, prompt {prompt_number}" if len(self.formats) > 1 else contender.label
 
-    def _grade_stored(self, name: str, given: RowFormat, tasks: Sequence[Labelled]) -> Result:
+    def _grade_stored(self, name: str, given: RowFormat, tasks: Sequence[LabelledTask]) -> Result:
         label = Path(name).name if is_file_of_answers(name) else f"column {name}"
-        return grade(label, given.prompt, tasks, stored_answers(name, tasks, given), Spent())
+        return grade(label, given.prompt, tasks, stored_answers(name, tasks, given), TimeAndCost())
 
-    def _spent(self, contender: Contender, timed: Sequence[TimedAnswer]) -> Spent:
+    def _spent(self, contender: Candidate, timed: Sequence[TimedAnswer]) -> TimeAndCost:
         seconds = sum(entry.seconds for entry in timed)
         if not isinstance(contender.model, Endpoint):
-            return Spent(True, seconds, self.machine.cost(seconds))
+            return TimeAndCost(True, seconds, self.machine.cost(seconds))
         price = contender.price or self.prices.find(contender.model.model)
         if not price:
             notice("%s has no known price. Add price=IN/OUT, in dollars per million tokens.", contender.label)
         prompt_tokens = sum(entry.answer.prompt_tokens for entry in timed)
         completion_tokens = sum(entry.answer.completion_tokens for entry in timed)
         if not (price and prompt_tokens):  # some endpoints report no usage
-            return Spent(False, seconds)
-        return Spent(False, seconds, price.cost(prompt_tokens, completion_tokens))
+            return TimeAndCost(False, seconds)
+        return TimeAndCost(False, seconds, price.cost(prompt_tokens, completion_tokens))
 
-    def _preview(self, journal: Journal, contender: Contender, number: int, tasks: Sequence[Labelled]) -> Preview:
+    def _preview(
+        self, journal: Journal, contender: Candidate, number: int, tasks: Sequence[LabelledTask]
+    ) -> DryRunReport:
         model = contender.model
         if isinstance(model, Endpoint) and not model.named_model:  # finding its name would take a request
             label = model.label
@@ -179,7 +182,7 @@ class Evaluation:
             self._begin(journal, contender)
             label = self._label(contender, number)
             pending = [tasks[index] for index in _kept_answers(journal, contender, tasks).pending]
-        preview = Preview(label, kept=len(tasks) - len(pending))
+        preview = DryRunReport(label, kept=len(tasks) - len(pending))
         if isinstance(model, Endpoint):
             preview.rows = len(pending)
             preview.prompt_tokens = None
@@ -192,7 +195,7 @@ class Evaluation:
         return preview
 
 
-def _kept_answers(journal: Journal, contender: Contender, tasks: Sequence[Labelled]) -> KeptAnswers:
+def _kept_answers(journal: Journal, contender: Candidate, tasks: Sequence[LabelledTask]) -> KeptAnswers:
     """Returns what the journal has of a contender's answers, with those that release 0.1.0 stored."""
     kept = KeptAnswers(journal, key_of(contender.identity), [contender.asked(task.task) for task in tasks])
     old = {key: answer for _, key, answer in journal.version_1_records(contender.version_1_run, TimedAnswer)}

@@ -6,18 +6,18 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from qwenlet.answering import endpoint
-from qwenlet.answering.endpoint import Endpoint
-from qwenlet.answering.keys import DECIDING_SETTINGS, key_of, model_identity
-from qwenlet.answering.local import load_local
-from qwenlet.answering.specs import is_url, split_spec
-from qwenlet.answering.tasks import GREEDY, Answerer, Task
 from qwenlet.chat.options import Options
-from qwenlet.checkpoint.locate import locate, open_checkpoint
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.engine.sampling import Sampling
 from qwenlet.evals.cost import Price
+from qwenlet.hub.locate import locate, open_checkpoint
+from qwenlet.jobs.answering import endpoint
+from qwenlet.jobs.answering.endpoint import Endpoint
+from qwenlet.jobs.answering.local import load_local
+from qwenlet.jobs.answering.specs import is_url, split_spec
+from qwenlet.jobs.answering.tasks import GREEDY, Answerer, Task
+from qwenlet.jobs.keys import DECIDING_SETTINGS, key_of, model_identity
 from qwenlet.runtime.settings import Settings
 
 SWITCH = {"on": True, "true": True, "yes": True, "off": False, "false": False, "no": False}
@@ -28,7 +28,7 @@ BAD_SETTINGS = "A model's settings look like think=off,max_tokens=500,price=0.2/
 
 
 @dataclass(frozen=True)
-class Contender:
+class Candidate:
     """What one `-m` names."""
 
     model: Settings | Endpoint
@@ -38,7 +38,7 @@ class Contender:
     price: Price | None = None
 
     @classmethod
-    def of(cls, spec: str, flags: Json) -> "Contender":
+    def of(cls, spec: str, flags: Json) -> "Candidate":
         """Reads a name with its settings, over the flags for loading. An empty name is the default model."""
         particular = (*endpoint.SETTINGS, "price") if is_url(spec) else PER_MODEL
         name, own = split_spec(spec, ["name", *PER_REPLY, *particular])

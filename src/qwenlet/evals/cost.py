@@ -12,7 +12,7 @@ from typing import Annotated
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.validation import Between, Record
-from qwenlet.media.text import read_file
+from qwenlet.documents.text import read_file
 
 PRICES_VERSION = 1
 HOURS_A_MONTH = 730

@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from qwenlet.answering.tasks import Answer
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.evals.matching import affirmed, chosen_letter, final_number, numbers_in, parsed
-from qwenlet.evals.values import Comparison, is_code
-from qwenlet.tables.choices import normal, right_letter
+from qwenlet.evals.values import ValueComparison, is_code
+from qwenlet.jobs.answering.tasks import Answer
+from qwenlet.jobs.prompts.choices import normal, right_letter
 from qwenlet.tables.rows import as_text, column_key
 from qwenlet.tables.spelling import WrittenFloat
 
@@ -25,14 +25,14 @@ MISSING = object()  # a field that an answer lacks
 
 
 @dataclass(frozen=True)
-class Key:
+class AnswerKey:
     """What a task expects."""
 
     grader: str
     expected: Any
     choices: Sequence[str] = ()  # of a multiple-choice task
     labels: Sequence[str] = ()  # that the table's tasks pick from
-    comparison: Comparison = field(default_factory=Comparison)
+    comparison: ValueComparison = field(default_factory=ValueComparison)
 
 
 def accepted(expected: Any) -> list[Any]:
@@ -43,14 +43,14 @@ def accepted(expected: Any) -> list[Any]:
     return expected if isinstance(expected, list) else [expected]
 
 
-def _exact(answer: Answer, key: Key) -> bool:
+def _exact(answer: Answer, key: AnswerKey) -> bool:
     options = accepted(key.expected)
     if answer.content.lstrip().startswith("[") and key.comparison.same(parsed(answer.content), options, False):
         return True
     return any(key.comparison.same_text(answer.content, option) for option in [key.expected, *options])
 
 
-def _contains(answer: Answer, key: Key) -> bool:
+def _contains(answer: Answer, key: AnswerKey) -> bool:
     """Among labels, the answer must name the right one and no other."""
     options = list(map(as_text, accepted(key.expected)))
     named = set(map(normal, affirmed(answer.content, [*key.labels, *options])))
@@ -62,17 +62,17 @@ def _contains(answer: Answer, key: Key) -> bool:
     return any(comparison.same_number(number, amount) for number in given for amount in amounts)
 
 
-def _choice(answer: Answer, key: Key) -> bool:
+def _choice(answer: Answer, key: AnswerKey) -> bool:
     return chosen_letter(answer.content, key.choices) == right_letter(key.expected, key.choices)
 
 
-def _numeric(answer: Answer, key: Key) -> bool:
+def _numeric(answer: Answer, key: AnswerKey) -> bool:
     comparison = key.comparison
     given = final_number(answer.content, comparison.spelling.decimal_mark)
     return any(comparison.same_number(given, comparison.expected_number(option)) for option in accepted(key.expected))
 
 
-def expected_fields(key: Key) -> Json:
+def expected_fields(key: AnswerKey) -> Json:
     """Returns the fields that a task is graded on, if it is graded as JSON."""
     expected = parsed(key.expected) if key.grader == "json" else None
     return expected if isinstance(expected, dict) else {}
@@ -88,7 +88,7 @@ def given_field(answer: Answer, name: str) -> Any:
     return next((value for other, value in given.items() if column_key(other) == column_key(name)), MISSING)
 
 
-def field_verdicts(answer: Answer, key: Key) -> dict[str, bool]:
+def field_verdicts(answer: Answer, key: AnswerKey) -> dict[str, bool]:
     """Returns whether each expected field is right."""
     verdicts = {}
     for name, expected in expected_fields(key).items():
@@ -97,7 +97,7 @@ def field_verdicts(answer: Answer, key: Key) -> dict[str, bool]:
     return verdicts
 
 
-def _json(answer: Answer, key: Key) -> bool:
+def _json(answer: Answer, key: AnswerKey) -> bool:
     if expected_fields(key):
         return all(field_verdicts(answer, key).values())
     return key.comparison.same(parsed(answer.content), parsed(key.expected), more_fields=True)
@@ -113,7 +113,7 @@ def expected_calls(expected: Any) -> list[Json]:
         raise RequestError(f"{_quoted(expected)} is not a call. {fix}") from None
 
 
-def _tool(answer: Answer, key: Key) -> bool:
+def _tool(answer: Answer, key: AnswerKey) -> bool:
     """The answer must make the same calls, in any order."""
     left = list(answer.tool_calls)
     for wanted in expected_calls(key.expected):
@@ -125,7 +125,7 @@ def _tool(answer: Answer, key: Key) -> bool:
     return not left
 
 
-GRADERS: dict[str, Callable[[Answer, Key], bool]] = {
+GRADERS: dict[str, Callable[[Answer, AnswerKey], bool]] = {
     "exact": _exact,
     "contains": _contains,
     "choice": _choice,
@@ -135,7 +135,7 @@ GRADERS: dict[str, Callable[[Answer, Key], bool]] = {
 }
 
 
-def suited_grader(expected: Any, has_choices: bool, has_tools: bool, comparison: Comparison) -> str:
+def suited_grader(expected: Any, has_choices: bool, has_tools: bool, comparison: ValueComparison) -> str:
     """Returns the grader for a task that names none."""
     if has_choices:
         return "choice"
@@ -149,7 +149,7 @@ def suited_grader(expected: Any, has_choices: bool, has_tools: bool, comparison:
     return "exact"
 
 
-def check_key(key: Key) -> None:
+def check_key(key: AnswerKey) -> None:
     """Raises RequestError if no answer could be graded by a key."""
     if key.grader not in GRADERS:
         raise RequestError(f"There is no grader {key.grader!r:.40}. Use one of {', '.join(GRADERS)}.")
@@ -167,7 +167,7 @@ def check_key(key: Key) -> None:
         _check_numbers(parsed(key.expected) if key.grader == "json" else accepted(key.expected), key.comparison)
 
 
-def _check_numbers(expected: Any, comparison: Comparison) -> None:
+def _check_numbers(expected: Any, comparison: ValueComparison) -> None:
     """Raises for a number that could be read in two ways."""
     if isinstance(expected, dict | list):
         for item in expected.values() if isinstance(expected, dict) else expected:
@@ -180,7 +180,7 @@ def _quoted(expected: Any) -> str:
     return f"Its answer, {as_text(expected)!r:.80},"
 
 
-def verdict(answer: Answer, key: Key) -> str:
+def verdict(answer: Answer, key: AnswerKey) -> str:
     """Returns correct, wrong, abstained or error."""
     if answer.error:
         return "error"

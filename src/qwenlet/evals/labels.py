@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from qwenlet.evals.matching import affirmed
-from qwenlet.tables.choices import normal
+from qwenlet.jobs.prompts.choices import normal
 from qwenlet.tables.rows import as_text
 
 MOST_LABELS = 30

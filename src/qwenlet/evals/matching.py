@@ -8,7 +8,7 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from qwenlet.tables.choices import letters_for, normal
+from qwenlet.jobs.prompts.choices import letters_for, normal
 from qwenlet.tables.spelling import WrittenFloat, read_number
 
 SPACED_LETTER = r"[^\W\u0e00-\uffff]"  # of the scripts that have spaces between words

@@ -5,11 +5,11 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from qwenlet.answering.tasks import Task
 from qwenlet.chat.options import Options
 from qwenlet.core.errors import RequestError
-from qwenlet.evals.graders import Key
-from qwenlet.evals.tasks import Labelled
+from qwenlet.evals.graders import AnswerKey
+from qwenlet.evals.tasks import LabelledTask
+from qwenlet.jobs.answering.tasks import Task
 
 HAY = (
     "The grass is tall.",
@@ -42,7 +42,7 @@ def _length(text: str) -> int:
     raise RequestError("The lengths must be from 32 to 1024k tokens, as in needle:4096,32k.")
 
 
-def needle_tasks(lengths: Sequence[int], count_tokens: Callable[[str], int], options: Options) -> list[Labelled]:
+def needle_tasks(lengths: Sequence[int], count_tokens: Callable[[str], int], options: Options) -> list[LabelledTask]:
     """Returns a task for each length and depth."""
     sizes = {sentence: count_tokens(f" {sentence}") for sentence in HAY}
     tasks = []
@@ -53,7 +53,7 @@ def needle_tasks(lengths: Sequence[int], count_tokens: Callable[[str], int], opt
             place = round(depth * len(hay))
             text = " ".join([*hay[:place], f"The password is {word}.", *hay[place:], "What is the password?"])
             task = Task([{"role": "user", "content": text}], options)
-            tasks.append(Labelled(f"{length:,} tokens, {depth:.0%} deep", task, Key("contains", word)))
+            tasks.append(LabelledTask(f"{length:,} tokens, {depth:.0%} deep", task, AnswerKey("contains", word)))
     return tasks
 
 

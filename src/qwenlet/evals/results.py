@@ -5,17 +5,17 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from qwenlet.answering.checks import AnswerCheck
-from qwenlet.answering.tasks import Answer
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice
 from qwenlet.evals.graders import MISSING, expected_fields, field_verdicts, given_field, verdict
 from qwenlet.evals.labels import OTHER, Confusion, confusion_matrix, distinct_labels, picked_label
 from qwenlet.evals.matching import chosen_letter
 from qwenlet.evals.statistics import SIGNIFICANCE, mcnemar_p_value, wilson_interval
-from qwenlet.evals.tasks import Labelled
-from qwenlet.tables.choices import letters_for, right_letter
-from qwenlet.tables.files import file_label, named_file, parts_in
+from qwenlet.evals.tasks import LabelledTask
+from qwenlet.jobs.answering.checks import AnswerCheck
+from qwenlet.jobs.answering.tasks import Answer
+from qwenlet.jobs.prompts.choices import letters_for, right_letter
+from qwenlet.jobs.prompts.files import file_label, named_file, parts_in
 from qwenlet.tables.rows import as_text
 
 REPORT_VERSION = 1
@@ -23,7 +23,7 @@ MAX_QUESTION_CHARACTERS = 1000
 
 
 @dataclass(frozen=True)
-class Graded:
+class GradedAnswer:
     """One answer in the report."""
 
     task: str  # its place in the table
@@ -47,7 +47,7 @@ class FieldResult:
 
 
 @dataclass(frozen=True)
-class Spent:
+class TimeAndCost:
     """What a contender's answers took. None means that it is not known."""
 
     local: bool = False
@@ -78,8 +78,8 @@ class Result:
     prompt: str | None
     fields: dict[str, FieldResult]
     confusion: Confusion | None
-    failures: list[Graded]
-    answers: list[Graded]
+    failures: list[GradedAnswer]
+    answers: list[GradedAnswer]
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,9 @@ class Report:
     version: int = REPORT_VERSION
 
 
-def grade(label: str, prompt: str | None, tasks: Sequence[Labelled], answers: Sequence[Answer], spent: Spent) -> Result:
+def grade(
+    label: str, prompt: str | None, tasks: Sequence[LabelledTask], answers: Sequence[Answer], spent: TimeAndCost
+) -> Result:
     """Returns the result for these answers to these tasks."""
     graded = list(map(_graded, tasks, answers))
     tally = Counter(entry.verdict for entry in graded)
@@ -156,10 +158,10 @@ def _each(total: float | None, count: float) -> float | None:
     return total / count if total is not None and count else None
 
 
-def _graded(task: Labelled, answer: Answer) -> Graded:
+def _graded(task: LabelledTask, answer: Answer) -> GradedAnswer:
     messages = task.task.messages
     calls = as_text(answer.tool_calls) if answer.tool_calls else ""
-    return Graded(
+    return GradedAnswer(
         task=task.place,
         verdict=verdict(answer, task.key),
         question=question_text(messages),
@@ -184,7 +186,7 @@ def question_text(messages: Sequence[Json]) -> str:
 
 
 def _field_results(
-    tasks: Sequence[Labelled], answers: Sequence[Answer], graded: Sequence[Graded]
+    tasks: Sequence[LabelledTask], answers: Sequence[Answer], graded: Sequence[GradedAnswer]
 ) -> dict[str, FieldResult]:
     indexes = defaultdict(list)
     for index, entry in enumerate(graded):
@@ -201,7 +203,9 @@ def _field_results(
     return results
 
 
-def _confusion(tasks: Sequence[Labelled], answers: Sequence[Answer], graded: Sequence[Graded]) -> Confusion | None:
+def _confusion(
+    tasks: Sequence[LabelledTask], answers: Sequence[Answer], graded: Sequence[GradedAnswer]
+) -> Confusion | None:
     keys = [task.key for task in tasks]
     if all(key.grader == "choice" for key in keys):
         expected = [str(right_letter(key.expected, key.choices)) for key in keys]
@@ -230,7 +234,9 @@ def _label_confusion(
     return confusion_matrix(pairs, labels)
 
 
-def _report_faults(label: str, tasks: Sequence[Labelled], answers: Sequence[Answer], graded: Sequence[Graded]) -> None:
+def _report_faults(
+    label: str, tasks: Sequence[LabelledTask], answers: Sequence[Answer], graded: Sequence[GradedAnswer]
+) -> None:
     errors = [answer.error for answer in answers if answer.error]
     if errors:
         notice("%s failed on %d tasks. The first: %s", label, len(errors), errors[0])

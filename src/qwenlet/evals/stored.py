@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from qwenlet.answering.keys import task_key
-from qwenlet.answering.tasks import Answer, Task
 from qwenlet.core.errors import RequestError
 from qwenlet.evals.matching import parsed
-from qwenlet.evals.tasks import Labelled
-from qwenlet.tables.format import RowFormat
-from qwenlet.tables.labelled import read_labelled
-from qwenlet.tables.read import Source
+from qwenlet.evals.tasks import LabelledTask
+from qwenlet.jobs.answering.tasks import Answer, Task
+from qwenlet.jobs.keys import task_key
+from qwenlet.jobs.prompts.format import RowFormat
+from qwenlet.jobs.prompts.labelled import read_labelled
+from qwenlet.tables.read import TableSource
 from qwenlet.tables.results import ANSWER_COLUMN, TOKEN_COLUMNS
 from qwenlet.tables.rows import Row, as_text
 
@@ -24,7 +24,7 @@ def is_file_of_answers(name: str) -> bool:
     return Path(name).is_file()
 
 
-def stored_answers(name: str, tasks: Sequence[Labelled], given: RowFormat) -> list[Answer]:
+def stored_answers(name: str, tasks: Sequence[LabelledTask], given: RowFormat) -> list[Answer]:
     """Returns each task's answer: from its own row, or from the row of a file that has the same messages."""
     if not is_file_of_answers(name):
         if not any(task.row.has(name) for task in tasks):
@@ -32,7 +32,7 @@ def stored_answers(name: str, tasks: Sequence[Labelled], given: RowFormat) -> li
             raise RequestError(f"--answers {name} is neither a file nor a column. The tasks have: {columns:.400}.")
         return [_answer_in(task.row, name) for task in tasks]
     rows = read_labelled(
-        Source([Path(name)]), replace(given, expected=()), lambda row: row, skip_bad_rows=True, needs_answers=False
+        TableSource([Path(name)]), replace(given, expected=()), lambda row: row, skip_bad_rows=True, needs_answers=False
     )
     if not rows[0].row.has(ANSWER_COLUMN):
         raise RequestError(f"{name} has no column {ANSWER_COLUMN}. Give --answers an output of qwenlet batch.")

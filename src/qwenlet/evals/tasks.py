@@ -5,28 +5,28 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from qwenlet.answering.tasks import Task
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice
-from qwenlet.evals.graders import Key, check_key, expected_fields, suited_grader
+from qwenlet.evals.graders import AnswerKey, check_key, expected_fields, suited_grader
 from qwenlet.evals.labels import distinct_labels
 from qwenlet.evals.matching import affirmed
-from qwenlet.evals.values import Comparison
-from qwenlet.tables.choices import CHOICE_COLUMNS, normal, read_choices
-from qwenlet.tables.format import RowFormat
-from qwenlet.tables.labelled import LabelledRow, read_labelled
-from qwenlet.tables.read import Source
+from qwenlet.evals.values import ValueComparison
+from qwenlet.jobs.answering.tasks import Task
+from qwenlet.jobs.prompts.choices import CHOICE_COLUMNS, normal, read_choices
+from qwenlet.jobs.prompts.format import RowFormat
+from qwenlet.jobs.prompts.labelled import LabelledRow, read_labelled
+from qwenlet.tables.read import TableSource
 from qwenlet.tables.rows import Row, as_text
 
 
 @dataclass(frozen=True)
-class Labelled:
+class LabelledTask:
     """A task with what it expects."""
 
     place: str
     task: Task
-    key: Key
+    key: AnswerKey
     row: Row = field(default_factory=lambda: Row(""))
 
 
@@ -39,8 +39,8 @@ class Grading:
 
 
 def read_tasks(
-    source: Source, given: RowFormat, grading: Grading, skip_bad_rows: bool = False, also_used: Sequence[str] = ()
-) -> list[Labelled]:
+    source: TableSource, given: RowFormat, grading: Grading, skip_bad_rows: bool = False, also_used: Sequence[str] = ()
+) -> list[LabelledTask]:
     """Returns a task for each row, or raises one error that lists the bad rows."""
     tasks = read_labelled(
         source,
@@ -54,7 +54,7 @@ def read_tasks(
     return [replace(task, key=replace(task.key, labels=labels)) for task in tasks]
 
 
-def _labelled(read: LabelledRow, given: RowFormat, grading: Grading) -> Labelled:
+def _labelled(read: LabelledRow, given: RowFormat, grading: Grading) -> LabelledTask:
     question = read.question
     choices = question.choices
     if given.prompt is not None:  # the prompt lists them in its own way, if at all
@@ -63,16 +63,16 @@ def _labelled(read: LabelledRow, given: RowFormat, grading: Grading) -> Labelled
     expected = read.expected
     if expected is None and question.replies:
         expected = _said(question.replies[0])
-    comparison = Comparison(grading.tolerance, read.spelling)
+    comparison = ValueComparison(grading.tolerance, read.spelling)
     grader = as_text(read.row.get("grader")).lower() or grading.grader
     if not grader and given.options.choices is not None:
         grader = "exact"
     grader = grader or suited_grader(expected, len(choices) > 1, bool(question.tools), comparison)
-    key = Key(grader, expected, choices, comparison=comparison)
+    key = AnswerKey(grader, expected, choices, comparison=comparison)
     check_key(key)
     if given.options.choices is not None and isinstance(expected, str) and not expected.startswith("["):
         _require_label(expected, given.options.choices)
-    return Labelled(read.place, Task.of(question, given.options), key, read.row)
+    return LabelledTask(read.place, Task.of(question, given.options), key, read.row)
 
 
 def _said(reply: Json) -> Any:
@@ -88,7 +88,7 @@ def _require_label(expected: str, labels: Sequence[str]) -> None:
         raise RequestError(f"Its answer, {expected!r:.80}, is not among --choices. Add it there, or correct it.")
 
 
-def _labels(tasks: Sequence[Labelled], given: RowFormat) -> list[str]:
+def _labels(tasks: Sequence[LabelledTask], given: RowFormat) -> list[str]:
     """Returns the labels that the tasks pick from, if they are listed, named in the prompt or mostly repeated."""
     if given.options.choices is not None:
         return list(given.options.choices)
@@ -100,7 +100,7 @@ def _labels(tasks: Sequence[Labelled], given: RowFormat) -> list[str]:
     return labels if len(named) == len(labels) or 2 * len(labels) <= len(tasks) else []
 
 
-def _report_ambiguous_dates(tasks: Sequence[Labelled]) -> None:
+def _report_ambiguous_dates(tasks: Sequence[LabelledTask]) -> None:
     for task in tasks:
         for value in (task.key.expected, *expected_fields(task.key).values()):
             try:

@@ -9,15 +9,15 @@ from typing import Any
 
 from qwenlet.core.errors import RequestError
 from qwenlet.evals.matching import answered_number, parsed
-from qwenlet.tables.choices import normal
-from qwenlet.tables.expected import TRUTHS
+from qwenlet.jobs.prompts.choices import normal
+from qwenlet.jobs.prompts.expected import TRUTHS
 from qwenlet.tables.spelling import Spelling, WrittenFloat, read_date
 
 FEWEST_DECIMALS = 2  # of a float, since whatever wrote it may have dropped its trailing zeros
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ValueComparison:
     """The rules for one table's values."""
 
     tolerance: float | None = None  # how far off a number may be, as a share

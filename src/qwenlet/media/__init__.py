@@ -1,1 +1,1 @@
-"""Images, video and documents to pictures and text. Decoders are imported when first needed."""
+"""Images and video to pixels. Decoders are imported when first needed."""

@@ -14,18 +14,18 @@ from typing import Any
 import psutil
 
 from qwenlet.core.errors import RequestError
-from qwenlet.media.decoders import Batch, Job
+from qwenlet.media.decoders import DecodedBatch, DecodeRequest
 
 TURN_SECONDS = 0.25
 TURN_ITEMS = 8
 
 
-def _items(job: Job) -> Iterator[Any]:
+def _items(job: DecodeRequest) -> Iterator[Any]:
     with io.BytesIO(job.source) if isinstance(job.source, bytes) else Path(job.source).open("rb") as file:
         yield from job.decode(file, job.num_skipped)
 
 
-def _one_turn(items: Iterator[Any]) -> Batch:
+def _one_turn(items: Iterator[Any]) -> DecodedBatch:
     """Takes items for a moment, or for as long again as the first took, so that reopening a file never dominates."""
     taken = []
     start = time.monotonic()
@@ -37,13 +37,13 @@ def _one_turn(items: Iterator[Any]) -> Batch:
                 first_seconds = seconds
             enough = seconds > TURN_SECONDS or len(taken) >= TURN_ITEMS
             if enough and seconds >= 2 * first_seconds:
-                return Batch(taken, finished=False)
+                return DecodedBatch(taken, finished=False)
     except (RequestError, MemoryError) as error:
-        return Batch(taken, finished=True, error=error)
+        return DecodedBatch(taken, finished=True, error=error)
     except Exception as error:
         failure = RequestError(f"The file cannot be decoded: {error!r:.200}. Export it again.")
-        return Batch(taken, finished=True, error=failure)
-    return Batch(taken, finished=True)
+        return DecodedBatch(taken, finished=True, error=failure)
+    return DecodedBatch(taken, finished=True)
 
 
 def _exit_with_parent() -> None:

@@ -21,7 +21,7 @@ import psutil
 
 from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import RequestError, ResourceError
-from qwenlet.core.gate import Gate
+from qwenlet.core.gate import FairSemaphore
 
 MAX_MEMORY_BYTES = 450_000_000  # of a child, with what it has already given
 MAX_TURN_SECONDS = 60  # of CPU, for one page or picture
@@ -36,7 +36,7 @@ Decode = Callable[[BinaryIO, int], Iterator[Item]]
 
 
 @dataclass(frozen=True)
-class Job:
+class DecodeRequest:
     """What a child is sent to begin on a file, or to take it over from another child."""
 
     decode: Decode[Any]
@@ -45,7 +45,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Batch:
+class DecodedBatch:
     """What a child sends back after one turn."""
 
     items: list[Any]
@@ -78,7 +78,7 @@ class _Child:
         self._messages.put(None)
         self._process.wait()
 
-    def work(self, job: Job | None, name: str, max_bytes: int) -> Batch:
+    def work(self, job: DecodeRequest | None, name: str, max_bytes: int) -> DecodedBatch:
         """Has the child do one turn of a new job, or of the one that it has."""
         assert self._process.stdin
         usage = self._started()
@@ -88,7 +88,7 @@ class _Child:
             self._process.stdin.flush()
             while True:
                 with suppress(queue.Empty):
-                    batch: Batch | None = self._messages.get(timeout=WATCH_SECONDS)
+                    batch: DecodedBatch | None = self._messages.get(timeout=WATCH_SECONDS)
                     break
                 raise_if_cancelled()
                 if usage.memory_info().rss > max_bytes:
@@ -138,7 +138,7 @@ class _Pool:
     """The children of this process."""
 
     def __init__(self) -> None:
-        self._turns = Gate(NUM_PROCESSES)
+        self._turns = FairSemaphore(NUM_PROCESSES)
         self._idle: list[_Child] = []
         self._num_busy = 0
         self._lock = threading.Lock()
@@ -225,7 +225,7 @@ def decoded(
     num_given = 0
     while True:
         with pool.child_for(job_id) as child:
-            job = None if child.job_id is job_id else Job(decode, source, num_given)
+            job = None if child.job_id is job_id else DecodeRequest(decode, source, num_given)
             batch = child.work(job, name, max_bytes())
             child.job_id = None if batch.finished else job_id
         num_given += len(batch.items)

@@ -15,7 +15,7 @@ from qwenlet.core.tensors import Bytes
 from qwenlet.core.vision import Picture
 from qwenlet.media.formats import HEIF_BRANDS
 from qwenlet.media.heif import HeifImage
-from qwenlet.media.sizing import Limits, fitted
+from qwenlet.media.sizing import PictureLimits, fitted
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # and no others: some start programs
 MAX_PIXELS = 64_000_000  # decoded. A larger JPEG is decoded at a fraction of its size.
@@ -119,7 +119,7 @@ def upright_pixels(image: Image.Image, size: tuple[int, int], name: str) -> Byte
     return resized(image, size)
 
 
-def read_image(source: BinaryIO | Image.Image, name: str, limits: Limits) -> Picture:
+def read_image(source: BinaryIO | Image.Image, name: str, limits: PictureLimits) -> Picture:
     """An image file or a Pillow image, as the model sees it."""
     with image_errors(name):
         if not isinstance(source, Image.Image):

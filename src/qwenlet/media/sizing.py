@@ -14,7 +14,7 @@ TOKEN_PIXELS = TOKEN_SIDE**2
 
 
 @dataclass(frozen=True)
-class Limits:
+class PictureLimits:
     """The least and the most pixels that pictures are given, and how often a video is sampled."""
 
     image_pixels: tuple[int, int]
@@ -24,7 +24,7 @@ class Limits:
     @classmethod
     def of(
         cls, tower: VisionCheckpoint, image_tokens: int | None, video_tokens: int | None, fps: float | None
-    ) -> "Limits":
+    ) -> "PictureLimits":
         """The limits that a request chose, and for the rest the defaults, within what the tower's publisher allows."""
         image = _bounds(tower.image_pixels, image_tokens, DEFAULT_IMAGE_TOKENS, TOKEN_PIXELS)
         video = _bounds(tower.video_pixels, video_tokens, DEFAULT_VIDEO_TOKENS, 2 * TOKEN_PIXELS)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from qwenlet.core.errors import RequestError
 from qwenlet.core.vision import TOKEN_SIDE, Picture
 from qwenlet.media.images import resized
-from qwenlet.media.sizing import TOKEN_PIXELS, Limits, fitted
+from qwenlet.media.sizing import TOKEN_PIXELS, PictureLimits, fitted
 
 # Playlists and scripts, which name other files or URLs, are not among these.
 CONTAINER_OPTIONS = {"format_whitelist": "mov,matroska,gif,avi,mpegts,ogg", "protocol_whitelist": "none"}
@@ -70,7 +70,7 @@ def _timeline(source: BinaryIO) -> _Timeline:
     return _Timeline(ordered, sorted(keyframes), seconds, stretch)
 
 
-def choose_frames(times: NDArray[np.float64], limits: Limits) -> list[int]:
+def choose_frames(times: NDArray[np.float64], limits: PictureLimits) -> list[int]:
     """Picks an even number of frames, evenly in time. At a constant rate these are the reference's."""
     seconds = times[-1] * len(times) / max(len(times) - 1, 1)
     wanted = max(int(seconds * limits.fps + 0.01), LEAST_FRAMES)
@@ -105,7 +105,7 @@ def _frames_at(container: Any, wanted: list[int], timeline: _Timeline) -> Iterat
         yield frame
 
 
-def _frame_size(frame: Any, stretch: float, num_frames: int, limits: Limits) -> tuple[int, int]:
+def _frame_size(frame: Any, stretch: float, num_frames: int, limits: PictureLimits) -> tuple[int, int]:
     width = round(frame.width * stretch)
     height = frame.height
     if frame.rotation % 180:
@@ -116,7 +116,7 @@ def _frame_size(frame: Any, stretch: float, num_frames: int, limits: Limits) -> 
     return fitted(int(width * growth), int(height * growth), (least, most), num_frames)
 
 
-def _pairs(source: BinaryIO, limits: Limits, num_skipped: int) -> Iterator[Picture]:
+def _pairs(source: BinaryIO, limits: PictureLimits, num_skipped: int) -> Iterator[Picture]:
     timeline = _timeline(source)
     chosen = choose_frames(timeline.seconds, limits)
     remaining = chosen[2 * num_skipped :]
@@ -141,7 +141,7 @@ def _upright(frame: Any, size: tuple[int, int]) -> Any:
     return image.rotate(frame.rotation, expand=True) if frame.rotation else image
 
 
-def video_pairs(name: str, limits: Limits, source: BinaryIO, num_skipped: int = 0) -> Iterator[Picture]:
+def video_pairs(name: str, limits: PictureLimits, source: BinaryIO, num_skipped: int = 0) -> Iterator[Picture]:
     """Yields a video's pairs of frames, each with its time."""
     try:
         yield from _pairs(source, limits, num_skipped)
@@ -156,6 +156,6 @@ def video_pairs(name: str, limits: Limits, source: BinaryIO, num_skipped: int = 
         ) from error
 
 
-def read_video(source: BinaryIO, name: str, limits: Limits) -> list[Picture]:
+def read_video(source: BinaryIO, name: str, limits: PictureLimits) -> list[Picture]:
     """All of a video's pairs of frames, decoded in this process."""
     return list(video_pairs(name, limits, source))

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from qwenlet.checkpoint.base import Checkpoint
-from qwenlet.checkpoint.embedder_tokenizer import Encoded
+from qwenlet.checkpoint.embedder_tokenizer import EncodedInput
 from qwenlet.core.batch import SequenceState, Span
 from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.config import is_matrix
@@ -48,12 +48,12 @@ class CausalEncoder:
         weight_bytes = sum(tensor.size_bytes for tensor in tensors.values())
         self.size_bytes = self._pages.size_bytes + weight_bytes + checkpoint.tensors["token_embd"].size_bytes
 
-    def hidden_states(self, texts: Sequence[Encoded]) -> Iterator[tuple[Encoded, Floats]]:
+    def hidden_states(self, texts: Sequence[EncodedInput]) -> Iterator[tuple[EncodedInput, Floats]]:
         """Yields each text with its [tokens, width]."""
         for batch in batches(texts, STEP_TOKENS, BATCH_PAGES):
             yield from zip(batch, self._run(batch))
 
-    def _run(self, texts: Sequence[Encoded]) -> list[Floats]:
+    def _run(self, texts: Sequence[EncodedInput]) -> list[Floats]:
         """Several texts take one step together. A text that is too long for a step comes alone, and takes several."""
         lengths = [len(text.ids) for text in texts]
         pages = self._pages.lend(lengths)

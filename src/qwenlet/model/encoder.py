@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qwenlet.checkpoint.embedder_tokenizer import Encoded
+from qwenlet.checkpoint.embedder_tokenizer import EncodedInput
 from qwenlet.checkpoint.encoder import EncoderCheckpoint
 from qwenlet.core.batch import SequenceState, Span
 from qwenlet.core.cancellation import raise_if_cancelled
@@ -73,7 +73,7 @@ class Encoder:
         weight_bytes = sum(weights.size_bytes for weights in (self._exact, self._compressed) if weights)
         return weight_bytes + self._pages.size_bytes + self._checkpoint.words.size_bytes
 
-    def load_weights(self, compress: Compress | None, sample: Sequence[Encoded]) -> None:
+    def load_weights(self, compress: Compress | None, sample: Sequence[EncodedInput]) -> None:
         """With `compress`, products run in 8 bits wherever `sample`, SAMPLE_TEXTS tokenized, shows that they may."""
         if compress:
             smoothings, expected = self._calibrate(sample)
@@ -88,7 +88,7 @@ class Encoder:
         if self.exact_tokens:
             self._exact = self._compile(None, [None] * len(self._checkpoint.layers))
 
-    def _calibrate(self, sample: Sequence[Encoded]) -> tuple[list[Smoothing], list[Floats]]:
+    def _calibrate(self, sample: Sequence[EncodedInput]) -> tuple[list[Smoothing], list[Floats]]:
         """Runs the sample at the stored precision, with one layer in memory at a time."""
         builder = LayerBuilder(self._backend, self._checkpoint, None)
         batch = self._batch(sample)
@@ -111,7 +111,7 @@ class Encoder:
             steps[f"read {index}"] = Traceable(layer.read, 2)
         return _Weights(self._backend.compile_family(steps), builder.size_bytes)
 
-    def hidden_states(self, texts: Sequence[Encoded]) -> Iterator[tuple[Encoded, Floats]]:
+    def hidden_states(self, texts: Sequence[EncodedInput]) -> Iterator[tuple[EncodedInput, Floats]]:
         """Yields each text, in any order, with its [tokens, width], or [1, width], which is valid until the next."""
         exact = [text for text in texts if len(text.ids) <= self.exact_tokens]
         others = [text for text in texts if len(text.ids) > self.exact_tokens]
@@ -131,7 +131,7 @@ class Encoder:
         [hidden] = weights.programs["norm"]([], [batch.state], ())
         return np.split(hidden, batch.starts[1:])
 
-    def _batch(self, texts: Sequence[Encoded]) -> _Batch:
+    def _batch(self, texts: Sequence[EncodedInput]) -> _Batch:
         state = self._words[np.concatenate([text.ids for text in texts])]
         no_rotation = np.tile(np.array([1, 0], np.float32), (len(state), 1))
         batch = _Batch(state, no_rotation, [], [], [])

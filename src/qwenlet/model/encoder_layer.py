@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from qwenlet.checkpoint.encoder import Affine, EncoderCheckpoint, EncoderLayer
+from qwenlet.checkpoint.encoder import EncoderCheckpoint, EncoderLayer, WeightAndBias
 from qwenlet.core.ops import AttentionLayer, Backend, Matrix, Ops, Tensor, Vector
 from qwenlet.core.tensors import Floats, StoredTensor
 
@@ -122,7 +122,7 @@ class LayerBuilder:
             self._reading = replace(self._writing, distance_bias=backend.vector(bias))
         self.size_bytes = 0  # of the matrices built so far
 
-    def layer(self, stored: EncoderLayer, input_norm: Affine, smoothing: Smoothing | None = None) -> Layer:
+    def layer(self, stored: EncoderLayer, input_norm: WeightAndBias, smoothing: Smoothing | None = None) -> Layer:
         input_factors = smoothing.input if smoothing else None
         attention_factors = smoothing.attention if smoothing else None
         value_bias = np.einsum("oi,i->o", stored.output.weight.floats(), stored.value.bias.floats())
@@ -136,20 +136,20 @@ class LayerBuilder:
             query=self._linear(stored.query),
             key=self._matrix(stored.key.weight, input_factors),
             value=self._matrix(stored.value.weight, input_factors),
-            output=self._linear(Affine(stored.output.weight, output_bias)),
+            output=self._linear(WeightAndBias(stored.output.weight, output_bias)),
             attention_norm=self.norm(stored.attention_norm),
             smoothed_attention_norm=self.norm(stored.attention_norm, attention_factors),
             up=self._linear(stored.up, attention_factors),
             down=self._linear(stored.down),
         )
 
-    def norm(self, stored: Affine, factors: Floats | None = None) -> Norm:
+    def norm(self, stored: WeightAndBias, factors: Floats | None = None) -> Norm:
         divisors = np.float32(1) if factors is None else factors
         weight = self._backend.vector(stored.weight.floats() / divisors)
         bias = self._backend.vector(stored.bias.floats() / divisors)
         return Norm(weight, bias, self._checkpoint.epsilon)
 
-    def _linear(self, stored: Affine, factors: Floats | None = None) -> Linear:
+    def _linear(self, stored: WeightAndBias, factors: Floats | None = None) -> Linear:
         return Linear(self._matrix(stored.weight, factors), self._backend.vector(stored.bias.floats()))
 
     def _matrix(self, stored: StoredTensor, factors: Floats | None) -> Matrix:

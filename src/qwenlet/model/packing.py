@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from qwenlet.checkpoint.embedder_tokenizer import Encoded
+from qwenlet.checkpoint.embedder_tokenizer import EncodedInput
 from qwenlet.core.batch import Memory, pages_for
 from qwenlet.core.errors import ModelError
 from qwenlet.core.ops import Backend
 from qwenlet.core.tensors import Floats, Ints, StoredTensor, to_floats
 
 
-def batches(texts: Sequence[Encoded], max_tokens: int, max_pages: int) -> Iterator[list[Encoded]]:
+def batches(texts: Sequence[EncodedInput], max_tokens: int, max_pages: int) -> Iterator[list[EncodedInput]]:
     """Groups consecutive texts. One that is past a limit by itself is a batch of its own."""
-    batch: list[Encoded] = []
+    batch: list[EncodedInput] = []
     num_tokens = 0
     num_pages = 0
     for text in texts:

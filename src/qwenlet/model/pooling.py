@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from qwenlet.checkpoint.embedder import Dense, Normalize
+from qwenlet.checkpoint.embedder import DenseModule, NormalizeModule
 from qwenlet.core.tensors import Floats
 
 
@@ -45,10 +45,10 @@ def _pool_in(mode: str, hidden: Floats, first_position: int) -> Floats:
     return pooled
 
 
-def apply_modules(vectors: Floats, modules: Sequence[Dense | Normalize]) -> Floats:
+def apply_modules(vectors: Floats, modules: Sequence[DenseModule | NormalizeModule]) -> Floats:
     """Takes [texts, width] through the modules that follow pooling."""
     for module in modules:
-        if isinstance(module, Dense):
+        if isinstance(module, DenseModule):
             # einsum wakes no BLAS threads, which would spin beside ours.
             product = np.einsum("ti,oi->to", vectors, module.weight)
             vectors = ACTIVATIONS[module.activation](product + module.bias)

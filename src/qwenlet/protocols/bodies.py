@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, Valida
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.validation import Record, explain
-from qwenlet.protocols.limits import MAX_NAME_LENGTH, Census
+from qwenlet.protocols.limits import MAX_NAME_LENGTH, JsonLimiter
 
 MOST_NAMED = 20  # unused fields in a notice
 
@@ -41,7 +41,7 @@ class Body(Record):
     @classmethod
     def read(cls, body: Json) -> Self:
         """Checks a whole body's size and validates it. Raises RequestError for the first fault."""
-        census = Census()
+        census = JsonLimiter()
         census.add(body)
         try:
             return cls.model_validate(body, context=census)
@@ -51,7 +51,7 @@ class Body(Record):
     @model_validator(mode="before")
     @classmethod
     def _count(cls, data: Any, info: ValidationInfo) -> Any:
-        if isinstance(info.context, Census):
+        if isinstance(info.context, JsonLimiter):
             info.context.add_record()
         return data
 

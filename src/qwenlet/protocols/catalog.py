@@ -5,11 +5,11 @@ import math
 import time
 from datetime import UTC, datetime
 
-from qwenlet.checkpoint.hub import FileProgress
 from qwenlet.core.json import Json
+from qwenlet.hub.repo import FileProgress
 from qwenlet.runtime.cards import ModelCard
-from qwenlet.runtime.library import Offer
-from qwenlet.runtime.models import Residence
+from qwenlet.runtime.library import AvailableModel
+from qwenlet.runtime.models import ResidentModel
 
 OLLAMA_VERSION = "0.13.4"  # clients decide by it which features to use, and `codex --oss` refuses an older one
 NEVER = "2999-01-01T00:00:00Z"
@@ -21,7 +21,7 @@ INFILL_TEMPLATE = (
 )
 
 
-def openai_model(offer: Offer, card: ModelCard, think: bool | None) -> Json:
+def openai_model(offer: AvailableModel, card: ModelCard, think: bool | None) -> Json:
     """An entry of /v1/models, which Anthropic's clients can read too. `think` is the server's default."""
     thinks = card.thinks_by_default if think is None else think
     return {
@@ -38,7 +38,7 @@ def openai_model(offer: Offer, card: ModelCard, think: bool | None) -> Json:
     }
 
 
-def ollama_tag(offer: Offer, card: ModelCard) -> Json:
+def ollama_tag(offer: AvailableModel, card: ModelCard) -> Json:
     """An entry of /api/tags."""
     return {
         "name": offer.name,
@@ -53,7 +53,7 @@ def ollama_tag(offer: Offer, card: ModelCard) -> Json:
     }
 
 
-def ollama_process(offer: Offer, card: ModelCard, residence: Residence, on_gpu: bool) -> Json:
+def ollama_process(offer: AvailableModel, card: ModelCard, residence: ResidentModel, on_gpu: bool) -> Json:
     """An entry of /api/ps."""
     forever = residence.seconds_left > 1e9
     return ollama_tag(offer, card) | {

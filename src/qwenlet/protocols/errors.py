@@ -20,7 +20,7 @@ KINDS = {
 OUT_OF_MEMORY = "The machine ran out of memory. Close other programs, or lower --cache-memory."
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     """Ends a request with this status. The message may be logged, so it never quotes a prompt."""
 
     def __init__(self, status: int, message: str) -> None:
@@ -39,7 +39,7 @@ class Failure:
 
 def diagnose(error: Exception) -> Failure:
     """Says whose fault an error is: 4xx for the request's, and 5xx for the machine's, a hub's or a model's."""
-    if isinstance(error, Refusal):
+    if isinstance(error, HttpError):
         return Failure(error.status, str(error), str(error))
     if isinstance(error, ContextError):
         # Clients look for these words before they shorten a conversation.
@@ -69,7 +69,7 @@ def diagnose(error: Exception) -> Failure:
 def describe(path: str, error: Exception) -> tuple[int, Json]:
     """The status and body that answer a failed request to this path. An error that nobody foresaw is logged."""
     failure = diagnose(error)
-    if failure.status == 500 and not isinstance(error, Error | Refusal):
+    if failure.status == 500 and not isinstance(error, Error | HttpError):
         _log_place(error)
     if path.startswith("/api/"):
         return failure.status, {"error": failure.message}

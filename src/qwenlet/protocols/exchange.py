@@ -8,21 +8,21 @@ from qwenlet.chat.options import Options
 from qwenlet.chat.prepared import PreparedRequest
 from qwenlet.chat.reply import Event, Reply
 from qwenlet.core.json import Json
-from qwenlet.protocols.errors import Refusal
-from qwenlet.protocols.history import History
+from qwenlet.protocols.errors import HttpError
+from qwenlet.protocols.history import ResponseStore
 from qwenlet.protocols.wire import server_sent
 from qwenlet.runtime.loaded import LoadedModel
 from qwenlet.runtime.submission import NO_EVENTS, OUTPUT_EVENTS
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedModel:
     """A loaded model under the name that clients know it by."""
 
     name: str
     model: LoadedModel
     defaults: Options  # for requests that leave them out
-    history: History = field(default_factory=History)
+    history: ResponseStore = field(default_factory=ResponseStore)
 
     def options(self, **given: Any) -> Options:
         """Validates a request's options, and fills in the server's defaults. None counts as not given."""
@@ -39,7 +39,7 @@ class Exchange:
     media_type: ClassVar[str] = "text/event-stream"
     stream: bool
 
-    def __init__(self, served: Served, body: Json) -> None:
+    def __init__(self, served: ServedModel, body: Json) -> None:
         self.served = served
         self.notices: list[str] = []  # what the request asked for in vain
 
@@ -95,4 +95,4 @@ class Exchange:
 def _require_finished(reply: Reply) -> None:
     """A client that is still there to read a cancelled reply did not cancel it: the server is stopping."""
     if reply.finish_reason == "cancelled":
-        raise Refusal(503, "The server stopped before the reply was finished. Send the request again.")
+        raise HttpError(503, "The server stopped before the reply was finished. Send the request again.")

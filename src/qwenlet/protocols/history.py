@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from qwenlet.core.recent import Recent
+from qwenlet.core.recent import LruCache
 
 MAX_RESPONSES = 256
 MAX_RESPONSE_BYTES = 64 << 20
@@ -24,7 +24,7 @@ class StoredResponse:
         return len(self.response) + sum(map(len, self.context)) + sum(map(len, self.output.values()))
 
 
-class History:
+class ResponseStore:
     """Forgets first what was used longest ago. Safe from many threads.
 
     Output items are kept apart from their responses, and for longer, since a long conversation names all of its items
@@ -32,8 +32,8 @@ class History:
     """
 
     def __init__(self) -> None:
-        self._responses = Recent[str, StoredResponse](MAX_RESPONSE_BYTES, MAX_RESPONSES)
-        self._items = Recent[str, str](MAX_ITEM_BYTES, MAX_ITEMS)
+        self._responses = LruCache[str, StoredResponse](MAX_RESPONSE_BYTES, MAX_RESPONSES)
+        self._items = LruCache[str, str](MAX_ITEM_BYTES, MAX_ITEMS)
 
     def save(self, response_id: str, stored: StoredResponse) -> None:
         """Keeps a response and its output items."""

@@ -23,7 +23,7 @@ MAX_NAME_LENGTH = 1_024  # of the model's name, which every chunk repeats
 MAX_ECHO_BYTES = 2 << 20  # of the settings that a Responses stream repeats
 
 
-class Census:
+class JsonLimiter:
     """Counts the JSON data of one request, and refuses it as soon as it passes a limit."""
 
     def __init__(self) -> None:

@@ -16,7 +16,7 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.validation import Between, Must
 from qwenlet.protocols.bodies import Many, at_most
-from qwenlet.protocols.exchange import Served
+from qwenlet.protocols.exchange import ServedModel
 from qwenlet.protocols.fill import ending_with_the_middle, fill_prompt
 from qwenlet.protocols.limits import MAX_COMPLETIONS, MAX_PROMPT_LOGPROBS, MAX_PROMPT_TOKENS
 from qwenlet.protocols.openai_common.bodies import OpenAiBody
@@ -71,7 +71,7 @@ class Completion(ChoicesExchange):
     chunk_object = "text_completion"
     body: CompletionBody
 
-    def __init__(self, served: Served, body: Json) -> None:
+    def __init__(self, served: ServedModel, body: Json) -> None:
         self.body = CompletionBody.read(body)
         super().__init__(served, body)
         self._prompts: list[Prompt] = []

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from qwenlet.core.json import Json
 from qwenlet.protocols.anthropic.reply import Messages, count_tokens
-from qwenlet.protocols.exchange import Exchange, Served
-from qwenlet.protocols.history import History
+from qwenlet.protocols.exchange import Exchange, ServedModel
+from qwenlet.protocols.history import ResponseStore
 from qwenlet.protocols.llama_cpp.infill import Infill
 from qwenlet.protocols.llama_cpp.props import props
 from qwenlet.protocols.llama_cpp.tokens import detokenize, tokenize
@@ -30,17 +30,17 @@ GENERATING: dict[str, type[Exchange]] = {
 }
 
 # POST, answered on a worker thread from the model and the body.
-POSTS: dict[str, Callable[[Served, Json], Json]] = {
+POSTS: dict[str, Callable[[ServedModel, Json], Json]] = {
     "/v1/messages/count_tokens": count_tokens,
     "/tokenize": tokenize,
     "/detokenize": detokenize,
 }
 
 # GET, answered from the model.
-GETS: dict[str, Callable[[Served], Json]] = {"/props": props}
+GETS: dict[str, Callable[[ServedModel], Json]] = {"/props": props}
 
 # By method and path, answered from the history and the path's `{id}`. They need no model.
-ITEM_ROUTES: dict[tuple[str, str], Callable[[History, str], Json]] = {
+ITEM_ROUTES: dict[tuple[str, str], Callable[[ResponseStore, str], Json]] = {
     ("GET", "/v1/responses/{id}"): fetch_response,
     ("DELETE", "/v1/responses/{id}"): delete_response,
     ("GET", "/responses/{id}"): fetch_response,

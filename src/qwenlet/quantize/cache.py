@@ -12,12 +12,13 @@ from pathlib import Path
 import numpy as np
 
 from qwenlet.checkpoint.base import Checkpoint
-from qwenlet.checkpoint.copies import copies_folder, copy_stem
 from qwenlet.checkpoint.gguf_file import read_gguf
 from qwenlet.core.errors import ModelError, ResourceError
-from qwenlet.core.files import replacing, require_space, writing_to
+from qwenlet.core.files import require_space, writing_to
 from qwenlet.core.report import human_bytes, notice, progress
 from qwenlet.core.tensors import StoredTensor, to_floats
+from qwenlet.core.writer import replacing
+from qwenlet.hub.copies import copies_folder, copy_stem
 from qwenlet.quantize.convert import planned, tuned_tensors
 from qwenlet.quantize.seal import is_unbroken, read_seal, write_seal
 from qwenlet.quantize.writing import PIECE_VALUES, size_of, write_gguf

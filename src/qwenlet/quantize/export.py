@@ -9,18 +9,19 @@ from pathlib import Path
 from qwenlet.backends.native import NativeBackend
 from qwenlet.checkpoint.adapter import TEMPLATE, Adapter, merged, short_name
 from qwenlet.checkpoint.base import Checkpoint
-from qwenlet.checkpoint.locate import open_checkpoint
 from qwenlet.checkpoint.safetensors_model import HEAD, INDEX, read_json, read_shard, read_shards, text_prefix
 from qwenlet.checkpoint.vision import NoVisionTower, open_vision
 from qwenlet.core.errors import ModelError, RequestError, ResourceError
-from qwenlet.core.files import replacing, require_space, write_text, writing_to
+from qwenlet.core.files import require_space, writing_to
 from qwenlet.core.report import human_bytes, notice
 from qwenlet.core.system import available_memory, memory_capacity
 from qwenlet.core.tensors import BF16, StoredTensor
 from qwenlet.core.vision import VisionCheckpoint
+from qwenlet.core.writer import replacing, write_text
+from qwenlet.hub.locate import open_checkpoint
 from qwenlet.quantize import measure
 from qwenlet.quantize.convert import converted, planned, with_tuned_types
-from qwenlet.quantize.layout import Layout, mmproj_layout, model_layout
+from qwenlet.quantize.layout import GgufLayout, mmproj_layout, model_layout
 from qwenlet.quantize.recipes import default_recipe
 from qwenlet.quantize.writing import size_of, write_gguf, write_safetensors
 
@@ -40,7 +41,7 @@ class Exported:
     mmproj: Path | None
     size_bytes: int
     source_bytes: int
-    comparison: measure.Comparison | None
+    comparison: measure.QualityReport | None
 
 
 def export_gguf(
@@ -147,7 +148,7 @@ def _copy_side_files(source: Path, output: Path) -> None:
             shutil.copyfile(path, output / path.name)
 
 
-def _write(path: Path, layout: Layout, threads: int) -> None:
+def _write(path: Path, layout: GgufLayout, threads: int) -> None:
     with replacing(path) as temporary:
         write_gguf(temporary, layout.settings, layout.tensors, threads, f"Writing {path.name}")
 

@@ -19,14 +19,14 @@ Metadata = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Layout:
+class GgufLayout:
     """What one GGUF file holds."""
 
     settings: Metadata
     tensors: dict[str, StoredTensor]
 
 
-def model_layout(checkpoint: Checkpoint, name: str, recipe: str) -> Layout:
+def model_layout(checkpoint: Checkpoint, name: str, recipe: str) -> GgufLayout:
     """The main file of a model whose tensors already have the recipe's types."""
     config = checkpoint.config
     architecture = f"{config.architecture}moe" if config.experts else config.architecture
@@ -51,10 +51,10 @@ def model_layout(checkpoint: Checkpoint, name: str, recipe: str) -> Layout:
         part = ours.rsplit(".", 1)[-1]
         theirs = ours if config.delta else ours.replace("post_attention_norm", "ffn_norm")
         tensors[theirs + ENDINGS.get(part, ".weight")] = _arranged(config, part, tensor)
-    return Layout(settings, tensors)
+    return GgufLayout(settings, tensors)
 
 
-def mmproj_layout(tower: VisionCheckpoint, name: str, text_width: int) -> Layout:
+def mmproj_layout(tower: VisionCheckpoint, name: str, text_width: int) -> GgufLayout:
     """The file of a vision tower, with its matrices in F16."""
     settings: Metadata = {
         "general.architecture": "clip",
@@ -81,7 +81,7 @@ def mmproj_layout(tower: VisionCheckpoint, name: str, text_width: int) -> Layout
         for kind in ("weight", "bias"):
             values = np.concatenate([tower.read(f"{source}.{kind}") for source in sources])
             tensors[f"{theirs}.{kind}"] = _stored(values, F16 if values.ndim > 1 else F32)
-    return Layout(settings, tensors)
+    return GgufLayout(settings, tensors)
 
 
 def _prefixed(prefix: str, keys: Metadata) -> Metadata:

@@ -17,8 +17,8 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.ops import ExpertLayer, Ops, Tensor
 from qwenlet.core.report import progress
 from qwenlet.core.tensors import Floats
+from qwenlet.documents.text import read_file
 from qwenlet.engine.sampling import log_softmax
-from qwenlet.media.text import read_file
 from qwenlet.model.decoder import Decoder, sequence_bytes
 from qwenlet.model.layers import Layers
 from qwenlet.model.rope import Rope
@@ -34,7 +34,7 @@ Windows = Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True)
-class Comparison:
+class QualityReport:
     """How a quantized model predicts a text, beside its source."""
 
     tokens: int
@@ -101,7 +101,9 @@ def scored(
             show(num_done)
 
 
-def compare(backend: NativeBackend, source: Checkpoint, copy: Checkpoint, windows: Windows, folder: Path) -> Comparison:
+def compare(
+    backend: NativeBackend, source: Checkpoint, copy: Checkpoint, windows: Windows, folder: Path
+) -> QualityReport:
     """Runs both models, one at a time. The source's log-probabilities wait in a file in the folder."""
     num_tokens = 0
     num_agreeing = 0
@@ -119,7 +121,7 @@ def compare(backend: NativeBackend, source: Checkpoint, copy: Checkpoint, window
             divergence += float((np.exp(wanted) * (wanted - logprobs)).sum(dtype=np.float64))
             num_agreeing += int((wanted.argmax(1) == logprobs.argmax(1)).sum())
             num_tokens += len(following)
-    return Comparison(
+    return QualityReport(
         tokens=num_tokens,
         source_perplexity=math.exp(source_loss / num_tokens),
         perplexity=math.exp(loss / num_tokens),

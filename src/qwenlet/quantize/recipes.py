@@ -10,7 +10,7 @@ from qwenlet.core.tensors import BF16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0, 
 
 
 @dataclass(frozen=True)
-class Recipe:
+class QuantRecipe:
     usual: TensorType
     recurrent: TensorType  # for the DeltaNet's two large projections
     sensitive: TensorType  # for ffn_down and attn_v in the sensitive layers
@@ -18,12 +18,12 @@ class Recipe:
 
 
 RECIPES = {
-    "q8_0": Recipe(Q8_0, Q8_0, Q8_0, file_type=7),
-    "q6_k": Recipe(Q6_K, Q6_K, Q6_K, file_type=18),
-    "q5_k_m": Recipe(Q5_K, Q6_K, Q6_K, file_type=17),
-    "q4_k_m": Recipe(Q4_K, Q5_K, Q6_K, file_type=15),
-    "q4_0": Recipe(Q4_0, Q5_K, Q4_K, file_type=2),
-    "bf16": Recipe(BF16, BF16, BF16, file_type=32),
+    "q8_0": QuantRecipe(Q8_0, Q8_0, Q8_0, file_type=7),
+    "q6_k": QuantRecipe(Q6_K, Q6_K, Q6_K, file_type=18),
+    "q5_k_m": QuantRecipe(Q5_K, Q6_K, Q6_K, file_type=17),
+    "q4_k_m": QuantRecipe(Q4_K, Q5_K, Q6_K, file_type=15),
+    "q4_0": QuantRecipe(Q4_0, Q5_K, Q4_K, file_type=2),
+    "bf16": QuantRecipe(BF16, BF16, BF16, file_type=32),
 }
 NARROW = {Q4_K: Q5_0, Q5_K: Q5_0, Q6_K: Q8_0}  # for rows that do not fill blocks of 256
 SMALL_MODEL_PARAMETERS = 2.5e9
@@ -61,7 +61,7 @@ def outline(config: ModelConfig, recipe: str) -> Checkpoint:
     return Checkpoint(config, tensors, [], absent, None)
 
 
-def _preferred_type(recipe: Recipe, config: ModelConfig, name: str) -> TensorType:
+def _preferred_type(recipe: QuantRecipe, config: ModelConfig, name: str) -> TensorType:
     part = name.rsplit(".", 1)[-1]
     if recipe.usual in (BF16, Q8_0):
         return recipe.usual

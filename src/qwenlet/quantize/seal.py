@@ -11,8 +11,8 @@ from pathlib import Path
 
 import xxhash
 
-from qwenlet.checkpoint.copies import seal_path
-from qwenlet.core.files import write_text
+from qwenlet.core.writer import write_text
+from qwenlet.hub.copies import seal_path
 
 VERSION = 1
 NUM_SAMPLES = 16

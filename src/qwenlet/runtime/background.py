@@ -8,7 +8,7 @@ from contextlib import suppress
 from qwenlet.core.cancellation import Cancelled, cancelled_by
 
 
-class Background:
+class BackgroundQueue:
     """A short queue of optional tasks. When it is full, the oldest is dropped. Safe from any thread."""
 
     def __init__(self, most_waiting: int) -> None:

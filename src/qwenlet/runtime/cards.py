@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from qwenlet.chat.prompt import Prompter
-from qwenlet.checkpoint.locate import open_checkpoint
+from qwenlet.chat.prompt import PromptBuilder
 from qwenlet.checkpoint.safetensors_model import read_json
 from qwenlet.checkpoint.templates import needs_own_template
 from qwenlet.checkpoint.vision import has_vision
-from qwenlet.runtime.library import Kind, Offer
+from qwenlet.hub.locate import open_checkpoint
+from qwenlet.runtime.library import AvailableModel, ModelKind
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,10 @@ class ModelCard:
     thinks_by_default: bool = False
 
 
-def card_of(offer: Offer) -> ModelCard:
+def card_of(offer: AvailableModel) -> ModelCard:
     """Reads the card, or remembers it if the model's files are unchanged."""
     modified = offer.path.stat().st_mtime
-    if offer.kind is Kind.CHAT:
+    if offer.kind is ModelKind.CHAT:
         return _chat_card(offer.path, offer.settings.context, offer.settings.mmproj, modified)
     return _embedder_card(offer.path, offer.kind, modified)
 
@@ -43,7 +43,7 @@ def _chat_card(path: Path, context: int | None, mmproj: Path | None, modified: f
     checkpoint = open_checkpoint(path)
     config = checkpoint.config
     tokenizer = checkpoint.load_tokenizer()
-    prompter = Prompter(tokenizer, config, checkpoint.chat_template, needs_own_template(checkpoint))
+    prompter = PromptBuilder(tokenizer, config, checkpoint.chat_template, needs_own_template(checkpoint))
     abilities = {
         "completion": True,
         "tools": True,
@@ -68,7 +68,7 @@ def _chat_card(path: Path, context: int | None, mmproj: Path | None, modified: f
     )
 
 
-def _embedder_card(folder: Path, kind: Kind, modified: float) -> ModelCard:
+def _embedder_card(folder: Path, kind: ModelKind, modified: float) -> ModelCard:
     config = read_json(folder / "config.json")
     return ModelCard(
         architecture=str(config.get("model_type")),
@@ -77,5 +77,5 @@ def _embedder_card(folder: Path, kind: Kind, modified: float) -> ModelCard:
         num_layers=config.get("num_hidden_layers", 0),
         size_bytes=sum(file.stat().st_size for file in folder.glob("*.safetensors")),
         modified=modified,
-        capabilities=("embedding" if kind is Kind.EMBEDDER else "reranking",),
+        capabilities=("embedding" if kind is ModelKind.EMBEDDER else "reranking",),
     )

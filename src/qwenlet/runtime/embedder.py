@@ -11,13 +11,13 @@ import numpy as np
 
 from qwenlet.backends.native import NativeBackend
 from qwenlet.checkpoint.embedder import DEFAULT_EMBEDDER, DEFAULT_RERANKER, TextKind, holds_embedder, holds_reranker
-from qwenlet.checkpoint.embedder_tokenizer import Encoded
-from qwenlet.checkpoint.locate import locate_embedder
+from qwenlet.checkpoint.embedder_tokenizer import EncodedInput
 from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import ClosedError, ModelError, RequestError
 from qwenlet.core.ops import Backend
 from qwenlet.core.report import notice
 from qwenlet.core.tensors import Floats, Ints
+from qwenlet.hub.locate import locate_embedder
 from qwenlet.model.pooling import apply_modules, normalized, pool, sigmoid
 from qwenlet.runtime.embedder_loading import EmbedderParts, assemble_embedder, fingerprint
 from qwenlet.runtime.process import never_free, require_process
@@ -163,7 +163,7 @@ class LoadedEmbedder:
 
     def _encode(
         self, parts: EmbedderParts, texts: Sequence[str], prefix: str, truncate: bool
-    ) -> tuple[list[Encoded], list[int]]:
+    ) -> tuple[list[EncodedInput], list[int]]:
         """Returns what the model reads for each text, and the indices of the texts that were cut."""
         tokenizer = parts.tokenizer
         room = self.max_tokens - tokenizer.num_special
@@ -200,7 +200,7 @@ class LoadedEmbedder:
         subject = f"Input {listed} was" if len(cut) == 1 else f"Inputs {listed} were"
         return f"{subject} cut to the model's {self.max_tokens:,} tokens. Split longer texts to have all of them count."
 
-    def _run(self, parts: EmbedderParts, texts: Sequence[Encoded]) -> Floats:
+    def _run(self, parts: EmbedderParts, texts: Sequence[EncodedInput]) -> Floats:
         """Returns [texts, width], pooled and taken through the model's last modules."""
         layout = parts.layout
         results = np.empty((len(texts), self.width), np.float32)

@@ -10,8 +10,8 @@ from qwenlet.backends.native.quantizer import in_paired_8_bits, quantize_rows
 from qwenlet.checkpoint.embedder import (
     ENCODER_TYPES,
     MODEL_TYPES,
-    Dense,
-    Layout,
+    DenseModule,
+    EmbedderLayout,
     TextSettings,
     foreign_embedder,
     read_layout,
@@ -34,7 +34,7 @@ class EmbedderParts:
 
     network: Encoder | CausalEncoder
     tokenizer: EmbedderTokenizer
-    layout: Layout
+    layout: EmbedderLayout
     text: TextSettings
     width: int  # of the result
     is_reranker: bool
@@ -44,7 +44,7 @@ class EmbedderParts:
 @dataclass(frozen=True)
 class _Opened:
     load: Callable[[EmbedderTokenizer], Encoder | CausalEncoder]
-    layout: Layout
+    layout: EmbedderLayout
     hidden_size: int
     num_positions: int
     is_reranker: bool = False
@@ -70,7 +70,7 @@ def assemble_embedder(folder: Path, backend: Backend, exact: bool) -> EmbedderPa
 
     width = opened.hidden_size * len(opened.layout.pooling)
     for module in opened.layout.modules:
-        if isinstance(module, Dense):
+        if isinstance(module, DenseModule):
             width = len(module.bias)
     size_bytes = network.size_bytes + TOKENIZER_EXPANSION * (folder / "tokenizer.json").stat().st_size
     return EmbedderParts(network, tokenizer, opened.layout, text, width, opened.is_reranker, size_bytes)
@@ -80,7 +80,7 @@ def _open_encoder(folder: Path, backend: Backend, exact: bool) -> _Opened:
     checkpoint = open_encoder(folder)
     width = checkpoint.words.shape[1]
     if checkpoint.head:
-        layout = Layout(("cls",), modules=checkpoint.head)
+        layout = EmbedderLayout(("cls",), modules=checkpoint.head)
     else:
         layout = read_layout(folder, width, is_causal=False)
     first_only = layout.pooling == ("cls",) and layout.pools_prefix
@@ -120,6 +120,6 @@ def fingerprint(folder: Path, parts: EmbedderParts) -> str:
     for name, tensor in sorted(read_shards(folder)[1].items()):
         digest.update(name.encode() + tensor.read(0, 1).tobytes())
     for module in parts.layout.modules:
-        if isinstance(module, Dense):
+        if isinstance(module, DenseModule):
             digest.update(module.weight.tobytes())
     return digest.hexdigest()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Self
 
+from qwenlet.chat.content import Content
 from qwenlet.chat.generation import Generation, Sink
 from qwenlet.chat.messages import Message, Messages
 from qwenlet.chat.options import Options
@@ -21,11 +22,10 @@ from qwenlet.engine.draft_check import DraftCheck, check_drafts
 from qwenlet.engine.pictures import PromptPictures
 from qwenlet.engine.request import Request
 from qwenlet.engine.scheduler import MOST_IDLE
-from qwenlet.media.content import Content
 from qwenlet.media.sources import Attachment, MediaAccess
-from qwenlet.runtime.background import Background
+from qwenlet.runtime.background import BackgroundQueue
 from qwenlet.runtime.facts import EngineStats
-from qwenlet.runtime.loading import Parts, assemble
+from qwenlet.runtime.loading import ModelParts, assemble
 from qwenlet.runtime.process import never_free, require_process
 from qwenlet.runtime.settings import Settings
 from qwenlet.runtime.submission import NO_EVENTS, Mailbox, Submission
@@ -42,9 +42,9 @@ class LoadedModel:
         parts = assemble(settings, access, backend)
         self.facts = parts.facts
         self._pid = os.getpid()
-        self._background = Background(MOST_IDLE)
+        self._background = BackgroundQueue(MOST_IDLE)
         self.cache_budget = parts.engine.pool.budget_bytes  # at load, whatever `limit_cache` does later
-        self._open_parts: Parts | None = parts
+        self._open_parts: ModelParts | None = parts
         parts.engine.start()
         self._stop_engine = weakref.finalize(self, _stop, parts, self._background, self._pid)
 
@@ -60,12 +60,12 @@ class LoadedModel:
         self.close()
 
     @property
-    def _parts(self) -> Parts:
+    def _parts(self) -> ModelParts:
         require_process(self._pid)
         return self._parts_in_any_process
 
     @property
-    def _parts_in_any_process(self) -> Parts:
+    def _parts_in_any_process(self) -> ModelParts:
         """For what needs none of the model's threads, and so still works after a fork."""
         parts = self._open_parts
         if not parts:
@@ -220,7 +220,7 @@ class LoadedModel:
             return engine.decoder.backend.measure_limits()
 
 
-def _stop(parts: Parts, background: Background, owner_pid: int) -> None:
+def _stop(parts: ModelParts, background: BackgroundQueue, owner_pid: int) -> None:
     if os.getpid() != owner_pid:
         never_free(parts)
         return
@@ -243,13 +243,15 @@ def _with_reply_hook(sink: Sink, hook: Callable[[Reply], object]) -> Sink:
     return hooked
 
 
-def _pictures(parts: Parts, prompt: Prompt) -> PromptPictures | None:
+def _pictures(parts: ModelParts, prompt: Prompt) -> PromptPictures | None:
     if not prompt.pictures:
         return None
     return PromptPictures(parts.tower.get(), prompt.pictures, len(prompt.ids))
 
 
-def _engine_request(parts: Parts, prepared: PreparedRequest, sink: Sink, pictures: PromptPictures | None) -> Request:
+def _engine_request(
+    parts: ModelParts, prepared: PreparedRequest, sink: Sink, pictures: PromptPictures | None
+) -> Request:
     """Gives a prepared request the state of one reply."""
     tokenizer = parts.preparer.prompter.tokenizer
     return Request(
@@ -265,12 +267,12 @@ def _engine_request(parts: Parts, prepared: PreparedRequest, sink: Sink, picture
     )
 
 
-def _after_tool_loop(parts: Parts, background: Background, prepared: PreparedRequest, reply: Reply) -> None:
+def _after_tool_loop(parts: ModelParts, background: BackgroundQueue, prepared: PreparedRequest, reply: Reply) -> None:
     if reply.finish_reason == "stop":
         background.add(partial(_prefill_next_turn, parts, prepared, reply.content, reply.reasoning))
 
 
-def _prefill_next_turn(parts: Parts, prepared: PreparedRequest, answer: str, reasoning: str) -> None:
+def _prefill_next_turn(parts: ModelParts, prepared: PreparedRequest, answer: str, reasoning: str) -> None:
     """The next user message makes the chat format rewrite a finished tool loop, so this prefills that while idle."""
     returns_reasoning = any(message.reasoning for message in prepared.tool_loop)  # as the client has done so far
     messages = [*prepared.tool_loop, Message("assistant", answer, reasoning if returns_reasoning else None)]

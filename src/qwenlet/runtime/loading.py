@@ -8,13 +8,12 @@ from qwenlet.backends.devices import open_backend
 from qwenlet.cache.disk import DiskCache
 from qwenlet.cache.pool import Pool
 from qwenlet.cache.prefix import PrefixCache
-from qwenlet.chat.attachments import Attachments
-from qwenlet.chat.preparer import Preparer
-from qwenlet.chat.prompt import Prompter
+from qwenlet.chat.attachments import AttachmentDecoder
+from qwenlet.chat.preparer import RequestPreparer
+from qwenlet.chat.prompt import PromptBuilder
 from qwenlet.checkpoint.adapter import WEIGHTS as ADAPTER_WEIGHTS
 from qwenlet.checkpoint.adapter import Adapter, open_adapter
 from qwenlet.checkpoint.base import Checkpoint
-from qwenlet.checkpoint.locate import Fetching, locate
 from qwenlet.checkpoint.templates import needs_own_template, notice_unused_template
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.errors import RequestError
@@ -23,34 +22,35 @@ from qwenlet.core.report import human_bytes, notice
 from qwenlet.engine.loop import Engine
 from qwenlet.engine.scheduler import Scheduler
 from qwenlet.engine.speculation import Speculator
+from qwenlet.hub.locate import DownloadOptions, locate
 from qwenlet.media.sources import MediaAccess
 from qwenlet.model.decoder import Decoder
 from qwenlet.runtime.facts import ModelFacts
 from qwenlet.runtime.memory import MemoryPlan, plan_memory
-from qwenlet.runtime.room import Room, cache_budget, least_bytes
+from qwenlet.runtime.room import MemoryBudget, cache_budget, least_bytes
 from qwenlet.runtime.settings import Settings
 from qwenlet.runtime.tower import LazyTower
 from qwenlet.runtime.weights import low_rank_pairs, runnable_checkpoint
 
 
 @dataclass(frozen=True)
-class Parts:
+class ModelParts:
     """A model whose engine has not started. Nothing in it refers back to it, so dropping it frees the memory."""
 
     engine: Engine
-    preparer: Preparer
+    preparer: RequestPreparer
     tower: LazyTower
     facts: ModelFacts
 
 
-def assemble(settings: Settings, access: MediaAccess, backend: Backend | None = None) -> Parts:
+def assemble(settings: Settings, access: MediaAccess, backend: Backend | None = None) -> ModelParts:
     """Downloads, quantizes and loads a model. Models that are given the same backend share its threads."""
     backend = backend or open_backend(settings.device, settings.threads)
     if settings.mmproj and not settings.mmproj.is_file():
         raise RequestError(f"There is no file {settings.mmproj}. Check --mmproj.")
     adapter = open_adapter(settings.adapter) if settings.adapter else None
-    room = Room(settings, backend)
-    path = locate(settings.model, settings.quant, settings.source, Fetching(before_download=room.require_for))
+    room = MemoryBudget(settings, backend)
+    path = locate(settings.model, settings.quant, settings.source, DownloadOptions(before_download=room.require_for))
     _notice_unused(path, settings)
     checkpoint = runnable_checkpoint(path, settings, adapter)
     config = checkpoint.config
@@ -76,14 +76,14 @@ def assemble(settings: Settings, access: MediaAccess, backend: Backend | None = 
     facts = _facts(backend, checkpoint, plan, prompter)
     engine = Engine(decoder, pool, cache, scheduler, speculator, config.context, facts.num_tokens)
     tower = LazyTower(backend, path, settings, config.hidden_size, adapter)
-    attachments = Attachments(tower.checkpoint, config.context, access)
-    preparer = Preparer(config, prompter, attachments, checkpoint.sampling, engine.check)
-    return Parts(engine, preparer, tower, facts)
+    attachments = AttachmentDecoder(tower.checkpoint, config.context, access)
+    preparer = RequestPreparer(config, prompter, attachments, checkpoint.sampling, engine.check)
+    return ModelParts(engine, preparer, tower, facts)
 
 
 def fetch(settings: Settings, backend: Backend) -> Path:
     """Returns the path of a model of any kind. One that is not here is downloaded, unless it cannot fit in memory."""
-    fetching = Fetching(encoders=True, before_download=Room(settings, backend).require_for)
+    fetching = DownloadOptions(encoders=True, before_download=MemoryBudget(settings, backend).require_for)
     return locate(settings.model, settings.quant, settings.source, fetching)
 
 
@@ -113,11 +113,11 @@ def _load_weights(
         return decoder.result(), tokenizer
 
 
-def _prompter(checkpoint: Checkpoint, tokenizer: Tokenizer, settings: Settings) -> Prompter:
+def _prompter(checkpoint: Checkpoint, tokenizer: Tokenizer, settings: Settings) -> PromptBuilder:
     use_template = settings.file_template or needs_own_template(checkpoint)
     if not use_template:
         notice_unused_template(checkpoint)
-    return Prompter(tokenizer, checkpoint.config, checkpoint.chat_template, use_template)
+    return PromptBuilder(tokenizer, checkpoint.config, checkpoint.chat_template, use_template)
 
 
 def _disk_cache(
@@ -135,7 +135,7 @@ def _disk_cache(
     return DiskCache(settings.cache_dir, settings.cache_dir_size, " ".join(identity), pool, hidden_size)
 
 
-def _facts(backend: Backend, checkpoint: Checkpoint, plan: MemoryPlan, prompter: Prompter) -> ModelFacts:
+def _facts(backend: Backend, checkpoint: Checkpoint, plan: MemoryPlan, prompter: PromptBuilder) -> ModelFacts:
     return ModelFacts(
         config=checkpoint.config,
         memory=plan,

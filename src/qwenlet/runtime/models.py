@@ -34,7 +34,7 @@ class Loader(Generic[Loaded]):
 
 
 @dataclass(frozen=True)
-class Residence:
+class ResidentModel:
     """A model that is in memory now."""
 
     path: Path
@@ -128,12 +128,12 @@ class ModelSet:
             self._changed.wait_for(lambda: self._slots.get(path) is not slot or slot.num_users or self._closed)
             return not slot.num_users
 
-    def residents(self) -> list[Residence]:
+    def residents(self) -> list[ResidentModel]:
         """The models that are loaded."""
         with self._changed:
             now = time.monotonic()
             return [
-                Residence(slot.path, slot.model, slot.size_bytes, min(slot.expiry - now, slot.keep_seconds))
+                ResidentModel(slot.path, slot.model, slot.size_bytes, min(slot.expiry - now, slot.keep_seconds))
                 for slot in self._slots.values()
                 if not slot.leaving
             ]

@@ -7,7 +7,7 @@ from itertools import islice
 from qwenlet.chat.options import Options
 from qwenlet.chat.prepared import PreparedRequest
 from qwenlet.chat.reply import Reply
-from qwenlet.media.documents.pages import HIDDEN_TEXT, Figure, Page
+from qwenlet.documents.pages import HIDDEN_TEXT, Figure, Page
 from qwenlet.runtime.loaded import LoadedModel
 
 INSTRUCTION = (

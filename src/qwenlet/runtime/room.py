@@ -7,12 +7,12 @@ warning. A GPU's memory does not give way.
 
 from qwenlet.backends.devices import asked_for
 from qwenlet.checkpoint.embedder import holds_embedder
-from qwenlet.checkpoint.locate import Download
 from qwenlet.checkpoint.safetensors_model import read_folder_config
 from qwenlet.core.errors import ResourceError
 from qwenlet.core.ops import Backend
 from qwenlet.core.report import human_bytes, notice
 from qwenlet.core.system import available_memory, memory_capacity
+from qwenlet.hub.locate import PendingDownload
 from qwenlet.quantize.recipes import default_recipe, outline
 from qwenlet.runtime.memory import PYTHON_BYTES, MemoryPlan, plan_memory
 from qwenlet.runtime.settings import Settings
@@ -37,7 +37,7 @@ def cache_budget(settings: Settings, backend: Backend, plan: MemoryPlan, context
     return plan.default_cache_budget(free_bytes, context)
 
 
-class Room:
+class MemoryBudget:
     """The memory for one model. It warns at most once."""
 
     def __init__(self, settings: Settings, backend: Backend) -> None:
@@ -66,11 +66,11 @@ class Room:
                 human_bytes(free),
             )
 
-    def require_for(self, download: Download) -> None:
+    def require_for(self, download: PendingDownload) -> None:
         """The same for a model whose weights are about to be downloaded."""
         self.require(self._estimate(download))
 
-    def warn_for(self, download: Download) -> None:
+    def warn_for(self, download: PendingDownload) -> None:
         """The same with no refusal, for a model that may be meant for another machine."""
         try:
             self.require_for(download)
@@ -90,7 +90,7 @@ class Room:
             f"{human_bytes(memory_capacity())} at most. Choose a smaller size or --quant q4_k_m."
         )
 
-    def _estimate(self, download: Download) -> int:
+    def _estimate(self, download: PendingDownload) -> int:
         """It errs on the low side, since it may refuse."""
         if not download.path.is_dir():
             runtime = min(PYTHON_BYTES + download.size_bytes // 4, LARGEST_RUNTIME_BYTES)

@@ -8,10 +8,10 @@ from typing import Annotated, Any, TypedDict
 
 from pydantic import AfterValidator, BeforeValidator, ValidationInfo, field_validator, model_validator
 
-from qwenlet.checkpoint.spelling import DEFAULT_MODEL
 from qwenlet.core.config import KV_TYPES
 from qwenlet.core.errors import RequestError
 from qwenlet.core.validation import Between, Must, Record
+from qwenlet.hub.names import DEFAULT_MODEL
 from qwenlet.quantize.recipes import RECIPES
 
 CHOICES = {"quant": (*RECIPES, "none"), "kv_cache": KV_TYPES}
@@ -86,7 +86,7 @@ class Settings(Record):
         adapter = _path_or_none(given.get("adapter"))
         if not isinstance(adapter, str):
             return given
-        from qwenlet.checkpoint.adapter_base import base_model
+        from qwenlet.hub.adapter_base import base_model
 
         return {**given, "model": base_model(Path(adapter))}
 

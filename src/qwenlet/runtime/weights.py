@@ -5,11 +5,11 @@ from pathlib import Path
 
 from qwenlet.checkpoint.adapter import Adapter
 from qwenlet.checkpoint.base import Checkpoint
-from qwenlet.checkpoint.locate import open_checkpoint
 from qwenlet.core.config import ModelConfig
 from qwenlet.core.errors import RequestError
 from qwenlet.core.system import default_threads
 from qwenlet.core.tensors import F16, F32, StoredTensor
+from qwenlet.hub.locate import open_checkpoint
 from qwenlet.quantize import convert
 from qwenlet.quantize.cache import cached, cached_in_tuned_types
 from qwenlet.quantize.recipes import default_recipe

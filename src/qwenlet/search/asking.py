@@ -22,12 +22,12 @@ _CITATION = re.compile(r" ?\[(\d{1,3}(?:, ?\d{1,3})*)\]")
 
 
 @dataclass(frozen=True)
-class Turn:
+class AskedQuestion:
     question: str
     answer: str
 
 
-def find_sources(index: Index, question: str, earlier: Sequence[Turn], count: int) -> list[Hit]:
+def find_sources(index: Index, question: str, earlier: Sequence[AskedQuestion], count: int) -> list[Hit]:
     """Finds passages for a question. One that follows others may lean on them, so half are sought with those too."""
     alone = index.search(question, count)
     if not earlier:
@@ -40,7 +40,9 @@ def find_sources(index: Index, question: str, earlier: Sequence[Turn], count: in
     return list(by_passage.values())[:count]
 
 
-def messages_for(question: str, sources: Sequence[Hit], earlier: Sequence[Turn], system: str | None) -> list[Json]:
+def messages_for(
+    question: str, sources: Sequence[Hit], earlier: Sequence[AskedQuestion], system: str | None
+) -> list[Json]:
     """The conversation to send. Earlier turns come without their passages, and so without their citations."""
     messages = [{"role": "system", "content": f"{INSTRUCTIONS}\n\n{system}" if system else INSTRUCTIONS}]
     for turn in earlier:

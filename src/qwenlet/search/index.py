@@ -1,5 +1,6 @@
 """The index of a folder or a file: keeps it up to date, and finds passages in it."""
 
+import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -13,12 +14,13 @@ from qwenlet.checkpoint.tokenizer import valid_text
 from qwenlet.core.errors import RequestError, ResourceError
 from qwenlet.core.files import writing_to
 from qwenlet.core.report import notice
+from qwenlet.documents import ENDINGS, IMAGE_ENDINGS
+from qwenlet.documents.folders import FolderListing, FoundFile, list_folder
 from qwenlet.runtime.embedder import DEFAULT_EMBEDDER, LoadedEmbedder
 from qwenlet.search.catalog import index_name, index_path
-from qwenlet.search.ranking import Evidence, gather_evidence
-from qwenlet.search.sources import checked_source, list_source
+from qwenlet.search.ranking import PassageScores, gather_evidence
 from qwenlet.search.store import FileRecord, Passage, Store, is_damage
-from qwenlet.search.updating import Reading, Updater
+from qwenlet.search.updating import IndexingOptions, Updater
 
 MAX_NOTICES = 10  # repeated at each search; all are given when their files are read
 MAX_QUERY_CHARACTERS = 100_000
@@ -70,7 +72,7 @@ class Index:
         finally:
             self._store.commit()
 
-    def evidence(self, query: str) -> Evidence:
+    def evidence(self, query: str) -> PassageScores:
         """What speaks for each passage, before the two kinds are combined."""
         query = checked_query(query)
         embeddings = self._embedder.embed([query], "query", truncate=True)
@@ -85,7 +87,7 @@ class Index:
 
 
 @contextmanager
-def open_index(given: Path, embedder: LoadedEmbedder, reading: Reading | None = None) -> Iterator[Index]:
+def open_index(given: Path, embedder: LoadedEmbedder, reading: IndexingOptions | None = None) -> Iterator[Index]:
     """Makes or updates the index of a folder or a file, and says what it lacks."""
     if embedder.is_reranker:
         raise RequestError(f"{embedder.name} is a reranker, which gives no embeddings. Use {DEFAULT_EMBEDDER}.")
@@ -94,7 +96,7 @@ def open_index(given: Path, embedder: LoadedEmbedder, reading: Reading | None = 
     with writing_to(path.parent):
         path.parent.chmod(0o700)
     with _explained(path):
-        store = _updated_store(path, source, embedder, reading or Reading())
+        store = _updated_store(path, source, embedder, reading or IndexingOptions())
         with closing(store):
             if not store.num_passages():
                 raise RequestError(
@@ -103,11 +105,11 @@ def open_index(given: Path, embedder: LoadedEmbedder, reading: Reading | None = 
             yield Index(store, embedder, given, source.is_dir())
 
 
-def _updated_store(path: Path, source: Path, embedder: LoadedEmbedder, reading: Reading) -> Store:
+def _updated_store(path: Path, source: Path, embedder: LoadedEmbedder, reading: IndexingOptions) -> Store:
     with _only_writer(path):
         store = Store(path, source, embedder.fingerprint())
         try:
-            listing = list_source(source)
+            listing = _list_source(source)
             known = store.files()
             said_before = {line for record in known.values() for line in record.notices}
             if Updater(store, embedder, reading).update(listing.files, known):
@@ -161,3 +163,21 @@ def _report(listed: Sequence[str], records: Sequence[FileRecord], said_before: s
         if len(pictured) > 3:
             files += f" and {len(pictured) - 3:,} more files"
         notice("%s scans or pictures that are not indexed, in %s. Add --ocr to have the model read them.", pages, files)
+
+
+def checked_source(given: Path) -> Path:
+    """Returns the absolute path of a folder or a file that can be indexed."""
+    path = Path(os.path.realpath(given.expanduser()))
+    if not path.exists():
+        raise RequestError(f"There is no folder or file {given}. Check the path.")
+    if not (path.is_dir() or path.is_file()):
+        raise RequestError(f"{given} is not a folder or an ordinary file. Save its content to one first.")
+    if not os.access(path, os.R_OK):
+        raise RequestError(f"{given} cannot be read. Check its permissions.")
+    return path
+
+
+def _list_source(source: Path) -> FolderListing:
+    if source.is_dir():
+        return list_folder(source, {*ENDINGS, *IMAGE_ENDINGS, ""})
+    return FolderListing([FoundFile.of(source.name, str(source), source.stat())])

@@ -15,7 +15,7 @@ COMMON_PASSAGES = 2000  # a term in more, and in over a quarter of all, costs mu
 
 
 @dataclass(frozen=True)
-class Evidence:
+class PassageScores:
     """For each passage of an index."""
 
     ids: Ids
@@ -28,7 +28,7 @@ class Evidence:
         return combined
 
 
-def gather_evidence(store: Store, query: str, vector: Floats) -> Evidence:
+def gather_evidence(store: Store, query: str, vector: Floats) -> PassageScores:
     """The index must have at least one passage."""
     id_blocks = []
     cosine_blocks = []
@@ -38,7 +38,7 @@ def gather_evidence(store: Store, query: str, vector: Floats) -> Evidence:
     ids = np.concatenate(id_blocks)
     cosines = np.concatenate(cosine_blocks)
     similarity = (cosines - cosines.mean()) / (cosines.std() + 1e-4)
-    return Evidence(ids, similarity, _coverage(store, query, ids))
+    return PassageScores(ids, similarity, _coverage(store, query, ids))
 
 
 def _coverage(store: Store, query: str, ids: Ids) -> Floats:

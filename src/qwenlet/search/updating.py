@@ -8,11 +8,11 @@ from pathlib import Path, PurePosixPath
 from qwenlet.checkpoint.tokenizer import valid_text
 from qwenlet.core.errors import RequestError
 from qwenlet.core.report import notice, progress
-from qwenlet.media.documents import Page, notices_of, read_pages
-from qwenlet.media.documents.pages import PICTURE_LEFT_OUT, SMALL_PICTURE_LEFT_OUT, Mode
+from qwenlet.documents import Page, notices_of, read_pages
+from qwenlet.documents.folders import FoundFile
+from qwenlet.documents.pages import PICTURE_LEFT_OUT, SMALL_PICTURE_LEFT_OUT, Mode
 from qwenlet.runtime.embedder import LoadedEmbedder
 from qwenlet.search.passages import Splitter
-from qwenlet.search.sources import SourceFile
 from qwenlet.search.store import FileRecord, Passage, Store
 from qwenlet.search.terms import terms_of
 
@@ -24,7 +24,7 @@ Transcribe = Callable[[Page], Page]
 
 
 @dataclass(frozen=True)
-class Reading:
+class IndexingOptions:
     """How files are read."""
 
     encoding: str | None = None
@@ -37,14 +37,14 @@ class _Unreadable(Exception):
 
 
 class Updater:
-    def __init__(self, store: Store, embedder: LoadedEmbedder, reading: Reading) -> None:
+    def __init__(self, store: Store, embedder: LoadedEmbedder, reading: IndexingOptions) -> None:
         self._store = store
         self._embedder = embedder
         self._reading = reading
         self._splitter = Splitter(embedder.token_starts, embedder.room_for("document"))
         self._unembedded: dict[str, None] = {}  # an ordered set
 
-    def update(self, files: Sequence[SourceFile], known: Mapping[str, FileRecord]) -> bool:
+    def update(self, files: Sequence[FoundFile], known: Mapping[str, FileRecord]) -> bool:
         """Takes the files as they are and as the index knows them, and returns whether anything changed."""
         gone = known.keys() - {file.name for file in files}
         stale = [file for file in files if not self._is_current(known.get(file.name), file.stamp)]
@@ -69,7 +69,7 @@ class Updater:
             return False
         return self._reading.encoding in (None, record.encoding)
 
-    def _index(self, file: SourceFile, old: FileRecord | None) -> Iterator[Page]:
+    def _index(self, file: FoundFile, old: FileRecord | None) -> Iterator[Page]:
         """Replaces a file's passages, and yields each page when it is done."""
         digest = _content_digest(file)
         if old and digest and old.digest == digest and self._is_current(old, old.stamp):
@@ -98,7 +98,7 @@ class Updater:
         stamp = file.stamp if digest else None  # a file that could not be opened is tried again
         self._store.save_file(FileRecord(record.id, file.name, stamp, digest, encoding, num_unread_pictures, notices))
 
-    def _pages(self, file: SourceFile) -> Iterator[Page]:
+    def _pages(self, file: FoundFile) -> Iterator[Page]:
         if not file.size_bytes:
             return
         mode: Mode = "auto" if self._reading.transcribe else "text"
@@ -141,7 +141,7 @@ class Updater:
         self._unembedded.clear()
 
 
-def _content_digest(file: SourceFile) -> str | None:
+def _content_digest(file: FoundFile) -> str | None:
     """None if the file cannot be read, which the reader then explains."""
     try:
         with Path(file.path).open("rb") as content:

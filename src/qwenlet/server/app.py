@@ -12,24 +12,24 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from qwenlet.core.json import Json
 from qwenlet.protocols import embeddings, routes
 from qwenlet.protocols.catalog import OLLAMA_VERSION
-from qwenlet.protocols.errors import Refusal
-from qwenlet.protocols.exchange import Served
-from qwenlet.protocols.history import History
+from qwenlet.protocols.errors import HttpError
+from qwenlet.protocols.exchange import ServedModel
+from qwenlet.protocols.history import ResponseStore
 from qwenlet.runtime.embedder import LoadedEmbedder
-from qwenlet.runtime.library import Kind
+from qwenlet.runtime.library import ModelKind
 from qwenlet.server import listing
 from qwenlet.server.call import Call, json_response
 from qwenlet.server.door import Door, Endpoint, Handler
 from qwenlet.server.generating import generate
-from qwenlet.server.guard import Access
-from qwenlet.server.host import Host
+from qwenlet.server.guard import AccessPolicy
+from qwenlet.server.host import ModelHost
 from qwenlet.server.metrics import Metrics
 from qwenlet.server.web_chat.routes import WebChat
 
 Entry = tuple[str, str, Endpoint]  # a method, a path and what answers it
 
 
-def create_app(host: Host, door: Door, access: Access) -> ASGIApp:
+def create_app(host: ModelHost, door: Door, access: AccessPolicy) -> ASGIApp:
     """Routes every API and the web chat."""
     metrics = Metrics(host.models)
     web_chat = WebChat()
@@ -48,7 +48,7 @@ def create_app(host: Host, door: Door, access: Access) -> ASGIApp:
     return _CrossOrigin(without_trailing_slash, access)
 
 
-def _model_routes(host: Host, door: Door, metrics: Metrics, web_chat: WebChat) -> Iterator[Entry]:
+def _model_routes(host: ModelHost, door: Door, metrics: Metrics, web_chat: WebChat) -> Iterator[Entry]:
     """Those that load a model."""
     for path, open_exchange in (routes.GENERATING | web_chat.generating).items():
         yield "POST", path, Endpoint(door, partial(generate, host, metrics, open_exchange), queues=True)
@@ -56,12 +56,12 @@ def _model_routes(host: Host, door: Door, metrics: Metrics, web_chat: WebChat) -
         yield "POST", path, Endpoint(door, partial(_post_to_model, host, answer), queues=True)
     for path, describe in routes.GETS.items():
         yield "GET", path, Endpoint(door, partial(_get_from_model, host, describe), routine=True)
-    for kind, table in ((Kind.EMBEDDER, embeddings.EMBEDDING), (Kind.RERANKER, embeddings.RERANKING)):
+    for kind, table in ((ModelKind.EMBEDDER, embeddings.EMBEDDING), (ModelKind.RERANKER, embeddings.RERANKING)):
         for path, embed in table.items():
             yield "POST", path, Endpoint(door, partial(_post_to_embedder, host, kind, embed), queues=True)
 
 
-def _listing_routes(host: Host, door: Door) -> Iterator[Entry]:
+def _listing_routes(host: ModelHost, door: Door) -> Iterator[Entry]:
     """Those about which models there are."""
 
     async def one_model(call: Call) -> None:
@@ -81,7 +81,7 @@ def _listing_routes(host: Host, door: Door) -> Iterator[Entry]:
     yield "DELETE", "/api/delete", Endpoint(door, partial(listing.delete, host), queues=True)
 
 
-def _other_routes(host: Host, door: Door, metrics: Metrics, web_chat: WebChat) -> Iterator[Entry]:
+def _other_routes(host: ModelHost, door: Door, metrics: Metrics, web_chat: WebChat) -> Iterator[Entry]:
     def report() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
@@ -113,38 +113,38 @@ async def _post(answer: Callable[[Json], Json], call: Call) -> None:
     await call.respond(response)
 
 
-async def _post_to_model(host: Host, answer: Callable[[Served, Json], Json], call: Call) -> None:
+async def _post_to_model(host: ModelHost, answer: Callable[[ServedModel, Json], Json], call: Call) -> None:
     await _post(lambda body: answer(host.served(call, body), body), call)
 
 
 async def _post_to_embedder(
-    host: Host, kind: Kind, answer: Callable[[LoadedEmbedder, str, Json], Json], call: Call
+    host: ModelHost, kind: ModelKind, answer: Callable[[LoadedEmbedder, str, Json], Json], call: Call
 ) -> None:
     await _post(lambda body: answer(*host.embedder(call, body, kind), body), call)
 
 
-async def _get_from_model(host: Host, answer: Callable[[Served], Json], call: Call) -> None:
+async def _get_from_model(host: ModelHost, answer: Callable[[ServedModel], Json], call: Call) -> None:
     call.watch_the_client()
     query = {"model": call.request.query_params.get("model")}
     await call.respond_in_thread(lambda: answer(host.served(call, query)))
 
 
-async def _stored_item(history: History, answer: Callable[[History, str], Json], call: Call) -> None:
+async def _stored_item(history: ResponseStore, answer: Callable[[ResponseStore, str], Json], call: Call) -> None:
     await call.respond_in_thread(lambda: answer(history, call.request.path_params["id"]))
 
 
 async def _wrong_method(method: str, call: Call) -> None:
-    raise Refusal(405, f"This route takes {method}.")
+    raise HttpError(405, f"This route takes {method}.")
 
 
 async def _no_such_route(call: Call) -> None:
-    raise Refusal(404, f"There is no route {call.path[:100]!r}. The APIs are under /v1 and /api.")
+    raise HttpError(404, f"There is no route {call.path[:100]!r}. The APIs are under /v1 and /api.")
 
 
 class _CrossOrigin(CORSMiddleware):
     """Tells browsers which origins the guard allows."""
 
-    def __init__(self, app: ASGIApp, access: Access) -> None:
+    def __init__(self, app: ASGIApp, access: AccessPolicy) -> None:
         super().__init__(app, allow_methods=["GET", "POST", "DELETE"], allow_headers=["*"])
         self._access = access
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 from starlette.requests import ClientDisconnect, Request
 
 from qwenlet.core.json import Json, require_shallow
-from qwenlet.protocols.errors import Refusal
+from qwenlet.protocols.errors import HttpError
 
 MAX_BODY_BYTES = 32 << 20
 MAX_BODY_NESTING = 100
@@ -44,8 +44,8 @@ class LargeBodies:
             self._freed.set()
 
 
-def _too_large() -> Refusal:
-    return Refusal(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB. Send less.")
+def _too_large() -> HttpError:
+    return HttpError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB. Send less.")
 
 
 class IncomingBody:
@@ -67,7 +67,7 @@ class IncomingBody:
                     if len(self.data) > limit_bytes:
                         return False
         except (TimeoutError, ClientDisconnect):
-            raise Refusal(408, "The body did not arrive. Send the request again.") from None
+            raise HttpError(408, "The body did not arrive. Send the request again.") from None
         return True
 
     async def receive_the_rest(self) -> None:
@@ -80,15 +80,15 @@ def parse_body(data: bytearray) -> Json:
     num_values, num_containers = count_values(data)
     if num_values > MAX_VALUES or num_containers > MAX_CONTAINERS:
         limits = f"{MAX_VALUES:,} values, or {MAX_CONTAINERS:,} lists and objects"
-        raise Refusal(413, f"The body has more than {limits}. Send less.")
+        raise HttpError(413, f"The body has more than {limits}. Send less.")
     try:
         body = json.loads(data, parse_constant=_refuse_constant, parse_float=_finite_float, parse_int=_short_int)
     except (ValueError, RecursionError) as error:
-        raise Refusal(400, f"The body is not valid JSON: {error!s:.200}.") from None
+        raise HttpError(400, f"The body is not valid JSON: {error!s:.200}.") from None
     finally:
         data.clear()
     if not isinstance(body, dict):
-        raise Refusal(400, "The body must be a JSON object.")
+        raise HttpError(400, "The body must be a JSON object.")
     require_shallow(body, "The body", MAX_BODY_NESTING)
     return body
 

@@ -12,11 +12,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Send
 
-from qwenlet.checkpoint.catalog import NotDownloaded
-from qwenlet.checkpoint.hub import NoSuchRepo
 from qwenlet.core.cancellation import Cancelled, cancelled_by, raise_if_cancelled
 from qwenlet.core.json import Json
-from qwenlet.protocols.errors import Refusal, describe, diagnose
+from qwenlet.hub.catalog import NotDownloaded
+from qwenlet.hub.repo import NoSuchRepo
+from qwenlet.protocols.errors import HttpError, describe, diagnose
 from qwenlet.runtime.library import NoSuchModel
 from qwenlet.server.body import SMALL_BODY_BYTES, IncomingBody, LargeBodies, parse_body
 from qwenlet.server.log import CLIENT_LEFT, LogEntry
@@ -126,9 +126,9 @@ class Call:
     def failure(self, error: Exception | Cancelled) -> tuple[int, Json]:
         """Notes a failure for the log, and returns its status and its body in the shape of the API that was called."""
         if isinstance(error, Cancelled):
-            error = Refusal(503, "The server is stopping. Send the request again when it is back.")
+            error = HttpError(503, "The server is stopping. Send the request again when it is back.")
         if isinstance(error, NoSuchModel | NotDownloaded | NoSuchRepo):
-            error = Refusal(404, str(error))
+            error = HttpError(404, str(error))
         status, body = describe(self.path, error)
         self.log.status = CLIENT_LEFT if self._client_left else status
         self.log.cause = "The client left." if self._client_left else diagnose(error).cause

@@ -9,10 +9,10 @@ from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from qwenlet.core.cancellation import Cancelled
-from qwenlet.protocols.errors import Refusal
+from qwenlet.protocols.errors import HttpError
 from qwenlet.server.body import LargeBodies
 from qwenlet.server.call import Call, json_response
-from qwenlet.server.guard import Access
+from qwenlet.server.guard import AccessPolicy
 
 SPARE_WORKERS = 8  # for the routes that do not count towards the queue
 
@@ -22,7 +22,7 @@ Handler = Callable[[Call], Awaitable[None]]
 class Door:
     """Knows the calls in progress."""
 
-    def __init__(self, access: Access, max_queue: int) -> None:
+    def __init__(self, access: AccessPolicy, max_queue: int) -> None:
         self._access = access
         self._max_queue = max_queue
         self._num_queued = 0
@@ -57,7 +57,7 @@ class Door:
 
     def _join_queue(self, call: Call) -> None:
         if self._num_queued >= self._max_queue:
-            raise Refusal(429, f"{self._max_queue} requests are in progress. Try again soon, or raise --max-queue.")
+            raise HttpError(429, f"{self._max_queue} requests are in progress. Try again soon, or raise --max-queue.")
         self._num_queued += 1
         call.resources.callback(self._leave_queue)
 

@@ -9,16 +9,16 @@ from qwenlet.chat.reply import Event
 from qwenlet.core.cancellation import Cancelled, raise_if_cancelled
 from qwenlet.core.json import Json
 from qwenlet.protocols.catalog import ollama_unloaded
-from qwenlet.protocols.exchange import Exchange, Served
-from qwenlet.runtime.library import Kind
+from qwenlet.protocols.exchange import Exchange, ServedModel
+from qwenlet.runtime.library import ModelKind
 from qwenlet.runtime.submission import Submission
 from qwenlet.server.call import Call
-from qwenlet.server.host import Host, keep_alive, model_name
+from qwenlet.server.host import ModelHost, keep_alive, model_name
 from qwenlet.server.metrics import Metrics
 
 KEEP_ALIVE_SECONDS = 5.0
 
-OpenExchange = Callable[[Served, Json], Exchange]
+OpenExchange = Callable[[ServedModel, Json], Exchange]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Started:
     submission: Submission
 
 
-async def generate(host: Host, metrics: Metrics, open_exchange: OpenExchange, call: Call) -> None:
+async def generate(host: ModelHost, metrics: Metrics, open_exchange: OpenExchange, call: Call) -> None:
     """Answers a request that generates, whole or as a stream."""
     async with call.body() as body:
         if _only_unloads(call, body):
@@ -52,15 +52,15 @@ def _only_unloads(call: Call, body: Json) -> bool:
     return call.path in ("/api/chat", "/api/generate") and not asks_something and keep_alive(body) == 0
 
 
-def _unload(host: Host, call: Call, body: Json) -> Json:
+def _unload(host: ModelHost, call: Call, body: Json) -> Json:
     name = model_name(body)
-    offer = host.library.find(name) or host.library.choose(name, Kind.CHAT)
+    offer = host.library.find(name) or host.library.choose(name, ModelKind.CHAT)
     call.log.model = offer.name
     host.models.unload(offer.path)
     return ollama_unloaded(call.path, name or offer.name)
 
 
-def _start(host: Host, metrics: Metrics, open_exchange: OpenExchange, call: Call, body: Json) -> Started:
+def _start(host: ModelHost, metrics: Metrics, open_exchange: OpenExchange, call: Call, body: Json) -> Started:
     served = host.served(call, body)
     exchange = open_exchange(served, body)
     requests = exchange.prepare()

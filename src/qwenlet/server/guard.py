@@ -9,14 +9,14 @@ from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 
-from qwenlet.protocols.errors import Refusal
+from qwenlet.protocols.errors import HttpError
 
 # No web site can have these origins: they belong to programs that are installed on the machine.
 DESKTOP_SCHEMES = ("app", "tauri", "vscode-webview", "vscode-file")
 
 
 @dataclass(frozen=True)
-class Access:
+class AccessPolicy:
     """The key that clients must send, and the host names and web origins that are allowed besides local ones."""
 
     api_key: str | None = None
@@ -28,13 +28,13 @@ class Access:
         host = headers.get("host", "localhost")
         name = _host_name(host)[:100]
         if not self._allows_host(name):
-            raise Refusal(403, f"The host name {name!r} is not allowed. Start the server with --allow-host {name}")
+            raise HttpError(403, f"The host name {name!r} is not allowed. Start the server with --allow-host {name}")
         origin = headers.get("origin")
         if origin is not None and origin.partition("://")[2] != host and not self.allows_origin(origin):
             shown = origin[:100]
-            raise Refusal(403, f"Pages from {shown!r} are not allowed. Start the server with --allow-origin {shown}")
+            raise HttpError(403, f"Pages from {shown!r} are not allowed. Start the server with --allow-origin {shown}")
         if needs_key and not self._has_key(headers):
-            raise Refusal(401, "The API key is missing or wrong. Send the server's --api-key as a bearer token.")
+            raise HttpError(401, "The API key is missing or wrong. Send the server's --api-key as a bearer token.")
 
     def allows_origin(self, origin: str) -> bool:
         """Whether a page from another origin may call the APIs."""

@@ -6,10 +6,10 @@ from qwenlet.chat.options import Options
 from qwenlet.core.durations import parse_duration
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
-from qwenlet.protocols.exchange import Served
-from qwenlet.protocols.history import History
+from qwenlet.protocols.exchange import ServedModel
+from qwenlet.protocols.history import ResponseStore
 from qwenlet.runtime.embedder import LoadedEmbedder
-from qwenlet.runtime.library import Kind, Library, Offer
+from qwenlet.runtime.library import AvailableModel, ModelKind, ModelLibrary
 from qwenlet.runtime.models import ModelSet
 from qwenlet.server.call import Call
 
@@ -31,27 +31,27 @@ def keep_alive(body: Json) -> float | None:
 
 
 @dataclass(frozen=True)
-class Host:
+class ModelHost:
     """The models, and the operator's defaults. Its methods block, so they belong on a worker thread."""
 
-    library: Library
+    library: ModelLibrary
     models: ModelSet
     defaults: Options  # for what a request leaves out; its max_tokens is also a ceiling
-    history: History = field(default_factory=History)
+    history: ResponseStore = field(default_factory=ResponseStore)
 
-    def served(self, call: Call, body: Json) -> Served:
+    def served(self, call: Call, body: Json) -> ServedModel:
         """The chat model that a request means. It stays loaded until the call is answered."""
-        offer = self._choose(call, body, Kind.CHAT)
+        offer = self._choose(call, body, ModelKind.CHAT)
         model = call.resources.enter_context(self.models.using(self.library.chat_loader(offer), keep_alive(body)))
-        return Served(offer.name, model, self.defaults, self.history)
+        return ServedModel(offer.name, model, self.defaults, self.history)
 
-    def embedder(self, call: Call, body: Json, kind: Kind) -> tuple[LoadedEmbedder, str]:
+    def embedder(self, call: Call, body: Json, kind: ModelKind) -> tuple[LoadedEmbedder, str]:
         """The embedder or reranker that a request means, with its name. It stays loaded until the call is answered."""
         offer = self._choose(call, body, kind)
         lease = self.models.using(self.library.embedder_loader(offer), keep_alive(body))
         return call.resources.enter_context(lease), offer.name
 
-    def _choose(self, call: Call, body: Json, kind: Kind) -> Offer:
+    def _choose(self, call: Call, body: Json, kind: ModelKind) -> AvailableModel:
         offer = self.library.choose(model_name(body), kind)
         call.log.model = offer.name
         return offer

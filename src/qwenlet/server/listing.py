@@ -6,24 +6,24 @@ import time
 
 from starlette.responses import Response
 
-from qwenlet.checkpoint import catalog
-from qwenlet.checkpoint.hub import FileProgress
-from qwenlet.checkpoint.spelling import read_name
 from qwenlet.core.cancellation import Cancelled, raise_if_cancelled
 from qwenlet.core.errors import Error
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice
+from qwenlet.hub import catalog
+from qwenlet.hub.names import read_name
+from qwenlet.hub.repo import FileProgress
 from qwenlet.protocols.catalog import ollama_process, ollama_progress, ollama_show, ollama_tag, openai_model
-from qwenlet.protocols.errors import Refusal
+from qwenlet.protocols.errors import HttpError
 from qwenlet.runtime.cards import ModelCard, card_of
-from qwenlet.runtime.library import Kind, Offer
+from qwenlet.runtime.library import AvailableModel, ModelKind
 from qwenlet.server.call import Call
-from qwenlet.server.host import Host, model_name
+from qwenlet.server.host import ModelHost, model_name
 
 PROGRESS_SECONDS = 0.2  # between two lines about one file
 
 
-def _described(offers: list[Offer]) -> list[tuple[Offer, ModelCard]]:
+def _described(offers: list[AvailableModel]) -> list[tuple[AvailableModel, ModelCard]]:
     """A damaged model must not hide the others, so it is left out with a notice."""
     described = []
     for offer in offers:
@@ -34,76 +34,78 @@ def _described(offers: list[Offer]) -> list[tuple[Offer, ModelCard]]:
     return described
 
 
-def _any_kind(host: Host, name: str) -> Offer:
+def _any_kind(host: ModelHost, name: str) -> AvailableModel:
     if offer := host.library.find(name):
         return offer
     if host.library.named:
-        return next((offer for offer in host.library.named if offer.kind is Kind.CHAT), host.library.named[0])
-    return host.library.choose(name, Kind.CHAT)
+        return next((offer for offer in host.library.named if offer.kind is ModelKind.CHAT), host.library.named[0])
+    return host.library.choose(name, ModelKind.CHAT)
 
 
-def openai_models(host: Host) -> Json:
+def openai_models(host: ModelHost) -> Json:
     entries = [openai_model(*pair, host.defaults.think) for pair in _described(host.library.offers())]
     return {"object": "list", "data": entries, "has_more": False}
 
 
-def one_openai_model(host: Host, name: str) -> Json:
+def one_openai_model(host: ModelHost, name: str) -> Json:
     offer = _any_kind(host, name)
     return openai_model(offer, card_of(offer), host.defaults.think)
 
 
-def tags(host: Host) -> Json:
+def tags(host: ModelHost) -> Json:
     return {"models": [ollama_tag(*pair) for pair in _described(host.library.offers())]}
 
 
-def processes(host: Host) -> Json:
+def processes(host: ModelHost) -> Json:
     residents = {residence.path: residence for residence in host.models.residents()}
     entries = []
     for offer, card in _described([offer for offer in host.library.offers() if offer.path in residents]):
-        on_gpu = host.models.on_gpu and offer.kind is Kind.CHAT
+        on_gpu = host.models.on_gpu and offer.kind is ModelKind.CHAT
         entries.append(ollama_process(offer, card, residents[offer.path], on_gpu))
     return {"models": entries}
 
 
-def show(host: Host, body: Json) -> Json:
+def show(host: ModelHost, body: Json) -> Json:
     """`ollama run` pulls a model if this says that it is missing."""
     name = model_name(body)
     if host.library.on_demand and read_name(name) and not host.library.find(name):
-        raise Refusal(404, f"The model {name!r} is not found. Pull it first.")
+        raise HttpError(404, f"The model {name!r} is not found. Pull it first.")
     return ollama_show(card_of(_any_kind(host, name)))
 
 
-async def delete(host: Host, call: Call) -> None:
+async def delete(host: ModelHost, call: Call) -> None:
     async with call.body() as body:
         await call.in_thread(lambda: _delete(host, model_name(body)))
     await call.respond(Response())
 
 
-def _delete(host: Host, name: str) -> None:
+def _delete(host: ModelHost, name: str) -> None:
     _require_on_demand(host, "/api/delete", "qwenlet rm")
     offer = host.library.find(name)
     if not offer:
-        raise Refusal(404, f"The model {name!r} is not found. /api/tags lists the models.")
+        raise HttpError(404, f"The model {name!r} is not found. /api/tags lists the models.")
     if offer in host.library.named:
-        raise Refusal(409, f"The server was started with -m {offer.name}. Start it without, and then delete the model.")
+        raise HttpError(
+            409, f"The server was started with -m {offer.name}. Start it without, and then delete the model."
+        )
     if not host.models.unload(offer.path):
-        raise Refusal(409, f"{offer.name} is answering a request. Delete it when that is done.")
+        raise HttpError(409, f"{offer.name} is answering a request. Delete it when that is done.")
     host.library.forget(offer.path)
     catalog.remove(offer.name, host.library.source)
 
 
-def _require_on_demand(host: Host, route: str, command: str) -> None:
+def _require_on_demand(host: ModelHost, route: str, command: str) -> None:
     if not host.library.on_demand:
-        raise Refusal(403, f"{route} needs a server that was started with --on-demand. Or run `{command}` there.")
+        raise HttpError(403, f"{route} needs a server that was started with --on-demand. Or run `{command}` there.")
 
 
-async def pull(host: Host, call: Call) -> None:
+async def pull(host: ModelHost, call: Call) -> None:
     """Downloads a model, and streams the progress unless the body says not to."""
     async with call.body() as body:
         name = model_name(body)
         streams = body.get("stream") is not False
     if not name:
-        raise Refusal(400, "Name the model to pull, in `model`.")
+        raise HttpError(400, "Name the model to pull, in `model`.")
     is_named = await call.in_thread(lambda: host.library.find(name) in host.library.named)
     if not is_named:
         _require_on_demand(host, "/api/pull", "qwenlet pull")

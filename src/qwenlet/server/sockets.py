@@ -8,8 +8,8 @@ import uvicorn
 from qwenlet.core.errors import Error
 from qwenlet.server.app import create_app
 from qwenlet.server.door import Door
-from qwenlet.server.guard import Access
-from qwenlet.server.host import Host
+from qwenlet.server.guard import AccessPolicy
+from qwenlet.server.host import ModelHost
 
 LAST_WORDS_SECONDS = 5  # after the drain time, for sending each client its error
 
@@ -33,7 +33,7 @@ def url_of(listener: socket.socket) -> str:
 class Server(uvicorn.Server):
     """After SIGTERM or Ctrl-C it takes no new request, and ends those that outlast `drain_seconds` with an error."""
 
-    def __init__(self, host: Host, access: Access, max_queue: int, drain_seconds: int) -> None:
+    def __init__(self, host: ModelHost, access: AccessPolicy, max_queue: int, drain_seconds: int) -> None:
         self._door = Door(access, max_queue)
         self._drain_seconds = drain_seconds
         config = uvicorn.Config(

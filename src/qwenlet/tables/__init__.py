@@ -1,1 +1,1 @@
-"""Reads and writes tables, and turns their rows into messages."""
+"""Reads and writes tables."""

@@ -1,21 +1,41 @@
 """Makes a table of files, with a row for each."""
 
-import os
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 from qwenlet.core.errors import RequestError
 from qwenlet.core.report import notice
-from qwenlet.media.documents import split_pages
-from qwenlet.media.formats import TEXT_ENDINGS
-from qwenlet.tables.files import kind_of
+from qwenlet.documents import split_pages
+from qwenlet.documents.folders import list_folder
+from qwenlet.media.formats import ENDINGS, IMAGE_ENDINGS, TEXT_ENDINGS
 from qwenlet.tables.rows import Row, Table, is_among
 
 FILE_COLUMN = "file"
-JUNK_FILES = ("thumbs.db", "desktop.ini", "__macosx")
 TABLE_ENDINGS = (".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".xlsm", ".xls", ".ods")
 HEADER_BYTES = 4096
+MAX_PATH_CHARACTERS = 1024
+DATA_URL = re.compile(r"data:(\w+)/[\w.+-]+;base64,")
+PART_KINDS = ("image", "video", "file")
+VIDEO_ENDINGS = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi")
+PICTURE_ENDINGS = IMAGE_ENDINGS | {".tif", ".tiff"}
+
+
+def kind_of(cell: Any) -> str | None:
+    """Returns image, video or file for a cell that holds one or has its ending, and otherwise None."""
+    if not isinstance(cell, str):
+        return None
+    if held := DATA_URL.match(cell):
+        return held[1] if held[1] in PART_KINDS else "file"
+    if len(cell) > MAX_PATH_CHARACTERS or "\n" in cell:
+        return None
+    ending = Path(re.sub(r"#[\d, \u2013-]+$", "", cell)).suffix.lower()
+    if ending in PICTURE_ENDINGS:
+        return "image"
+    if ending in VIDEO_ENDINGS:
+        return "video"
+    return "file" if ending in ENDINGS else None
 
 
 def is_document(path: Path, likely_columns: Collection[str]) -> bool:
@@ -44,20 +64,10 @@ def table_of_files(paths: Sequence[Path]) -> Table:
     return Table(names[0], Path(), lambda: (Row(name, {FILE_COLUMN: name}) for name in names), lists_files=True)
 
 
-def folder_table(root: Path, skip: Callable[[Path], bool]) -> Table:
+def folder_table(root: Path, skip: Callable[[Path], bool] | None) -> Table:
     """Returns a table of the files under a folder, in order of name. They are listed once, so it never changes."""
-    names = [path.relative_to(root).as_posix() for path in _files(root, skip)]
+    listing = list_folder(root, skip=skip)
+    for text in listing.notices:
+        notice(text)
+    names = [file.name for file in listing.files]
     return Table(str(root), root, lambda: (Row(name, {FILE_COLUMN: name}) for name in names), lists_files=True)
-
-
-def _files(folder: Path, skip: Callable[[Path], bool]) -> Iterator[Path]:
-    for name in sorted(os.listdir(folder)):  # noqa: PTH208  (paths sort without case on Windows)
-        path = folder / name
-        if name.startswith((".", "~$")) or name.lower() in JUNK_FILES or skip(path):
-            continue
-        if not path.is_dir():
-            yield path
-        elif path.is_symlink():
-            notice("%s is a link to a folder, and is not followed. Name it as another input.", path)
-        else:
-            yield from _files(path, skip)

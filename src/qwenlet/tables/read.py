@@ -11,7 +11,7 @@ from pathlib import Path
 
 from qwenlet.core.errors import Error, RequestError
 from qwenlet.core.report import notice
-from qwenlet.media.text import encoding_of, read_file
+from qwenlet.documents.text import encoding_of, read_file
 from qwenlet.tables import objects
 from qwenlet.tables.delimited import MAX_RECORD_CHARACTERS, SEPARATORS, declared_separator, records
 from qwenlet.tables.excel import open_workbook
@@ -25,14 +25,14 @@ OTHER_FORMATS = (b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"%PDF")  # old or encrypted 
 
 
 @dataclass(frozen=True)
-class Source:
+class TableSource:
     """The files and folders that a command takes its rows from."""
 
     paths: Sequence[Path]
     sheets: Sequence[str] = ()  # of workbooks; by default the one that fits best
     encoding: str | None = None  # of text files; by default it is detected
 
-    def open(self, likely_columns: Collection[str], skip: Callable[[Path], bool] = lambda _: False) -> list[Table]:
+    def open(self, likely_columns: Collection[str], skip: Callable[[Path], bool] | None = None) -> list[Table]:
         """Returns a table for each folder, file or sheet, and one for all the documents that are named directly.
 
         A header is the first row with the most of the likely columns. `skip` leaves files of a folder out.

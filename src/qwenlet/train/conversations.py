@@ -4,13 +4,13 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from qwenlet.answering.checks import AnswerCheck
-from qwenlet.answering.tasks import Answer
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
-from qwenlet.tables.choices import normal, right_letter
-from qwenlet.tables.format import RowFormat
-from qwenlet.tables.labelled import LabelledRow
+from qwenlet.jobs.answering.checks import AnswerCheck
+from qwenlet.jobs.answering.tasks import Answer
+from qwenlet.jobs.prompts.choices import normal, right_letter
+from qwenlet.jobs.prompts.format import RowFormat
+from qwenlet.jobs.prompts.labelled import LabelledRow
 from qwenlet.tables.rows import as_text, structured
 
 REASONING_COLUMNS = ("reasoning", "reasoning_content", "thinking")

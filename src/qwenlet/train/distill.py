@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from qwenlet.answering.checks import AnswerCheck
-from qwenlet.answering.local import Local
-from qwenlet.answering.preview import NUM_SHOWN, Preview, preview_tasks, readable
-from qwenlet.answering.specs import is_url
-from qwenlet.answering.tasks import Answer, Answerer, Task
 from qwenlet.chat.options import Options
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice
-from qwenlet.tables.labelled import LabelledRow
+from qwenlet.jobs.answering.checks import AnswerCheck
+from qwenlet.jobs.answering.local import LocalAnswerer
+from qwenlet.jobs.answering.preview import NUM_SHOWN, DryRunReport, preview_tasks, readable
+from qwenlet.jobs.answering.specs import is_url
+from qwenlet.jobs.answering.tasks import Answer, Answerer, Task
+from qwenlet.jobs.prompts.labelled import LabelledRow
 from qwenlet.train.conversations import Conversation
 from qwenlet.train.examples import Example
 from qwenlet.train.finetune import SAMPLE_SIZE
-from qwenlet.train.session import ANSWERS, Session
+from qwenlet.train.session import ANSWERS, TrainingRun
 from qwenlet.train.teacher import EngineTeacher, NamedTeacher
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ ON_POLICY_RATE = 0.3  # of the first phase's: the student is close by then, and 
 
 
 @dataclass(frozen=True)
-class Asked:
+class PromptPair:
     """A row's question, as the student and as the teacher get it."""
 
     conversation: Conversation
@@ -41,7 +41,7 @@ class Asked:
 class Distillation:
     """The arguments of `qwenlet distill`. docs/training.md explains them."""
 
-    session: Session
+    session: TrainingRun
     teacher: str
     answers_only: bool = False
     on_policy_epochs: float = 1
@@ -62,7 +62,11 @@ class Distillation:
                 errors = (answer.error for answer in answers if answer.error)
                 cause = next(errors, "Raise --max-tokens or --max-length.")
                 raise RequestError(f"The teacher finished no answer. {cause}")
-            teacher = EngineTeacher(answerer.model, num_tokens) if num_tokens and isinstance(answerer, Local) else None
+            teacher = (
+                EngineTeacher(answerer.model, num_tokens)
+                if num_tokens and isinstance(answerer, LocalAnswerer)
+                else None
+            )
             student = session.student(accelerator.device)
             trainer = session.trainer(
                 accelerator,
@@ -75,14 +79,14 @@ class Distillation:
             self._train(trainer, student, teacher, examples, held_out)
             return trainer.finish(held_out=len(held_out), loss_kind="KL" if teacher else "cross-entropy")
 
-    def preview(self) -> Preview:
+    def preview(self) -> DryRunReport:
         """Says what the teacher would be asked, and times it if it is local. Nothing is written or sent."""
         session = self.session
         asked, held_asked = session.read(self._asked, needs_answers=False)
         asked += held_asked
-        preview = Preview(session.model if is_url(self.teacher) else self.teacher)
+        preview = DryRunReport(session.model if is_url(self.teacher) else self.teacher)
         with NamedTeacher(self.teacher, session.recipe.source, session.threads).open() as answerer:
-            if isinstance(answerer, Local):
+            if isinstance(answerer, LocalAnswerer):
                 preview_tasks(answerer, ((one.conversation.place, one.task) for one in asked), preview)
                 preview.at_least = True  # the training comes on top
                 return preview
@@ -103,7 +107,7 @@ class Distillation:
             return False
         return True
 
-    def _asked(self, row: LabelledRow) -> Asked:
+    def _asked(self, row: LabelledRow) -> PromptPair:
         """Returns a row without its answer, if it has one. Earlier replies are only context."""
         question = row.question
         messages = [message | {"weight": 0} for message in question.messages]
@@ -115,10 +119,10 @@ class Distillation:
         own: Json = {"temperature": 0, "max_tokens": self.max_tokens or encoder.max_length // 2}
         if self.think or not is_url(self.teacher):
             own["think"] = self.think
-        return Asked(conversation, Task.of(question, Options.of(own).over(self.session.format.options)))
+        return PromptPair(conversation, Task.of(question, Options.of(own).over(self.session.format.options)))
 
     def _answers(
-        self, accelerator: Any, named: NamedTeacher, answerer: Answerer, asked: Sequence[Asked]
+        self, accelerator: Any, named: NamedTeacher, answerer: Answerer, asked: Sequence[PromptPair]
     ) -> list[Answer]:
         """The first process asks, and passes the answers on to the others."""
         shared: list[list[Answer]] = [[]]
@@ -130,7 +134,7 @@ class Distillation:
             broadcast_object_list(shared)
         return shared[0]
 
-    def _examples(self, asked: Sequence[Asked], answers: Sequence[Answer]) -> list[Example]:
+    def _examples(self, asked: Sequence[PromptPair], answers: Sequence[Answer]) -> list[Example]:
         check = AnswerCheck(self.session.format.options)
         examples: list[Example] = []
         for one, answer in zip(asked, answers):

@@ -10,17 +10,17 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from qwenlet.chat.attachments import Attachments
+from qwenlet.chat.attachments import AttachmentDecoder
 from qwenlet.chat.messages import Message, read_messages, read_tools
 from qwenlet.chat.options import Options
-from qwenlet.chat.prompt import Prompt, Prompter
+from qwenlet.chat.prompt import Prompt, PromptBuilder
 from qwenlet.chat.qwen_format import reasoning_apart
-from qwenlet.checkpoint.locate import open_checkpoint
 from qwenlet.checkpoint.templates import needs_own_template
 from qwenlet.checkpoint.vision import open_vision
 from qwenlet.core.errors import RequestError
 from qwenlet.core.tensors import Ints
 from qwenlet.core.vision import Picture
+from qwenlet.hub.locate import open_checkpoint
 from qwenlet.media.sources import MediaAccess
 from qwenlet.train.conversations import Conversation
 
@@ -45,7 +45,7 @@ class Example:
         return replace(self, ids=ids, trained=np.arange(len(ids)) >= prompt_length)
 
 
-class Encoder:
+class ExampleEncoder:
     """Tokenizes conversations for one model, without loading its weights."""
 
     def __init__(self, path: Path, options: Options | None, max_length: int) -> None:
@@ -53,11 +53,13 @@ class Encoder:
         checkpoint = open_checkpoint(path)
         self.checkpoint = checkpoint
         own_template = needs_own_template(checkpoint)
-        self.prompter = Prompter(checkpoint.load_tokenizer(), checkpoint.config, checkpoint.chat_template, own_template)
+        self.prompter = PromptBuilder(
+            checkpoint.load_tokenizer(), checkpoint.config, checkpoint.chat_template, own_template
+        )
         self.max_length = max_length
         open_tower = functools.cache(lambda: open_vision(path, None, checkpoint.config.hidden_size))
         access = MediaAccess(any_path=True, fix="Download the file, and give its path.")
-        self._attachments = Attachments(open_tower, checkpoint.config.context, access)
+        self._attachments = AttachmentDecoder(open_tower, checkpoint.config.context, access)
         self._options = options or Options()
 
     def prompt(self, conversation: Conversation, think: bool) -> Prompt:

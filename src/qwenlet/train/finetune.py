@@ -4,16 +4,16 @@ import time
 from collections.abc import Sequence
 from importlib.util import find_spec
 
-from qwenlet.answering.preview import NUM_SHOWN, Preview, readable
 from qwenlet.core.json import Json
+from qwenlet.jobs.answering.preview import NUM_SHOWN, DryRunReport, readable
 from qwenlet.train.conversations import Replies
 from qwenlet.train.examples import Example
-from qwenlet.train.session import Session, explained_shortage
+from qwenlet.train.session import TrainingRun, explained_shortage
 
 SAMPLE_SIZE = 64  # of the training examples, to check on when none is held out
 
 
-def finetune(session: Session) -> Json:
+def finetune(session: TrainingRun) -> Json:
     """Trains on the rows' right answers, and returns the run's record."""
     examples, held_out = map(_together, _read_rows(session))
     from qwenlet.train.loop import Phase  # torch is slow to import, and bad rows should not wait for it
@@ -34,14 +34,14 @@ def finetune(session: Session) -> Json:
         return trainer.finish(held_out=len(held_out), loss_kind="cross-entropy")
 
 
-def preview_finetune(session: Session) -> Preview:
+def preview_finetune(session: TrainingRun) -> DryRunReport:
     """Says what `finetune` would learn, and times it on a few examples. Nothing is written."""
     rows = _read_rows(session)[0]
     examples = _together(rows)
     tokenizer = session.encoder.prompter.tokenizer
     num_tokens = sum(len(example.ids) for example in examples)
     num_learned = sum(int(example.trained.sum()) for example in examples)
-    preview = Preview(session.model, len(rows), prompt_tokens=num_tokens - num_learned)
+    preview = DryRunReport(session.model, len(rows), prompt_tokens=num_tokens - num_learned)
     preview.completion_tokens = num_learned
     for *_, example in rows[:NUM_SHOWN]:  # a row's last example holds all its messages
         last_reply = len(example.ids) - int(example.trained[::-1].argmin())
@@ -53,7 +53,7 @@ def preview_finetune(session: Session) -> Preview:
     return preview
 
 
-def _read_rows(session: Session) -> tuple[list[list[Example]], list[list[Example]]]:
+def _read_rows(session: TrainingRun) -> tuple[list[list[Example]], list[list[Example]]]:
     """Returns the examples of each row to train on, and of each that is held out."""
     replies = Replies(session.format)
     return session.read(lambda row: session.encoder.examples(replies.conversation(row)))
@@ -63,7 +63,7 @@ def _together(rows: Sequence[Sequence[Example]]) -> list[Example]:
     return [example for row in rows for example in row]
 
 
-def _seconds_per_token(session: Session, sample: Sequence[Example]) -> float:
+def _seconds_per_token(session: TrainingRun, sample: Sequence[Example]) -> float:
     """Times the gradients of one micro-batch, after a first pass that warms up."""
     from qwenlet.train.losses import Objective, accumulate, micro_batches
 

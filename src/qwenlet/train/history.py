@@ -17,7 +17,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Check:
+class Validation:
     """How the student did on a fixed set of examples."""
 
     label: str | None  # None for those that are made during a phase
@@ -35,13 +35,13 @@ class Check:
 
 
 @dataclass
-class History:
+class TrainingHistory:
     steps: list[Step] = field(default_factory=list)
-    checks: list[Check] = field(default_factory=list)
+    checks: list[Validation] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, stored: Json) -> Self:
-        return cls([Step(**step) for step in stored["steps"]], [Check(**check) for check in stored["checks"]])
+        return cls([Step(**step) for step in stored["steps"]], [Validation(**check) for check in stored["checks"]])
 
     def as_json(self) -> Json:
         steps = [asdict(step) for step in self.steps]

@@ -14,12 +14,12 @@ import accelerate
 import torch
 
 from qwenlet.core.errors import Error, RequestError
-from qwenlet.core.files import replacing, write_text
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice, progress
+from qwenlet.core.writer import replacing, write_text
 from qwenlet.train.examples import Example
-from qwenlet.train.history import FORMAT_VERSION, Check, History, Step
-from qwenlet.train.losses import Objective, Totals, accumulate, micro_batches
+from qwenlet.train.history import FORMAT_VERSION, Step, TrainingHistory, Validation
+from qwenlet.train.losses import LossSums, Objective, accumulate, micro_batches
 from qwenlet.train.plot import plot_losses
 from qwenlet.train.student import Student
 
@@ -71,7 +71,7 @@ class Trainer:
         self._settings = json.loads(json.dumps(settings, default=str))
         self._parameters = student.parameters()
         self._optimizer = _optimizer(self._parameters, schedule.learning_rate)
-        self._history = History()
+        self._history = TrainingHistory()
         self._next_save = time.monotonic() + SHORTEST_SAVING_SECONDS
         self._resume()
 
@@ -80,7 +80,7 @@ class Trainer:
         if self._history.has_check(label):
             return
         totals = self._totals(self._own_share(examples), objective, training=False)
-        check = Check(
+        check = Validation(
             label=label,
             step=len(self._history.steps),
             loss=totals.loss / totals.num_tokens,
@@ -140,15 +140,15 @@ class Trainer:
     def _own_share(self, examples: Sequence[Example]) -> Sequence[Example]:
         return examples[self._accelerator.process_index :: self._accelerator.num_processes]
 
-    def _totals(self, examples: Sequence[Example], objective: Objective, training: bool) -> Totals:
+    def _totals(self, examples: Sequence[Example], objective: Objective, training: bool) -> LossSums:
         """Runs this process's examples, and returns the sums over every process's."""
-        totals = Totals()
+        totals = LossSums()
         for batch in micro_batches(examples, self._schedule.micro_tokens):
             totals += accumulate(self._student, batch, objective, training)
         sums = torch.tensor([float(value) for value in astuple(totals)], device=self._student.device)
-        return Totals(*self._accelerator.reduce(sums, "sum").tolist())
+        return LossSums(*self._accelerator.reduce(sums, "sum").tolist())
 
-    def _update(self, totals: Totals, rate_share: float) -> None:
+    def _update(self, totals: LossSums, rate_share: float) -> None:
         for group in self._optimizer.param_groups:
             for parameter in group["params"]:
                 gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
@@ -191,7 +191,7 @@ class Trainer:
         for name, parameter in self._parameters.items():
             parameter.data.copy_(saved["parameters"][name])
         self._optimizer.load_state_dict(saved["optimizer"])
-        self._history = History.from_json(saved["record"])
+        self._history = TrainingHistory.from_json(saved["record"])
         notice("Going on from step %d.", len(self._history.steps))
 
     def _read_checkpoint(self) -> Json | None:

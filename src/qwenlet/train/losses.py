@@ -34,7 +34,7 @@ class Objective:
 
 
 @dataclass(frozen=True)
-class Totals:
+class LossSums:
     """Sums over some examples. The counts are floats too, since processes add them up in one tensor."""
 
     loss: float = 0
@@ -44,8 +44,8 @@ class Totals:
     num_examples: float = 0
     num_exact: float = 0  # examples whose tokens are all right
 
-    def __add__(self, other: "Totals") -> "Totals":
-        return Totals(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other))))
+    def __add__(self, other: "LossSums") -> "LossSums":
+        return LossSums(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other))))
 
 
 def micro_batches(examples: Sequence[Example], most_tokens: int) -> Iterator[list[Example]]:
@@ -60,7 +60,7 @@ def micro_batches(examples: Sequence[Example], most_tokens: int) -> Iterator[lis
         yield batch
 
 
-def accumulate(student: Student, examples: Sequence[Example], objective: Objective, training: bool) -> Totals:
+def accumulate(student: Student, examples: Sequence[Example], objective: Objective, training: bool) -> LossSums:
     """Sums the loss over the examples' trained tokens, and when training adds its gradient to the parameters'."""
     pieces = _Pieces(student, examples, objective, training)
     if objective.teacher:
@@ -71,7 +71,7 @@ def accumulate(student: Student, examples: Sequence[Example], objective: Objecti
         pieces.take(min(rows_per_piece, pieces.num_left))
     pieces.backpropagate()
     replies = pieces.is_right.split([int(example.trained.sum()) for example in examples])  # type: ignore[no-untyped-call]
-    return Totals(
+    return LossSums(
         loss=pieces.loss,
         num_tokens=len(pieces.is_right),
         num_right=int(pieces.is_right.sum()),

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from qwenlet.core.files import replacing
-from qwenlet.train.history import History
+from qwenlet.core.writer import replacing
+from qwenlet.train.history import TrainingHistory
 
 
-def plot_losses(history: History, has_held_out: bool, path: Path) -> None:
+def plot_losses(history: TrainingHistory, has_held_out: bool, path: Path) -> None:
     """Writes a PNG with a line for each phase's steps, and one for the held-out examples."""
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()

@@ -9,7 +9,7 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.validation import Must, Record
 
 
-class Recipe(Record):
+class TrainingRecipe(Record):
     """What to train, and how. docs/training.md explains each field."""
 
     model: str | None = None  # by default the adapter's base, or else the 4B

@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import xxhash
 
 from qwenlet.checkpoint.adapter import SETTINGS, open_adapter
-from qwenlet.checkpoint.adapter_base import base_model
-from qwenlet.checkpoint.locate import DEFAULT_MODEL, locate_original, original_name
 from qwenlet.core.errors import ModelError, RequestError, ResourceError
 from qwenlet.core.files import writing_to
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice
 from qwenlet.core.system import default_threads
-from qwenlet.tables.format import RowFormat
-from qwenlet.tables.labelled import LabelledRow, read_labelled
-from qwenlet.tables.read import Source
-from qwenlet.train.examples import Encoder, Example, split
-from qwenlet.train.recipe import Recipe
+from qwenlet.hub.adapter_base import base_model
+from qwenlet.hub.locate import DEFAULT_MODEL, locate_original, original_name
+from qwenlet.jobs.prompts.format import RowFormat
+from qwenlet.jobs.prompts.labelled import LabelledRow, read_labelled
+from qwenlet.tables.read import TableSource
+from qwenlet.train.examples import Example, ExampleEncoder, split
+from qwenlet.train.recipe import TrainingRecipe
 
 if TYPE_CHECKING:
     import torch
@@ -41,10 +41,10 @@ HIGHEST_RATE = 2e-3
 Item = TypeVar("Item")
 
 
-class Session:
+class TrainingRun:
     """One run of training, from its checked flags to its trainer."""
 
-    def __init__(self, data: Source, given: RowFormat, output: Path, recipe: Recipe) -> None:
+    def __init__(self, data: TableSource, given: RowFormat, output: Path, recipe: TrainingRecipe) -> None:
         """Finds the model, and raises if the output would replace something."""
         self.data = data
         self.format = given
@@ -66,7 +66,7 @@ class Session:
             raise ModelError(f"{self.folder.name} is a GGUF file. Training needs the original safetensors.")
         if output.resolve() in [start.resolve() for start in (self.folder, recipe.adapter) if start]:
             raise RequestError("The output would replace what it starts from. Choose another -o.")
-        self.encoder = Encoder(self.folder, given.options, recipe.max_length)
+        self.encoder = ExampleEncoder(self.folder, given.options, recipe.max_length)
 
     def read(self, make: Callable[[LabelledRow], Item], needs_answers: bool = True) -> tuple[list[Item], list[Item]]:
         """Returns what `make` gives for the rows to train on, and for those held out. Bad rows are reported first."""
@@ -74,7 +74,7 @@ class Session:
         def placed(row: LabelledRow) -> tuple[str, Item]:
             return row.place, make(row)
 
-        def from_source(source: Source) -> list[tuple[str, Item]]:
+        def from_source(source: TableSource) -> list[tuple[str, Item]]:
             skip = self.recipe.skip_bad_rows
             return read_labelled(source, self.format, placed, skip_bad_rows=skip, needs_answers=needs_answers)
 

@@ -18,11 +18,11 @@ from qwenlet.backends.native import NativeBackend
 from qwenlet.checkpoint import adapter
 from qwenlet.checkpoint.safetensors_model import open_safetensors, read_shards
 from qwenlet.core.errors import RequestError, ResourceError
-from qwenlet.core.files import replacing
 from qwenlet.core.report import human_bytes, notice
 from qwenlet.core.system import available_memory, memory_capacity, return_freed_memory
 from qwenlet.core.tensors import BF16, StoredTensor
 from qwenlet.core.vision import Picture, positions_around
+from qwenlet.core.writer import replacing
 from qwenlet.quantize.convert import converted
 from qwenlet.quantize.export import write_release
 from qwenlet.quantize.writing import write_safetensors
@@ -48,7 +48,7 @@ class Method:
     seed: int = 0
 
 
-class Inputs(NamedTuple):
+class PaddedBatch(NamedTuple):
     """Examples padded to one length."""
 
     embedded: torch.Tensor  # [examples, tokens, width]
@@ -112,7 +112,7 @@ class Student:
         chosen = torch.tensor(predicts, device=self.device)
         with self._autocast():
             # Padding comes last, where causality hides it, so nothing needs masking.
-            hidden = self._run(Inputs(embedded, positions, torch.ones_like(mask)), use_cache=False)
+            hidden = self._run(PaddedBatch(embedded, positions, torch.ones_like(mask)), use_cache=False)
             if not (self.mtp and drafts):
                 return hidden[chosen], None
             rotation = self._text.rotary_emb(hidden.float(), positions)
@@ -146,7 +146,7 @@ class Student:
                 replies[index].append(token)
                 if token in ends or len(replies[index]) >= most[index]:
                     unfinished.remove(index)
-            inputs = Inputs(
+            inputs = PaddedBatch(
                 embedded=self._text.embed_tokens(tokens.to(self.device)),
                 positions=inputs.positions[..., -1:] + 1,
                 mask=torch.nn.functional.pad(inputs.mask, (0, 1), value=True),
@@ -179,12 +179,12 @@ class Student:
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda")
 
-    def _run(self, inputs: Inputs, **caching: Any) -> Any:
+    def _run(self, inputs: PaddedBatch, **caching: Any) -> Any:
         """The text model's last hidden states, [examples, tokens, width]."""
         embedded, positions, mask = inputs
         return self._text(inputs_embeds=embedded, position_ids=positions, attention_mask=mask, **caching)[0]
 
-    def _inputs(self, examples: Sequence[Example], pad_left: bool = False) -> Inputs:
+    def _inputs(self, examples: Sequence[Example], pad_left: bool = False) -> PaddedBatch:
         """Gives each example a row of its own, so that no state can leak from one to another."""
         length = max(len(example.ids) for example in examples)
         rows = []
@@ -199,7 +199,7 @@ class Student:
             masks.append(np.pad(np.ones(num_tokens, bool), padding))
         axes = torch.tensor(np.stack(positions), device=self.device).permute(2, 0, 1).long()
         mask = torch.tensor(np.stack(masks), device=self.device)
-        return Inputs(torch.stack(rows), axes if self._hybrid else axes[0], mask)
+        return PaddedBatch(torch.stack(rows), axes if self._hybrid else axes[0], mask)
 
     def _embed(self, example: Example, pictures: Sequence[tuple[int, Picture]]) -> torch.Tensor:
         """[tokens, width], with what the frozen vision tower sees in place of each picture's placeholders."""

@@ -4,22 +4,22 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 
-from qwenlet.answering.endpoint import Endpoint
-from qwenlet.answering.journal import open_journal
-from qwenlet.answering.kept import KeptAnswers, TimedAnswer
-from qwenlet.answering.keys import key_of, model_identity
-from qwenlet.answering.local import Local, load_local
-from qwenlet.answering.specs import is_url, split_spec
-from qwenlet.answering.tasks import Answer, Answerer, Task
-from qwenlet.answering.version_1 import version_1_key
 from qwenlet.chat.prompt import Prompt
-from qwenlet.checkpoint.locate import locate, open_checkpoint
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.tensors import Floats
+from qwenlet.hub.locate import locate, open_checkpoint
+from qwenlet.jobs.answering.endpoint import Endpoint
+from qwenlet.jobs.answering.kept import KeptAnswers, TimedAnswer
+from qwenlet.jobs.answering.local import LocalAnswerer, load_local
+from qwenlet.jobs.answering.specs import is_url, split_spec
+from qwenlet.jobs.answering.tasks import Answer, Answerer, Task
+from qwenlet.jobs.journal import open_journal
+from qwenlet.jobs.keys import key_of, model_identity
+from qwenlet.jobs.migrations import version_1_key
 from qwenlet.runtime.loaded import LoadedModel
 from qwenlet.runtime.settings import Settings
-from qwenlet.train.examples import Encoder, Example
+from qwenlet.train.examples import Example, ExampleEncoder
 
 OWN_SETTINGS = ("quant", "adapter", "mmproj", "device")
 VERSION_1_RUN = "answers"
@@ -57,7 +57,7 @@ class NamedTeacher:
             name, self._own = split_spec(spec, OWN_SETTINGS)
             self.model = Settings.of({"model": name, "source": source, "threads": threads, **self._own})
 
-    def open(self) -> AbstractContextManager[Local | Endpoint]:
+    def open(self) -> AbstractContextManager[LocalAnswerer | Endpoint]:
         """Loads the model, if it is local."""
         if isinstance(self.model, Endpoint):
             return closing(self.model)
@@ -74,7 +74,7 @@ class NamedTeacher:
             identity["adapter"] = found["adapter"]
         return identity
 
-    def shared_tokens(self, student: Encoder) -> int:
+    def shared_tokens(self, student: ExampleEncoder) -> int:
         """Returns how many tokens its logits and the student's have in common, or 0 if it gives no logits."""
         if isinstance(self.model, Endpoint):
             return 0

@@ -4,12 +4,11 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from qwenlet.chat.functions import LARK_KEYWORD
 from qwenlet.chat.grammar.rules import Rules
 from qwenlet.chat.grammar.values import NUM_BITS, ValueRules, counts, repeat
-from qwenlet.chat.schema.normal import Normal
-from qwenlet.chat.schema.shapes import Nodes, Shape, Shapes
 from qwenlet.core.errors import RequestError
+from qwenlet.schema.normal import LARK_KEYWORD, NormalizedSchema
+from qwenlet.schema.shapes import Nodes, Shape, Shapes
 
 VALUE_END = json.dumps("\n</parameter>\n")
 CALL_END = json.dumps("</function>\n</tool_call>")
@@ -35,13 +34,13 @@ def any_arguments(rules: Rules) -> str:
     return rules.rule(f'("<parameter=" {OTHER_KEY} ">\\n" {rules.terminal(f"BARE {VALUE_END}")})* {CALL_END}')
 
 
-def arguments(rules: Rules, name: str, parameters: Normal) -> str:
+def arguments(rules: Rules, name: str, parameters: NormalizedSchema) -> str:
     """The rule for a tool's parameters, and the end of the call."""
     return _Arguments(rules, name, parameters).rule()
 
 
 class _Arguments:
-    def __init__(self, rules: Rules, name: str, parameters: Normal) -> None:
+    def __init__(self, rules: Rules, name: str, parameters: NormalizedSchema) -> None:
         self._rules = rules
         self._name = name
         self._shapes = Shapes(parameters)

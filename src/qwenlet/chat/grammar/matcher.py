@@ -6,7 +6,7 @@ import llguidance
 import numpy as np
 
 from qwenlet.chat.grammar.rules import LIMITS, MAX_CHARACTERS, TooLarge
-from qwenlet.chat.grammar.turn import Turn
+from qwenlet.chat.grammar.turn import TurnGrammar
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import RequestError
@@ -81,14 +81,14 @@ class Matcher:
         return Matcher(self._matcher.deep_copy(), self._checked_later)
 
 
-class Grammars:
+class GrammarCompiler:
     """Compiles grammars for one vocabulary."""
 
     def __init__(self, tokenizer: Tokenizer, num_tokens: int) -> None:
         vocabulary = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, num_tokens))
         self._tokenizer = llguidance.LLTokenizer(vocabulary, eos_token=sorted(tokenizer.end_ids))
 
-    def compile(self, turn: Turn) -> Matcher:
+    def compile(self, turn: TurnGrammar) -> Matcher:
         """A matcher at the start of the turn. Schemas that are too much for llguidance are left to the final check."""
         for with_schemas in (True, False):
             try:

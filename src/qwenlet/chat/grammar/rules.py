@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import llguidance
 
-from qwenlet.chat.schema.patterns import Pattern, translate
 from qwenlet.core.cancellation import raise_if_cancelled
+from qwenlet.schema.patterns import Pattern, translate
 
 MAX_CHARACTERS = 4 << 20
 MAX_TRIAL_SECONDS = 5.0  # of CPU time, for compiling single rules to see whether llguidance takes them

@@ -10,18 +10,18 @@ from qwenlet.chat.grammar import calls
 from qwenlet.chat.grammar.rules import Rules
 from qwenlet.chat.grammar.values import ValueRules
 from qwenlet.chat.options import Options
-from qwenlet.chat.schema.normal import Normal
-from qwenlet.chat.schema.shapes import Shapes
 from qwenlet.core.errors import RequestError
+from qwenlet.schema.normal import NormalizedSchema
+from qwenlet.schema.shapes import Shapes
 
 
 @dataclass(frozen=True)
-class Turn:
+class TurnGrammar:
     """What the model may write after its reasoning."""
 
     options: Options
-    schema: Normal | None  # of the answer
-    tools: Mapping[str, Normal]  # the parameters of those that may be called, by name
+    schema: NormalizedSchema | None  # of the answer
+    tools: Mapping[str, NormalizedSchema]  # the parameters of those that may be called, by name
     after_reasoning: bool
 
     def grammar(self, with_schemas: bool = True) -> str:

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from qwenlet.chat.grammar.rules import Rules
-from qwenlet.chat.schema.shapes import Nodes, Shape, Shapes, comparable, identity
 from qwenlet.core.json import Json
+from qwenlet.schema.shapes import Nodes, Shape, Shapes, comparable, identity
 
 MAX_COUNT = 100_000  # of items or characters; a limit above it is only checked
 NUM_BITS = 64  # in the parameter of an llguidance rule

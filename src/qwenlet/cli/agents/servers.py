@@ -80,7 +80,7 @@ def find(url: str, api_key: str | None, model: str | None) -> Target:
 
 def _spellings(model: str) -> set[str]:
     """The names under which a server may list this model."""
-    from qwenlet.checkpoint.catalog import find_local
+    from qwenlet.hub.catalog import find_local
 
     if Path(model).exists():
         return {Path(model).resolve().name.removesuffix(".gguf").casefold()}

@@ -11,7 +11,7 @@ from qwenlet.core.json import Json
 from qwenlet.protocols.anthropic.body import MessagesBody
 from qwenlet.protocols.anthropic.request import translate
 from qwenlet.protocols.anthropic.signatures import UNSIGNED, carrying
-from qwenlet.protocols.exchange import Exchange, Served
+from qwenlet.protocols.exchange import Exchange, ServedModel
 from qwenlet.protocols.wire import named_event, remarks
 
 STOP_REASONS = {
@@ -22,14 +22,14 @@ STOP_REASONS = {
 }
 
 
-def count_tokens(served: Served, body: Json) -> Json:
+def count_tokens(served: ServedModel, body: Json) -> Json:
     """POST /v1/messages/count_tokens."""
     request = translate(served, MessagesBody.read(body))
     return {"input_tokens": len(served.model.prompt(request.messages, request.options).ids)}
 
 
 class Messages(Exchange):
-    def __init__(self, served: Served, body: Json) -> None:
+    def __init__(self, served: ServedModel, body: Json) -> None:
         super().__init__(served, body)
         self.body = MessagesBody.read(body)
         self.stream = self.body.stream

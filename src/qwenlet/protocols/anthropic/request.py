@@ -9,7 +9,7 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.protocols.anthropic.body import Block, DeclaredTool, MessagesBody, Source, Turn
 from qwenlet.protocols.anthropic.signatures import carried_by
-from qwenlet.protocols.exchange import Served
+from qwenlet.protocols.exchange import ServedModel
 from qwenlet.protocols.options import budget_for, first_given
 from qwenlet.protocols.parts import Part, inline
 from qwenlet.protocols.tools import Tool, Toolset
@@ -27,7 +27,7 @@ class MessagesRequest:
     notices: list[str]
 
 
-def translate(served: Served, body: MessagesBody) -> MessagesRequest:
+def translate(served: ServedModel, body: MessagesBody) -> MessagesRequest:
     """What the model is asked."""
     tools = _toolset(body.tools)
     conversation = _Conversation(tools)
@@ -42,7 +42,7 @@ def translate(served: Served, body: MessagesBody) -> MessagesRequest:
     return MessagesRequest(conversation.messages, _options(served, body, tools), notices)
 
 
-def _options(served: Served, body: MessagesBody, tools: Toolset) -> Options:
+def _options(served: ServedModel, body: MessagesBody, tools: Toolset) -> Options:
     given = body.shared_options()
     given["stop"] = first_given(body.stop_sequences, body.stop)
     choice = body.tool_choice

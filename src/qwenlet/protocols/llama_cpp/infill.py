@@ -10,7 +10,7 @@ from qwenlet.chat.reply import Event, Reply, TokenChance
 from qwenlet.core.json import Json
 from qwenlet.core.validation import Between
 from qwenlet.protocols.bodies import Many, ModelName, Unsupported, at_most
-from qwenlet.protocols.exchange import Exchange, Served
+from qwenlet.protocols.exchange import Exchange, ServedModel
 from qwenlet.protocols.fill import ContextFile, ending_with_the_middle, fill_prompt
 from qwenlet.protocols.limits import MAX_PARTS
 from qwenlet.protocols.options import SharedOptions, first_given
@@ -70,7 +70,7 @@ class IndentLimit:
 
 
 class Infill(Exchange):
-    def __init__(self, served: Served, body: Json) -> None:
+    def __init__(self, served: ServedModel, body: Json) -> None:
         super().__init__(served, body)
         self.body = InfillBody.read(body)
         self.stream = self.body.stream

@@ -2,10 +2,10 @@
 
 from qwenlet.chat.prompt import Prompt
 from qwenlet.core.json import Json
-from qwenlet.protocols.exchange import Served
+from qwenlet.protocols.exchange import ServedModel
 
 
-def props(served: Served) -> Json:
+def props(served: ServedModel) -> Json:
     """GET /props."""
     facts = served.model.facts
     sampling = served.model.prepare_completion(Prompt([0], raw=True), served.defaults).sampling

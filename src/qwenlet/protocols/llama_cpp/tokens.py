@@ -3,7 +3,7 @@
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.protocols.bodies import Body, Many
-from qwenlet.protocols.exchange import Served
+from qwenlet.protocols.exchange import ServedModel
 from qwenlet.protocols.limits import MAX_PIECES
 from qwenlet.protocols.openai_chat.body import ChatBody
 from qwenlet.protocols.openai_chat.request import translate
@@ -20,7 +20,7 @@ class DetokenizeBody(Body):
     tokens: Many[int] = []
 
 
-def tokenize(served: Served, body: Json) -> Json:
+def tokenize(served: ServedModel, body: Json) -> Json:
     """The tokens of a text, or of the prompt for a chat completion's body."""
     model = served.model
     fields = TokenizeBody.read(body)
@@ -35,7 +35,7 @@ def tokenize(served: Served, body: Json) -> Json:
     return {"tokens": tokens, "count": len(ids), "max_model_len": model.facts.context}
 
 
-def _pieces(served: Served, ids: list[int]) -> list[Json]:
+def _pieces(served: ServedModel, ids: list[int]) -> list[Json]:
     """Each token with its text, or with its bytes if it is a part of a character."""
     if len(ids) > MAX_PIECES:
         raise RequestError(f"with_pieces takes at most {MAX_PIECES:,} tokens. Split the text.")
@@ -49,7 +49,7 @@ def _pieces(served: Served, ids: list[int]) -> list[Json]:
     return pieces
 
 
-def detokenize(served: Served, body: Json) -> Json:
+def detokenize(served: ServedModel, body: Json) -> Json:
     """The text of token ids."""
     ids = DetokenizeBody.read(body).tokens
     tokenizer = served.model.tokenizer

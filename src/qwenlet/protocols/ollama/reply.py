@@ -8,7 +8,7 @@ from qwenlet.chat.prompt import Prompt
 from qwenlet.chat.reply import Event, Reply, TokenChance
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
-from qwenlet.protocols.exchange import Exchange, Served
+from qwenlet.protocols.exchange import Exchange, ServedModel
 from qwenlet.protocols.fill import ending_with_the_middle, fill_prompt
 from qwenlet.protocols.ollama.body import ChatBody, GenerateBody, OllamaBody
 from qwenlet.protocols.ollama.context import Turn, has_context, write_context
@@ -25,7 +25,7 @@ class OllamaExchange(Exchange):
     media_type = "application/x-ndjson"
     body: OllamaBody
 
-    def __init__(self, served: Served, body: Json) -> None:
+    def __init__(self, served: ServedModel, body: Json) -> None:
         super().__init__(served, body)
         self.stream = self.body.stream
         self.notices += self.body.notices()
@@ -87,7 +87,7 @@ class OllamaExchange(Exchange):
 class Chat(OllamaExchange):
     body: ChatBody
 
-    def __init__(self, served: Served, body: Json) -> None:
+    def __init__(self, served: ServedModel, body: Json) -> None:
         self.body = ChatBody.read(body)
         super().__init__(served, body)
 
@@ -112,7 +112,7 @@ class Chat(OllamaExchange):
 class Generate(OllamaExchange):
     body: GenerateBody
 
-    def __init__(self, served: Served, body: Json) -> None:
+    def __init__(self, served: ServedModel, body: Json) -> None:
         self.body = GenerateBody.read(body)
         super().__init__(served, body)
         self._context: list[int] | None = None  # without the reply

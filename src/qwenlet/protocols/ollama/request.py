@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from qwenlet.chat.options import Options
 from qwenlet.core.json import Json
-from qwenlet.protocols.exchange import Served
+from qwenlet.protocols.exchange import ServedModel
 from qwenlet.protocols.ollama.body import GenerateBody, Message, OllamaBody
 from qwenlet.protocols.ollama.context import Turn, read_context
 from qwenlet.protocols.options import budget_for, thinks_at
@@ -12,7 +12,7 @@ from qwenlet.protocols.parts import inline
 from qwenlet.runtime.loaded import LoadedModel
 
 
-def options_of(served: Served, body: OllamaBody, tools: Sequence[Json] | None = None) -> Options:
+def options_of(served: ServedModel, body: OllamaBody, tools: Sequence[Json] | None = None) -> Options:
     """The options of either route."""
     effort = body.think if isinstance(body.think, str) else None
     num_predict = body.options.num_predict

@@ -7,7 +7,7 @@ from typing import Any
 from qwenlet.chat.prepared import PreparedRequest
 from qwenlet.chat.reply import Event, Reply, TokenChance, ToolCall, Usage
 from qwenlet.core.json import Json
-from qwenlet.protocols.exchange import Served
+from qwenlet.protocols.exchange import ServedModel
 from qwenlet.protocols.openai_chat.body import ChatBody
 from qwenlet.protocols.openai_chat.request import translate
 from qwenlet.protocols.openai_common.envelope import ChoicesExchange
@@ -21,7 +21,7 @@ class ChatCompletion(ChoicesExchange):
     chunk_object = "chat.completion.chunk"
     body: ChatBody
 
-    def __init__(self, served: Served, body: Json) -> None:
+    def __init__(self, served: ServedModel, body: Json) -> None:
         self.body = ChatBody.read(body)
         super().__init__(served, body)
         self._request = translate(served, self.body)

@@ -6,7 +6,7 @@ from qwenlet.chat.functions import FREE_TEXT
 from qwenlet.chat.options import Options
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
-from qwenlet.protocols.exchange import Served
+from qwenlet.protocols.exchange import ServedModel
 from qwenlet.protocols.limits import MAX_PARTS
 from qwenlet.protocols.openai_chat.body import ChatBody
 from qwenlet.protocols.openai_common.tools import OpenAiToolset
@@ -21,7 +21,7 @@ class ChatRequest:
     tools: Toolset
 
 
-def translate(served: Served, body: ChatBody) -> ChatRequest:
+def translate(served: ServedModel, body: ChatBody) -> ChatRequest:
     """What the model is asked."""
     if body.web_search_options is not None:
         raise RequestError("web_search_options is not supported. Give the model a search tool of your own.")
@@ -33,7 +33,7 @@ def translate(served: Served, body: ChatBody) -> ChatRequest:
     return ChatRequest(messages, _options(served, body, tools), tools)
 
 
-def _options(served: Served, body: ChatBody, tools: Toolset) -> Options:
+def _options(served: ServedModel, body: ChatBody, tools: Toolset) -> Options:
     given = body.shared_options()
     choice = body.tool_choice or body.function_call
     if choice:

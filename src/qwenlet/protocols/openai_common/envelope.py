@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from qwenlet.chat.reply import Reply
 from qwenlet.core.json import Json
-from qwenlet.protocols.exchange import Exchange, Served
+from qwenlet.protocols.exchange import Exchange, ServedModel
 from qwenlet.protocols.openai_common.bodies import OpenAiBody
 from qwenlet.protocols.wire import server_sent, timings
 
@@ -20,7 +20,7 @@ class ChoicesExchange(Exchange):
     chunk_object: ClassVar[str]
     body: OpenAiBody
 
-    def __init__(self, served: Served, body: Json) -> None:
+    def __init__(self, served: ServedModel, body: Json) -> None:
         super().__init__(served, body)
         self.stream = self.body.stream
         self.notices += self.body.notices()

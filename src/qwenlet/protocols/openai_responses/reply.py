@@ -10,7 +10,7 @@ from qwenlet.chat.prepared import PreparedRequest
 from qwenlet.chat.reply import Event, Reply, Usage
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
-from qwenlet.protocols.exchange import Exchange, Served
+from qwenlet.protocols.exchange import Exchange, ServedModel
 from qwenlet.protocols.history import StoredResponse
 from qwenlet.protocols.limits import MAX_ECHO_BYTES
 from qwenlet.protocols.openai_responses.body import ResponsesBody
@@ -23,7 +23,7 @@ from qwenlet.protocols.wire import named_event, remarks
 class Responses(Exchange):
     _output: Output  # made by `prepare`
 
-    def __init__(self, served: Served, body: Json) -> None:
+    def __init__(self, served: ServedModel, body: Json) -> None:
         super().__init__(served, body)
         self.body = ResponsesBody.read(body)
         self.stream = self.body.stream

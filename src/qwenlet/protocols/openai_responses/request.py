@@ -8,7 +8,7 @@ from qwenlet.chat.options import Options
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.protocols.bodies import listed
-from qwenlet.protocols.exchange import Served
+from qwenlet.protocols.exchange import ServedModel
 from qwenlet.protocols.openai_common.tools import SEARCH_TOOL, OpenAiToolset
 from qwenlet.protocols.openai_responses.body import Item, ResponsesBody
 from qwenlet.protocols.options import first_given
@@ -24,7 +24,7 @@ class ResponsesRequest:
     notices: list[str]
 
 
-def translate(served: Served, body: ResponsesBody, items: Sequence[Item]) -> ResponsesRequest:
+def translate(served: ServedModel, body: ResponsesBody, items: Sequence[Item]) -> ResponsesRequest:
     """What the model is asked."""
     tools = OpenAiToolset()
     for declaration in body.tools:
@@ -40,7 +40,7 @@ def translate(served: Served, body: ResponsesBody, items: Sequence[Item]) -> Res
     return ResponsesRequest(system + conversation.messages, _options(served, body, tools), tools, notices)
 
 
-def _options(served: Served, body: ResponsesBody, tools: Toolset) -> Options:
+def _options(served: ServedModel, body: ResponsesBody, tools: Toolset) -> Options:
     given = body.shared_options()
     given["schema"] = first_given(body.text.format.answer_schema(), given["schema"])
     if body.tool_choice:

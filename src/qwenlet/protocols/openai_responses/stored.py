@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
-from qwenlet.protocols.errors import Refusal
-from qwenlet.protocols.history import MAX_RESPONSE_BYTES, History
-from qwenlet.protocols.limits import Census
+from qwenlet.protocols.errors import HttpError
+from qwenlet.protocols.history import MAX_RESPONSE_BYTES, ResponseStore
+from qwenlet.protocols.limits import JsonLimiter
 from qwenlet.protocols.openai_responses.body import Input, Item, ResponsesBody
 
 NOT_HELD = "No such response is held. The latest are kept in memory, unless store was false."
@@ -27,7 +27,7 @@ class _Expansion:
     def __init__(self) -> None:
         self.texts: list[str] = []
         self._size_bytes = 0
-        self._census = Census()
+        self._census = JsonLimiter()
 
     def add(self, text: str) -> Json:
         self._size_bytes += len(text)
@@ -41,7 +41,7 @@ class _Expansion:
         return item
 
 
-def gather(history: History, body: ResponsesBody) -> Context:
+def gather(history: ResponseStore, body: ResponsesBody) -> Context:
     """The items of the previous response, if one is named, and then the request's own."""
     expansion = _Expansion()
     earlier = [expansion.add(text) for text in _earlier_items(history, body.previous_response_id)]
@@ -50,7 +50,7 @@ def gather(history: History, body: ResponsesBody) -> Context:
     return Context(items, expansion.texts)
 
 
-def _earlier_items(history: History, response_id: str | None) -> list[str]:
+def _earlier_items(history: ResponseStore, response_id: str | None) -> list[str]:
     if not response_id:
         return []
     stored = history.response(response_id)
@@ -61,7 +61,7 @@ def _earlier_items(history: History, response_id: str | None) -> list[str]:
     return [*stored.context, *stored.output.values()]
 
 
-def _resolved(history: History, item: Json) -> str:
+def _resolved(history: ResponseStore, item: Json) -> str:
     """An input item as JSON text. A reference gives way to the item that it names."""
     has_only_id = [key for key, value in item.items() if value is not None] == ["id"]
     if item.get("type") != "item_reference" and not has_only_id:
@@ -78,17 +78,17 @@ def _resolved(history: History, item: Json) -> str:
     return stored
 
 
-def fetch_response(history: History, response_id: str) -> Json:
+def fetch_response(history: ResponseStore, response_id: str) -> Json:
     """GET /v1/responses/{id}."""
     stored = history.response(response_id)
     if not stored:
-        raise Refusal(404, NOT_HELD)
+        raise HttpError(404, NOT_HELD)
     response: Json = json.loads(stored.response)
     return response
 
 
-def delete_response(history: History, response_id: str) -> Json:
+def delete_response(history: ResponseStore, response_id: str) -> Json:
     """DELETE /v1/responses/{id}."""
     if not history.delete(response_id):
-        raise Refusal(404, NOT_HELD)
+        raise HttpError(404, NOT_HELD)
     return {"id": response_id, "object": "response", "deleted": True}

@@ -10,7 +10,7 @@ from qwenlet.core.json import Json
 from qwenlet.core.vision import Picture
 from qwenlet.media.sources import Attachment
 from qwenlet.protocols.bodies import Body
-from qwenlet.protocols.exchange import Served
+from qwenlet.protocols.exchange import ServedModel
 from qwenlet.server.web_chat.uploads import UploadedFile, Uploads
 
 JPEG_QUALITY = 85
@@ -32,7 +32,7 @@ class Previews:
     def __init__(self, uploads: Uploads) -> None:
         self._uploads = uploads
 
-    def check(self, served: Served, body: Json) -> Json:
+    def check(self, served: ServedModel, body: Json) -> Json:
         """Says how much of the context a file takes, and raises if the model cannot read it or has no room for it."""
         preview = self._read(served, body)
         context = served.model.facts.context
@@ -43,7 +43,7 @@ class Previews:
             )
         return {"tokens": preview.num_tokens, "notices": preview.notices}
 
-    def view(self, served: Served, body: Json) -> Json:
+    def view(self, served: ServedModel, body: Json) -> Json:
         """Gives a file's text and pictures, in the order and at the size in which the model gets them."""
         preview = self._read(served, body)
         parts = []
@@ -51,7 +51,7 @@ class Previews:
             parts += _shown(part)
         return {"tokens": preview.num_tokens, "notices": preview.notices, "parts": parts}
 
-    def _read(self, served: Served, body: Json) -> Preview:
+    def _read(self, served: ServedModel, body: Json) -> Preview:
         request = PreviewBody.read(body)
         attachment = read_part("The file", self._uploads.part(request.file))
         assert isinstance(attachment, Attachment)

@@ -6,7 +6,7 @@ from starlette.responses import Response
 
 from qwenlet.core.json import Json
 from qwenlet.protocols.bodies import Body, Many
-from qwenlet.protocols.exchange import Exchange, Served
+from qwenlet.protocols.exchange import Exchange, ServedModel
 from qwenlet.protocols.openai_chat.reply import ChatCompletion
 from qwenlet.server.web_chat.pages import pages
 from qwenlet.server.web_chat.previews import Previews
@@ -32,15 +32,15 @@ class WebChat:
         uploads = Uploads()
         previews = Previews(uploads)
 
-        def chat_completion(served: Served, body: Json) -> Exchange:
+        def chat_completion(served: ServedModel, body: Json) -> Exchange:
             return ChatCompletion(served, uploads.filled_in(body))
 
         # POST, answered by generating.
-        self.generating: dict[str, Callable[[Served, Json], Exchange]] = {
+        self.generating: dict[str, Callable[[ServedModel, Json], Exchange]] = {
             "/web/v1/chat/completions": chat_completion,
         }
         # POST, answered on a worker thread from the model and the body.
-        self.posts: dict[str, Callable[[Served, Json], Json]] = {
+        self.posts: dict[str, Callable[[ServedModel, Json], Json]] = {
             "/web/files/check": previews.check,
             "/web/files/view": previews.view,
         }

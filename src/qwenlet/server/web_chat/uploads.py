@@ -6,9 +6,9 @@ from typing import Literal
 
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
-from qwenlet.core.recent import Recent
+from qwenlet.core.recent import LruCache
 from qwenlet.protocols.bodies import Body, Many
-from qwenlet.protocols.errors import Refusal
+from qwenlet.protocols.errors import HttpError
 
 KEPT_BYTES = 256 << 20
 
@@ -43,7 +43,7 @@ class Uploads:
     """Files by their SHA-256, so that only someone who has a file can name it. The least recently used are dropped."""
 
     def __init__(self, limit_bytes: int = KEPT_BYTES) -> None:
-        self._files = Recent[str, bytes](limit_bytes)
+        self._files = LruCache[str, bytes](limit_bytes)
 
     def add(self, body: Json) -> Json:
         """Keeps a file, and answers with its digest."""
@@ -65,7 +65,7 @@ class Uploads:
         """The file as a part of a message."""
         data = self._files.get(file.digest)
         if data is None:
-            raise Refusal(
+            raise HttpError(
                 410,
                 f"The server no longer holds {file.name:.200}. It keeps {KEPT_BYTES >> 20} MiB of files in all. "
                 "Try again, or leave some files out.",

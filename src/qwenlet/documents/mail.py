@@ -1,0 +1,152 @@
+"""Mail: its headers and body are one page, and its attachments follow."""
+
+import email
+import email.policy
+import io
+import mimetypes
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from email.message import EmailMessage
+from functools import partial
+from typing import BinaryIO
+
+from qwenlet.core.errors import RequestError
+from qwenlet.documents.embedded import PageBuilder
+from qwenlet.documents.html import declared_encoding, declared_text, html_markdown
+from qwenlet.documents.pages import LazyPage, Page, ReadOptions
+from qwenlet.documents.text import read_text
+from qwenlet.media.sources import printable_name
+
+HEADERS = ("From", "To", "Cc", "Bcc", "Reply-To", "Date", "Subject")
+SIGNATURES = ("application/pgp-signature", "application/pkcs7-signature", "application/x-pkcs7-signature")
+TRANSFER_ENCODING = "Content-Transfer-Encoding"
+MAX_DEPTH = 16  # of mail that is attached to mail
+
+OpenPages = Callable[[BinaryIO, ReadOptions], list[LazyPage]]
+
+
+def open_mail(file: BinaryIO, reading: ReadOptions, open_attachment: OpenPages) -> list[LazyPage]:
+    """The pages of a message, or of each message in an mbox file."""
+    if reading.depth > MAX_DEPTH:
+        raise RequestError(f"{reading.subject} lies within over {MAX_DEPTH} mails. Save it as a file of its own.")
+    data = file.read().removeprefix(b"\xef\xbb\xbf").lstrip()
+    if b"\0" in data[:8]:  # an editor saved it as UTF-16
+        data = read_text(io.BytesIO(data), reading.subject, notify=lambda _: None).encode()
+    messages = re.split(rb"(?<=\n)(?=From \S+ .*\d:\d\d)", data) if data.startswith(b"From ") else [data]
+    pages = []
+    try:
+        for raw in messages:
+            message = email.message_from_bytes(raw, policy=email.policy.default)
+            pages += _message_pages(message, reading, open_attachment)
+    except RecursionError:
+        raise RequestError(f"The parts of {reading.subject} are nested too deeply. Save it as a PDF.") from None
+    return pages
+
+
+def _message_pages(message: EmailMessage, reading: ReadOptions, open_attachment: OpenPages) -> list[LazyPage]:
+    bodies = []
+    others = []
+    for part in _leaves(message):
+        is_text = part.get_content_type() in ("text/plain", "text/html")
+        if is_text and not part.is_attachment() and not part.get_filename():
+            bodies.append(part)
+        else:
+            others.append(part)
+    html = b"".join(_bytes(body) for body in bodies if body.get_content_subtype() == "html")
+    related = {}
+    attachments: list[LazyPage] = []
+    for number, part in enumerate(others, 1):
+        address = _address(part)
+        if address and address.encode(errors="replace") in html and not part.is_attachment():
+            related[address] = _bytes(part)
+        else:
+            attachments += _attachment_pages(part, number, reading, open_attachment)
+    return [partial(_body_page, message, bodies, related, reading), *attachments]
+
+
+def _leaves(part: EmailMessage) -> Iterator[EmailMessage]:
+    """The parts that a mail program shows: of alternatives, the last that it understands."""
+    if part.get_content_maintype() != "multipart" or not part.is_multipart():
+        if part.get_content_type() not in SIGNATURES:
+            yield part
+        return
+    children: list[EmailMessage] = list(part.iter_parts())  # type: ignore[arg-type]
+    if part.get_content_subtype() == "alternative":
+        versions = [child for child in children if _is_version_of_body(child)]
+        filled = [version for version in versions if version.is_multipart() or _bytes(version).strip()]
+        children = filled[-1:] + [child for child in children if not _is_version_of_body(child)]
+    for child in children:
+        yield from _leaves(child)
+
+
+def _is_version_of_body(part: EmailMessage) -> bool:
+    return part.get_content_maintype() == "multipart" or part.get_content_type() in ("text/plain", "text/html")
+
+
+def _bytes(part: EmailMessage) -> bytes:
+    if part.is_multipart():  # an attached mail, or a delivery report
+        return b"\n".join(inner.as_bytes(policy=email.policy.compat32) for inner in part.iter_parts())
+    if transfer_encoding := _header(part, TRANSFER_ENCODING):  # with a space after it, it would not be undone
+        part.replace_header(TRANSFER_ENCODING, transfer_encoding)
+    data = part.get_payload(decode=True)
+    return data if isinstance(data, bytes) else b""
+
+
+def _address(part: EmailMessage) -> str:
+    """What the HTML body calls a part that it shows."""
+    if content_id := _header(part, "Content-ID"):
+        return "cid:" + content_id.strip("<>")
+    return _header(part, "Content-Location")
+
+
+def _header(part: EmailMessage, name: str) -> str:
+    """A header's decoded text. The parser for addresses and dates would drop or fail on what it does not understand."""
+    values = [value for key, value in part.raw_items() if key.lower() == name.lower()]
+    unfolded = " ".join(", ".join(values).split())
+    text = str(email.policy.default.header_factory("X-Text", unfolded))
+    return text.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
+
+
+def _body_page(
+    message: EmailMessage, bodies: list[EmailMessage], related: dict[str, bytes], reading: ReadOptions
+) -> Page:
+    builder = PageBuilder(reading)
+    headers = [f"{name}: {value}" for name in HEADERS if (value := _header(message, name))]
+    sections = ["\n".join(headers)]
+    for body in bodies:
+        text = declared_text(_bytes(body), body.get_content_charset(), builder)
+        if body.get_content_subtype() == "html":
+            text = html_markdown(text, builder, related)
+        sections.append(text.strip())
+    if message.get_content_type() in ("multipart/encrypted", "application/pkcs7-mime", "application/x-pkcs7-mime"):
+        builder.notices.append("It is encrypted or sealed. Open it in a mail program, and save it as a PDF.")
+    return builder.page("\n\n".join(filter(None, sections)))
+
+
+def _attachment_pages(part: EmailMessage, number: int, reading: ReadOptions, open_pages: OpenPages) -> list[LazyPage]:
+    kind = part.get_content_type()
+    ending = ".eml" if kind == "message/rfc822" else mimetypes.guess_extension(kind) or ""
+    name = printable_name(part.get_filename() or f"part-{number}{ending}")
+    if ending == ".eml" and not name.lower().endswith(ending):
+        name += ending
+    encoding = reading.encoding
+    if not encoding and part.get_content_maintype() == "text":
+        encoding = declared_encoding(part.get_content_charset())
+    mode = "auto" if reading.mode == "pictures" and kind != "application/pdf" else reading.mode
+    inner = ReadOptions(name, None, mode, encoding, reading.pixels, reading.depth + 1)
+
+    def left_out(error: RequestError) -> Page:
+        return Page(["[It could not be read.]"], notices=[f"It is left out. {error}"], attachment=name)
+
+    def named(lazy: LazyPage) -> Page:
+        try:
+            page = lazy()
+        except RequestError as error:
+            return left_out(error)
+        return replace(page, attachment=f"{name} > {page.attachment}" if page.attachment else name)
+
+    try:
+        return [partial(named, page) for page in open_pages(io.BytesIO(_bytes(part)), inner)]
+    except RequestError as error:
+        return [partial(left_out, error)]

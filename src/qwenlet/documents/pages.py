@@ -1,0 +1,170 @@
+"""What the reader gives: a document's pages, each of text and figures."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Literal
+
+from qwenlet.core.tensors import Bytes
+from qwenlet.documents.ranges import written_ranges
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Mode = Literal["auto", "text", "pictures", "both"]
+
+PICTURE_LEFT_OUT = "A scan, picture or drawing is left out, since only text is taken."
+SMALL_PICTURE_LEFT_OUT = "A small picture or drawing, such as a logo, is left out. --as both includes it."
+HIDDEN_TEXT = "[Text that a scanner recognised on this page, which may have errors:]"
+UNSEEN_PICTURE = "[A picture here is not shown.]"
+
+
+@dataclass(frozen=True, eq=False)
+class Figure:
+    """A picture for the model: a rendered page, or an image within a document."""
+
+    width: int  # before it is fitted to the token limit
+    height: int
+    pixels: Bytes | None = None  # [height, width, 3] once it is fitted and drawn
+    whole_page: bool = False
+
+    def image(self) -> "Image":
+        """The drawn figure, as a Pillow image."""
+        from PIL.Image import fromarray
+
+        assert self.pixels is not None
+        return fromarray(self.pixels)
+
+
+@dataclass(frozen=True)
+class Page:
+    """A page, a slide, or the whole of a file that has no pages."""
+
+    content: Sequence[str | Figure]  # in reading order
+    number: int | None = None
+    notices: Sequence[str] = ()  # what was left out or guessed
+    needs_picture: bool = False  # it shows something that its text does not carry
+    attachment: str | None = None  # the name of the file within a mail that it belongs to
+
+    @property
+    def markdown(self) -> str:
+        return "\n\n".join(part for part in self.content if isinstance(part, str))
+
+    @property
+    def figures(self) -> list[Figure]:
+        return [part for part in self.content if isinstance(part, Figure)]
+
+    @property
+    def pictures(self) -> "list[Image]":
+        return [figure.image() for figure in self.figures]
+
+
+@dataclass(frozen=True)
+class Document:
+    """What the model is given for a file."""
+
+    name: str | None
+    pages: Sequence[Page] = field(repr=False)
+
+    @property
+    def markdown(self) -> str:
+        """All of the text, with the file's name and the page numbers."""
+        return "".join(part for part in self.content() if isinstance(part, str))
+
+    @property
+    def pictures(self) -> "list[Image]":
+        """The pictures in order, as Pillow images of the size that the model sees."""
+        return [picture for page in self.pages for picture in page.pictures]
+
+    @property
+    def notices(self) -> list[str]:
+        """Sentences that say what was left out or guessed."""
+        return notices_of(self.name, self.pages)
+
+    def parts(self) -> "list[str | Image]":
+        """The text and the pictures, in the order of the prompt."""
+        return [part if isinstance(part, str) else part.image() for part in self.content()]
+
+    def content(self) -> list[str | Figure]:
+        """The text and the figures, in the order of the prompt."""
+        parts: list[str | Figure] = []
+        previous = None
+        for page in self.pages:
+            parts += page_in_prompt(page, previous, self.name)
+            previous = page
+        return parts
+
+
+def page_in_prompt(page: Page, previous: Page | None, name: str | None) -> list[str | Figure]:
+    """A page's content, after the lines that say where it is from."""
+    opening = "\n\n" if previous else ""
+    is_lone_image = not (page.number or page.markdown) and any(figure.whole_page for figure in page.figures)
+    if name and not previous and not is_lone_image:
+        opening += f"[File: {name}]\n"
+    if page.attachment and page.attachment != (previous.attachment if previous else None):
+        opening += f"[Attachment: {page.attachment}]\n"
+    if page.number:
+        opening += f"[Page {page.number}]\n"
+    parts: list[str | Figure] = [opening] if opening else []
+    content = list(page.content)
+    if PICTURE_LEFT_OUT in page.notices:
+        content.append(UNSEEN_PICTURE)
+    for index, part in enumerate(content):
+        if index:
+            parts.append("\n\n")
+        parts.append(part)
+    return parts
+
+
+def notices_of(name: str | None, pages: Iterable[Page]) -> list[str]:
+    """Gives each notice once, with the file and the pages that it is about."""
+    numbers_by_notice: dict[tuple[str | None, str], list[int]] = {}
+    for page in pages:
+        for text in page.notices:
+            numbers = numbers_by_notice.setdefault((page.attachment, text), [])
+            if page.number:
+                numbers.append(page.number)
+    notices = []
+    for (attachment, text), numbers in numbers_by_notice.items():
+        place = name or "The file"
+        if attachment:
+            place += f", attachment {attachment}"
+        if numbers:
+            place += f", {'page' if len(set(numbers)) == 1 else 'pages'} {written_ranges(numbers)}"
+        notices.append(f"{place}: {text}")
+    return notices
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How a file is to be read."""
+
+    name: str | None
+    pages: str | None = None  # ranges, such as 1-3,7
+    mode: Mode = "auto"
+    encoding: str | None = None
+    pixels: tuple[int, int] | None = None  # the least and the most for a figure; None measures them, and draws none
+    depth: int = 0  # of mail within mail
+
+    @property
+    def subject(self) -> str:
+        """The file, for the start of an error's message."""
+        return self.name or "The file"
+
+
+# Each format opens a file as a list of these, so that only the pages that are wanted cost anything.
+LazyPage = Callable[[], Page]
+
+
+def unpaged(pages: list[LazyPage], reading: ReadOptions) -> list[LazyPage]:
+    """Says so if page ranges or rendered pages were asked of a format that has none."""
+    notices = []
+    if reading.pages:
+        notices.append("It has no fixed pages, so all of it is read.")
+    if reading.mode == "pictures":
+        notices.append("It has no fixed pages to picture, so its text is given.")
+
+    def first() -> Page:
+        page = pages[0]()
+        return replace(page, notices=[*notices, *page.notices])
+
+    return [first, *pages[1:]]

@@ -1,0 +1,1 @@
+"""Models' names, and their downloads."""

@@ -1,0 +1,216 @@
+"""From a model's name to its files on this machine."""
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from qwenlet.checkpoint.base import Checkpoint
+from qwenlet.checkpoint.embedder import ENCODER_TYPES, foreign_embedder
+from qwenlet.checkpoint.gguf_file import part_names
+from qwenlet.checkpoint.gguf_model import open_gguf
+from qwenlet.checkpoint.safetensors_config import ARCHITECTURES
+from qwenlet.checkpoint.safetensors_model import (
+    INDEX,
+    SIDE_FILES,
+    open_safetensors,
+    read_folder_config,
+    read_json,
+    shard_names,
+)
+from qwenlet.core.errors import ModelError
+from qwenlet.hub.names import ALIASES, SIZES, HubName, is_short_name, read_name, release_repo
+from qwenlet.hub.names import DEFAULT_MODEL as DEFAULT_MODEL
+from qwenlet.hub.repo import NoSuchRepo, OnProgress, Repo
+
+USUAL_TAGS = ("Q4_K_M", "Q8_0")  # taken, in this order, when nothing picks among a repo's files
+# What sentence-transformers adds to a model: its modules, each in a numbered folder, and a WordPiece vocabulary.
+EMBEDDER_FILES = re.compile(
+    r"(modules|sentence_bert_config|config_sentence_transformers|special_tokens_map)\.json|vocab\.txt"
+    r"|\d+_\w+/(config\.json|model\.safetensors)"
+)
+
+
+@dataclass(frozen=True)
+class PendingDownload:
+    """Weights that are about to be fetched."""
+
+    path: Path  # where they will be: a GGUF file, or a folder that already has its config.json
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class DownloadOptions:
+    """How to get a model's files from a hub."""
+
+    update: bool = False  # ask the hub for changes, even if the model is here
+    encoders: bool = False  # accept a model that only embeds or reranks
+    before_download: Callable[[PendingDownload], object] | None = None  # may raise, to refuse it
+    on_progress: OnProgress | None = None
+
+
+IF_MISSING = DownloadOptions()
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """Reads the headers of a folder of safetensors or of a GGUF file."""
+    return open_safetensors(path) if path.is_dir() else open_gguf(path)
+
+
+def locate(
+    name: str, quant: str | None = None, source: str | None = None, fetching: DownloadOptions = IF_MISSING
+) -> Path:
+    """Returns a model's GGUF file or its folder of safetensors. The network is used only for what is not here."""
+    path = existing_path(name)
+    if path:
+        return _from_path(path, quant)
+    wanted = read_name(name)
+    if not wanted:
+        raise ModelError(
+            f"There is no model {name!r}. Name a size ({', '.join(SIZES)}), {', '.join(ALIASES)}, a Hub repo such as "
+            "Qwen/Qwen3.5-4B, or the path of a GGUF file or a model folder."
+        )
+    wanted = with_quant(wanted, quant)
+    repos = [Repo(repo, wanted.source or source, fetching.on_progress) for repo in wanted.repos]
+    if not fetching.update:
+        for repo in repos:
+            with suppress(FileNotFoundError, ModelError):
+                return _gather(repo, wanted.tag, quant, fetching, download=False)
+    return _from_first_repo(repos, wanted.tag, quant, fetching)
+
+
+def locate_embedder(name: str, source: str | None = None) -> Path:
+    """The same for a model that embeds or reranks."""
+    return locate(name, None, source, DownloadOptions(encoders=True))
+
+
+def locate_original(name: str, source: str | None = None) -> Path:
+    """The same for work that needs full precision, where a size means the release's safetensors."""
+    return locate(original_name(name), None, source)
+
+
+def original_name(name: str) -> str:
+    """A model's name as transformers would know it."""
+    wanted = None if existing_path(name) else read_name(name)
+    if not wanted or wanted.tag or wanted.source == "modelscope":
+        return name
+    return release_repo(wanted.size) if wanted.size else wanted.repos[0]
+
+
+def with_quant(wanted: HubName, quant: str | None) -> HubName:
+    """Settles which file a size means, when its name has no tag."""
+    if not wanted.size or wanted.tag:
+        return wanted
+    if quant == "none":
+        return HubName((release_repo(wanted.size),))
+    return HubName(wanted.repos, quant or SIZES.get(wanted.size, USUAL_TAGS[0]))
+
+
+def existing_path(name: str) -> Path | None:
+    """The file or folder that a name means, if it means one."""
+    if not name or is_short_name(name):
+        return None
+    with suppress(OSError, RuntimeError, ValueError):
+        path = Path(name).expanduser()
+        if path.exists():
+            return path
+    return None
+
+
+def gguf_models(names: Iterable[str]) -> list[str]:
+    """The files that start a model: no vision towers, lone MTP heads or later parts."""
+    first_parts = [name for name in names if name.endswith(".gguf") and part_names(name)[0] == name]
+    return sorted(name for name in first_parts if not re.search(r"mmproj|imatrix|(^|/)mtp-", name))
+
+
+def has_safetensors(repo: Repo) -> bool:
+    """Whether the hub lists a model in safetensors for this repo."""
+    return INDEX in repo.files or "model.safetensors" in repo.files
+
+
+def choose_gguf(where: object, names: list[str], tag: str | None) -> str:
+    """The file that a tag picks. The shortest name wins, so that Q4_K_M does not pick UD-Q4_K_M."""
+    if not tag and len(names) == 1:
+        return names[0]
+    for wanted in [tag] if tag else USUAL_TAGS:
+        ending = re.escape(wanted.lower().removesuffix(".gguf"))
+        matches = [name for name in names if re.search(rf"(^|[-._/]){ending}(-\d+-of-\d+)?\.gguf$", name, re.I)]
+        if matches:
+            return min(matches, key=len)
+    if not (names or tag):
+        raise ModelError(f"{where} has no model in safetensors or GGUF. Choose a repo that has one.")
+    missing = tag or " or ".join(USUAL_TAGS)
+    raise ModelError(f"{where} has no {missing} file. It has: {', '.join(names) or 'no GGUF model'}.")
+
+
+def _from_path(path: Path, quant: str | None) -> Path:
+    if not path.is_dir():
+        return path.parent if path.suffix == ".safetensors" else path
+    names = gguf_models(file.name for file in path.glob("*.gguf"))
+    if names and not any(path.glob("*.safetensors")):
+        return path / choose_gguf(path, names, quant)
+    if (path / "config.json").exists():
+        return path
+    if (path / "adapter_config.json").exists():
+        raise ModelError(f"{path} holds an adapter, not a whole model. Name it with --adapter.")
+    raise ModelError(f"{path} has no config.json and no GGUF file. Name the folder that holds the model.")
+
+
+def _from_first_repo(repos: list[Repo], tag: str, quant: str | None, fetching: DownloadOptions) -> Path:
+    """Downloads from the first repo that has the model."""
+    failures: list[Exception] = []
+    for repo in repos:
+        try:
+            repo.refresh()
+            path = _gather(repo, tag, quant, fetching, download=True)
+        except (NoSuchRepo, ModelError) as error:
+            failures.append(error)
+        else:
+            repo.save_listing()
+            return path
+    raise failures[-1]
+
+
+def _gather(repo: Repo, tag: str, quant: str | None, fetching: DownloadOptions, download: bool) -> Path:
+    """Makes sure of a model's files. Without `download`, one that is missing raises FileNotFoundError."""
+
+    def need(names: Iterable[str]) -> None:
+        for name in names:
+            if download:
+                repo.fetch(name)
+            elif not (repo.has(name) or repo.repair(name)):
+                raise FileNotFoundError(name)
+
+    if tag or not has_safetensors(repo):
+        first = choose_gguf(repo.name, gguf_models(repo.files), tag or quant)
+        path = repo.folder / first
+        weights = part_names(first)
+    else:
+        need(["config.json"])
+        _check_kind(repo, fetching.encoders)
+        need(name for name in (*SIDE_FILES, INDEX) if name in repo.files)
+        if fetching.encoders:
+            need(filter(EMBEDDER_FILES.fullmatch, repo.files))
+        path = repo.folder
+        weights = ["model.safetensors"] if "model.safetensors" in repo.files else shard_names(repo.folder)
+    if download and fetching.before_download and not all(map(repo.is_current, weights)):
+        size_bytes = sum(repo.files[name].size for name in weights if name in repo.files)
+        fetching.before_download(PendingDownload(path, size_bytes))
+    need(weights)
+    return path
+
+
+def _check_kind(repo: Repo, encoders: bool) -> None:
+    """Refuses a model that cannot be run, before gigabytes of it are fetched."""
+    if encoders and is_encoder(repo.folder):
+        return
+    model_type = str(read_json(repo.folder / "config.json").get("model_type"))
+    if encoders and model_type not in ARCHITECTURES and "modules.json" in repo.files:
+        raise foreign_embedder(repo.name, model_type)
+    read_folder_config(repo.folder)
+
+
+def is_encoder(folder: Path) -> bool:
+    """Whether a folder holds a BERT-type model, which cannot generate."""
+    return read_json(folder / "config.json").get("model_type") in ENCODER_TYPES

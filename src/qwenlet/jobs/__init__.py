@@ -1,0 +1,1 @@
+"""Jobs over rows and files, which keep their progress in a journal."""

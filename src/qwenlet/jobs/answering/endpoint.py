@@ -1,0 +1,178 @@
+"""A model behind an OpenAI-compatible API. Its key goes into one header and nowhere else."""
+
+import json
+import os
+import re
+import threading
+from contextlib import suppress
+
+import httpx
+
+from qwenlet.core.errors import Error, RequestError
+from qwenlet.core.json import Json
+from qwenlet.core.network import RetryPolicy, http_client, send
+from qwenlet.core.report import notice
+from qwenlet.engine.sampling import Sampling
+from qwenlet.jobs.answering.completions import read_response, request_body, unsent_options
+from qwenlet.jobs.answering.specs import is_url, split_spec
+from qwenlet.jobs.answering.tasks import GREEDY, Answer, Task
+
+SETTINGS = ("model", "key", "parallel")
+KEY_VARIABLE = "QWENLET_ENDPOINT_KEY"
+MAX_PARALLEL = 256
+SHORTEST_SECRET = 4
+RETRIES = RetryPolicy(attempts=7)
+UNKNOWN_FIELD = re.compile(r"unsupported|not supported|unknown|unrecognized|not permitted|not allowed", re.IGNORECASE)
+OTHER_NAMES = {"max_tokens": "max_completion_tokens"}  # as OpenAI's reasoning models have it
+
+
+class EndpointError(Error):
+    """No task can succeed at this endpoint."""
+
+
+class _Refused(Exception):
+    """One request failed."""
+
+
+class Endpoint:
+    """Implements Answerer."""
+
+    def __init__(self, url: str, model: str | None = None, key: str | None = None, parallel: str = "8") -> None:
+        """`key` names the environment variable that holds the key."""
+        address = _checked_address(url, parallel)
+        path = address.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
+        self.width = int(parallel)
+        self.host = address.netloc.decode()
+        self.label = f"{address.scheme}://{self.host}{path}"  # without a password or a query
+        self.named_model = model
+        self._base = address.copy_with(path=path)
+        secret = _secret(key)
+        secrets = (secret, address.password, *address.params.values())
+        self._secrets = [text for text in secrets if len(text) >= SHORTEST_SECRET]
+        headers = {"Content-Type": "application/json"}
+        if secret:
+            headers["Authorization"] = f"Bearer {secret}"
+        self._client = http_client(headers=headers, timeout=httpx.Timeout(1800, connect=20))
+        self._renamed: dict[str, str | None] = {}  # fields that this endpoint turned out to refuse
+        self._reported: set[str] = set()
+        self._reporting = threading.Lock()
+
+    @classmethod
+    def of(cls, spec: str) -> "Endpoint":
+        """Returns the endpoint for a URL that may be followed by settings."""
+        url, settings = split_spec(spec, SETTINGS)
+        return cls(url, **settings)
+
+    def close(self) -> None:
+        """Closes the connections."""
+        self._client.close()
+
+    @property
+    def model(self) -> str:
+        """The model that was named, or else the only one that the API lists."""
+        if not self.named_model:
+            self.named_model = self._only_model()
+        return self.named_model
+
+    def answer(self, task: Task) -> Answer:
+        """Returns a task's answer, or one with its error."""
+        notices: list[str] = []
+        try:
+            if task.request:
+                route = task.request.route.removeprefix("/v1")
+                body = task.request.body | {"stream": False}
+            else:
+                route = "/chat/completions"
+                body = request_body(Task(task.messages, task.options.over(GREEDY)), notices)
+                for name in unsent_options(task.options):
+                    self._report_unsent(name, "its API has no such field")
+            response = self._complete(route, body | {"model": self.model})
+        except (_Refused, RequestError) as error:
+            return Answer(error=str(error))
+        except OSError as error:
+            return Answer(error=f"Cannot read {error.filename}: {error.strerror}. Check the path.")
+        try:
+            return read_response(response, task, notices)
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
+            return Answer(error=f"{self.label} did not answer with a chat completion. Check the URL.")
+
+    def _only_model(self) -> str:
+        try:
+            names = [str(entry["id"]) for entry in self._call("GET", "/models")["data"]]
+        except (_Refused, LookupError, TypeError):
+            names = []
+        if len(names) == 1:
+            return names[0]
+        listed = f" It has: {', '.join(names):.300}." if names else ""
+        raise EndpointError(f"Say which model to use, as in {self.label},model=NAME.{listed}")
+
+    def _complete(self, route: str, body: Json) -> Json:
+        """Posts a body, and again without each sampling field that the endpoint says it does not take."""
+        while True:
+            names = {name: self._renamed.get(name, name) for name in body}
+            sent = {new: body[name] for name, new in names.items() if new}
+            try:
+                return self._call("POST", route, sent)
+            except _Refused as refusal:
+                optional = [name for name in (*OTHER_NAMES, *Sampling.model_fields) if name in sent]
+                refused = [name for name in optional if re.search(rf"\b{name}\b", str(refusal))]
+                if not (refused and UNKNOWN_FIELD.search(str(refusal))):
+                    raise
+            self._renamed[refused[0]] = OTHER_NAMES.get(refused[0])
+            if refused[0] not in OTHER_NAMES:
+                self._report_unsent(refused[0], "it refuses that field")
+
+    def _report_unsent(self, name: str, reason: str) -> None:
+        with self._reporting:
+            if name not in self._reported:
+                self._reported.add(name)
+                notice("%s runs without %s, since %s.", self.label, name, reason)
+
+    def _call(self, method: str, route: str, body: Json | None = None) -> Json:
+        url = self._base.copy_with(path=self._base.path + route)
+        request = self._client.build_request(method, url, content=json.dumps(body) if body else None)
+        try:
+            response = send(self._client, request, RETRIES)
+        except httpx.HTTPError as error:
+            problem = self._scrubbed(f"Cannot reach {self.label}: {error}")
+            if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError):
+                raise EndpointError(f"{problem}. Check the URL, and run the command again to go on.") from None
+            raise _Refused(problem) from None
+        if response.is_success:
+            with suppress(ValueError, TypeError, RecursionError):
+                return dict(response.json())
+        problem = f"{self.label} answered {response.status_code}: {self._complaint(response):.300}"
+        if response.status_code in (401, 403):
+            raise EndpointError(f"{problem} Put its key in {KEY_VARIABLE}, or name a variable with key=.")
+        if response.status_code == 404 and body:
+            raise EndpointError(f"{problem} Check the URL and the model's name.")
+        raise _Refused(problem)
+
+    def _complaint(self, response: httpx.Response) -> str:
+        text = response.text
+        with suppress(ValueError, TypeError, LookupError, RecursionError):
+            text = str(response.json()["error"]["message"])
+        return " ".join(self._scrubbed(text).split())
+
+    def _scrubbed(self, complaint: str) -> str:
+        """Hides the key in an error, which may quote it. An answer is never changed: the model does not see the key."""
+        for secret in self._secrets:
+            complaint = complaint.replace(secret, "***")
+        return complaint
+
+
+def _checked_address(url: str, parallel: str) -> httpx.URL:
+    with suppress(httpx.InvalidURL, ValueError):
+        address = httpx.URL(url)
+        if is_url(url) and address.host and 1 <= int(parallel) <= MAX_PARALLEL:
+            return address
+    raise RequestError("An endpoint looks like https://host/v1,model=NAME,parallel=8. Check it.")
+
+
+def _secret(variable: str | None) -> str:
+    if variable is not None and not os.environ.get(variable):
+        raise RequestError("key= must name an environment variable that holds the key. Set it, and name it.")
+    secret = os.environ.get(variable or KEY_VARIABLE, "").strip()
+    if not (secret.isascii() and secret.isprintable()):
+        raise RequestError("The endpoint's key has characters that no key has. Copy it again.")
+    return secret

@@ -1,0 +1,157 @@
+"""Answers many tasks at once with a model on this machine."""
+
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from qwenlet.cache.prefix import common_length
+from qwenlet.chat.options import Options
+from qwenlet.chat.prepared import PreparedRequest
+from qwenlet.chat.reply import Reply
+from qwenlet.core.errors import ClosedError, Error
+from qwenlet.core.tensors import Ints
+from qwenlet.engine.reuse import WORTH_A_SNAPSHOT
+from qwenlet.jobs.answering.labels import score_labels
+from qwenlet.jobs.answering.requests import exchange_for
+from qwenlet.jobs.answering.tasks import Answer, ApiRequest, Task
+from qwenlet.media.sources import MediaAccess
+from qwenlet.runtime.loaded import LoadedModel
+from qwenlet.runtime.settings import Settings
+from qwenlet.runtime.submission import Submission
+
+MAX_TOKENS = 2048  # a row that runs on must not hold a job up for hours
+MAX_TOKENS_THINKING = 16384
+TASK_SAMPLING = Options(temperature=0, presence_penalty=0)
+SPARE_TASKS = 4  # that are being prepared while every stream is busy
+OWN_FILES = MediaAccess(any_path=True, fix="Name a file instead.")
+
+
+class SharedStart:
+    """Follows the tokens that every prompt so far begins with."""
+
+    def __init__(self) -> None:
+        self._ids: Ints | None = None
+        self._lock = threading.Lock()
+
+    def add(self, prompt_ids: Sequence[int]) -> int:
+        """Returns how many tokens this prompt shares with all before it."""
+        ids = np.array(prompt_ids, np.int32)
+        with self._lock:
+            if self._ids is None:
+                self._ids = ids
+                return 0
+            self._ids = self._ids[: common_length(self._ids, ids)]
+            return len(self._ids)
+
+
+class LocalAnswerer:
+    """Implements Answerer. Sampling is greedy and without penalties unless a task says otherwise."""
+
+    def __init__(self, model: LoadedModel, name: str = "", max_streams: int = 16) -> None:
+        """`name` is what the responses to an OpenAI Batch file call the model."""
+        self.model = model
+        self.width = max_streams + SPARE_TASKS
+        self._name = name
+        self._shared = SharedStart()
+        self._running: set[Submission] = set()
+        self._closed = False
+
+    def close(self) -> None:
+        """Cancels the tasks in progress. The model stays open."""
+        self._closed = True
+        for submission in list(self._running):
+            submission.cancel()
+
+    def check(self, options: Options) -> None:
+        """Raises what would make every task with these options fail, such as a schema that has no grammar."""
+        self.model.prepare_chat("?", options)
+
+    def answer(self, task: Task) -> Answer:
+        """Returns a task's answer, or one with its error."""
+        try:
+            if task.request:
+                return self._respond(task.request, task.options)
+            if task.options.choices is not None:
+                return score_labels(self.model, task.messages, task.options.choices, task.options)
+            return self.described(self.reply(task))
+        except Error as error:
+            return Answer(error=str(error))
+        except Exception as error:  # one odd row must not end a job of hours
+            return Answer(error=f"qwenlet failed with {error!r:.300}. Please report that.")
+
+    def reply(self, task: Task) -> Reply:
+        """Returns the reply to a task's messages, or raises its error."""
+        most = MAX_TOKENS_THINKING if self.model.thinks(task.options) else MAX_TOKENS
+        options = task.options.over(TASK_SAMPLING).over(Options(max_tokens=most))
+        return self._generate([self.model.prepare_chat(task.messages, options)])[0]
+
+    def described(self, reply: Reply) -> Answer:
+        """Returns a reply as an answer."""
+        return Answer(
+            content=reply.content,
+            reasoning=reply.reasoning,
+            tool_calls=[{"name": call.name, "arguments": call.arguments} for call in reply.tool_calls],
+            finish_reason=reply.finish_reason,
+            prompt_tokens=reply.usage.prompt_tokens,
+            cached_tokens=reply.usage.cached_tokens,
+            completion_tokens=reply.usage.completion_tokens,
+            reasoning_tokens=reply.usage.reasoning_tokens,
+            confidence=self._confidence(reply),
+            notices=list(reply.notices),
+            answer_cut=reply.answer_cut,
+        )
+
+    def _respond(self, request: ApiRequest, defaults: Options) -> Answer:
+        defaults = defaults.over(Options(presence_penalty=0, max_tokens=MAX_TOKENS_THINKING))
+        with exchange_for(request, self._name, self.model, defaults) as exchange:
+            replies = self._generate(exchange.prepare())
+            answer = replace(self.described(replies[0]), response=exchange.whole(replies))
+            return replace(answer, error=replies[0].schema_error)
+
+    def _generate(self, requests: Sequence[PreparedRequest]) -> list[Reply]:
+        with self.model.submit(list(map(self._one_off, requests))) as submission:
+            self._running.add(submission)
+            try:
+                if self._closed:
+                    submission.cancel()
+                replies = submission.replies()
+            finally:
+                self._running.discard(submission)
+        if any(reply.finish_reason == "cancelled" for reply in replies):
+            raise ClosedError
+        return replies
+
+    def _one_off(self, request: PreparedRequest) -> PreparedRequest:
+        """No row is continued, so the only state worth keeping is the one after the instruction."""
+        num_shared = self._shared.add(request.prompt.ids)
+        marks = [num_shared] if num_shared >= WORTH_A_SNAPSHOT else []
+        return replace(request, prompt=replace(request.prompt, marks=marks), keep_reply=False, tool_loop=())
+
+    def _confidence(self, reply: Reply) -> float | None:
+        """Returns the probability of the least likely token with a letter or a digit.
+
+        Punctuation and spacing can be spelled in many ways without any doubt about the answer.
+        """
+        if not reply.logprobs:
+            return None
+        lowest = 0.0
+        for chance in reply.logprobs:
+            spelling = self.model.tokenizer.token_bytes(chance.token).decode("latin-1")
+            if any(map(str.isalnum, spelling)):
+                lowest = min(lowest, chance.logprob)
+        return round(math.exp(lowest), 4)
+
+
+@contextmanager
+def load_local(settings: Settings, access: MediaAccess = OWN_FILES) -> Iterator[LocalAnswerer]:
+    """Loads a model to answer tasks, and closes it afterwards."""
+    with (
+        LoadedModel(settings, access) as model,
+        closing(LocalAnswerer(model, Path(settings.model).name, settings.max_streams)) as local,
+    ):
+        yield local

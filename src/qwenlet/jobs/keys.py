@@ -1,0 +1,81 @@
+"""Names a task, and a model, by what decides the answer."""
+
+import json
+from collections import Counter
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from qwenlet.checkpoint.adapter import open_adapter
+from qwenlet.core.json import Json
+from qwenlet.core.writer import file_digest
+from qwenlet.hub.locate import locate, open_checkpoint
+from qwenlet.jobs.answering.tasks import Task, given_options
+from qwenlet.jobs.prompts.files import named_file
+from qwenlet.runtime.settings import Settings
+
+DECIDING_SETTINGS = ("quant", "context", "kv_cache", "source", "file_template", "adapter", "mmproj")
+
+
+def key_of(value: Any) -> str:
+    """Returns a hash of JSON data."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, default=str).encode())
+
+
+class Repeats:
+    """Tells equal keys apart by counting them, since a row that is repeated is sampled again."""
+
+    def __init__(self) -> None:
+        self._seen = Counter[str]()
+
+    def numbered(self, key: str) -> str:
+        """Returns a key with the number of times that it has come."""
+        self._seen[key] += 1
+        return f"{key}-{self._seen[key]}"
+
+
+def task_key(task: Task) -> str:
+    """Returns a hash of a task and of its files' contents, which stays the same when they are moved or touched."""
+    messages = []
+    for message in task.messages:
+        content = message.get("content")
+        if isinstance(content, list):
+            message = message | {"content": list(map(_by_content, content))}
+        messages.append(message)
+    request = task.request and [task.request.route, task.request.body]
+    return key_of([messages, given_options(task.options), request])
+
+
+def _by_content(part: Any) -> Any:
+    path = named_file(part)
+    if not path:
+        return part
+    try:
+        status = path.stat()
+        digest = _digest(path, status.st_size, status.st_mtime_ns)
+    except OSError:  # answering will say what is wrong with it
+        return part
+    return part | {part["type"]: digest + path.suffix.lower()}
+
+
+@lru_cache(64)
+def _digest(path: Path, size_bytes: int, changed_ns: int) -> str:
+    """Remembered, since each page of a file may be a row."""
+    return file_digest(path)
+
+
+def model_identity(settings: Settings) -> dict[str, str]:
+    """Returns what decides a local model's answers. It downloads the model, but does not load it."""
+    checkpoint = open_checkpoint(locate(settings.model, settings.quant, settings.source))
+    identity: Json = {"model": checkpoint.content_sample()}
+    for name in DECIDING_SETTINGS:
+        value = getattr(settings, name)
+        if value is not None and settings.is_given(name):
+            identity[name] = str(value)
+    if settings.exact_vision:  # only then, so that runs from before this setting keep their identity
+        identity["exact_vision"] = "True"
+    if settings.adapter:
+        identity["adapter"] = str(open_adapter(settings.adapter).fingerprint)
+    return identity

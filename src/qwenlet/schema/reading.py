@@ -1,0 +1,137 @@
+"""Takes a schema in any of the forms that users give."""
+
+import json
+import math
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pydantic
+
+from qwenlet.core.errors import RequestError
+from qwenlet.core.json import TYPES, Json, require_shallow
+from qwenlet.schema.normal import KEYWORDS, NormalizedSchema, normalize
+from qwenlet.schema.short_form import field_schema, read_short_form, with_fields
+
+MAX_CHARACTERS = 4 << 20
+NOTES = {"title", "description", "default", "examples", "definitions", "id", "deprecated", "readOnly", "writeOnly"}
+FORMS = "a JSON Schema, fields such as 'supplier, total float', or a type such as a pydantic model or a dataclass"
+
+
+@dataclass(frozen=True)
+class Schema:
+    """What an answer must fit."""
+
+    json: Json  # as a plain JSON Schema, to store or to send on
+    normal: NormalizedSchema
+    adapter: "pydantic.TypeAdapter[Any] | None" = None  # if a Python type was given
+
+    def why_not(self, value: Any) -> str | None:
+        """Says in a sentence why a JSON value does not fit, or returns None if it does."""
+        from qwenlet.schema.validation import why_not
+
+        reason = why_not(self.normal, value)
+        return reason and f"The answer does not fit the schema: {reason}."
+
+    def parse(self, text: str) -> Any:
+        """The object that a JSON text stands for. Raises ValueError, with a sentence, if it does not fit."""
+        try:
+            value = json.loads(text, parse_float=_finite, parse_constant=_finite)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"The answer is not valid JSON: {error}.") from None
+        if reason := self.why_not(value):
+            raise ValueError(reason)
+        if not self.adapter:
+            return value
+        try:
+            return self.adapter.validate_json(text)
+        except pydantic.ValidationError as error:
+            fault = error.errors()[0]
+            place = ".".join(map(str, fault["loc"])) or "the top"
+            raise ValueError(f"The answer does not fit the schema: at {place}, {fault['msg']}.") from None
+
+
+def _finite(spelled: str) -> float:
+    number = float(spelled)
+    if not math.isfinite(number):
+        raise ValueError(f"{spelled[:40]} is not a finite number")
+    return number
+
+
+def read_schema(given: Any) -> Schema:
+    """Takes a JSON Schema, OpenAI's wrapper around one, the short form, or a Python type that pydantic knows."""
+    if isinstance(given, Schema):
+        return given
+    adapter = None
+    if isinstance(given, str):
+        schema = _from_text(given)
+    elif isinstance(given, Mapping):
+        schema = _from_object(dict(given))
+    elif isinstance(given, bool):
+        schema = {} if given else {"not": {}}
+    elif isinstance(given, type) or typing.get_origin(given) or hasattr(given, "model_json_schema"):
+        adapter, schema = _from_type(given)
+    else:
+        raise RequestError(f"The schema must be {FORMS}.")
+    schema = plain_json(schema, "The schema")
+    return Schema(schema, normalize(schema), adapter)
+
+
+def plain_json(schema: Json, name: str) -> Json:
+    """A copy made of JSON's own types. Refuses a schema that is too deep or too large."""
+    require_shallow(schema, name)
+    try:
+        text = json.dumps(schema)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"{name} must be plain JSON: {error}.") from None
+    if len(text) > MAX_CHARACTERS:
+        raise RequestError(f"{name} takes over {MAX_CHARACTERS >> 20} MiB. Shorten it.")
+    copy: Json = json.loads(text)
+    return copy
+
+
+def _from_text(text: str) -> Json:
+    if "{" not in text and not text.lstrip().startswith("["):
+        return read_short_form(text)
+    try:
+        schema = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"The schema is not valid JSON: {error}.") from None
+    if not isinstance(schema, dict):
+        raise RequestError(f"The schema must be {FORMS}.")
+    return _from_object(schema)
+
+
+def _from_type(given: Any) -> tuple["pydantic.TypeAdapter[Any]", Json]:
+    try:
+        adapter = pydantic.TypeAdapter[Any](given if not isinstance(given, pydantic.BaseModel) else type(given))
+        return adapter, given.model_json_schema() if hasattr(given, "model_json_schema") else adapter.json_schema()
+    except (pydantic.PydanticUserError, NameError) as error:
+        raise RequestError(f"{given!r:.80} has no JSON Schema. Give its fields plain types.") from error
+
+
+def _from_object(given: Json) -> Json:
+    """Unwraps a schema, and tells it from an object that would silently allow any JSON."""
+    if given.get("type") == "json_schema" and isinstance(given.get("json_schema"), dict):
+        given = given["json_schema"]
+    is_wrapper = given.get("type") == "json_schema" or not given.keys() & KEYWORDS
+    if is_wrapper and isinstance(given.get("schema"), dict):
+        given = given["schema"]
+    unknown = [key for key in given if key not in KEYWORDS | NOTES and not str(key).startswith(("$", "x-"))]
+    if not unknown or "$schema" in given:
+        return given
+    fields = {key: field_schema(word) if isinstance(word, str) else None for key, word in given.items()}
+    if all(fields.values()) and not _has_only_notes_beside_a_type(given, unknown):
+        return with_fields(fields)
+    if not given.keys() & KEYWORDS:
+        raise RequestError(
+            f"The schema is no JSON Schema, and would allow anything: {unknown[0]!r:.60} is not a keyword. "
+            'Put the fields under {"type": "object", "properties": ...}, or list them as in "supplier, total float".'
+        )
+    return given
+
+
+def _has_only_notes_beside_a_type(given: Json, unknown: list[str]) -> bool:
+    """Whether this is like {"type": "string", "name": "date"}, a schema, and not like a list of fields."""
+    return given.get("type") in TYPES and not any(given[key] in TYPES for key in unknown)
