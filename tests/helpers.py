@@ -258,11 +258,11 @@ def invoke(*arguments):
     """A command in this process, which saves importing torch again. Returns its stdout, and raises its error."""
     import torch
 
-    from qwenlet.cli import app
+    from qwenlet.cli.commands import create_app
 
     try:
         with redirect_stdout(io.StringIO()) as out:
-            app(list(map(str, arguments)), standalone_mode=False)
+            create_app(arguments[0])(list(map(str, arguments)), standalone_mode=False)
     finally:
         torch.set_flush_denormal(False)
     return out.getvalue()

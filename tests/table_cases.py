@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 
 from helpers import DATA, TINY
 
-from qwenlet.cli import app
+from qwenlet.cli.commands import create_app
 
 TABLES = DATA / "tables"
 TASKS = DATA / "tasks"
@@ -20,7 +20,7 @@ def run(*arguments, model=TINY):
     """Runs a command in this process, on the tiny model. Returns its stdout, and raises its error."""
     flags = ["-m", model, "--threads", 1] if model else []
     with redirect_stdout(io.StringIO()) as out:
-        app(list(map(str, [*arguments, *flags])), standalone_mode=False)
+        create_app(arguments[0])(list(map(str, [*arguments, *flags])), standalone_mode=False)
     return out.getvalue()
 
 

@@ -12,7 +12,7 @@ import typer.main
 from helpers import TINY, TINY_GGUF, cli
 from typer.testing import CliRunner
 
-from qwenlet.cli import app
+from qwenlet.cli.commands import create_app
 
 RUN = ["run", "-m", TINY_GGUF, "--temperature", "0"]
 
@@ -82,9 +82,9 @@ def test_help_loads_no_heavy_package():
     assert "typer" in imported and not any(name in imported for name in ("numpy", "tokenizers", "starlette", "torch"))
 
 
-@pytest.mark.parametrize("name", typer.main.get_command(app).commands)
+@pytest.mark.parametrize("name", typer.main.get_command(create_app()).commands)
 def test_help_has_an_example_whose_flags_exist(name):
-    text = CliRunner().invoke(app, [name, "--help"]).output
+    text = CliRunner().invoke(create_app(name), [name, "--help"]).output
     flags, examples = text.split("Examples:\n")
     assert examples.startswith(f"  qwenlet {name}")
     assert all(flag in flags for flag in re.findall(r" (--?[a-z][\w-]*)", examples.split(" -- ")[0]))

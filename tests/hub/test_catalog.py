@@ -6,23 +6,17 @@ import os
 import pytest
 from helpers import TINY_FUSED, cli
 from mock_hub import WEIGHTS, fetched
-from typer import Typer
 from typer.testing import CliRunner
 
 import qwenlet
-from qwenlet.cli.info import info
-from qwenlet.cli.models import list_models, pull, rm
+from qwenlet.cli.commands import create_app
 from qwenlet.hub import catalog
 from qwenlet.runtime.memory import TOKENIZING_BYTES_PER_TOKEN
 from qwenlet.search.catalog import indexes_folder
 
-app = Typer()
-for name, command in {"pull": pull, "list": list_models, "rm": rm, "info": info}.items():
-    app.command(name)(command)
-
 
 def run(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
+    return CliRunner().invoke(create_app(arguments[0]), list(map(str, arguments)), catch_exceptions=False).stdout
 
 
 def listed():

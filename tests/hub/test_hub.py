@@ -127,8 +127,7 @@ def test_a_blob_that_is_a_relative_link_is_used_and_outlives_that_cache(hub, tmp
 
 @pytest.mark.parametrize("cache_is_there", [True, False])
 @pytest.mark.parametrize("target_was_touched", [True, False])
-def test_a_home_with_links_to_links_is_repaired(hub, tmp_path, monkeypatch, cache_is_there, target_was_touched):
-    """The first release made hard links to the links, under the file's name and under its `.part` name."""
+def test_a_broken_link_counts_as_missing(hub, tmp_path, cache_is_there, target_was_touched):
     path = locate("2b")
     link = cache_as_huggingface_hub_does(hub, tmp_path, "unsloth/Qwen3.5-2B-GGUF")[path.name]
     part = path.with_name(f"{path.name}.{hashlib.sha256(link.name.encode()).hexdigest()[:8]}.part")
@@ -138,9 +137,7 @@ def test_a_home_with_links_to_links_is_repaired(hub, tmp_path, monkeypatch, cach
     if target_was_touched:
         path.resolve().parent.mkdir()
         path.touch()
-    if cache_is_there:
-        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    else:
+    if not cache_is_there:
         shutil.rmtree(tmp_path / "hub-cache")
     assert locate("2b").read_bytes() == WEIGHTS
     assert not path.is_symlink()

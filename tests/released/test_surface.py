@@ -1,6 +1,8 @@
-"""Everything that release 0.1.0 offered to programs is still offered. `surface.json` was recorded from it."""
+"""Whatever the manual of release 0.2.0 shows to programs is still offered. `surface.json` lists that, and no more.
 
-import dataclasses
+Among a function's parameters, `_` is one that the manual gives no name, and `...` stands for the options of `chat`.
+"""
+
 import inspect
 import json
 import operator
@@ -9,10 +11,11 @@ import typing
 import httpx
 import pytest
 import typer.main
-from helpers import DATA, TINY_GGUF, cli
+from embedders import MINILM, downloaded
+from helpers import CASES, DATA, TINY_GGUF, cli
 
 import qwenlet
-from qwenlet.cli import app
+from qwenlet.cli.commands import create_app
 
 SURFACE = json.loads((DATA / "released/surface.json").read_text())
 
@@ -40,21 +43,35 @@ def test_functions_take_the_same_arguments(name):
     function = operator.attrgetter(name)(qwenlet)
     released = SURFACE["functions"][name]
     parameters = [parameter for parameter in inspect.signature(function).parameters if parameter != "self"]
-    assert parameters[: len(released["positional"])] == released["positional"]
-    assert set(released["keywords"]) <= keywords_of(function)
+    for place, shown in enumerate(released["positional"]):
+        assert shown in ("_", parameters[place])
+    keywords = set(released["keywords"])
+    if "..." in keywords:
+        keywords = keywords - {"..."} | set(SURFACE["chat_options"])
+    assert keywords <= keywords_of(function)
 
 
-@pytest.mark.parametrize("name", SURFACE["records"])
-def test_records_keep_their_fields_in_order(name):
-    released = SURFACE["records"][name]
-    fields = [field.name for field in dataclasses.fields(getattr(qwenlet, name))]
-    assert fields[: len(released)] == released
+def test_records_keep_their_fields(tiny):
+    case = CASES["tool-call"]
+    *_, event = tiny.stream(case["messages"], case["tools"], think=False, temperature=0)
+    document = qwenlet.read_document(b"Rent is due.", name="lease.txt")
+    records = {
+        "event": event,
+        "reply": event.reply,
+        "usage": event.reply.usage,
+        "call": event.reply.tool_calls[0],
+        "row": tiny.batch([{"text": "Hi"}], "{text}", max_tokens=1)[0],
+        "document": document,
+        "page": document.pages[0],
+    }
+    for name, fields in SURFACE["records"].items():
+        assert [field for field in fields if not hasattr(records[name], field)] == [], name
 
 
 @pytest.mark.parametrize("name", SURFACE["commands"])
 def test_commands_take_the_same_flags(name):
     released = SURFACE["commands"][name]
-    parameters = typer.main.get_command(app).commands[name].params
+    parameters = typer.main.get_command(create_app(name)).commands[name].params
     arguments = [parameter for parameter in parameters if parameter.param_type_name == "argument"]
     flags = {
         spelling: parameter
@@ -62,25 +79,23 @@ def test_commands_take_the_same_flags(name):
         if parameter.param_type_name == "option"
         for spelling in parameter.opts + parameter.secondary_opts
     }
-    assert len(arguments) >= len(released["arguments"])
+    assert len(arguments) >= released["arguments"]
     assert all(flags[spelling].is_flag for spelling in released["switches"])
     assert not any(flags[spelling].is_flag for spelling in released["options"])
     assert all(flags[spelling].multiple for spelling in released["repeatable"])
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        ["run", "-m", TINY_GGUF, "--max-tokens", 2, "Hi"],
-        ["info", "-m", TINY_GGUF],
-        ["bench", "-m", TINY_GGUF, "--read", 8, "--generate", 2, "--repeat", 1],
-        ["cost"],
-    ],
-    ids=operator.itemgetter(0),
-)
-def test_json_output_keeps_its_keys(arguments):
-    printed = json.loads(cli(*arguments, "--json").stdout)
-    assert set(SURFACE["json"][arguments[0]]) <= set(printed)
+def test_json_output_keeps_its_keys(tmp_path):
+    (tmp_path / "lease.txt").write_text("Rent is due.")
+    replying = ["-m", TINY_GGUF, "--max-tokens", 2]
+    searching = [tmp_path, "When?", "--embedder", downloaded(MINILM)]
+    printed = {
+        "run": json.loads(cli("run", "Hi", *replying, "--json").stdout),
+        "search": json.loads(cli("search", *searching, "--json").stdout)[0],
+        "ask": json.loads(cli("ask", *searching, *replying, "--json").stdout),
+    }
+    for command, keys in SURFACE["json"].items():
+        assert set(keys) <= set(printed[command]), command
 
 
 @pytest.mark.parametrize("ending", ["", "/"])
@@ -90,5 +105,15 @@ def test_routes(url, ending):
             path = route.removesuffix("/") + ending
             assert client.get(path).status_code == 200, route
             assert client.head(path).status_code == 200, route
-        for route in SURFACE["routes"]["POST"]:
-            assert client.post(route + ending, json={}).status_code in (200, 400), route
+        for method in ("POST", "DELETE"):
+            for route in SURFACE["routes"][method]:
+                refusal = client.request(method, route + ending, json=[])  # a body that no route takes
+                assert refusal.status_code in (400, 403), route
+
+
+@pytest.mark.parametrize("route", ["/v1/responses", "/responses"])
+def test_the_routes_of_one_response(url, route):
+    with httpx.Client(base_url=url, timeout=120) as client:
+        made = client.post(route, json={"input": "Hi", "max_output_tokens": 16}).json()
+        assert client.get(f"{route}/{made['id']}").status_code == 200
+        assert client.delete(f"{route}/{made['id']}").status_code == 200

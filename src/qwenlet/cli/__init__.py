@@ -4,20 +4,12 @@ import gc
 import os
 import sys
 import warnings
-from typing import Any
 
 import qwenlet
 from qwenlet.cli.commands import create_app
 from qwenlet.core.report import printable
 
 COLLECT_AFTER_OBJECTS = 30_000  # at Python's default of 700, starting up walks through every module many times
-
-
-def __getattr__(name: str) -> Any:
-    """`app` is the application with every command."""
-    if name != "app":
-        raise AttributeError(f"module 'qwenlet.cli' has no attribute {name!r}")
-    return create_app()
 
 
 def _run(arguments: list[str]) -> None:

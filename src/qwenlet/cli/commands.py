@@ -69,7 +69,7 @@ COMMANDS = [
     ),
     Entry(TRAINING, "distill", "train.distill", ["prompts.jsonl --teacher 9b -m 0.8b -o adapter"]),
     Entry(TRAINING, "export", "convert.export", ["adapter -o tuned.gguf"]),
-    Entry(TRAINING, "quantize", "convert.quantize", ["2b --quant q5_k_m -o 2b.gguf"]),
+    Entry(TRAINING, "quantize", "convert.quantize", ["-m 2b --quant q5_k_m -o 2b.gguf"]),
     Entry(MODELS, "pull", "models.pull", ["9b --vision"]),
     Entry(MODELS, "list", "models.list_models", [""]),
     Entry(MODELS, "rm", "models.rm", ["qwen3.5:9b"]),

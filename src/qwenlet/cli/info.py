@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from qwenlet.cli.options import AsJson, model_flags, parse_size, with_flags
+from qwenlet.cli.options import MODEL_HELP, AsJson, loading_flags, parse_size, with_flags
 from qwenlet.cli.output import print_table
 from qwenlet.core.errors import Error
 from qwenlet.core.report import human_bytes, printable
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 USUAL_CONTEXTS = (4096, 32768)
 
-Name = Annotated[str | None, Argument(help="The same as --model.", show_default=False)]
+Name = Annotated[str | None, Argument(help=MODEL_HELP)]
 CacheMemory = Annotated[
     int | None, Option(parser=parse_size, metavar="SIZE", help="The KV cache's budget, to state the ceiling for.")
 ]
@@ -51,10 +51,10 @@ class Description:
     threads: int
 
 
-@with_flags(flags=[*model_flags])
+@with_flags(flags=[loading_flags])
 def info(
     flags: dict[str, Any],
-    name: Name = None,
+    name: Name = "4b",
     cache_memory: CacheMemory = None,
     verify: Verify = False,
     as_json: AsJson = False,
@@ -62,7 +62,7 @@ def info(
     """Describe a model, the memory that it needs at a given --context, and the most that it will take."""
     from qwenlet.runtime.settings import Settings
 
-    settings = Settings.of(flags | {"model": name or flags.get("model"), "cache_memory": cache_memory})
+    settings = Settings.of(flags | {"model": name, "cache_memory": cache_memory})
     if verify:
         _verify(settings, as_json)
     elif as_json:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from qwenlet.cli.info import Name
-from qwenlet.cli.options import AsJson, ModelName, Quant, Source
+from qwenlet.cli.options import AsJson, Quant, Source
 from qwenlet.cli.output import print_table
 from qwenlet.core.errors import Error, RequestError
 from qwenlet.core.report import human_bytes, printable
@@ -29,8 +29,7 @@ class Entry:
 
 
 def pull(
-    name: Name = None,
-    model: ModelName = "4b",
+    name: Name = "4b",
     quant: Quant = None,
     source: Source = None,
     vision: Annotated[bool, Option("--vision", help="Fetch its vision file now too.")] = False,
@@ -44,7 +43,7 @@ def pull(
     from qwenlet.runtime.settings import Settings
     from qwenlet.runtime.weights import runnable_checkpoint
 
-    settings = Settings.of({"model": name or model, "quant": quant})
+    settings = Settings.of({"model": name, "quant": quant})
     room = MemoryBudget(settings, NativeBackend(1))
     fetching = DownloadOptions(update=True, encoders=True, before_download=room.warn_for)
     path = locate(settings.model, settings.quant, source, fetching)

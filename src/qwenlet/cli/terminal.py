@@ -54,7 +54,7 @@ def typed_messages(session: PromptSession[str]) -> Iterator[str]:
             continue
         except EOFError:
             return
-        if text.lower() in ("/exit", "/quit", "/bye"):
+        if text.lower() == "/exit":
             return
         yield text
 

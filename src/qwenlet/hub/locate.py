@@ -179,7 +179,7 @@ def _gather(repo: Repo, tag: str, quant: str | None, fetching: DownloadOptions, 
         for name in names:
             if download:
                 repo.fetch(name)
-            elif not (repo.has(name) or repo.repair(name)):
+            elif not repo.has(name):
                 raise FileNotFoundError(name)
 
     if tag or not has_safetensors(repo):

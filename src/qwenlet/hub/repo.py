@@ -84,19 +84,6 @@ class Repo:
             return path.exists() and path.stat().st_size == self.files[name].size
         return path.exists()
 
-    def repair(self, name: str) -> bool:
-        """Replaces a broken link by the file in huggingface_hub's cache, and returns whether it could."""
-        path = self.folder / name
-        if not path.is_symlink() or name not in self.files:
-            return False
-        from filelock import FileLock
-
-        with suppress(OSError), FileLock(f"{path}.lock"):
-            part = self._part_path(name)
-            if not self.has(name) and self._link_from_hub_cache(self.files[name], part):
-                part.replace(path)
-        return self.has(name)
-
     def is_current(self, name: str) -> bool:
         """Whether a file is here, and the hub is not known to have a newer one."""
         return name not in self._stale and self.has(name)
