@@ -128,11 +128,11 @@ def read_layout(folder: Path, width: int, is_causal: bool) -> EmbedderLayout:
         width *= len(modes)
         modules: list[DenseModule | NormalizeModule] = []
         for kind, place in listed[2:]:
-            if kind == "DenseModule":
+            if kind == "Dense":
                 dense = _read_dense(place, width)
                 width = len(dense.bias)
                 modules.append(dense)
-            elif kind == "NormalizeModule":
+            elif kind == "Normalize":
                 modules.append(NormalizeModule())
             elif kind != "Dropout":  # which acts only in training
                 raise _unsupported(folder, f"a {kind} module")
