@@ -1,12 +1,14 @@
 """`load` and `Model`."""
 
+import asyncio
 import operator
 import os
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
+from qwenlet.agent.functions import act
 from qwenlet.agent.loop import DEFAULT_MAX_STEPS
 from qwenlet.chat.messages import Messages, Tools
 from qwenlet.chat.options import ChatKeywords, Options
@@ -17,7 +19,8 @@ from qwenlet.checkpoint.tokenizer import valid_text
 from qwenlet.core.errors import ContextError, RequestError
 from qwenlet.core.tensors import Floats
 from qwenlet.media.sources import OWN_MESSAGES
-from qwenlet.runtime.loaded import LoadedModel
+from qwenlet.runtime.loaded import LoadedModel, require_token_ids
+from qwenlet.runtime.ownership import ClosedByWith
 from qwenlet.runtime.settings import LoadKeywords, Settings
 from qwenlet.runtime.submission import ALL_EVENTS
 
@@ -39,7 +42,7 @@ def load(
     return Model(LoadedModel(checked, OWN_MESSAGES))
 
 
-class Model:
+class Model(ClosedByWith):
     """A model that `load` returned. It is safe to call from many threads or tasks, whose requests run as one batch."""
 
     def __init__(self, loaded: LoadedModel) -> None:
@@ -53,12 +56,6 @@ class Model:
     def close(self) -> None:
         """Cancels what is running, finishes writing saved prefixes, and frees the model's memory."""
         self._loaded.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def chat(self, messages: Messages, tools: Tools | None = None, **options: Unpack[ChatKeywords]) -> Reply:
         """Returns the reply to a conversation in OpenAI's shape, or to a string, which is one user message."""
@@ -76,7 +73,7 @@ class Model:
 
     async def achat(self, messages: Messages, tools: Tools | None = None, **options: Unpack[ChatKeywords]) -> Reply:
         """The async form of `chat`."""
-        prepared = await self._prepare_off_the_loop(messages, tools, options)
+        prepared = await asyncio.to_thread(self._prepare, messages, tools, options)
         with self._loaded.submit([prepared]) as submission:
             _, done = await anext(submission)
         assert done.reply
@@ -86,7 +83,7 @@ class Model:
         self, messages: Messages, tools: Tools | None = None, **options: Unpack[ChatKeywords]
     ) -> AsyncGenerator[Event, None]:
         """The async form of `stream`."""
-        prepared = await self._prepare_off_the_loop(messages, tools, options)
+        prepared = await asyncio.to_thread(self._prepare, messages, tools, options)
         with self._loaded.submit([prepared], ALL_EVENTS) as submission:
             async for _, event in submission:
                 yield event
@@ -103,8 +100,6 @@ class Model:
         A function's exception goes back to the model as text. If `max_steps` replies bring no answer, the last one is
         returned with its calls not run.
         """
-        from qwenlet.agent.functions import act
-
         return act(self.chat, messages, tools, max_steps, options)
 
     def batch(
@@ -158,25 +153,15 @@ class Model:
         return logits
 
     def _token_ids(self, ids: Sequence[int]) -> list[int]:
-        vocab_size = self._loaded.facts.config.vocab_size
-        refusal = f"Token ids must be whole numbers from 0 to {vocab_size - 1}."
         try:
             whole = [operator.index(token) for token in ids]
         except TypeError:
-            raise RequestError(refusal) from None
-        if not all(0 <= token < vocab_size for token in whole):
-            raise RequestError(refusal)
+            raise RequestError("Token ids must be whole numbers.") from None
+        require_token_ids(whole, self._loaded.facts.config.vocab_size)
         return whole
 
     def _prepare(self, messages: Messages, tools: Tools | None, options: ChatKeywords) -> PreparedRequest:
         return self._loaded.prepare_chat(messages, Options.of({**options, "tools": tools}))
-
-    async def _prepare_off_the_loop(
-        self, messages: Messages, tools: Tools | None, options: ChatKeywords
-    ) -> PreparedRequest:
-        import asyncio
-
-        return await asyncio.to_thread(self._prepare, messages, tools, options)
 
     def _events(self, prepared: PreparedRequest) -> Generator[Event, None, None]:
         with self._loaded.submit([prepared], ALL_EVENTS) as submission:

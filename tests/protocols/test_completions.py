@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qwenlet
-from qwenlet.protocols.llama_cpp.infill import IndentLimit
+from qwenlet.protocols.llama_cpp import IndentLimit
 from qwenlet.protocols.routes import GENERATING
 
 MARKUP = "<|fim_middle|><|im_end|><|file_sep|><think><|endoftext|>"

@@ -10,7 +10,7 @@ from api_helpers import CHAT, COUNT, FUNCTION, QUESTION, SMALLEST_BODIES, body_f
 
 from qwenlet.chat.reply import Event, Reply, TokenChance, ToolCall
 from qwenlet.core.errors import ClosedError, ContextError, DownloadError, ModelError, RequestError, ResourceError
-from qwenlet.protocols.errors import HttpError, describe, diagnose
+from qwenlet.protocols.errors import describe, diagnose
 from qwenlet.protocols.routes import GENERATING
 
 # Where each API gives the reason for a reply's end, and its words for a good, a cut and an invalid one.
@@ -68,9 +68,6 @@ def test_a_cut_or_invalid_reply_is_never_shown_as_good(served, route, stream):
     assert (looped[key], looped["answer_cut"]) == (cut, "repetition")
     failed = ending(finish_reason="invalid", schema_error="It has a repeat.")
     assert (failed[key], failed["schema_error"]) == (invalid, "It has a repeat.")
-    with pytest.raises(HttpError, match="stopped before the reply was finished") as refusal:
-        ending(finish_reason="cancelled")
-    assert refusal.value.status == 503
 
 
 def test_responses_never_hand_over_a_call_that_fails_its_schema(served):

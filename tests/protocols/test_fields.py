@@ -15,23 +15,23 @@ from openai.types.responses.response_create_params import ResponseCreateParamsBa
 
 from qwenlet.core.errors import RequestError
 from qwenlet.engine.sampling import Sampling
-from qwenlet.protocols.anthropic.body import MessagesBody
-from qwenlet.protocols.llama_cpp.infill import InfillBody
-from qwenlet.protocols.ollama import body as ollama_body
-from qwenlet.protocols.openai_chat.body import ChatBody
-from qwenlet.protocols.openai_completions import CompletionBody
-from qwenlet.protocols.openai_responses.body import ResponsesBody
+from qwenlet.protocols.anthropic import MessagesBody
+from qwenlet.protocols.llama_cpp import InfillBody
+from qwenlet.protocols.ollama import OllamaChatBody, OllamaGenerateBody, OllamaOptions
+from qwenlet.protocols.openai.chat import ChatCompletionBody
+from qwenlet.protocols.openai.completions import CompletionBody
+from qwenlet.protocols.openai.response_input import ResponsesBody
 from qwenlet.protocols.routes import GENERATING
 
 MANUAL = Path(__file__).parents[2] / "docs/api.md"
 PUBLISHED = {
-    ChatBody: ChatParams.__annotations__,
+    ChatCompletionBody: ChatParams.__annotations__,
     CompletionBody: CompletionParams.__annotations__,
     ResponsesBody: ResponsesParams.__annotations__,
     MessagesBody: AnthropicParams.__annotations__.keys() - {"betas"},  # the client sends it as a header
-    ollama_body.ChatBody: ollama._types.ChatRequest.model_fields,
-    ollama_body.GenerateBody: ollama._types.GenerateRequest.model_fields,
-    ollama_body.ModelOptions: ollama.Options.model_fields,
+    OllamaChatBody: ollama._types.ChatRequest.model_fields,
+    OllamaGenerateBody: ollama._types.GenerateRequest.model_fields,
+    OllamaOptions: ollama.Options.model_fields,
     InfillBody: [],
 }
 
@@ -127,17 +127,12 @@ HEAVY = {
     "messages": (CHAT, lambda: {"messages": FRANCE * 20_000}, "messages has 20,000 items, and may have 16,384"),
     "tools": (CHAT, lambda: {"messages": FRANCE, "tools": [1] * 200_000}, "tools has 200,000 items"),
     "parts": (CHAT, lambda: {"messages": user(["a"] * 200_000)}, "content has more than 4,096 items"),
-    "lists": (CHAT, lambda: {"messages": FRANCE, "metadata": [[]] * 200_000}, "more than 150,000 objects and lists"),
-    "values": (CHAT, lambda: {"messages": FRANCE, "metadata": [0] * 2_000_000}, "more than 1,100,000 values"),
     "blocks": ("/v1/messages", lambda: {"messages": user([1] * 4000) * 100}, "messages.0.content.0: Input should"),
     "items": ("/v1/responses", lambda: {"input": user([1] * 4000) * 5}, "input.0.content.0: Input should"),
     "context": ("/api/generate", lambda: {"context": [None] * 200_000}, "context.0: Input should be a valid integer"),
     "images": ("/api/chat", lambda: {"messages": [{"role": "user", "images": [1] * 200_000}]}, "images has 200,000"),
-    "floats": (CHAT, lambda: {"messages": FRANCE, "metadata": [0.5] * 200_000}, "more than 131,072 numbers"),
-    "digits": (CHAT, lambda: {"messages": FRANCE, "metadata": [10**4000]}, "not finite as a float"),
     "albums": ("/api/chat", lambda: {"messages": [{"role": "user", "images": [""] * 4000}] * 5}, "16,384 images"),
     "name": (CHAT, lambda: {"messages": FRANCE, "model": "m" * 2_000_000}, "model: String should have at most 1024"),
-    "infinity": ("/v1/responses", lambda: {"input": "Hi", "metadata": {"a": 1e999}}, "not finite"),
 }
 
 

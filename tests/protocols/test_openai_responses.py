@@ -143,11 +143,13 @@ def test_fetching_and_deleting_a_response(gpt):
             gpt.responses.create(model="m", input=[{"type": "item_reference", "id": gone.output[0].id}])
 
 
-@pytest.mark.parametrize("padding", ["x" * (1 << 20), [[]] * 100_000], ids=["bytes", "lists"])
-def test_references_cannot_expand_without_limit(served, prepare, padding):
+@pytest.mark.parametrize(
+    "padding, limit", [("x" * (1 << 20), "64 MiB"), ([[]] * 1000, "200,000 lists")], ids=["bytes", "lists"]
+)
+def test_references_cannot_expand_without_limit(served, prepare, padding, limit):
     item = json.dumps({"role": "assistant", "content": "", "padding": padding})
     served.history.save("resp_1", StoredResponse("{}", [], {"msg_1": item}))
-    with pytest.raises(RequestError, match=r"larger than 64 MiB|150,000 objects"):
+    with pytest.raises(RequestError, match=f"more than {limit}"):
         prepare(ROUTE, {"input": [{"id": "msg_1"}] * 10_000})
 
 

@@ -14,8 +14,9 @@ from embedders import MINILM, MODULES, RERANKER, add_modules, change_json, downl
 from helpers import TINY, TINY_GGUF
 
 import qwenlet
+from qwenlet.checkpoint.embedder import holds_embedder, holds_reranker
 from qwenlet.core.errors import ClosedError, ModelError, RequestError
-from qwenlet.runtime.embedder import LoadedEmbedder, holds_embedder, holds_reranker
+from qwenlet.runtime.embedder import LoadedEmbedder
 
 FILLER = "The committee met on Tuesday and approved the minutes. " * 60
 

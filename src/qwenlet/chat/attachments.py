@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from qwenlet.chat.content import MOST_CHARACTERS_PER_TOKEN, Content, Decoding, Part, Tally
+from qwenlet.chat.content import AttachmentBudget, AttachmentContent, FileDecoder, Part
 from qwenlet.chat.messages import Message
 from qwenlet.chat.options import Options
 from qwenlet.core.cancellation import raise_if_cancelled
@@ -16,16 +16,9 @@ from qwenlet.documents.text import checked_encoding
 from qwenlet.media.sizing import PictureLimits
 from qwenlet.media.sources import Attachment, MediaAccess, file_name, opened
 
-__all__ = ["MOST_CHARACTERS_PER_TOKEN", "AttachmentDecoder", "Content", "require_plausible"]
-
 KEPT_BYTES = 128 << 20  # of decoded attachments, since a chat sends them again with every turn
 IMAGES_AT_ONCE = 2
 GAP = "\n\n"
-
-
-def require_plausible(parts: Sequence[object], context: int) -> None:
-    """Refuses what is far past the context without the minutes that counting its tokens could take."""
-    Tally(context).add(parts)
 
 
 class AttachmentDecoder:
@@ -37,31 +30,31 @@ class AttachmentDecoder:
         self._context = context
         self._access = access
         self._image_turns = FairSemaphore(IMAGES_AT_ONCE)
-        self._decoded = LruCache[object, Content](KEPT_BYTES)
+        self._decoded = LruCache[object, AttachmentContent](KEPT_BYTES)
 
     def resolve(self, messages: Sequence[Message], options: Options) -> list[Message]:
         """Returns the messages with each attachment's content in its place, and its notices."""
-        tally = self._tally()
-        return [self._resolve(message, options, tally) for message in messages]
+        budget = self._budget()
+        return [self._resolve(message, options, budget) for message in messages]
 
-    def read(self, attachment: Attachment, options: Options) -> Content:
+    def read(self, attachment: Attachment, options: Options) -> AttachmentContent:
         """What one attachment puts in the prompt."""
-        return self._read(attachment, options, self._tally())
+        return self._read(attachment, options, self._budget())
 
-    def _tally(self) -> Tally:
-        return Tally(self._context, is_own=self._access.any_path)
+    def _budget(self) -> AttachmentBudget:
+        return AttachmentBudget(self._context, is_own=self._access.any_path)
 
-    def _resolve(self, message: Message, options: Options, tally: Tally) -> Message:
+    def _resolve(self, message: Message, options: Options, budget: AttachmentBudget) -> Message:
         parts: list[Part] = []
         notices: list[str] = []
         for part in message.parts or [message.content]:
             if not isinstance(part, Attachment):
-                tally.add([part])
+                budget.add_parts([part])
                 parts.append(part)
                 continue
-            content = self._read(part, options, replace(tally))
-            tally.add(content.parts)
-            tally.require_memory("The request")
+            content = self._read(part, options, replace(budget))
+            budget.add_parts(content.parts)
+            budget.require_memory("The request")
             notices += content.notices
             is_document = any(isinstance(item, str) for item in content.parts)  # it stands apart from other text
             if is_document and parts and parts[-1] != GAP:
@@ -72,7 +65,7 @@ class AttachmentDecoder:
         text = "".join(part for part in parts if isinstance(part, str))
         return replace(message, parts=parts, content=text, notices=notices)
 
-    def _read(self, attachment: Attachment, options: Options, tally: Tally) -> Content:
+    def _read(self, attachment: Attachment, options: Options, budget: AttachmentBudget) -> AttachmentContent:
         raise_if_cancelled()
         sizes = (options.image_tokens, options.video_tokens, options.video_fps)
 
@@ -82,7 +75,7 @@ class AttachmentDecoder:
         if hasattr(attachment.source, "getexif"):  # a Pillow image
             from qwenlet.media.images import read_image
 
-            return Content([read_image(attachment.source, "The image", limits())])
+            return AttachmentContent([read_image(attachment.source, "The image", limits())])
         if options.encoding:
             checked_encoding(options.encoding)
         reading = ReadOptions(file_name(attachment), attachment.pages, options.document_mode, options.encoding)
@@ -90,7 +83,7 @@ class AttachmentDecoder:
             key = (file.identity, attachment.kind, reading, sizes)
             content = self._decoded.get(key)
             if content is None:
-                content = Decoding(file, reading, limits, tally, self._image_turns).content(attachment.kind)
+                content = FileDecoder(file, reading, limits, budget, self._image_turns).content(attachment.kind)
                 self._decoded.put(key, content, content.size_bytes)
                 for text in content.notices:
                     notice("%s", text)

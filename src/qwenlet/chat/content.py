@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import BinaryIO
 
+from qwenlet.chat.size import PromptSize
 from qwenlet.checkpoint.vision import NoVisionTower
-from qwenlet.core.errors import ContextError, DownloadError, RequestError
+from qwenlet.core.errors import DownloadError, RequestError
 from qwenlet.core.gate import FairSemaphore
 from qwenlet.core.vision import Picture
 from qwenlet.documents.pages import Document, Figure, Page, ReadOptions
@@ -16,8 +17,6 @@ from qwenlet.media.formats import HEAD_BYTES, format_of
 from qwenlet.media.sizing import TOKEN_PIXELS, PictureLimits, fitted_tokens
 from qwenlet.media.sources import OpenFile
 
-MOST_CHARACTERS_PER_TOKEN = 16  # over a whole prompt; prose has about 4
-COUNTED_TOKENS = 65536  # a prompt of up to this many is tokenized even if it cannot fit, for an exact error
 MAX_PAGES = 2000
 MAX_HELD_BYTES = 320_000_000  # of a request's pictures, which leaves room for a decoder
 OWN_VIDEO_BYTES = 2_000_000_000  # for the decoder of the user's own video, which may be of 8K
@@ -27,7 +26,7 @@ Part = str | Picture
 
 
 @dataclass(frozen=True)
-class Content:
+class AttachmentContent:
     """What an attachment puts in the prompt."""
 
     parts: Sequence[Part]
@@ -39,29 +38,20 @@ class Content:
 
 
 @dataclass
-class Tally:
-    """What a request has so far. It refuses what is far past the context, without the time that tokenizing takes."""
+class AttachmentBudget(PromptSize):
+    """The size of a request's prompt so far, and the memory that its pictures hold."""
 
-    context: int
     is_own: bool = False  # the machine's user wrote it, so its pictures may take any memory
-    num_characters: int = 0
-    num_picture_tokens: int = 0
     picture_bytes: int = 0
 
-    def add(self, parts: Sequence[object]) -> None:
+    def add_parts(self, parts: Sequence[object]) -> None:
         """Counts the text and the pictures among some parts."""
         for part in parts:
             if isinstance(part, str):
-                self.num_characters += len(part)
+                self.add_text(part)
             elif isinstance(part, Picture):
-                self.num_picture_tokens += part.num_tokens
                 self.picture_bytes += part.pixels.nbytes
-        self.require_fit(max(self.context, COUNTED_TOKENS))
-
-    def require_fit(self, limit: int) -> None:
-        least = self.num_characters // MOST_CHARACTERS_PER_TOKEN + self.num_picture_tokens
-        if least > limit:
-            raise ContextError(least, self.context, at_least=True)
+                self.add_tokens(part.num_tokens)
 
     def require_memory(self, name: str) -> None:
         if not self.is_own and self.picture_bytes > MAX_HELD_BYTES:
@@ -73,16 +63,16 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Decoding:
-    """The decoding of one attachment. `tally` is its own copy of the request's."""
+class FileDecoder:
+    """Decodes one attachment. `budget` is its own copy of the request's."""
 
     file: OpenFile
     reading: ReadOptions
     limits: Callable[[], PictureLimits]  # opens the vision tower, so it is called only for a picture
-    tally: Tally
+    budget: AttachmentBudget
     image_turns: FairSemaphore
 
-    def content(self, kind: str) -> Content:
+    def content(self, kind: str) -> AttachmentContent:
         """Decodes the file as what it is. Ollama's API calls everything an image, and OpenAI's calls a video a file."""
         head = self.file.content.read(HEAD_BYTES)
         self.file.content.seek(0)
@@ -94,32 +84,28 @@ class Decoding:
         if found == "image" or (kind == "image" and found not in ("pdf", "tiff")):
             return self._whole(self._image())
         if found == "text":
-            self._require_short_text()
+            replace(self.budget).add(self.file.size_bytes // 4)  # the least that it is as UTF-8, in any encoding
         if found == "tiff" and kind == "image":  # the mode is for documents
             return replace(self, reading=replace(self.reading, mode="auto"))._document()
         return self._document()
 
-    def _whole(self, content: Content) -> Content:
+    def _whole(self, content: AttachmentContent) -> AttachmentContent:
         """Says so if some pages were asked of an image or a video."""
         if self.reading.pages in (None, "", "1"):
             return content
         return replace(content, notices=[*content.notices, f"{self.file.subject}: It has no pages, so all is given."])
 
-    def _require_short_text(self) -> None:
-        least_characters = self.file.size_bytes // 4
-        replace(self.tally, num_characters=self.tally.num_characters + least_characters).add([])
-
-    def _video(self) -> Content:
+    def _video(self) -> AttachmentContent:
         decode = partial(_video_pairs, self.file.subject, self.limits())
-        max_bytes = (lambda: OWN_VIDEO_BYTES) if self.tally.is_own else self.tally.decoder_bytes
+        max_bytes = (lambda: OWN_VIDEO_BYTES) if self.budget.is_own else self.budget.decoder_bytes
         pairs = []
         for pair in decoded(decode, self.file.content, self.file.subject, max_bytes):
-            self.tally.add([pair])
-            self.tally.require_memory(self.file.subject)
+            self.budget.add_parts([pair])
+            self.budget.require_memory(self.file.subject)
             pairs.append(pair)
-        return Content(pairs)
+        return AttachmentContent(pairs)
 
-    def _image(self) -> Content:
+    def _image(self) -> AttachmentContent:
         from qwenlet.media.images import image_errors, open_image, read_image
 
         limits = self.limits()
@@ -131,22 +117,22 @@ class Decoding:
             [f"{name}: Only the first frame of the animation is given. Give it as a video."] if is_animated else []
         )
         most_bytes = image.width * image.height * MOST_BYTES_PER_PIXEL
-        if most_bytes <= self.tally.decoder_bytes() and image.format != "HEIF":
+        if most_bytes <= self.budget.decoder_bytes() and image.format != "HEIF":
             with self.image_turns:
-                return Content([read_image(self.file.content, name, limits)], notices)
+                return AttachmentContent([read_image(self.file.content, name, limits)], notices)
         decode = partial(_large_image, name, limits)
-        return Content(list(decoded(decode, self.file.content, name, self.tally.decoder_bytes)), notices)
+        return AttachmentContent(list(decoded(decode, self.file.content, name, self.budget.decoder_bytes)), notices)
 
-    def _document(self) -> Content:
+    def _document(self) -> AttachmentContent:
         """Reads the text and measures the figures first, so that nothing is drawn of a file that cannot fit."""
         pages: list[Page] = []
         pixels = None
         blindness = None
-        for page in pages_of(self.file.content, self.reading, max_bytes=self.tally.decoder_bytes):
+        for page in pages_of(self.file.content, self.reading, max_bytes=self.budget.decoder_bytes):
             pages.append(page)
             if len(pages) > MAX_PAGES:
                 raise RequestError(f"Over {MAX_PAGES:,} pages of {self.file.subject} are asked for. Give a page range.")
-            self.tally.add(page.content)
+            self.budget.add_parts(page.content)
             if page.figures and not (pixels or blindness):
                 try:
                     pixels = self.limits().image_pixels
@@ -160,8 +146,8 @@ class Decoding:
 
     def _reserve(self, figures: Sequence[Figure], pixels: tuple[int, int]) -> None:
         num_tokens = sum(fitted_tokens(figure.width, figure.height, pixels) for figure in figures)
-        self.tally.num_picture_tokens += num_tokens
-        self.tally.require_fit(self.tally.context)
+        self.budget.add_tokens(num_tokens)
+        self.budget.require_within(self.budget.context)
 
     def _reread(self, pages: list[Page], reading: ReadOptions) -> list[Page]:
         """Reads the pages that have figures again, in another way."""
@@ -171,16 +157,16 @@ class Decoding:
         if reading.pixels:
             figures = [figure for page in pages for figure in page.figures]
             num_tokens = sum(fitted_tokens(figure.width, figure.height, reading.pixels) for figure in figures)
-            planned_bytes = self.tally.picture_bytes + 3 * TOKEN_PIXELS * num_tokens
-            replace(self.tally, picture_bytes=planned_bytes).require_memory(self.file.subject)
+            planned_bytes = self.budget.picture_bytes + 3 * TOKEN_PIXELS * num_tokens
+            replace(self.budget, picture_bytes=planned_bytes).require_memory(self.file.subject)
         pages = list(pages)
-        again = pages_of(self.file.content, reading, pictured, self.tally.decoder_bytes)
+        again = pages_of(self.file.content, reading, pictured, self.budget.decoder_bytes)
         for index, page in zip(pictured, again, strict=True):
             pages[index] = page
-            self.tally.picture_bytes += sum(each.pixels.nbytes for each in page.figures if each.pixels is not None)
+            self.budget.picture_bytes += sum(each.pixels.nbytes for each in page.figures if each.pixels is not None)
         return pages
 
-    def _without_pictures(self, pages: list[Page], blindness: Exception) -> Content:
+    def _without_pictures(self, pages: list[Page], blindness: Exception) -> AttachmentContent:
         pages = self._reread(pages, replace(self.reading, mode="text"))
         if not any(page.markdown.strip() for page in pages):
             raise RequestError(f"{self.file.subject} has no text, only pictures. {blindness}") from blindness
@@ -188,14 +174,14 @@ class Decoding:
         return replace(content, notices=[*content.notices, str(blindness)])
 
 
-def _content(document: Document) -> Content:
+def _content(document: Document) -> AttachmentContent:
     parts: list[Part] = []
     for part in document.content():
         if isinstance(part, str):
             parts.append(part)
         elif part.pixels is not None:
             parts.append(Picture(part.pixels[None]))
-    return Content(parts, document.notices)
+    return AttachmentContent(parts, document.notices)
 
 
 def _video_pairs(name: str, limits: PictureLimits, file: BinaryIO, num_skipped: int) -> Iterator[Picture]:

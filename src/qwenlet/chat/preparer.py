@@ -14,10 +14,9 @@ from qwenlet.chat.size import PromptSize
 from qwenlet.core.config import ModelConfig
 from qwenlet.core.json import Json
 from qwenlet.core.recent import LruCache
-from qwenlet.core.report import notice
+from qwenlet.core.report import listed, notice
 from qwenlet.engine.request import Request
 
-MOST_NAMED = 8  # unused arguments, in one notice
 LOGGED_BYTES = 1 << 16
 
 
@@ -78,10 +77,7 @@ class RequestPreparer:
         unused = [f"{name!r:.40}" for name in arguments if not self.prompter.takes_argument(name)]
         if not unused:
             return []
-        names = ", ".join(unused[:MOST_NAMED])
-        if len(unused) > MOST_NAMED:
-            names += f" and {len(unused) - MOST_NAMED:,} more"
-        text = f"These chat_template_kwargs have no effect with this model's chat format: {names}."
+        text = f"These chat_template_kwargs have no effect with this model's chat format: {listed(unused)}."
         if self._logged.get(text) is None:
             self._logged.put(text, True, len(text))
             notice(text)

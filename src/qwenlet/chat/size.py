@@ -1,6 +1,7 @@
 """Refuses a prompt that is far past the context, before anything is parsed, copied or tokenized for it."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from qwenlet.core.errors import ContextError
 
@@ -13,18 +14,25 @@ BYTES_PER_COMMA = MOST_BYTES_PER_TOKEN // 4
 BYTES_PER_BRACKET = MOST_BYTES_PER_TOKEN
 
 
+@dataclass
 class PromptSize:
     """Adds up the bytes that go into one prompt, and raises ContextError as soon as they are too many."""
 
-    def __init__(self, context: int) -> None:
-        self.size_bytes = 0
-        self._context = context
-        self._limit_bytes = max(context, LEAST_CONTEXT) * MOST_BYTES_PER_TOKEN
+    context: int
+    size_bytes: int = 0
 
     def add(self, size_bytes: int) -> None:
         self.size_bytes += size_bytes
-        if self.size_bytes > self._limit_bytes:
-            raise ContextError(self.size_bytes // MOST_BYTES_PER_TOKEN, self._context, at_least=True)
+        self.require_within(max(self.context, LEAST_CONTEXT))
+
+    def require_within(self, num_tokens: int) -> None:
+        """Raises ContextError if the prompt is sure to have more tokens than this."""
+        if self.size_bytes > num_tokens * MOST_BYTES_PER_TOKEN:
+            raise ContextError(self.size_bytes // MOST_BYTES_PER_TOKEN, self.context, at_least=True)
+
+    def add_tokens(self, num_tokens: int) -> None:
+        """Counts what has a known number of tokens, as a picture has."""
+        self.add(num_tokens * MOST_BYTES_PER_TOKEN)
 
     def add_text(self, text: str) -> None:
         """Counts a text as UTF-8."""

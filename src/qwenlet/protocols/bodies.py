@@ -4,6 +4,7 @@ A body is validated once and never changed. Its lists stop at their first fault,
 list is brought to one shape before it is validated, since a union would try a list once for each of its members.
 """
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Self, TypeVar
@@ -12,14 +13,16 @@ from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, Valida
 
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
+from qwenlet.core.report import listed
 from qwenlet.core.validation import Record, explain
-from qwenlet.protocols.limits import MAX_NAME_LENGTH, JsonLimiter
+from qwenlet.protocols.limits import MAX_NAME_LENGTH, MAX_RECORDS
 
 MOST_NAMED = 20  # unused fields in a notice
 
+
 Item = TypeVar("Item")
 Many = Annotated[list[Item], Field(fail_fast=True)]
-ModelName = Annotated[str, Field(max_length=MAX_NAME_LENGTH)]
+Part = str | Json  # of a message, as `chat.messages` reads it
 
 
 def at_most(limit: int) -> BeforeValidator:
@@ -40,19 +43,18 @@ class Body(Record):
 
     @classmethod
     def read(cls, body: Json) -> Self:
-        """Checks a whole body's size and validates it. Raises RequestError for the first fault."""
-        census = JsonLimiter()
-        census.add(body)
+        """Validates a whole body. Raises RequestError for the first fault."""
         try:
-            return cls.model_validate(body, context=census)
+            return cls.model_validate(body, context=itertools.count(1))
         except ValidationError as error:
             raise RequestError(explain(error)) from None
 
     @model_validator(mode="before")
     @classmethod
     def _count(cls, data: Any, info: ValidationInfo) -> Any:
-        if isinstance(info.context, JsonLimiter):
-            info.context.add_record()
+        """The context of the validation numbers the records of one body."""
+        if info.context and next(info.context) > MAX_RECORDS:
+            raise RequestError(f"The body has more than {MAX_RECORDS:,} messages, blocks and items. Send fewer.")
         return data
 
 
@@ -64,7 +66,7 @@ class Unsupported:
     off: tuple[object, ...] = ()  # values that ask for nothing, besides false, 0 and empty ones
 
 
-class Fields(Body):
+class AccountedBody(Body):
     """An object of which every key is accounted for: it is declared, has no effect, is refused, or gets a notice."""
 
     NO_EFFECT: ClassVar[frozenset[str]] = frozenset()  # docs/api.md lists them
@@ -93,20 +95,29 @@ class Fields(Body):
         unused = self._unused()
         if not unused:
             return []
-        return [f"This server does not use these fields: {listed(unused)}."]
+        return [f"This server does not use these fields: {listed_names(unused)}."]
 
     def _unused(self) -> list[str]:
         unused = list(self.unknown_keys)
         for name, value in self:
-            if isinstance(value, Fields):
+            if isinstance(value, AccountedBody):
                 unused += [f"{name}.{key}" for key in value._unused()]
         return unused
 
 
-def listed(names: list[str]) -> str:
+class ExchangeBody(AccountedBody):
+    """The body of a request that generates."""
+
+    model: Annotated[str, Field(max_length=MAX_NAME_LENGTH)] | None = None
+    stream: bool = False
+
+
+def listed_names(names: list[str]) -> str:
     """Names that a client chose, shortened to fit in a sentence."""
-    distinct = list(dict.fromkeys(names))
-    shown = ", ".join(name[:80] for name in distinct[:MOST_NAMED])
-    if len(distinct) > MOST_NAMED:
-        return f"{shown} and {len(distinct) - MOST_NAMED:,} more"
-    return shown
+    return listed([name[:80] for name in dict.fromkeys(names)], MOST_NAMED)
+
+
+def inline(kind: str, base64: str) -> Json:
+    """An image, video or file that came as base64. Its format is found from its bytes."""
+    url = base64 if base64.startswith("data:") else f"data:;base64,{base64}"
+    return {"type": kind, kind: url}

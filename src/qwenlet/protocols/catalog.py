@@ -13,7 +13,7 @@ from qwenlet.runtime.models import ResidentModel
 
 OLLAMA_VERSION = "0.13.4"  # clients decide by it which features to use, and `codex --oss` refuses an older one
 NEVER = "2999-01-01T00:00:00Z"
-TEMPLATE = "{{ .Prompt }}"
+PLAIN_TEMPLATE = "{{ .Prompt }}"
 # Continue looks for `.Suffix` in the template before it asks to fill in the middle.
 INFILL_TEMPLATE = (
     "{{ if .Suffix }}<|fim_prefix|>{{ .Prompt }}<|fim_suffix|>{{ .Suffix }}<|fim_middle|>"
@@ -21,45 +21,45 @@ INFILL_TEMPLATE = (
 )
 
 
-def openai_model(offer: AvailableModel, card: ModelCard, think: bool | None) -> Json:
+def openai_model(model: AvailableModel, card: ModelCard, think: bool | None) -> Json:
     """An entry of /v1/models, which Anthropic's clients can read too. `think` is the server's default."""
     thinks = card.thinks_by_default if think is None else think
     return {
-        "id": offer.name,
+        "id": model.name,
         "object": "model",
         "created": int(card.modified),
         "owned_by": "qwenlet",
         "type": "model",
-        "display_name": offer.name,
-        "created_at": _timestamp(card.modified),
+        "display_name": model.name,
+        "created_at": timestamp(card.modified),
         "max_model_len": card.context,
         "capabilities": list(card.capabilities),
         "thinks": thinks and "thinking" in card.capabilities,
     }
 
 
-def ollama_tag(offer: AvailableModel, card: ModelCard) -> Json:
+def ollama_tag(model: AvailableModel, card: ModelCard) -> Json:
     """An entry of /api/tags."""
     return {
-        "name": offer.name,
-        "model": offer.name,
-        "digest": _digest(offer.name),
+        "name": model.name,
+        "model": model.name,
+        "digest": _digest(model.name),
         "size": card.size_bytes,
         "size_vram": 0,
         "details": _details(card),
-        "modified_at": _timestamp(card.modified),
+        "modified_at": timestamp(card.modified),
         "expires_at": NEVER,
         "context_length": card.context,
     }
 
 
-def ollama_process(offer: AvailableModel, card: ModelCard, residence: ResidentModel, on_gpu: bool) -> Json:
+def ollama_process(model: AvailableModel, card: ModelCard, resident: ResidentModel, on_gpu: bool) -> Json:
     """An entry of /api/ps."""
-    forever = residence.seconds_left > 1e9
-    return ollama_tag(offer, card) | {
-        "size": residence.size_bytes,
-        "size_vram": residence.size_bytes if on_gpu else 0,
-        "expires_at": NEVER if forever else _timestamp(time.time() + residence.seconds_left),
+    forever = resident.seconds_left > 1e9
+    return ollama_tag(model, card) | {
+        "size": resident.size_bytes,
+        "size_vram": resident.size_bytes if on_gpu else 0,
+        "expires_at": NEVER if forever else timestamp(time.time() + resident.seconds_left),
     }
 
 
@@ -69,7 +69,7 @@ def ollama_show(card: ModelCard) -> Json:
     return {
         "modelfile": "",
         "parameters": f"num_ctx {card.context}",
-        "template": INFILL_TEMPLATE if "insert" in card.capabilities else TEMPLATE,
+        "template": INFILL_TEMPLATE if "insert" in card.capabilities else PLAIN_TEMPLATE,
         "details": _details(card),
         "model_info": {
             "general.architecture": family,
@@ -79,14 +79,14 @@ def ollama_show(card: ModelCard) -> Json:
             f"{family}.block_count": card.num_layers,
         },
         "capabilities": list(card.capabilities),
-        "modified_at": _timestamp(card.modified),
+        "modified_at": timestamp(card.modified),
     }
 
 
 def ollama_unloaded(route: str, name: str) -> Json:
     """The answer to a request that only unloads a model."""
     text: Json = {"message": {"role": "assistant", "content": ""}} if route == "/api/chat" else {"response": ""}
-    return {"model": name, "created_at": _timestamp(time.time()), **text, "done": True, "done_reason": "unload"}
+    return {"model": name, "created_at": timestamp(time.time()), **text, "done": True, "done_reason": "unload"}
 
 
 def ollama_progress(progress: FileProgress) -> Json:
@@ -120,5 +120,6 @@ def _digest(name: str) -> str:
     return hashlib.sha256(ascii(name).encode()).hexdigest()
 
 
-def _timestamp(seconds: float) -> str:
+def timestamp(seconds: float) -> str:
+    """A time since 1970 as RFC 3339 spells it."""
     return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")

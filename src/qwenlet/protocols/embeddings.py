@@ -15,7 +15,7 @@ from qwenlet.core.json import Json
 from qwenlet.core.report import notice
 from qwenlet.core.tensors import Floats
 from qwenlet.core.validation import Between, Must
-from qwenlet.protocols.bodies import Fields, Unsupported
+from qwenlet.protocols.bodies import AccountedBody, Unsupported
 from qwenlet.runtime.embedder import Embeddings, LoadedEmbedder
 
 MAX_INPUTS = 16384  # eight times OpenAI's limit
@@ -69,7 +69,7 @@ Count = Annotated[int, Between(1)]
 Switch = Annotated[StrictBool, Must("true or false")]
 
 
-class EmbeddingFields(Fields):
+class EmbeddingBody(AccountedBody):
     NO_EFFECT = frozenset({"model", "user", "keep_alive", "options"})  # the server reads the first and the third
     UNSUPPORTED = {"truncate_prompt_tokens": Unsupported("Set truncate to true, which cuts at the model's length.")}
 
@@ -84,24 +84,24 @@ class EmbeddingFields(Fields):
         return embeddings
 
 
-class OpenAIBody(EmbeddingFields):
+class OpenAiEmbeddingsBody(EmbeddingBody):
     input: Texts
     encoding_format: Literal["float", "base64"] = "float"
 
 
-class OllamaBody(EmbeddingFields):
+class OllamaEmbedBody(EmbeddingBody):
     input: Texts = []
     truncate: Switch = True
 
 
-class OldOllamaBody(EmbeddingFields):
+class OllamaEmbeddingsBody(EmbeddingBody):
     UNSUPPORTED = {"input": Unsupported("This route takes one prompt; send input to /api/embed.")}
 
     prompt: str = ""
     truncate: Switch = True
 
 
-class RerankBody(Fields):
+class RerankBody(AccountedBody):
     NO_EFFECT = frozenset({"model", "user", "keep_alive"})
     UNSUPPORTED = {"rank_fields": Unsupported("Join the fields into each document's text.", off=(["text"],))}
 
@@ -112,7 +112,7 @@ class RerankBody(Fields):
     return_documents: Switch = False
 
 
-def _notices(fields: Fields, cut: str | None = None) -> Json:
+def _notices(fields: AccountedBody, cut: str | None = None) -> Json:
     notices = [cut, *fields.notices()] if cut else fields.notices()
     return {"notices": notices} if notices else {}
 
@@ -125,7 +125,7 @@ def _encoded(vector: Floats, encoding_format: str) -> object:
 
 def openai_embeddings(embedder: LoadedEmbedder, name: str, body: Json) -> Json:
     """POST /v1/embeddings."""
-    fields = OpenAIBody.read(body)
+    fields = OpenAiEmbeddingsBody.read(body)
     if not fields.input:
         raise RequestError("The input is an empty list. Give at least one text.")
     embeddings = fields.run(embedder, fields.input)
@@ -140,7 +140,7 @@ def openai_embeddings(embedder: LoadedEmbedder, name: str, body: Json) -> Json:
 def ollama_embed(embedder: LoadedEmbedder, name: str, body: Json) -> Json:
     """POST /api/embed. With no input, it only loads the model."""
     start = time.perf_counter_ns()
-    fields = OllamaBody.read(body)
+    fields = OllamaEmbedBody.read(body)
     embeddings = fields.run(embedder, fields.input if body.get("input") else [])
     return {
         "model": name,
@@ -152,9 +152,9 @@ def ollama_embed(embedder: LoadedEmbedder, name: str, body: Json) -> Json:
     }
 
 
-def old_ollama_embeddings(embedder: LoadedEmbedder, name: str, body: Json) -> Json:
+def ollama_embeddings(embedder: LoadedEmbedder, name: str, body: Json) -> Json:
     """POST /api/embeddings. With no prompt, it only loads the model."""
-    fields = OldOllamaBody.read(body)
+    fields = OllamaEmbeddingsBody.read(body)
     embeddings = fields.run(embedder, [fields.prompt] if fields.prompt else [])
     return {"embedding": embeddings.vectors.ravel().tolist(), **_notices(fields, embeddings.notice)}
 
@@ -175,16 +175,16 @@ def rerank(embedder: LoadedEmbedder, name: str, body: Json) -> Json:
     return reply | _notices(fields)
 
 
-Route = Callable[[LoadedEmbedder, str, Json], Json]
+EmbedderRoute = Callable[[LoadedEmbedder, str, Json], Json]
 
 # POST, answered on a worker thread from the model, its name and the body.
-EMBEDDING: dict[str, Route] = {
+EMBEDDING: dict[str, EmbedderRoute] = {
     "/v1/embeddings": openai_embeddings,
     "/embeddings": openai_embeddings,
     "/api/embed": ollama_embed,
-    "/api/embeddings": old_ollama_embeddings,
+    "/api/embeddings": ollama_embeddings,
 }
-RERANKING: dict[str, Route] = {
+RERANKING: dict[str, EmbedderRoute] = {
     "/v1/rerank": rerank,
     "/v2/rerank": rerank,
     "/rerank": rerank,

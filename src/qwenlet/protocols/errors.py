@@ -28,54 +28,60 @@ class HttpError(Exception):
         self.status = status
 
 
+class BodyTooLarge(RequestError):
+    """A request's body passes a limit on its size."""
+
+    def __init__(self, limit: str) -> None:
+        super().__init__(f"The body has more than {limit}. Send less.")
+
+
 @dataclass(frozen=True)
-class Failure:
+class Diagnosis:
     """What an error means to a client and to the log."""
 
     status: int
     message: str  # for the client
-    cause: str  # for the log: it never quotes a prompt
+    cause: str = ""  # for the log, in place of a message that may quote a prompt
 
 
-def diagnose(error: Exception) -> Failure:
+def diagnose(error: Exception) -> Diagnosis:
     """Says whose fault an error is: 4xx for the request's, and 5xx for the machine's, a hub's or a model's."""
     if isinstance(error, HttpError):
-        return Failure(error.status, str(error), str(error))
+        return Diagnosis(error.status, str(error))
+    if isinstance(error, BodyTooLarge):
+        return Diagnosis(413, str(error))
     if isinstance(error, ContextError):
         # Clients look for these words before they shorten a conversation.
-        return Failure(400, f"The request exceeds the available context size. {error}", str(error))
+        return Diagnosis(400, f"The request exceeds the available context size. {error}", str(error))
     if isinstance(error, RequestError):
-        return Failure(400, str(error), "The request is not valid.")
+        return Diagnosis(400, str(error), "The request is not valid.")
     if isinstance(error, ValidationError):
-        return Failure(400, explain(error), "The request is not valid.")
+        return Diagnosis(400, explain(error), "The request is not valid.")
     if isinstance(error, MemoryError):
-        return Failure(503, OUT_OF_MEMORY, OUT_OF_MEMORY)
+        return Diagnosis(503, OUT_OF_MEMORY)
     if isinstance(error, ClosedError):
-        message = "The model was unloaded before the reply was finished. Send the request again."
-        return Failure(503, message, message)
+        return Diagnosis(503, "The model was unloaded before the reply was finished. Send the request again.")
     if isinstance(error, ResourceError):
-        return Failure(503, str(error), str(error))
+        return Diagnosis(503, str(error))
     if isinstance(error, DownloadError):
-        return Failure(502, str(error), str(error))
+        return Diagnosis(502, str(error))
     if isinstance(error, Error):
-        return Failure(500, str(error), str(error))
+        return Diagnosis(500, str(error))
     if isinstance(error, OSError) and error.strerror:
-        message = f"The server's system reported: {error.strerror}. Its log says where."
-        return Failure(500, message, message)
-    message = f"The server failed with {type(error).__name__}. Its log says where."
-    return Failure(500, message, message)
+        return Diagnosis(500, f"The server's system reported: {error.strerror}. Its log says where.")
+    return Diagnosis(500, f"The server failed with {type(error).__name__}. Its log says where.")
 
 
 def describe(path: str, error: Exception) -> tuple[int, Json]:
     """The status and body that answer a failed request to this path. An error that nobody foresaw is logged."""
-    failure = diagnose(error)
-    if failure.status == 500 and not isinstance(error, Error | HttpError):
+    diagnosis = diagnose(error)
+    if diagnosis.status == 500 and not isinstance(error, Error | HttpError):
         _log_place(error)
     if path.startswith("/api/"):
-        return failure.status, {"error": failure.message}
+        return diagnosis.status, {"error": diagnosis.message}
     if path.startswith("/v1/messages"):
-        return failure.status, _anthropic_body(failure, error)
-    return failure.status, _openai_body(failure, error)
+        return diagnosis.status, _anthropic_body(diagnosis, error)
+    return diagnosis.status, _openai_body(diagnosis, error)
 
 
 def _log_place(error: Exception) -> None:
@@ -90,15 +96,15 @@ def _kind(status: int) -> str:
     return KINDS.get(status, "invalid_request_error")
 
 
-def _anthropic_body(failure: Failure, error: Exception) -> Json:
-    message = failure.message
+def _anthropic_body(diagnosis: Diagnosis, error: Exception) -> Json:
+    message = diagnosis.message
     if isinstance(error, ContextError):  # Claude Code reads both counts from these words
         message = f"prompt is too long: {error.num_tokens} tokens > {error.limit} maximum. {message}"
-    return {"type": "error", "error": {"type": _kind(failure.status), "message": message}}
+    return {"type": "error", "error": {"type": _kind(diagnosis.status), "message": message}}
 
 
-def _openai_body(failure: Failure, error: Exception) -> Json:
-    details: Json = {"message": failure.message, "type": _kind(failure.status), "param": None, "code": None}
+def _openai_body(diagnosis: Diagnosis, error: Exception) -> Json:
+    details: Json = {"message": diagnosis.message, "type": _kind(diagnosis.status), "param": None, "code": None}
     if isinstance(error, ContextError):  # the counts have llama.cpp's names
         details |= {"code": "context_length_exceeded", "n_prompt_tokens": error.num_tokens, "n_ctx": error.limit}
     return {"error": details}

@@ -8,8 +8,9 @@ from qwenlet.chat.options import Options
 from qwenlet.chat.prepared import PreparedRequest
 from qwenlet.chat.reply import Event, Reply
 from qwenlet.core.json import Json
-from qwenlet.protocols.errors import HttpError
+from qwenlet.protocols.bodies import ExchangeBody
 from qwenlet.protocols.history import ResponseStore
+from qwenlet.protocols.tools import Toolset
 from qwenlet.protocols.wire import server_sent
 from qwenlet.runtime.loaded import LoadedModel
 from qwenlet.runtime.submission import NO_EVENTS, OUTPUT_EVENTS
@@ -29,19 +30,33 @@ class ServedModel:
         return Options.of(given).over(self.defaults)
 
 
+@dataclass(frozen=True)
+class TranslatedChat:
+    """What the body of any API's chat asks of the model."""
+
+    messages: list[Json]
+    options: Options
+    tools: Toolset
+    notices: list[str]  # of the tools and the input that were left out
+
+
 class Exchange:
     """One HTTP request that generates.
 
     The constructor validates the body, and `prepare` does the work before the engine. Both can be slow, and raise
-    RequestError. The answer is then either `whole`, or `opening`, `chunks` for each event and `closing`.
+    RequestError. The answer is then either `whole`, or `opening`, `chunks` for each event and `closing`. A reply that
+    was cancelled is no answer, and must not be passed to them.
     """
 
     media_type: ClassVar[str] = "text/event-stream"
-    stream: bool
+    body_type: ClassVar[type[ExchangeBody]]
 
     def __init__(self, served: ServedModel, body: Json) -> None:
         self.served = served
-        self.notices: list[str] = []  # what the request asked for in vain
+        self.body = self.body_type.read(body)
+        self.stream = self.body.stream
+        self.model_name = self.body.model or served.name
+        self.notices = self.body.notices()  # what the request asked for in vain
 
     @property
     def events(self) -> frozenset[str]:
@@ -54,9 +69,7 @@ class Exchange:
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         """The answer to a request that is not streamed."""
-        for reply in replies:
-            _require_finished(reply)
-        return self._whole(replies)
+        raise NotImplementedError
 
     def opening(self, requests: Sequence[PreparedRequest]) -> Iterable[str]:
         """What a stream begins with."""
@@ -64,9 +77,7 @@ class Exchange:
 
     def chunks(self, index: int, event: Event) -> Iterable[str]:
         """What a stream says for an event of the request with this index."""
-        if event.reply:
-            _require_finished(event.reply)
-        return self._chunks(index, event)
+        raise NotImplementedError
 
     def closing(self, replies: Sequence[Reply]) -> Iterable[str]:
         """What a stream ends with."""
@@ -80,19 +91,7 @@ class Exchange:
         """An error in the API's own shape, after the stream has begun."""
         return server_sent(error)
 
-    def _whole(self, replies: Sequence[Reply]) -> Json:
-        raise NotImplementedError
-
-    def _chunks(self, index: int, event: Event) -> Iterable[str]:
-        raise NotImplementedError
-
     def _notices_field(self, replies: Sequence[Reply]) -> Json:
         """The `notices` of an answer: what was left out of the request or of its documents."""
         notices = self.notices + [notice for reply in replies for notice in reply.notices]
         return {"notices": list(dict.fromkeys(notices))} if notices else {}
-
-
-def _require_finished(reply: Reply) -> None:
-    """A client that is still there to read a cancelled reply did not cancel it: the server is stopping."""
-    if reply.finish_reason == "cancelled":
-        raise HttpError(503, "The server stopped before the reply was finished. Send the request again.")

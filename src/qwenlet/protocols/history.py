@@ -1,14 +1,18 @@
 """The latest responses of the Responses API, which later requests may name. They stay in memory."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from qwenlet.core.json import Json
 from qwenlet.core.recent import LruCache
+from qwenlet.protocols.errors import HttpError
 
 MAX_RESPONSES = 256
 MAX_RESPONSE_BYTES = 64 << 20
 MAX_ITEMS = 65_536
 MAX_ITEM_BYTES = 32 << 20
+NOT_HELD = "No such response is held. The latest are kept in memory, unless store was false."
 
 
 @dataclass(frozen=True)
@@ -49,12 +53,20 @@ class ResponseStore:
         """An output item as JSON text, if it is still held."""
         return self._items.get(item_id)
 
-    def delete(self, response_id: str) -> bool:
-        """Forgets a response and its output items, and says whether it was held."""
-        stored = self._responses.get(response_id)
-        if not stored:
-            return False
-        self._responses.pop(response_id)
-        for item_id in stored.output:
+    def fetch(self, response_id: str) -> Json:
+        """GET /v1/responses/{id}."""
+        response: Json = json.loads(self._held(response_id).response)
+        return response
+
+    def delete(self, response_id: str) -> Json:
+        """DELETE /v1/responses/{id}, which forgets its output items too."""
+        for item_id in self._held(response_id).output:
             self._items.pop(item_id)
-        return True
+        self._responses.pop(response_id)
+        return {"id": response_id, "object": "response", "deleted": True}
+
+    def _held(self, response_id: str) -> StoredResponse:
+        stored = self.response(response_id)
+        if not stored:
+            raise HttpError(404, NOT_HELD)
+        return stored

@@ -4,10 +4,11 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
+from qwenlet.chat.options import Options
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.engine.sampling import Sampling
-from qwenlet.protocols.bodies import Body, Fields, Many, Unsupported
+from qwenlet.protocols.bodies import AccountedBody, Body, Many, Unsupported
 
 EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096, "high": 16384, "xhigh": 32768, "max": 32768}
 
@@ -24,7 +25,7 @@ def _as_list(value: object) -> object:
 Strings = Annotated[Many[str], BeforeValidator(_as_list)]
 
 
-class SharedOptions(Fields, Sampling):
+class SharedOptions(AccountedBody, Sampling):
     """Every field of `Sampling`, and the other options that keep their names in every API."""
 
     model_config = ConfigDict(extra="ignore")
@@ -86,24 +87,16 @@ class SharedOptions(Fields, Sampling):
         return plain
 
     def shared_options(self) -> Json:
-        """These fields as keywords for `Served.options`."""
-        return self.given_sampling() | {
-            "stop": self.stop,
-            "ignore_eos": self.ignore_eos,
-            "loop_guard": self.loop_guard,
-            "image_tokens": self.image_tokens,
-            "video_tokens": self.video_tokens,
-            "video_fps": self.video_fps,
-            "document_mode": self.document_mode,
-            "encoding": self.encoding,
-        }
+        """These fields as keywords for `ServedModel.options`."""
+        names = (SharedOptions.model_fields.keys() & Options.model_fields.keys()) - Sampling.model_fields.keys()
+        return self.given_sampling() | {name: getattr(self, name) for name in names}
 
 
 class WithSchema(Body):
     schema_: Json | None = Field(default=None, alias="schema")
 
 
-class Format(WithSchema):
+class ResponseFormat(WithSchema):
     """`response_format`, or the flat form that the Responses API and Anthropic's have."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"

@@ -3,30 +3,27 @@
 from collections.abc import Callable
 
 from qwenlet.core.json import Json
-from qwenlet.protocols.anthropic.reply import Messages, count_tokens
+from qwenlet.protocols.anthropic import MessagesExchange, count_tokens
 from qwenlet.protocols.exchange import Exchange, ServedModel
 from qwenlet.protocols.history import ResponseStore
-from qwenlet.protocols.llama_cpp.infill import Infill
-from qwenlet.protocols.llama_cpp.props import props
-from qwenlet.protocols.llama_cpp.tokens import detokenize, tokenize
-from qwenlet.protocols.ollama.reply import Chat, Generate
-from qwenlet.protocols.openai_chat.reply import ChatCompletion
-from qwenlet.protocols.openai_completions import Completion
-from qwenlet.protocols.openai_responses.reply import Responses
-from qwenlet.protocols.openai_responses.stored import delete_response, fetch_response
+from qwenlet.protocols.llama_cpp import InfillExchange, detokenize, props, tokenize
+from qwenlet.protocols.ollama import OllamaChatExchange, OllamaGenerateExchange
+from qwenlet.protocols.openai.chat import ChatCompletionExchange
+from qwenlet.protocols.openai.completions import CompletionExchange
+from qwenlet.protocols.openai.responses import ResponsesExchange
 
 # POST, answered by generating. OpenAI's routes also work for a base URL without /v1.
 GENERATING: dict[str, type[Exchange]] = {
-    "/v1/chat/completions": ChatCompletion,
-    "/v1/completions": Completion,
-    "/v1/responses": Responses,
-    "/v1/messages": Messages,
-    "/chat/completions": ChatCompletion,
-    "/completions": Completion,
-    "/responses": Responses,
-    "/api/chat": Chat,
-    "/api/generate": Generate,
-    "/infill": Infill,
+    "/v1/chat/completions": ChatCompletionExchange,
+    "/v1/completions": CompletionExchange,
+    "/v1/responses": ResponsesExchange,
+    "/v1/messages": MessagesExchange,
+    "/chat/completions": ChatCompletionExchange,
+    "/completions": CompletionExchange,
+    "/responses": ResponsesExchange,
+    "/api/chat": OllamaChatExchange,
+    "/api/generate": OllamaGenerateExchange,
+    "/infill": InfillExchange,
 }
 
 # POST, answered on a worker thread from the model and the body.
@@ -41,8 +38,8 @@ GETS: dict[str, Callable[[ServedModel], Json]] = {"/props": props}
 
 # By method and path, answered from the history and the path's `{id}`. They need no model.
 ITEM_ROUTES: dict[tuple[str, str], Callable[[ResponseStore, str], Json]] = {
-    ("GET", "/v1/responses/{id}"): fetch_response,
-    ("DELETE", "/v1/responses/{id}"): delete_response,
-    ("GET", "/responses/{id}"): fetch_response,
-    ("DELETE", "/responses/{id}"): delete_response,
+    ("GET", "/v1/responses/{id}"): ResponseStore.fetch,
+    ("DELETE", "/v1/responses/{id}"): ResponseStore.delete,
+    ("GET", "/responses/{id}"): ResponseStore.fetch,
+    ("DELETE", "/responses/{id}"): ResponseStore.delete,
 }

@@ -7,14 +7,14 @@ from typing import Literal
 
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
-from qwenlet.protocols.bodies import listed
+from qwenlet.protocols.bodies import listed_names
 from qwenlet.protocols.limits import MAX_TOOLS
 
 ToolKind = Literal["function", "custom", "search"]
 
 
 @dataclass(frozen=True)
-class Tool:
+class ClientTool:
     """A tool that the client runs."""
 
     name: str
@@ -34,15 +34,15 @@ class Toolset:
     """
 
     def __init__(self) -> None:
-        self._tools: dict[str, Tool] = {}  # by the model's name for them
+        self._tools: dict[str, ClientTool] = {}  # by the model's name for them
         self._model_names: dict[tuple[str | None, str], str] = {}  # by namespace and name
         self._loaded: set[str] = set()
         self._hosted: list[str] = []
 
-    def __iter__(self) -> Iterator[Tool]:
+    def __iter__(self) -> Iterator[ClientTool]:
         return iter(self._tools.values())
 
-    def add(self, tool: Tool) -> str:
+    def add(self, tool: ClientTool) -> str:
         """Adds a tool in place of any with the same namespace and name, and returns the model's name for it."""
         model_name = self._model_names.get((tool.namespace, tool.name)) or self._free_name(tool)
         self._model_names[tool.namespace, tool.name] = model_name
@@ -61,9 +61,9 @@ class Toolset:
         """What the model calls this tool. A tool that the request no longer has keeps its name."""
         return self._model_names.get((namespace, name), name)
 
-    def called(self, model_name: str) -> Tool:
+    def called(self, model_name: str) -> ClientTool:
         """The tool that a call is meant for. A name that the model made up counts as a function's."""
-        return self._tools.get(model_name) or Tool(model_name, {})
+        return self._tools.get(model_name) or ClientTool(model_name, {})
 
     def load(self, model_name: str) -> str:
         """Lets the model call a deferred tool, and returns the text that tells it so."""
@@ -101,9 +101,9 @@ class Toolset:
         """Tells the client which of its tools the model was not offered, if any."""
         if not self._hosted:
             return []
-        return [f"This server has no built-in tools, so these were left out: {listed(self._hosted)}."]
+        return [f"This server has no built-in tools, so these were left out: {listed_names(self._hosted)}."]
 
-    def _free_name(self, tool: Tool) -> str:
+    def _free_name(self, tool: ClientTool) -> str:
         if tool.name not in self._tools:
             return tool.name
         name = f"{tool.namespace or 'functions'}__{tool.name}"

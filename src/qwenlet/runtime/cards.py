@@ -11,7 +11,7 @@ from qwenlet.checkpoint.safetensors_model import read_json
 from qwenlet.checkpoint.templates import needs_own_template
 from qwenlet.checkpoint.vision import has_vision
 from qwenlet.hub.locate import open_checkpoint
-from qwenlet.runtime.library import AvailableModel, ModelKind
+from qwenlet.runtime.library import AvailableModel, ModelKind, safetensors_bytes
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,12 @@ class ModelCard:
     thinks_by_default: bool = False
 
 
-def card_of(offer: AvailableModel) -> ModelCard:
+def card_of(model: AvailableModel) -> ModelCard:
     """Reads the card, or remembers it if the model's files are unchanged."""
-    modified = offer.path.stat().st_mtime
-    if offer.kind is ModelKind.CHAT:
-        return _chat_card(offer.path, offer.settings.context, offer.settings.mmproj, modified)
-    return _embedder_card(offer.path, offer.kind, modified)
+    modified = model.path.stat().st_mtime
+    if model.kind is ModelKind.CHAT:
+        return _chat_card(model.path, model.settings.context, model.settings.mmproj, modified)
+    return _embedder_card(model.path, model.kind, modified)
 
 
 @lru_cache(256)
@@ -75,7 +75,7 @@ def _embedder_card(folder: Path, kind: ModelKind, modified: float) -> ModelCard:
         context=config.get("max_position_embeddings", 0),
         hidden_size=config.get("hidden_size", 0),
         num_layers=config.get("num_hidden_layers", 0),
-        size_bytes=sum(file.stat().st_size for file in folder.glob("*.safetensors")),
+        size_bytes=safetensors_bytes(folder),
         modified=modified,
         capabilities=("embedding" if kind is ModelKind.EMBEDDER else "reranking",),
     )

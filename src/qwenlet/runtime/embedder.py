@@ -2,35 +2,23 @@
 
 import os
 import threading
-import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
 from qwenlet.backends.native import NativeBackend
-from qwenlet.checkpoint.embedder import DEFAULT_EMBEDDER, DEFAULT_RERANKER, TextKind, holds_embedder, holds_reranker
+from qwenlet.checkpoint.embedder import DEFAULT_EMBEDDER, TextKind
 from qwenlet.checkpoint.embedder_tokenizer import EncodedInput
 from qwenlet.core.cancellation import raise_if_cancelled
-from qwenlet.core.errors import ClosedError, ModelError, RequestError
+from qwenlet.core.errors import ModelError, RequestError
 from qwenlet.core.ops import Backend
-from qwenlet.core.report import notice
+from qwenlet.core.report import listed, notice
 from qwenlet.core.tensors import Floats, Ints
 from qwenlet.hub.locate import locate_embedder
 from qwenlet.model.pooling import apply_modules, normalized, pool, sigmoid
 from qwenlet.runtime.embedder_loading import EmbedderParts, assemble_embedder, fingerprint
-from qwenlet.runtime.process import never_free, require_process
-
-__all__ = [
-    "DEFAULT_EMBEDDER",
-    "DEFAULT_RERANKER",
-    "Embedder",
-    "LoadedEmbedder",
-    "holds_embedder",
-    "holds_reranker",
-    "load_embedder",
-]
+from qwenlet.runtime.ownership import ClosedByWith, PartsOwner
 
 GROUP_TEXTS = 64  # tokenized or run at a time; between two groups, other callers get their turn
 CHARACTERS_PER_TOKEN = 64  # far above any real text's mean, so what lies past it is not even tokenized
@@ -45,13 +33,13 @@ class Embeddings:
 
 
 @dataclass(frozen=True)
-class Scores:
+class RerankScores:
     values: Floats  # [documents]; higher is more relevant
     num_tokens: int
 
 
-class LoadedEmbedder:
-    """Owns the weights and the tokenizer, until it is closed or dropped. Safe from any thread."""
+class LoadedEmbedder(PartsOwner[EmbedderParts]):
+    """Owns the weights and the tokenizer. Safe from any thread; a call in progress outlasts `close`."""
 
     def __init__(
         self,
@@ -68,33 +56,12 @@ class LoadedEmbedder:
         self.name = os.fspath(name)
         self.folder = locate_embedder(self.name, source)
         parts = assemble_embedder(self.folder, backend, exact)
-        self._open_parts: EmbedderParts | None = parts
-        self._pid = os.getpid()
-        self._release = weakref.finalize(self, _release, parts, self._pid)
+        super().__init__(parts)
         self._running = threading.Lock()
         self.memory_bytes = parts.size_bytes
         self.is_reranker = parts.is_reranker
         self.width = parts.width
         self.max_tokens = parts.text.max_tokens
-
-    def close(self) -> None:
-        """Frees the memory. A call that is in progress finishes first."""
-        self._open_parts = None
-        self._release()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    @property
-    def _parts(self) -> EmbedderParts:
-        require_process(self._pid)
-        parts = self._open_parts
-        if not parts:
-            raise ClosedError
-        return parts
 
     def fingerprint(self) -> str:
         """Equal for two models whose vectors can be compared with each other."""
@@ -127,7 +94,7 @@ class LoadedEmbedder:
         vectors = normalized(self._run(parts, encoded)[:, :dimensions])
         return Embeddings(vectors, sum(len(text.ids) for text in encoded), self._cut_notice(cut))
 
-    def rerank(self, query: str, documents: Sequence[str]) -> Scores:
+    def rerank(self, query: str, documents: Sequence[str]) -> RerankScores:
         """Scores how well each document answers a query: from 0 to 1 with a reranker, and otherwise by cosine.
 
         A document that is too long is read in overlapping windows, and gets the score of its best one.
@@ -144,14 +111,14 @@ class LoadedEmbedder:
             return self._cross_encode(parts, query_ids, documents)
         return self._compare(parts, query, documents)
 
-    def _cross_encode(self, parts: EmbedderParts, query_ids: Ints, documents: Sequence[str]) -> Scores:
+    def _cross_encode(self, parts: EmbedderParts, query_ids: Ints, documents: Sequence[str]) -> RerankScores:
         room = self.max_tokens - parts.tokenizer.num_special_in_pair - len(query_ids)
         windows = [_windows(ids, room) for ids in _tokenized(parts, documents)]
         pairs = [parts.tokenizer.pair(query_ids, window) for own in windows for window in own]
         scores = sigmoid(self._run(parts, pairs)[:, 0])
-        return Scores(_best_of_each(scores, windows), sum(len(pair.ids) for pair in pairs))
+        return RerankScores(_best_of_each(scores, windows), sum(len(pair.ids) for pair in pairs))
 
-    def _compare(self, parts: EmbedderParts, query: str, documents: Sequence[str]) -> Scores:
+    def _compare(self, parts: EmbedderParts, query: str, documents: Sequence[str]) -> RerankScores:
         wanted = self.embed([query], "query")
         [prefix] = parts.tokenizer.encode([parts.text.prefixes.document.rstrip()])
         num_unpooled = 0 if parts.layout.pools_prefix else len(prefix)
@@ -159,7 +126,7 @@ class LoadedEmbedder:
         windows = [_windows(ids, room) for ids in _tokenized(parts, documents)]
         texts = [parts.tokenizer.single(np.append(prefix, window), num_unpooled) for own in windows for window in own]
         scores = np.einsum("tw,w->t", normalized(self._run(parts, texts)), wanted.vectors[0])
-        return Scores(_best_of_each(scores, windows), wanted.num_tokens + sum(len(text.ids) for text in texts))
+        return RerankScores(_best_of_each(scores, windows), wanted.num_tokens + sum(len(text.ids) for text in texts))
 
     def _encode(
         self, parts: EmbedderParts, texts: Sequence[str], prefix: str, truncate: bool
@@ -194,10 +161,7 @@ class LoadedEmbedder:
     def _cut_notice(self, cut: Sequence[int]) -> str | None:
         if not cut:
             return None
-        listed = ", ".join(map(str, cut[:10]))
-        if len(cut) > 10:
-            listed += f" and {len(cut) - 10:,} more"
-        subject = f"Input {listed} was" if len(cut) == 1 else f"Inputs {listed} were"
+        subject = f"Input {cut[0]} was" if len(cut) == 1 else f"Inputs {listed(cut, 10)} were"
         return f"{subject} cut to the model's {self.max_tokens:,} tokens. Split longer texts to have all of them count."
 
     def _run(self, parts: EmbedderParts, texts: Sequence[EncodedInput]) -> Floats:
@@ -214,12 +178,6 @@ class LoadedEmbedder:
         if not np.isfinite(results).all():
             raise ModelError(f"{self.name} gives values that are not finite. Download it again.")
         return results
-
-
-def _release(parts: EmbedderParts, owner_pid: int) -> None:
-    """Lets go of the last reference, except in a forked process."""
-    if os.getpid() != owner_pid:
-        never_free(parts)
 
 
 def _tokenized(parts: EmbedderParts, texts: Sequence[str]) -> Iterable[Ints]:
@@ -260,7 +218,7 @@ def load_embedder(
     return Embedder(LoadedEmbedder(model, source=source, threads=threads, exact=quant == "none"))
 
 
-class Embedder:
+class Embedder(ClosedByWith):
     """A model that `load_embedder` returned. It is safe to call from many threads."""
 
     def __init__(self, loaded: LoadedEmbedder) -> None:
@@ -269,12 +227,6 @@ class Embedder:
     def close(self) -> None:
         """Frees the model's memory."""
         self._loaded.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def embed(
         self,

@@ -42,7 +42,7 @@ class EmbedderParts:
 
 
 @dataclass(frozen=True)
-class _Opened:
+class _OpenedNetwork:
     load: Callable[[EmbedderTokenizer], Encoder | CausalEncoder]
     layout: EmbedderLayout
     hidden_size: int
@@ -76,7 +76,7 @@ def assemble_embedder(folder: Path, backend: Backend, exact: bool) -> EmbedderPa
     return EmbedderParts(network, tokenizer, opened.layout, text, width, opened.is_reranker, size_bytes)
 
 
-def _open_encoder(folder: Path, backend: Backend, exact: bool) -> _Opened:
+def _open_encoder(folder: Path, backend: Backend, exact: bool) -> _OpenedNetwork:
     checkpoint = open_encoder(folder)
     width = checkpoint.words.shape[1]
     if checkpoint.head:
@@ -92,10 +92,10 @@ def _open_encoder(folder: Path, backend: Backend, exact: bool) -> _Opened:
         encoder.load_weights(None if exact else in_paired_8_bits, sample)
         return encoder
 
-    return _Opened(load, layout, width, len(checkpoint.positions), is_reranker=bool(checkpoint.head))
+    return _OpenedNetwork(load, layout, width, len(checkpoint.positions), is_reranker=bool(checkpoint.head))
 
 
-def _open_decoder(folder: Path, backend: Backend, exact: bool) -> _Opened:
+def _open_decoder(folder: Path, backend: Backend, exact: bool) -> _OpenedNetwork:
     if not (folder / "modules.json").exists():
         raise ModelError(
             f"{folder} has no modules.json, so it is not an embedding model. Name one, such as "
@@ -111,7 +111,7 @@ def _open_decoder(folder: Path, backend: Backend, exact: bool) -> _Opened:
     def load(_: EmbedderTokenizer) -> CausalEncoder:
         return CausalEncoder(backend, checkpoint, None if exact else quantize_rows)
 
-    return _Opened(load, layout, config.hidden_size, config.context)
+    return _OpenedNetwork(load, layout, config.hidden_size, config.context)
 
 
 def fingerprint(folder: Path, parts: EmbedderParts) -> str:

@@ -3,21 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 from pathlib import Path
 
+from qwenlet.checkpoint.embedder import DEFAULT_EMBEDDER, DEFAULT_RERANKER, holds_embedder, holds_reranker
 from qwenlet.core.errors import RequestError
 from qwenlet.core.ops import Backend
 from qwenlet.hub.catalog import LocalModel, find_local, local_models
 from qwenlet.hub.locate import existing_path, locate_embedder
 from qwenlet.hub.names import DEFAULT_MODEL
 from qwenlet.media.sources import MediaAccess
-from qwenlet.runtime.embedder import DEFAULT_EMBEDDER, DEFAULT_RERANKER, LoadedEmbedder, holds_embedder, holds_reranker
+from qwenlet.runtime.embedder import LoadedEmbedder
 from qwenlet.runtime.loaded import LoadedModel
 from qwenlet.runtime.loading import fetch, predict_memory
-from qwenlet.runtime.models import Closable, Loader
+from qwenlet.runtime.models import AnyLoadedModel, ModelLoader
 from qwenlet.runtime.settings import Settings
 
-ROOM_TOKENS = 4096  # a model is loaded beside others only if a conversation of this length fits too
+RESERVED_TOKENS = 4096  # a model is loaded beside others only if a conversation of this length fits too
 FIRST_MODEL_ONLY = {"adapter": None, "mmproj": None}
 
 
@@ -59,28 +61,28 @@ class ModelLibrary:
         for name in names:
             self._add(name, self._settings if self.named else settings)
 
-    def offers(self) -> list[AvailableModel]:
+    def available(self) -> list[AvailableModel]:
         """Every model that a name reaches, the first model first."""
-        offers = [*self.named, *self._defaults.values()]
+        available = [*self.named, *self._defaults.values()]
         if self.on_demand:
-            offers += map(self._offer_downloaded, local_models())
+            available += map(self._from_downloaded, local_models())
         by_path: dict[Path, AvailableModel] = {}
-        for offer in offers:
-            by_path.setdefault(offer.path, offer)
+        for model in available:
+            by_path.setdefault(model.path, model)
         return list(by_path.values())
 
     def find(self, name: str) -> AvailableModel | None:
         """The model with this name. A name is never taken for a path."""
         wanted = name.lower().removesuffix(":latest")
         known = [*self.named, *self._defaults.values()]
-        for offer in known:
-            if wanted in offer.aliases:
-                return offer
+        for model in known:
+            if wanted in model.aliases:
+                return model
         downloaded = find_local(name, self.source) if self.on_demand and name else None
         if not downloaded:
             return None
-        offer = self._offer_downloaded(downloaded)
-        return next((same for same in known if same.path == offer.path), offer)
+        model = self._from_downloaded(downloaded)
+        return next((same for same in known if same.path == model.path), model)
 
     def choose(self, name: str, kind: ModelKind) -> AvailableModel:
         """The model with this name, or else the first of its kind. It may download the default embedder or reranker."""
@@ -89,77 +91,76 @@ class ModelLibrary:
             return found
         if found and kind is ModelKind.CHAT:
             raise RequestError(f"{found.name} embeds or reranks, and cannot generate text. Name a chat model.")
-        for offer in self.named:
-            if offer.kind is kind:
-                return offer
+        for model in self.named:
+            if model.kind is kind:
+                return model
         if kind is ModelKind.CHAT:
             return self._first_downloaded(name)
         return self._default(kind)
 
     def forget(self, path: Path) -> None:
         """Stops offering a default embedder or reranker whose files are about to be deleted."""
-        self._defaults = {kind: offer for kind, offer in self._defaults.items() if offer.path != path}
+        self._defaults = {kind: model for kind, model in self._defaults.items() if model.path != path}
 
-    def loader(self, offer: AvailableModel) -> Loader[Closable]:
+    def loader(self, model: AvailableModel) -> ModelLoader[AnyLoadedModel]:
         """How to load a model of any kind."""
-        return self.chat_loader(offer) if offer.kind is ModelKind.CHAT else self.embedder_loader(offer)
+        return self.chat_loader(model) if model.kind is ModelKind.CHAT else self.embedder_loader(model)
 
-    def chat_loader(self, offer: AvailableModel) -> Loader[LoadedModel]:
+    def chat_loader(self, model: AvailableModel) -> ModelLoader[LoadedModel]:
         """How to load a chat model."""
 
         def size_bytes() -> int:
-            plan = predict_memory(offer.settings, self._backend)
-            return plan.weights + plan.runtime + plan.sequence(ROOM_TOKENS)
+            plan = predict_memory(model.settings, self._backend)
+            return plan.weights + plan.runtime + plan.sequence(RESERVED_TOKENS)
 
         def load(backend: Backend) -> LoadedModel:
-            model = LoadedModel(offer.settings, self._access, backend)
-            model.warm_up()
-            return model
+            loaded = LoadedModel(model.settings, self._access, backend)
+            loaded.warm_up()
+            return loaded
 
-        return Loader(offer.path, size_bytes, load)
+        return ModelLoader(model.path, size_bytes, load)
 
-    def embedder_loader(self, offer: AvailableModel) -> Loader[LoadedEmbedder]:
+    def embedder_loader(self, model: AvailableModel) -> ModelLoader[LoadedEmbedder]:
         """How to load an embedder or a reranker, which run on the CPU."""
-
-        def size_bytes() -> int:
-            return sum(file.stat().st_size for file in offer.path.glob("*.safetensors"))
-
-        def load(backend: Backend) -> LoadedEmbedder:
-            return LoadedEmbedder(offer.path, backend, exact=offer.settings.exact)
-
-        return Loader(offer.path, size_bytes, load)
+        load = partial(LoadedEmbedder, model.path, exact=model.settings.exact)
+        return ModelLoader(model.path, partial(safetensors_bytes, model.path), load)
 
     def _add(self, given: str, settings: Settings) -> None:
         path = fetch(settings.model_copy(update={"model": given}), self._backend)
         own_path = existing_path(given)
         name = own_path.resolve().name.removesuffix(".gguf") if own_path else given
-        downloaded = next((model for model in local_models() if model.path == path), None)
-        offer = _offer(name, path, settings, downloaded, given)
+        downloaded = next((local for local in local_models() if local.path == path), None)
+        model = _available_model(name, path, settings, downloaded, given)
         for other in self.named:
-            if name.lower() == other.name.lower() or offer.path == other.path:
+            if name.lower() == other.name.lower() or model.path == other.path:
                 raise RequestError(f"Two of the models are called {name}, or are one file. Rename or leave out one.")
-        self.named.append(offer)
+        self.named.append(model)
 
-    def _offer_downloaded(self, model: LocalModel) -> AvailableModel:
-        return _offer(model.aliases[0] if model.aliases else model.name, model.path, self._settings, model)
+    def _from_downloaded(self, downloaded: LocalModel) -> AvailableModel:
+        return _available_model(
+            downloaded.aliases[0] if downloaded.aliases else downloaded.name,
+            downloaded.path,
+            self._settings,
+            downloaded,
+        )
 
     def _default(self, kind: ModelKind) -> AvailableModel:
         if kind not in self._defaults:
             name = DEFAULT_EMBEDDER if kind is ModelKind.EMBEDDER else DEFAULT_RERANKER
-            offer = _offer(name, locate_embedder(name, self.source), self._settings)
-            self._defaults = self._defaults | {kind: offer}  # other threads may be reading the old one
+            model = _available_model(name, locate_embedder(name, self.source), self._settings)
+            self._defaults = self._defaults | {kind: model}  # other threads may be reading the old one
         return self._defaults[kind]
 
     def _first_downloaded(self, asked: str) -> AvailableModel:
         """Without a named chat model, the default one stands in, or else the first that is downloaded."""
-        for offer in (self.find(DEFAULT_MODEL), *self.offers()):
-            if offer and offer.kind is ModelKind.CHAT:
-                return offer
+        for model in (self.find(DEFAULT_MODEL), *self.available()):
+            if model and model.kind is ModelKind.CHAT:
+                return model
         fix = "Download one with qwenlet pull" if self.on_demand else "Start the server with -m and a chat model"
         raise NoSuchModel(f"The model {asked!r:.80} is not found, and there is no other that can chat. {fix}.")
 
 
-def _offer(
+def _available_model(
     name: str, path: Path, settings: Settings, downloaded: LocalModel | None = None, *more: str
 ) -> AvailableModel:
     aliases = [name, path.name, path.name.removesuffix(".gguf"), *more]
@@ -170,3 +171,8 @@ def _offer(
         kind = ModelKind.RERANKER if holds_reranker(path) else ModelKind.EMBEDDER
     own = settings.model_copy(update={"model": str(path.absolute())})
     return AvailableModel(name, frozenset(alias.lower() for alias in aliases), path.resolve(), kind, own)
+
+
+def safetensors_bytes(folder: Path) -> int:
+    """The size of the weights in a folder."""
+    return sum(file.stat().st_size for file in folder.glob("*.safetensors"))

@@ -1,12 +1,9 @@
 """The one owner of a loaded model."""
 
-import os
-import weakref
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Self
 
-from qwenlet.chat.content import Content
+from qwenlet.chat.content import AttachmentContent
 from qwenlet.chat.generation import Generation, Sink
 from qwenlet.chat.messages import Message, Messages
 from qwenlet.chat.options import Options
@@ -26,12 +23,12 @@ from qwenlet.media.sources import Attachment, MediaAccess
 from qwenlet.runtime.background import BackgroundQueue
 from qwenlet.runtime.facts import EngineStats
 from qwenlet.runtime.loading import ModelParts, assemble
-from qwenlet.runtime.process import never_free, require_process
+from qwenlet.runtime.ownership import PartsOwner
 from qwenlet.runtime.settings import Settings
-from qwenlet.runtime.submission import NO_EVENTS, Mailbox, Submission
+from qwenlet.runtime.submission import NO_EVENTS, EventQueue, Submission
 
 
-class LoadedModel:
+class LoadedModel(PartsOwner[ModelParts]):
     """Owns a model's weights, caches and engine thread, until it is closed or dropped. Safe from any thread.
 
     A request is first prepared, which validates it and may take a while, and then submitted.
@@ -41,36 +38,10 @@ class LoadedModel:
         """Loads the model. `access` says which files and URLs its messages may name."""
         parts = assemble(settings, access, backend)
         self.facts = parts.facts
-        self._pid = os.getpid()
         self._background = BackgroundQueue(MOST_IDLE)
         self.cache_budget = parts.engine.pool.budget_bytes  # at load, whatever `limit_cache` does later
-        self._open_parts: ModelParts | None = parts
         parts.engine.start()
-        self._stop_engine = weakref.finalize(self, _stop, parts, self._background, self._pid)
-
-    def close(self) -> None:
-        """Cancels what is running, finishes writing saved prefixes, and frees the memory."""
-        self._open_parts = None
-        self._stop_engine()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    @property
-    def _parts(self) -> ModelParts:
-        require_process(self._pid)
-        return self._parts_in_any_process
-
-    @property
-    def _parts_in_any_process(self) -> ModelParts:
-        """For what needs none of the model's threads, and so still works after a fork."""
-        parts = self._open_parts
-        if not parts:
-            raise ClosedError
-        return parts
+        super().__init__(parts, partial(_stop, parts, self._background))
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -88,7 +59,7 @@ class LoadedModel:
         """Like `encode`, but the name of every added token stays plain text."""
         return self._parts.preparer.prompter.encode_quoted(text, markup=True)
 
-    def read_attachment(self, attachment: Attachment, options: Options) -> Content:
+    def read_attachment(self, attachment: Attachment, options: Options) -> AttachmentContent:
         """What one attachment would put in a prompt, and the notices about it."""
         return self._parts.preparer.attachments.read(attachment, options)
 
@@ -116,19 +87,19 @@ class LoadedModel:
         thread, even if nobody reads the submission any more.
         """
         parts = self._parts
-        mailbox = Mailbox(events)
+        queue = EventQueue(events)
         prompts = {id(request.prompt): request.prompt for request in prepared}  # several choices have just one
         pictures = {key: _pictures(parts, prompt) for key, prompt in prompts.items()}
         requests = []
         for index, request in enumerate(prepared):
-            sink = mailbox.sink(index)
+            sink = queue.sink(index)
             if request.tool_loop and parts.engine.cache.enabled:
                 sink = _with_reply_hook(sink, partial(_after_tool_loop, parts, self._background, request))
             if on_reply:
                 sink = _with_reply_hook(sink, on_reply)
             requests.append(_engine_request(parts, request, sink, pictures[id(request.prompt)]))
         parts.engine.submit(*requests)
-        return Submission(requests, mailbox)
+        return Submission(requests, queue)
 
     def generate(self, prepared: Sequence[PreparedRequest]) -> list[Reply]:
         """Submits requests, and waits for their whole replies."""
@@ -138,12 +109,12 @@ class LoadedModel:
     def score(self, prompt: Prompt, consume: LogitsConsumer, first: int = 0) -> None:
         """Prefills a prompt, and passes `consume` the logits of its tokens from `first` on, a few at a time."""
         parts = self._parts
-        mailbox = Mailbox(NO_EVENTS)
-        listener = Scoring(consume, first, mailbox.sink(0))
+        queue = EventQueue(NO_EVENTS)
+        listener = Scoring(consume, first, queue.sink(0))
         request = Request(prompt.ids, listener, score=True, score_from=first, pictures=_pictures(parts, prompt))
         parts.engine.check(request)
         parts.engine.submit(request)
-        with Submission([request], mailbox) as submission:
+        with Submission([request], queue) as submission:
             _whole(submission.replies())
 
     def score_continuations(self, prompt: Prompt, continuations: Sequence[Sequence[int]]) -> list[float]:
@@ -152,14 +123,14 @@ class LoadedModel:
         The continuations run as one batch, and share the prompt's prefill through the prefix cache.
         """
         parts = self._parts
-        mailbox = Mailbox(NO_EVENTS)
+        queue = EventQueue(NO_EVENTS)
         pictures = _pictures(parts, prompt)
         parts.engine.check(Request(prompt.ids))
         listeners = []
         requests = []
         for index, tokens in enumerate(continuations):
             self._check_continuation(prompt, tokens)
-            listener = ContinuationScoring(tokens, mailbox.sink(index))
+            listener = ContinuationScoring(tokens, queue.sink(index))
             listeners.append(listener)
             requests.append(
                 Request(
@@ -172,13 +143,12 @@ class LoadedModel:
                 )
             )
         parts.engine.submit(*requests)
-        with Submission(requests, mailbox) as submission:
+        with Submission(requests, queue) as submission:
             _whole(submission.replies())
         return [listener.logprob for listener in listeners]
 
     def _check_continuation(self, prompt: Prompt, tokens: Sequence[int]) -> None:
-        if not all(0 <= token < self.facts.num_tokens for token in tokens):
-            raise RequestError(f"Token ids must be from 0 to {self.facts.num_tokens - 1}.")
+        require_token_ids(tokens, self.facts.num_tokens)
         if len(prompt.ids) + len(tokens) > self.facts.context:
             raise ContextError(len(prompt.ids) + len(tokens), self.facts.context)
 
@@ -220,10 +190,14 @@ class LoadedModel:
             return engine.decoder.backend.measure_limits()
 
 
-def _stop(parts: ModelParts, background: BackgroundQueue, owner_pid: int) -> None:
-    if os.getpid() != owner_pid:
-        never_free(parts)
-        return
+def require_token_ids(ids: Sequence[int], num_tokens: int) -> None:
+    """Refuses ids that lie outside a vocabulary of this size."""
+    if not all(0 <= token < num_tokens for token in ids):
+        raise RequestError(f"Token ids must be from 0 to {num_tokens - 1}.")
+
+
+def _stop(parts: ModelParts, background: BackgroundQueue) -> None:
+    """Cancels what is running, and finishes writing saved prefixes."""
     background.close()
     parts.engine.close()
 

@@ -49,8 +49,8 @@ def assemble(settings: Settings, access: MediaAccess, backend: Backend | None = 
     if settings.mmproj and not settings.mmproj.is_file():
         raise RequestError(f"There is no file {settings.mmproj}. Check --mmproj.")
     adapter = open_adapter(settings.adapter) if settings.adapter else None
-    room = MemoryBudget(settings, backend)
-    path = locate(settings.model, settings.quant, settings.source, DownloadOptions(before_download=room.require_for))
+    memory = MemoryBudget(settings, backend)
+    path = locate(settings.model, settings.quant, settings.source, DownloadOptions(before_download=memory.require_for))
     _notice_unused(path, settings)
     checkpoint = runnable_checkpoint(path, settings, adapter)
     config = checkpoint.config
@@ -58,14 +58,14 @@ def assemble(settings: Settings, access: MediaAccess, backend: Backend | None = 
     plan = plan_memory(backend, checkpoint, settings.kv_type)
     needed = least_bytes(plan)
     free = backend.free_bytes()
-    if needed > free and room.may_leave_gpu:
+    if needed > free and memory.may_leave_gpu:
         notice(f"Running on the CPU: the model needs {human_bytes(needed)}, and the GPU has {human_bytes(free)} free.")
         return assemble(settings.model_copy(update={"device": "cpu"}), access)
-    room.require(needed)
+    memory.require(needed)
     try:
         decoder, tokenizer = _load_weights(backend, checkpoint, settings, adapter)
     except MemoryError:
-        raise room.too_large(needed) from None
+        raise memory.too_large(needed) from None
 
     budget = cache_budget(settings, backend, plan, config.context, free)
     pool = Pool(backend, plan.page, plan.state, budget)

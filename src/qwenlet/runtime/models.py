@@ -7,25 +7,24 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, Protocol, Self, TypeVar, cast
+from typing import Generic, TypeVar, cast
 
 from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import ClosedError
 from qwenlet.core.ops import Backend
+from qwenlet.runtime.embedder import LoadedEmbedder
 from qwenlet.runtime.loaded import LoadedModel
+from qwenlet.runtime.ownership import ClosedByWith
 
 POLL_SECONDS = 0.1  # how soon a request that waits for a model notices that its client has left
 
 
-class Closable(Protocol):
-    def close(self) -> None: ...
-
-
-Loaded = TypeVar("Loaded", bound=Closable, covariant=True)
+AnyLoadedModel = LoadedModel | LoadedEmbedder
+Loaded = TypeVar("Loaded", bound=AnyLoadedModel, covariant=True)
 
 
 @dataclass(frozen=True)
-class Loader(Generic[Loaded]):
+class ModelLoader(Generic[Loaded]):
     """How to load one model."""
 
     path: Path  # which identifies it
@@ -38,7 +37,7 @@ class ResidentModel:
     """A model that is in memory now."""
 
     path: Path
-    model: Closable
+    model: AnyLoadedModel
     size_bytes: int
     seconds_left: float  # until it is unloaded, if nobody uses it
 
@@ -46,7 +45,7 @@ class ResidentModel:
 @dataclass(eq=False)
 class _Slot:
     path: Path
-    model: Closable
+    model: AnyLoadedModel
     size_bytes: int
     keep_seconds: float
     cache_budget: int = 0  # what the memory that was free at its loading allows for caches
@@ -61,7 +60,7 @@ class _Slot:
         return self.last_used + self.keep_seconds
 
 
-class ModelSet:
+class ModelSet(ClosedByWith):
     """Loads models at their first use, and unloads them when they are idle or another needs the room.
 
     A model that is in use is never unloaded. Safe from any thread.
@@ -80,12 +79,6 @@ class ModelSet:
         self._reaper = threading.Thread(target=self._unload_idle_models, name="qwenlet-idle", daemon=True)
         self._reaper.start()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def close(self) -> None:
         """Unloads every model, which cancels what they are running."""
         with self._changed:
@@ -96,7 +89,7 @@ class ModelSet:
             self._unload(slot)
 
     @contextmanager
-    def using(self, loader: Loader[Loaded], keep_seconds: float | None = None) -> Iterator[Loaded]:
+    def using(self, loader: ModelLoader[Loaded], keep_seconds: float | None = None) -> Iterator[Loaded]:
         """Gives the model, loading it if need be. Entering may take long; leaving never blocks.
 
         `keep_seconds` replaces the time for which this model may stay idle.
@@ -138,7 +131,7 @@ class ModelSet:
                 if not slot.leaving
             ]
 
-    def _enter(self, loader: Loader[Closable]) -> _Slot:
+    def _enter(self, loader: ModelLoader[AnyLoadedModel]) -> _Slot:
         """Returns the model's slot, with one more user."""
         with self._changed:
             while True:
@@ -163,7 +156,7 @@ class ModelSet:
         if self._closed:
             raise ClosedError
 
-    def _load(self, loader: Loader[Closable]) -> _Slot:
+    def _load(self, loader: ModelLoader[AnyLoadedModel]) -> _Slot:
         size_bytes = loader.size_bytes()
         while victim := self._claim_victim(size_bytes):
             self._unload(victim)

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, ValidationInfo, field_vali
 from qwenlet.core.config import KV_TYPES
 from qwenlet.core.errors import RequestError
 from qwenlet.core.validation import Between, Must, Record
+from qwenlet.hub.adapter_base import base_model
 from qwenlet.hub.names import DEFAULT_MODEL
 from qwenlet.quantize.recipes import RECIPES
 
@@ -86,8 +87,6 @@ class Settings(Record):
         adapter = _path_or_none(given.get("adapter"))
         if not isinstance(adapter, str):
             return given
-        from qwenlet.hub.adapter_base import base_model
-
         return {**given, "model": base_model(Path(adapter))}
 
     @field_validator("quant", "kv_cache", mode="before")

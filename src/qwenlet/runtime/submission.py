@@ -1,19 +1,17 @@
 """Carries events from the engine's thread to whoever waits for them, in a thread or in an event loop."""
 
+import asyncio
 import os
 import queue
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from qwenlet.chat.generation import Sink
 from qwenlet.chat.reply import Event, Reply
 from qwenlet.engine.request import Request
-from qwenlet.runtime.process import require_process
-
-if TYPE_CHECKING:
-    import asyncio
+from qwenlet.runtime.ownership import require_process
 
 # Which events a caller wants besides `done`. Each one wakes a thread, which slows the engine's when there are many.
 NO_EVENTS: frozenset[str] = frozenset()
@@ -21,8 +19,8 @@ OUTPUT_EVENTS = frozenset({"reasoning", "content", "tool_call", "arguments"})
 ALL_EVENTS = OUTPUT_EVENTS | {"progress"}
 
 
-class Mailbox:
-    """The end that the engine's thread writes to. It never blocks, so a slow reader holds up nobody."""
+class EventQueue:
+    """Holds events until they are read. The engine's thread never blocks on it, so a slow reader holds up nobody."""
 
     def __init__(self, kinds: Collection[str]) -> None:
         self.items = queue.SimpleQueue[tuple[int, Event | Exception]]()
@@ -49,10 +47,10 @@ class Submission:
     A request's error is raised.
     """
 
-    def __init__(self, requests: Sequence[Request], mailbox: Mailbox) -> None:
+    def __init__(self, requests: Sequence[Request], events: EventQueue) -> None:
         self._running = dict(enumerate(requests))
         self._replies: dict[int, Reply] = {}
-        self._mailbox = mailbox
+        self._events = events
         self._pid = os.getpid()
         self._arrived: asyncio.Event | None = None
 
@@ -90,21 +88,19 @@ class Submission:
             raise StopAsyncIteration
         require_process(self._pid)
         arrived = self._arrived or self._listen_in_this_loop()
-        while self._mailbox.items.empty():
+        while self._events.items.empty():
             await arrived.wait()
             arrived.clear()
         return self._take()
 
-    def _listen_in_this_loop(self) -> "asyncio.Event":
-        import asyncio
-
+    def _listen_in_this_loop(self) -> asyncio.Event:
         self._arrived = asyncio.Event()
-        self._mailbox.wake = partial(asyncio.get_running_loop().call_soon_threadsafe, self._arrived.set)
+        self._events.wake = partial(asyncio.get_running_loop().call_soon_threadsafe, self._arrived.set)
         return self._arrived
 
     def _take(self) -> tuple[int, Event]:
         require_process(self._pid)
-        index, item = self._mailbox.items.get()
+        index, item = self._events.items.get()
         if isinstance(item, Exception):
             self._running.pop(index, None)
             raise item

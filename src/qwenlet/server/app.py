@@ -1,10 +1,12 @@
 """The server's routes, as an ASGI application."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -18,29 +20,31 @@ from qwenlet.protocols.history import ResponseStore
 from qwenlet.runtime.embedder import LoadedEmbedder
 from qwenlet.runtime.library import ModelKind
 from qwenlet.server import listing
-from qwenlet.server.call import Call, json_response
-from qwenlet.server.door import Door, Endpoint, Handler
+from qwenlet.server.call import HttpCall, json_response
+from qwenlet.server.dispatcher import Handler, RequestDispatcher, ServerRoute
 from qwenlet.server.generating import generate
 from qwenlet.server.guard import AccessPolicy
 from qwenlet.server.host import ModelHost
 from qwenlet.server.metrics import Metrics
-from qwenlet.server.web_chat.routes import WebChat
+from qwenlet.server.web_chat.pages import pages
+from qwenlet.server.web_chat.uploads import UploadStore
 
-Entry = tuple[str, str, Endpoint]  # a method, a path and what answers it
 
-
-def create_app(host: ModelHost, door: Door, access: AccessPolicy) -> ASGIApp:
+def create_app(host: ModelHost, dispatcher: RequestDispatcher, access: AccessPolicy) -> ASGIApp:
     """Routes every API and the web chat."""
     metrics = Metrics(host.models)
-    web_chat = WebChat()
-    entries = [
-        *_listing_routes(host, door),
-        *_model_routes(host, door, metrics, web_chat),
-        *_other_routes(host, door, metrics, web_chat),
+    table = [
+        *_listing_routes(host),
+        *_model_routes(host, metrics),
+        *_other_routes(host, metrics),
+        *_web_chat_routes(host, metrics),
     ]
-    table = [Route(path, endpoint, methods=[method]) for method, path, endpoint in entries]
-    table += [Route(path, Endpoint(door, partial(_wrong_method, method))) for method, path, _ in entries]
-    router = Router(table, redirect_slashes=False, default=Endpoint(door, _no_such_route))
+    router = Router(redirect_slashes=False, default=_AsgiRoute(dispatcher, ServerRoute("", "", _no_such_route)))
+    for route in table:
+        router.routes.append(Route(route.path, _AsgiRoute(dispatcher, route), methods=[route.method]))
+    for route in table:  # any other method
+        refusal = ServerRoute(route.method, route.path, partial(_wrong_method, route.method))
+        router.routes.append(Route(route.path, _AsgiRoute(dispatcher, refusal)))
 
     async def without_trailing_slash(scope: Scope, receive: Receive, send: Send) -> None:
         await router({**scope, "path": scope["path"].rstrip("/") or "/"}, receive, send)
@@ -48,23 +52,23 @@ def create_app(host: ModelHost, door: Door, access: AccessPolicy) -> ASGIApp:
     return _CrossOrigin(without_trailing_slash, access)
 
 
-def _model_routes(host: ModelHost, door: Door, metrics: Metrics, web_chat: WebChat) -> Iterator[Entry]:
+def _model_routes(host: ModelHost, metrics: Metrics) -> Iterator[ServerRoute]:
     """Those that load a model."""
-    for path, open_exchange in (routes.GENERATING | web_chat.generating).items():
-        yield "POST", path, Endpoint(door, partial(generate, host, metrics, open_exchange), queues=True)
-    for path, answer in (routes.POSTS | web_chat.posts).items():
-        yield "POST", path, Endpoint(door, partial(_post_to_model, host, answer), queues=True)
+    for path, open_exchange in routes.GENERATING.items():
+        yield ServerRoute("POST", path, partial(generate, host, metrics, open_exchange), queues=True)
+    for path, answer in routes.POSTS.items():
+        yield ServerRoute("POST", path, partial(_post_to_model, host, answer), queues=True)
     for path, describe in routes.GETS.items():
-        yield "GET", path, Endpoint(door, partial(_get_from_model, host, describe), routine=True)
+        yield ServerRoute("GET", path, partial(_get_from_model, host, describe), routine=True)
     for kind, table in ((ModelKind.EMBEDDER, embeddings.EMBEDDING), (ModelKind.RERANKER, embeddings.RERANKING)):
         for path, embed in table.items():
-            yield "POST", path, Endpoint(door, partial(_post_to_embedder, host, kind, embed), queues=True)
+            yield ServerRoute("POST", path, partial(_post_to_embedder, host, kind, embed), queues=True)
 
 
-def _listing_routes(host: ModelHost, door: Door) -> Iterator[Entry]:
+def _listing_routes(host: ModelHost) -> Iterator[ServerRoute]:
     """Those about which models there are."""
 
-    async def one_model(call: Call) -> None:
+    async def one_model(call: HttpCall) -> None:
         await call.respond_in_thread(lambda: listing.one_openai_model(host, call.request.path_params["name"]))
 
     lists = {
@@ -74,28 +78,45 @@ def _listing_routes(host: ModelHost, door: Door) -> Iterator[Entry]:
         "/api/ps": listing.processes,
     }
     for path, list_models in lists.items():
-        yield "GET", path, Endpoint(door, partial(_get, partial(list_models, host)), routine=True)
-    yield "GET", "/v1/models/{name:path}", Endpoint(door, one_model, routine=True)
-    yield "POST", "/api/show", Endpoint(door, partial(_post, partial(listing.show, host)), routine=True)
-    yield "POST", "/api/pull", Endpoint(door, partial(listing.pull, host), queues=True)
-    yield "DELETE", "/api/delete", Endpoint(door, partial(listing.delete, host), queues=True)
+        yield ServerRoute("GET", path, partial(_list_models, host, list_models), routine=True)
+    yield ServerRoute("GET", "/v1/models/{name:path}", one_model, routine=True)
+    yield ServerRoute("POST", "/api/show", partial(_post, partial(listing.show, host)), routine=True)
+    yield ServerRoute("POST", "/api/pull", partial(listing.pull, host), queues=True)
+    yield ServerRoute("DELETE", "/api/delete", partial(listing.delete, host), queues=True)
 
 
-def _other_routes(host: ModelHost, door: Door, metrics: Metrics, web_chat: WebChat) -> Iterator[Entry]:
+def _other_routes(host: ModelHost, metrics: Metrics) -> Iterator[ServerRoute]:
     def report() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     health = partial(json_response, {"status": "ok"})
     version = partial(json_response, {"version": OLLAMA_VERSION})
-    yield "GET", "/health", Endpoint(door, _at_once(health), needs_key=False, routine=True)
-    yield "GET", "/api/version", Endpoint(door, _at_once(version), routine=True)
-    yield "GET", "/metrics", Endpoint(door, _at_once(report), routine=True)
+    yield ServerRoute("GET", "/health", _at_once(health), needs_key=False, routine=True)
+    yield ServerRoute("GET", "/api/version", _at_once(version), routine=True)
+    yield ServerRoute("GET", "/metrics", _at_once(report), routine=True)
     for (method, path), about_item in routes.ITEM_ROUTES.items():
-        yield method, path, Endpoint(door, partial(_stored_item, host.history, about_item))
-    for path, answer in web_chat.plain_posts.items():
-        yield "POST", path, Endpoint(door, partial(_post, answer), routine=True)
-    for path, page in web_chat.pages.items():
-        yield "GET", path, Endpoint(door, _at_once(page), needs_key=False, routine=True)
+        yield ServerRoute(method, path, partial(_stored_item, host.history, about_item))
+
+
+def _web_chat_routes(host: ModelHost, metrics: Metrics) -> Iterator[ServerRoute]:
+    """They serve the web chat's own page only, and are no public API."""
+    uploads = UploadStore()
+    yield ServerRoute(
+        "POST", "/web/v1/chat/completions", partial(generate, host, metrics, uploads.exchange), queues=True
+    )
+    yield ServerRoute("POST", "/web/files/check", partial(_post_to_model, host, uploads.check), queues=True)
+    yield ServerRoute("POST", "/web/files/view", partial(_post_to_model, host, uploads.view), queues=True)
+    yield ServerRoute("POST", "/web/files", partial(_post, uploads.add), routine=True)
+    yield ServerRoute("POST", "/web/files/missing", partial(_post, uploads.missing), routine=True)
+    yield ServerRoute("POST", "/web/render", partial(_post, _render), routine=True)
+    for path, page in pages().items():
+        yield ServerRoute("GET", path, _at_once(page), needs_key=False, routine=True)
+
+
+def _render(body: Json) -> Json:
+    from qwenlet.server.web_chat.rendering.markdown import render  # only the web chat needs its three libraries
+
+    return render(body)
 
 
 def _at_once(respond: Callable[[], Response]) -> Handler:
@@ -103,42 +124,53 @@ def _at_once(respond: Callable[[], Response]) -> Handler:
     return lambda call: call.respond(respond())
 
 
-async def _get(answer: Callable[[], Json], call: Call) -> None:
-    await call.respond_in_thread(answer)
+async def _list_models(host: ModelHost, answer: Callable[[ModelHost], Json], call: HttpCall) -> None:
+    await call.respond_in_thread(lambda: answer(host))
 
 
-async def _post(answer: Callable[[Json], Json], call: Call) -> None:
+async def _post(answer: Callable[[Json], Json], call: HttpCall) -> None:
     async with call.body() as body:
         response = await call.in_thread(lambda: json_response(answer(body)))
     await call.respond(response)
 
 
-async def _post_to_model(host: ModelHost, answer: Callable[[ServedModel, Json], Json], call: Call) -> None:
+async def _post_to_model(host: ModelHost, answer: Callable[[ServedModel, Json], Json], call: HttpCall) -> None:
     await _post(lambda body: answer(host.served(call, body), body), call)
 
 
 async def _post_to_embedder(
-    host: ModelHost, kind: ModelKind, answer: Callable[[LoadedEmbedder, str, Json], Json], call: Call
+    host: ModelHost, kind: ModelKind, answer: Callable[[LoadedEmbedder, str, Json], Json], call: HttpCall
 ) -> None:
     await _post(lambda body: answer(*host.embedder(call, body, kind), body), call)
 
 
-async def _get_from_model(host: ModelHost, answer: Callable[[ServedModel], Json], call: Call) -> None:
+async def _get_from_model(host: ModelHost, answer: Callable[[ServedModel], Json], call: HttpCall) -> None:
     call.watch_the_client()
     query = {"model": call.request.query_params.get("model")}
     await call.respond_in_thread(lambda: answer(host.served(call, query)))
 
 
-async def _stored_item(history: ResponseStore, answer: Callable[[ResponseStore, str], Json], call: Call) -> None:
+async def _stored_item(history: ResponseStore, answer: Callable[[ResponseStore, str], Json], call: HttpCall) -> None:
     await call.respond_in_thread(lambda: answer(history, call.request.path_params["id"]))
 
 
-async def _wrong_method(method: str, call: Call) -> None:
+async def _wrong_method(method: str, call: HttpCall) -> None:
     raise HttpError(405, f"This route takes {method}.")
 
 
-async def _no_such_route(call: Call) -> None:
+async def _no_such_route(call: HttpCall) -> None:
     raise HttpError(404, f"There is no route {call.path[:100]!r}. The APIs are under /v1 and /api.")
+
+
+@dataclass(frozen=True)
+class _AsgiRoute:
+    """A route as an ASGI application, for Starlette to route to."""
+
+    dispatcher: RequestDispatcher
+    route: ServerRoute
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.dispatcher.answer(self.route, Request(scope, receive), send)
 
 
 class _CrossOrigin(CORSMiddleware):

@@ -1,4 +1,4 @@
-"""One HTTP request while it is being answered."""
+"""One HTTP request while it is being answered: its body, its worker threads and its response."""
 
 import asyncio
 import json
@@ -8,7 +8,7 @@ from concurrent.futures import Executor
 from contextlib import ExitStack, asynccontextmanager
 from typing import TypeVar
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Send
 
@@ -16,10 +16,65 @@ from qwenlet.core.cancellation import Cancelled, cancelled_by, raise_if_cancelle
 from qwenlet.core.json import Json
 from qwenlet.hub.catalog import NotDownloaded
 from qwenlet.hub.repo import NoSuchRepo
-from qwenlet.protocols.errors import HttpError, describe, diagnose
+from qwenlet.protocols.errors import BodyTooLarge, HttpError, describe, diagnose
+from qwenlet.protocols.limits import MAX_BODY_BYTES, parse_body
 from qwenlet.runtime.library import NoSuchModel
-from qwenlet.server.body import SMALL_BODY_BYTES, IncomingBody, LargeBodies, parse_body
 from qwenlet.server.log import CLIENT_LEFT, LogEntry
+
+BODY_SECONDS = 120
+SMALL_BODY_BYTES = 256 << 10  # is parsed on the event loop, and waits for no other
+LARGE_BODIES_BYTES = 64 << 20  # being received and prepared at once; more wait in their sockets
+TOO_MANY_BYTES = f"{MAX_BODY_BYTES >> 20} MiB"
+
+
+class LargeBodyQueue:
+    """Makes large bodies take turns, in order of arrival, so that together they take bounded memory."""
+
+    def __init__(self) -> None:
+        self._free_bytes = LARGE_BODIES_BYTES
+        self._first_in_line = asyncio.Lock()
+        self._freed = asyncio.Event()
+
+    @asynccontextmanager
+    async def room_for(self, size_bytes: int) -> AsyncIterator[None]:
+        async with self._first_in_line:
+            while size_bytes > self._free_bytes:
+                self._freed.clear()
+                await self._freed.wait()
+            self._free_bytes -= size_bytes
+        try:
+            yield
+        finally:
+            self._free_bytes += size_bytes
+            self._freed.set()
+
+
+class IncomingBody:
+    """The bytes of one body, as they arrive."""
+
+    def __init__(self, request: Request) -> None:
+        self.data = bytearray()
+        self.most_bytes = int(request.headers.get("content-length", MAX_BODY_BYTES))
+        self._pieces = request.stream()
+        if self.most_bytes > MAX_BODY_BYTES:
+            raise BodyTooLarge(TOO_MANY_BYTES)
+
+    async def receive(self, limit_bytes: int) -> bool:
+        """Reads until the body ends, which gives True, or passes the limit."""
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                async for piece in self._pieces:
+                    self.data += piece
+                    if len(self.data) > limit_bytes:
+                        return False
+        except (TimeoutError, ClientDisconnect):
+            raise HttpError(408, "The body did not arrive. Send the request again.") from None
+        return True
+
+    async def receive_the_rest(self) -> None:
+        if not await self.receive(MAX_BODY_BYTES):
+            raise BodyTooLarge(TOO_MANY_BYTES)
+
 
 Result = TypeVar("Result")
 
@@ -34,10 +89,10 @@ def json_response(data: Json, status: int = 200) -> Response:
     return Response(_serialized(data), status, headers, "application/json")
 
 
-class Call:
+class HttpCall:
     """Gives a route the request's body, worker threads that stop when the client leaves, and ways to answer."""
 
-    def __init__(self, request: Request, send: Send, workers: Executor, large_bodies: LargeBodies) -> None:
+    def __init__(self, request: Request, send: Send, workers: Executor, large_bodies: LargeBodyQueue) -> None:
         self.request = request
         self.path: str = request.scope["path"]
         self.log = LogEntry(request.method, self.path)
@@ -61,7 +116,7 @@ class Call:
         async with self._large_bodies.room_for(incoming.most_bytes):
             await incoming.receive_the_rest()
             self.watch_the_client()
-            yield await self.in_thread(lambda: parse_body(incoming.data))
+            yield await self.in_thread(parse_body, incoming.data)
 
     def watch_the_client(self) -> None:
         """From now on, cancels the work if the client leaves. Whatever it still sends is discarded."""
@@ -74,13 +129,13 @@ class Call:
 
         self.resources.callback(asyncio.create_task(watch()).cancel)
 
-    async def in_thread(self, work: Callable[[], Result]) -> Result:
+    async def in_thread(self, work: Callable[..., Result], *arguments: object) -> Result:
         """Runs work off the event loop. If the call is cancelled, it raises `Cancelled` once the work has stopped."""
 
         def run() -> Result:
             with cancelled_by(self._cancelled):
                 raise_if_cancelled()
-                return work()
+                return work(*arguments)
 
         return await asyncio.get_running_loop().run_in_executor(self._workers, run)
 
@@ -130,6 +185,7 @@ class Call:
         if isinstance(error, NoSuchModel | NotDownloaded | NoSuchRepo):
             error = HttpError(404, str(error))
         status, body = describe(self.path, error)
+        diagnosis = diagnose(error)
         self.log.status = CLIENT_LEFT if self._client_left else status
-        self.log.cause = "The client left." if self._client_left else diagnose(error).cause
+        self.log.cause = "The client left." if self._client_left else diagnosis.cause or diagnosis.message
         return status, body

@@ -1,8 +1,8 @@
 """Carries an exchange between a socket and the engine."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 
 from qwenlet.chat.prepared import PreparedRequest
 from qwenlet.chat.reply import Event
@@ -12,7 +12,7 @@ from qwenlet.protocols.catalog import ollama_unloaded
 from qwenlet.protocols.exchange import Exchange, ServedModel
 from qwenlet.runtime.library import ModelKind
 from qwenlet.runtime.submission import Submission
-from qwenlet.server.call import Call
+from qwenlet.server.call import HttpCall
 from qwenlet.server.host import ModelHost, keep_alive, model_name
 from qwenlet.server.metrics import Metrics
 
@@ -21,46 +21,39 @@ KEEP_ALIVE_SECONDS = 5.0
 OpenExchange = Callable[[ServedModel, Json], Exchange]
 
 
-@dataclass(frozen=True)
-class Started:
-    """An exchange whose requests are in the engine."""
-
-    exchange: Exchange
-    requests: Sequence[PreparedRequest]
-    submission: Submission
-
-
-async def generate(host: ModelHost, metrics: Metrics, open_exchange: OpenExchange, call: Call) -> None:
+async def generate(host: ModelHost, metrics: Metrics, open_exchange: OpenExchange, call: HttpCall) -> None:
     """Answers a request that generates, whole or as a stream."""
     async with call.body() as body:
         if _only_unloads(call, body):
             await call.respond_in_thread(lambda: _unload(host, call, body))
             return
-        started = await call.in_thread(lambda: _start(host, metrics, open_exchange, call, body))
-    call.on_cancel(started.submission.cancel)
-    if started.exchange.stream:
-        await _stream(started, call)
+        exchange, requests, submission = await call.in_thread(_start, host, metrics, open_exchange, call, body)
+    call.on_cancel(submission.cancel)
+    if exchange.stream:
+        await _stream(exchange, requests, submission, call)
         return
-    async for _, event in started.submission:
+    async for _, event in submission:
         _note_reply(event, call)
-    await call.respond_in_thread(lambda: started.exchange.whole(started.submission.replies()))
+    await call.respond_in_thread(lambda: exchange.whole(submission.replies()))
 
 
-def _only_unloads(call: Call, body: Json) -> bool:
+def _only_unloads(call: HttpCall, body: Json) -> bool:
     """Whether this is how `ollama stop` asks."""
     asks_something = any(body.get(field) for field in ("messages", "prompt", "images", "suffix"))
     return call.path in ("/api/chat", "/api/generate") and not asks_something and keep_alive(body) == 0
 
 
-def _unload(host: ModelHost, call: Call, body: Json) -> Json:
+def _unload(host: ModelHost, call: HttpCall, body: Json) -> Json:
     name = model_name(body)
-    offer = host.library.find(name) or host.library.choose(name, ModelKind.CHAT)
-    call.log.model = offer.name
-    host.models.unload(offer.path)
-    return ollama_unloaded(call.path, name or offer.name)
+    available = host.library.find(name) or host.library.choose(name, ModelKind.CHAT)
+    call.log.model = available.name
+    host.models.unload(available.path)
+    return ollama_unloaded(call.path, name or available.name)
 
 
-def _start(host: ModelHost, metrics: Metrics, open_exchange: OpenExchange, call: Call, body: Json) -> Started:
+def _start(
+    host: ModelHost, metrics: Metrics, open_exchange: OpenExchange, call: HttpCall, body: Json
+) -> tuple[Exchange, list[PreparedRequest], Submission]:
     served = host.served(call, body)
     exchange = open_exchange(served, body)
     requests = exchange.prepare()
@@ -68,10 +61,10 @@ def _start(host: ModelHost, metrics: Metrics, open_exchange: OpenExchange, call:
         requests = [replace(request, max_tokens=min(request.max_tokens, ceiling)) for request in requests]
     raise_if_cancelled()
     submission = served.model.submit(requests, exchange.events, metrics.record)
-    return Started(exchange, requests, call.resources.enter_context(submission))
+    return exchange, requests, call.resources.enter_context(submission)
 
 
-def _note_reply(event: Event, call: Call) -> None:
+def _note_reply(event: Event, call: HttpCall) -> None:
     """Notes a finished reply for the log. One that was cancelled must not pass for an answer."""
     if not event.reply:
         return
@@ -80,34 +73,33 @@ def _note_reply(event: Event, call: Call) -> None:
         raise Cancelled
 
 
-async def _stream(started: Started, call: Call) -> None:
+async def _stream(exchange: Exchange, requests: list[PreparedRequest], submission: Submission, call: HttpCall) -> None:
     """Sends events as they come. A failure after the stream has begun becomes its last event."""
-    exchange = started.exchange
     await call.start_stream(exchange.media_type)
     try:
-        await call.write(exchange.opening(started.requests))
-        await _relay_events(started, call)
-        await call.write(exchange.closing(started.submission.replies()))
+        await call.write(exchange.opening(requests))
+        await _relay_events(exchange, submission, call)
+        await call.write(exchange.closing(submission.replies()))
     except (Exception, Cancelled) as error:
         _, body = call.failure(error)
         await call.write([exchange.broken(body)])
     await call.end_stream()
 
 
-async def _relay_events(started: Started, call: Call) -> None:
+async def _relay_events(exchange: Exchange, submission: Submission, call: HttpCall) -> None:
     """Until every request is done, with a keep-alive after each silence."""
     clock = asyncio.get_running_loop().time
     last_written = clock()
     while True:
         try:
             async with asyncio.timeout_at(last_written + KEEP_ALIVE_SECONDS):
-                index, event = await anext(started.submission)
+                index, event = await anext(submission)
         except StopAsyncIteration:
             return
         except TimeoutError:
-            await call.write([started.exchange.keep_alive()])
+            await call.write([exchange.keep_alive()])
             last_written = clock()
             continue
         _note_reply(event, call)
-        if await call.write(started.exchange.chunks(index, event)):
+        if await call.write(exchange.chunks(index, event)):
             last_written = clock()

@@ -24,7 +24,7 @@ class AccessPolicy:
     origins: Sequence[str] = ()  # `*` in one stands for any characters
 
     def check(self, headers: Headers, needs_key: bool) -> None:
-        """Raises a Refusal unless the request may be answered."""
+        """Raises an HttpError unless the request may be answered."""
         host = headers.get("host", "localhost")
         name = _host_name(host)[:100]
         if not self._allows_host(name):

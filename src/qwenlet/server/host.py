@@ -8,12 +8,11 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.protocols.exchange import ServedModel
 from qwenlet.protocols.history import ResponseStore
+from qwenlet.protocols.limits import MAX_NAME_LENGTH
 from qwenlet.runtime.embedder import LoadedEmbedder
 from qwenlet.runtime.library import AvailableModel, ModelKind, ModelLibrary
 from qwenlet.runtime.models import ModelSet
-from qwenlet.server.call import Call
-
-MAX_NAME_LENGTH = 1024
+from qwenlet.server.call import HttpCall
 
 
 def model_name(body: Json) -> str:
@@ -39,19 +38,19 @@ class ModelHost:
     defaults: Options  # for what a request leaves out; its max_tokens is also a ceiling
     history: ResponseStore = field(default_factory=ResponseStore)
 
-    def served(self, call: Call, body: Json) -> ServedModel:
+    def served(self, call: HttpCall, body: Json) -> ServedModel:
         """The chat model that a request means. It stays loaded until the call is answered."""
-        offer = self._choose(call, body, ModelKind.CHAT)
-        model = call.resources.enter_context(self.models.using(self.library.chat_loader(offer), keep_alive(body)))
-        return ServedModel(offer.name, model, self.defaults, self.history)
+        available = self._choose(call, body, ModelKind.CHAT)
+        model = call.resources.enter_context(self.models.using(self.library.chat_loader(available), keep_alive(body)))
+        return ServedModel(available.name, model, self.defaults, self.history)
 
-    def embedder(self, call: Call, body: Json, kind: ModelKind) -> tuple[LoadedEmbedder, str]:
+    def embedder(self, call: HttpCall, body: Json, kind: ModelKind) -> tuple[LoadedEmbedder, str]:
         """The embedder or reranker that a request means, with its name. It stays loaded until the call is answered."""
-        offer = self._choose(call, body, kind)
-        lease = self.models.using(self.library.embedder_loader(offer), keep_alive(body))
-        return call.resources.enter_context(lease), offer.name
+        available = self._choose(call, body, kind)
+        lease = self.models.using(self.library.embedder_loader(available), keep_alive(body))
+        return call.resources.enter_context(lease), available.name
 
-    def _choose(self, call: Call, body: Json, kind: ModelKind) -> AvailableModel:
-        offer = self.library.choose(model_name(body), kind)
-        call.log.model = offer.name
-        return offer
+    def _choose(self, call: HttpCall, body: Json, kind: ModelKind) -> AvailableModel:
+        available = self.library.choose(model_name(body), kind)
+        call.log.model = available.name
+        return available

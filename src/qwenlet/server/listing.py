@@ -1,8 +1,8 @@
 """The routes that list, describe, download and delete models. None of them loads one."""
 
 import asyncio
-import json
 import time
+from collections.abc import Iterator
 
 from starlette.responses import Response
 
@@ -15,53 +15,52 @@ from qwenlet.hub.names import read_name
 from qwenlet.hub.repo import FileProgress
 from qwenlet.protocols.catalog import ollama_process, ollama_progress, ollama_show, ollama_tag, openai_model
 from qwenlet.protocols.errors import HttpError
+from qwenlet.protocols.wire import json_line
 from qwenlet.runtime.cards import ModelCard, card_of
 from qwenlet.runtime.library import AvailableModel, ModelKind
-from qwenlet.server.call import Call
+from qwenlet.server.call import HttpCall
 from qwenlet.server.host import ModelHost, model_name
 
 PROGRESS_SECONDS = 0.2  # between two lines about one file
 
 
-def _described(offers: list[AvailableModel]) -> list[tuple[AvailableModel, ModelCard]]:
+def _described(models: list[AvailableModel]) -> Iterator[tuple[AvailableModel, ModelCard]]:
     """A damaged model must not hide the others, so it is left out with a notice."""
-    described = []
-    for offer in offers:
+    for model in models:
         try:
-            described.append((offer, card_of(offer)))
+            yield model, card_of(model)
         except (Error, OSError) as error:
-            notice("%s is left out of the list of models. %s", offer.name, error)
-    return described
+            notice("%s is left out of the list of models. %s", model.name, error)
 
 
 def _any_kind(host: ModelHost, name: str) -> AvailableModel:
-    if offer := host.library.find(name):
-        return offer
+    if model := host.library.find(name):
+        return model
     if host.library.named:
-        return next((offer for offer in host.library.named if offer.kind is ModelKind.CHAT), host.library.named[0])
+        return next((model for model in host.library.named if model.kind is ModelKind.CHAT), host.library.named[0])
     return host.library.choose(name, ModelKind.CHAT)
 
 
 def openai_models(host: ModelHost) -> Json:
-    entries = [openai_model(*pair, host.defaults.think) for pair in _described(host.library.offers())]
+    entries = [openai_model(*pair, host.defaults.think) for pair in _described(host.library.available())]
     return {"object": "list", "data": entries, "has_more": False}
 
 
 def one_openai_model(host: ModelHost, name: str) -> Json:
-    offer = _any_kind(host, name)
-    return openai_model(offer, card_of(offer), host.defaults.think)
+    model = _any_kind(host, name)
+    return openai_model(model, card_of(model), host.defaults.think)
 
 
 def tags(host: ModelHost) -> Json:
-    return {"models": [ollama_tag(*pair) for pair in _described(host.library.offers())]}
+    return {"models": [ollama_tag(*pair) for pair in _described(host.library.available())]}
 
 
 def processes(host: ModelHost) -> Json:
-    residents = {residence.path: residence for residence in host.models.residents()}
+    residents = {resident.path: resident for resident in host.models.residents()}
     entries = []
-    for offer, card in _described([offer for offer in host.library.offers() if offer.path in residents]):
-        on_gpu = host.models.on_gpu and offer.kind is ModelKind.CHAT
-        entries.append(ollama_process(offer, card, residents[offer.path], on_gpu))
+    for model, card in _described([model for model in host.library.available() if model.path in residents]):
+        on_gpu = host.models.on_gpu and model.kind is ModelKind.CHAT
+        entries.append(ollama_process(model, card, residents[model.path], on_gpu))
     return {"models": entries}
 
 
@@ -73,25 +72,25 @@ def show(host: ModelHost, body: Json) -> Json:
     return ollama_show(card_of(_any_kind(host, name)))
 
 
-async def delete(host: ModelHost, call: Call) -> None:
+async def delete(host: ModelHost, call: HttpCall) -> None:
     async with call.body() as body:
-        await call.in_thread(lambda: _delete(host, model_name(body)))
+        await call.in_thread(_delete, host, model_name(body))
     await call.respond(Response())
 
 
 def _delete(host: ModelHost, name: str) -> None:
     _require_on_demand(host, "/api/delete", "qwenlet rm")
-    offer = host.library.find(name)
-    if not offer:
+    model = host.library.find(name)
+    if not model:
         raise HttpError(404, f"The model {name!r} is not found. /api/tags lists the models.")
-    if offer in host.library.named:
+    if model in host.library.named:
         raise HttpError(
-            409, f"The server was started with -m {offer.name}. Start it without, and then delete the model."
+            409, f"The server was started with -m {model.name}. Start it without, and then delete the model."
         )
-    if not host.models.unload(offer.path):
-        raise HttpError(409, f"{offer.name} is answering a request. Delete it when that is done.")
-    host.library.forget(offer.path)
-    catalog.remove(offer.name, host.library.source)
+    if not host.models.unload(model.path):
+        raise HttpError(409, f"{model.name} is answering a request. Delete it when that is done.")
+    host.library.forget(model.path)
+    catalog.remove(model.name, host.library.source)
 
 
 def _require_on_demand(host: ModelHost, route: str, command: str) -> None:
@@ -99,7 +98,7 @@ def _require_on_demand(host: ModelHost, route: str, command: str) -> None:
         raise HttpError(403, f"{route} needs a server that was started with --on-demand. Or run `{command}` there.")
 
 
-async def pull(host: ModelHost, call: Call) -> None:
+async def pull(host: ModelHost, call: HttpCall) -> None:
     """Downloads a model, and streams the progress unless the body says not to."""
     async with call.body() as body:
         name = model_name(body)
@@ -110,7 +109,7 @@ async def pull(host: ModelHost, call: Call) -> None:
     if not is_named:
         _require_on_demand(host, "/api/pull", "qwenlet pull")
     lines = asyncio.Queue[Json | None]()
-    reporter = _Reporter(lines)
+    reporter = _ProgressRelay(lines)
 
     def download() -> Json:
         if not is_named:  # a model that the operator named is here already, and stays as it is
@@ -121,24 +120,20 @@ async def pull(host: ModelHost, call: Call) -> None:
         await call.respond_in_thread(download)
         return
     await call.start_stream("application/x-ndjson")
-    await call.write([_line({"status": "pulling manifest"})])
+    await call.write([json_line({"status": "pulling manifest"})])
     downloading = asyncio.create_task(call.in_thread(download))
     downloading.add_done_callback(lambda _: lines.put_nowait(None))
     while line := await lines.get():
-        await call.write([_line(line)])
+        await call.write([json_line(line)])
     try:
         last = downloading.result()
     except (Exception, Cancelled) as error:
         _, last = call.failure(error)
-    await call.write([_line(last)])
+    await call.write([json_line(last)])
     await call.end_stream()
 
 
-def _line(data: Json) -> str:
-    return json.dumps(data) + "\n"
-
-
-class _Reporter:
+class _ProgressRelay:
     """Passes a download's progress from its thread to the event loop, a few times a second."""
 
     def __init__(self, lines: asyncio.Queue[Json | None]) -> None:

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field
 
 from qwenlet.chat.reply import Reply
+from qwenlet.protocols.wire import timings
 
 LOGGER = logging.getLogger("qwenlet.requests")
 CLIENT_LEFT = 499  # nginx's status for it
@@ -55,11 +56,11 @@ def _usage_fields(replies: list[Reply]) -> list[str]:
         f"cached_tokens={sum(usage.cached_tokens for usage in usages)}",
         f"completion_tokens={sum(usage.completion_tokens for usage in usages)}",
     ]
-    first = usages[0]
-    if first.prompt_seconds:
-        fields.append(f"prefill={(first.prompt_tokens - first.cached_tokens) / first.prompt_seconds:.1f}/s")
-    if first.completion_seconds:
-        fields.append(f"decode={(first.completion_tokens - 1) / first.completion_seconds:.1f}/s")
+    first = timings(usages[0])
+    if first["prompt_ms"]:
+        fields.append(f"prefill={first['prompt_per_second']:.1f}/s")
+    if first["predicted_ms"]:
+        fields.append(f"decode={first['predicted_per_second']:.1f}/s")
     return fields
 
 

@@ -51,8 +51,8 @@ class Metrics:
 
 def _total(models: ModelSet, field: str) -> int:
     total = 0
-    for residence in models.residents():
-        if isinstance(residence.model, LoadedModel):
+    for resident in models.residents():
+        if isinstance(resident.model, LoadedModel):
             with suppress(ClosedError):  # it was unloaded a moment ago
-                total += getattr(residence.model.stats(), field)
+                total += getattr(resident.model.stats(), field)
     return total

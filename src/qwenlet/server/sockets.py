@@ -7,7 +7,7 @@ import uvicorn
 
 from qwenlet.core.errors import Error
 from qwenlet.server.app import create_app
-from qwenlet.server.door import Door
+from qwenlet.server.dispatcher import RequestDispatcher
 from qwenlet.server.guard import AccessPolicy
 from qwenlet.server.host import ModelHost
 
@@ -34,10 +34,10 @@ class Server(uvicorn.Server):
     """After SIGTERM or Ctrl-C it takes no new request, and ends those that outlast `drain_seconds` with an error."""
 
     def __init__(self, host: ModelHost, access: AccessPolicy, max_queue: int, drain_seconds: int) -> None:
-        self._door = Door(access, max_queue)
+        self._dispatcher = RequestDispatcher(access, max_queue)
         self._drain_seconds = drain_seconds
         config = uvicorn.Config(
-            create_app(host, self._door, access),
+            create_app(host, self._dispatcher, access),
             log_level="warning",
             lifespan="off",
             ws="none",
@@ -49,6 +49,6 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(self._drain_seconds, self._door.cancel_all)
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._dispatcher.cancel_all)
         await super().shutdown(sockets)
-        self._door.cancel_all()  # a second Ctrl-C ends the wait early
+        self._dispatcher.cancel_all()  # a second Ctrl-C ends the wait early

@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from qwenlet.protocols.errors import HttpError
-from qwenlet.server.web_chat.uploads import UploadedFile, Uploads
+from qwenlet.server.web_chat.uploads import UploadedFile, UploadStore
 
 
 def upload(uploads, data):
@@ -16,7 +16,7 @@ def upload(uploads, data):
 
 
 def test_the_store_is_bounded_and_forgets_what_was_used_longest_ago():
-    uploads = Uploads(limit_bytes=20)
+    uploads = UploadStore(limit_bytes=20)
     first = upload(uploads, b"a" * 10)
     second = upload(uploads, b"b" * 10)
     assert first == hashlib.sha256(b"a" * 10).hexdigest()

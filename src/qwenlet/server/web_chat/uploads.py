@@ -1,16 +1,24 @@
-"""Keeps attached files in memory, so that the page sends each of them once and not with every turn."""
+"""Keeps attached files in memory, so that the page sends each of them once, and reads them as a model would."""
 
 import base64
 import hashlib
+import io
 from typing import Literal
 
+from qwenlet.chat.content import AttachmentContent
+from qwenlet.chat.messages import read_part
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.recent import LruCache
+from qwenlet.core.vision import Picture
+from qwenlet.media.sources import Attachment
 from qwenlet.protocols.bodies import Body, Many
 from qwenlet.protocols.errors import HttpError
+from qwenlet.protocols.exchange import ServedModel
+from qwenlet.protocols.openai.chat import ChatCompletionExchange
 
 KEPT_BYTES = 256 << 20
+JPEG_QUALITY = 85
 
 
 class UploadBody(Body):
@@ -29,17 +37,22 @@ class UploadedFile(Body):
     kind: Literal["image", "video", "file"] = "file"
 
 
-class PageMessage(Body):
+class WebChatMessage(Body):
     role: str
     content: str
     files: Many[UploadedFile] = []
 
 
-class ConversationBody(Body):
-    messages: Many[PageMessage]
+class WebChatBody(Body):
+    messages: Many[WebChatMessage]
 
 
-class Uploads:
+class PreviewBody(Body):
+    file: UploadedFile
+    document_mode: str | None = None
+
+
+class UploadStore:
     """Files by their SHA-256, so that only someone who has a file can name it. The least recently used are dropped."""
 
     def __init__(self, limit_bytes: int = KEPT_BYTES) -> None:
@@ -72,13 +85,55 @@ class Uploads:
             )
         return {"type": file.kind, file.kind: data, "filename": file.name}
 
-    def filled_in(self, body: Json) -> Json:
-        """A chat completion's body, with the files that its messages name put into their content."""
-        messages = ConversationBody.read(body).messages
-        return body | {"messages": [self._message(message) for message in messages]}
+    def exchange(self, served: ServedModel, body: Json) -> ChatCompletionExchange:
+        """A chat completion, with the files that its messages name put into their content."""
+        messages = [self._message(message) for message in WebChatBody.read(body).messages]
+        return ChatCompletionExchange(served, body | {"messages": messages})
 
-    def _message(self, message: PageMessage) -> Json:
+    def _message(self, message: WebChatMessage) -> Json:
         if not message.files:
             return {"role": message.role, "content": message.content}
         parts = [self.part(file) for file in message.files]
         return {"role": message.role, "content": [*parts, {"type": "text", "text": message.content}]}
+
+    def check(self, served: ServedModel, body: Json) -> Json:
+        """Says how much of the context a file takes, and raises if the model cannot read it or has no room for it."""
+        content, num_tokens = self._read(served, body)
+        context = served.model.facts.context
+        if num_tokens >= context:
+            raise RequestError(
+                f"The file has {num_tokens:,} tokens, and the context holds {context:,}. "
+                "Attach a part of it, raise --context, or use qwenlet ask."
+            )
+        return {"tokens": num_tokens, "notices": content.notices}
+
+    def view(self, served: ServedModel, body: Json) -> Json:
+        """Gives a file's text and pictures, in the order and at the size in which the model gets them."""
+        content, num_tokens = self._read(served, body)
+        parts = [shown for part in content.parts for shown in _shown(part)]
+        return {"tokens": num_tokens, "notices": content.notices, "parts": parts}
+
+    def _read(self, served: ServedModel, body: Json) -> tuple[AttachmentContent, int]:
+        """What a file puts in a prompt, and how many tokens that is."""
+        request = PreviewBody.read(body)
+        attachment = read_part("The file", self.part(request.file))
+        assert isinstance(attachment, Attachment)
+        content = served.model.read_attachment(attachment, served.options(document_mode=request.document_mode))
+        text = "".join(part for part in content.parts if isinstance(part, str))
+        num_picture_tokens = sum(part.num_tokens for part in content.parts if isinstance(part, Picture))
+        return content, len(served.model.encode(text)) + num_picture_tokens
+
+
+def _shown(part: str | Picture) -> list[Json]:
+    """A text, or each frame of a picture as a data URL."""
+    if isinstance(part, str):
+        return [{"text": part}]
+    from PIL import Image
+
+    frames = []
+    for pixels in part.pixels:
+        file = io.BytesIO()
+        Image.fromarray(pixels).save(file, "JPEG", quality=JPEG_QUALITY)
+        url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+        frames.append({"picture": url, "seconds": part.seconds})
+    return frames

@@ -11,10 +11,10 @@ from markdown_it.tree import SyntaxTreeNode
 from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
+from qwenlet.protocols.bodies import Body, Many
 from qwenlet.server.web_chat.rendering.code import code_block
 from qwenlet.server.web_chat.rendering.literal_rules import keep_literals
-from qwenlet.server.web_chat.rendering.maths import maths
-from qwenlet.server.web_chat.rendering.maths_rules import find_maths
+from qwenlet.server.web_chat.rendering.maths import find_maths, maths
 from qwenlet.server.web_chat.rendering.tree import Element, Node, as_json, joined
 
 MAX_CHARACTERS = 400_000  # in one request
@@ -28,7 +28,7 @@ TASK = re.compile(r"\[([ xX])\] ")
 
 
 @dataclass(frozen=True)
-class Rendered:
+class RenderedText:
     """A text's blocks. No later text can change the settled ones, so a stream need not send their source again."""
 
     blocks: list[Node]
@@ -43,7 +43,16 @@ class Rendered:
         }
 
 
-def render_all(texts: Sequence[str]) -> list[Rendered]:
+class RenderBody(Body):
+    texts: Many[str]
+
+
+def render(body: Json) -> Json:
+    """POST /web/render."""
+    return {"rendered": [rendered.as_json() for rendered in render_all(RenderBody.read(body).texts)]}
+
+
+def render_all(texts: Sequence[str]) -> list[RenderedText]:
     """Renders each text by itself."""
     if len(texts) > MAX_TEXTS or sum(map(len, texts)) > MAX_CHARACTERS:
         raise RequestError(f"At most {MAX_TEXTS:,} texts of {MAX_CHARACTERS:,} characters in all are rendered at once.")
@@ -62,18 +71,18 @@ def _parser() -> MarkdownIt:
     return parser.use(find_maths).use(keep_literals)
 
 
-def _render(parser: MarkdownIt, text: str) -> Rendered:
+def _render(parser: MarkdownIt, text: str) -> RenderedText:
     raise_if_cancelled()
     tokens = parser.parse(text)
     if _too_deep(tokens):
-        return Rendered([Element("p", [text], {"class": "plain"})])
+        return RenderedText([Element("p", [text], {"class": "plain"})])
     blocks = SyntaxTreeNode(tokens).children
     nodes = [_node(block) for block in blocks]
     num_settled = _num_settled(blocks)
     if not num_settled:
-        return Rendered(nodes)
+        return RenderedText(nodes)
     first_open_line, _ = _lines_of(blocks[num_settled])
-    return Rendered(nodes, num_settled, "".join(LINE.findall(text)[:first_open_line]))
+    return RenderedText(nodes, num_settled, "".join(LINE.findall(text)[:first_open_line]))
 
 
 def _too_deep(tokens: Sequence[Token]) -> bool:

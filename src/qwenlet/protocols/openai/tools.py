@@ -15,51 +15,46 @@ from qwenlet.core.json import Json
 from qwenlet.core.validation import explain
 from qwenlet.protocols.bodies import Body, Many, at_most
 from qwenlet.protocols.limits import MAX_TOOLS
-from qwenlet.protocols.tools import Tool, Toolset
+from qwenlet.protocols.tools import ClientTool, Toolset
 
 SEARCH_TOOL = "tool_search"
 NOT_FOR_THE_PROMPT = frozenset({"type", "defer_loading", "allowed_callers"})
 
 
-def _flattened(data: Any, default_type: str) -> Any:
-    """Moves what is nested under an object's type up into the object."""
-    if not isinstance(data, dict):
-        return data
-    kind = data.get("type") or default_type
-    nested = data.get(kind) if isinstance(kind, str) else None
-    if not isinstance(nested, dict):
-        return data
-    return data | nested | {"type": kind}
+class FlattenedBody(Body):
+    """An object whose fields may be nested under its type."""
+
+    type: str = "function"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flatten(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        kind = data.get("type") or cls.model_fields["type"].default
+        nested = data.get(kind) if isinstance(kind, str) else None
+        if not isinstance(nested, dict):
+            return data
+        return data | nested | {"type": kind}
 
 
-class TextFormat(Body):
+class CustomToolFormat(FlattenedBody):
     """What the text of a custom tool must look like."""
 
     type: Literal["text", "grammar"] = "text"
     syntax: Literal["lark", "regex"] = "lark"
     definition: str | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _flatten(cls, data: Any) -> Any:
-        return _flattened(data, "text")
 
-
-class Declaration(Body):
+class ToolDeclaration(FlattenedBody):
     """One entry of `tools`."""
 
-    type: str = "function"
     name: str = ""
     description: str = ""
     defer_loading: bool = False
-    format: TextFormat = TextFormat()  # of a custom tool
+    format: CustomToolFormat = CustomToolFormat()  # of a custom tool
     execution: str = "server"  # of a tool search
     tools: Annotated[Many[Json], at_most(MAX_TOOLS)] = []  # of a namespace
-
-    @model_validator(mode="before")
-    @classmethod
-    def _flatten(cls, data: Any) -> Any:
-        return _flattened(data, "function")
 
 
 class OpenAiToolset(Toolset):
@@ -72,13 +67,13 @@ class OpenAiToolset(Toolset):
     def declare(self, given: Json, namespace: str | None = None, deferred: bool = False) -> list[str]:
         """Adds one entry of `tools`, and returns the model's names for the tools in it."""
         try:
-            declared = Declaration.model_validate(given)
+            declared = ToolDeclaration.model_validate(given)
         except ValidationError as error:
             raise RequestError(f"A tool is not valid. {explain(error)}") from None
         deferred = deferred or declared.defer_loading
         if declared.type == "tool_search" and declared.execution == "client":
             function = {"name": SEARCH_TOOL, "description": declared.description, "parameters": given.get("parameters")}
-            return [self.add(Tool(SEARCH_TOOL, function, "search"))]
+            return [self.add(ClientTool(SEARCH_TOOL, function, "search"))]
         if declared.type not in ("function", "custom", "namespace"):
             self.leave_out(declared.type)
             return []
@@ -88,8 +83,8 @@ class OpenAiToolset(Toolset):
             self._namespaces[declared.name] = declared.description
             return [name for inner in declared.tools for name in self.declare(inner, declared.name, deferred)]
         if declared.type == "custom":
-            return [self.add(Tool(declared.name, _custom_function(declared), "custom", namespace, deferred))]
-        return [self.add(Tool(declared.name, _plain_function(given), "function", namespace, deferred))]
+            return [self.add(ClientTool(declared.name, _custom_function(declared), "custom", namespace, deferred))]
+        return [self.add(ClientTool(declared.name, _plain_function(given), "function", namespace, deferred))]
 
     def offer_unsearchable(self) -> None:
         """Offers the deferred tools at once, unless the model has a tool to search for them."""
@@ -112,7 +107,7 @@ def _plain_function(given: Json) -> Json:
     return {key: value for key, value in function.items() if key not in NOT_FOR_THE_PROMPT}
 
 
-def _custom_function(declared: Declaration) -> Json:
+def _custom_function(declared: ToolDeclaration) -> Json:
     grammar = declared.format
     regex = grammar.definition if grammar.syntax == "regex" else None
     lark = grammar.definition if grammar.syntax == "lark" else None
@@ -125,17 +120,11 @@ def free_text(call: ToolCall) -> str:
     return str(call.arguments.get(FREE_TEXT, ""))
 
 
-class ChosenTool(Body):
+class ChosenTool(FlattenedBody):
     """Names a tool in `tool_choice`."""
 
-    type: str = "function"
     name: str | None = None
     namespace: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _flatten(cls, data: Any) -> Any:
-        return _flattened(data, "function")
 
     def model_names(self, tools: Toolset) -> list[str]:
         """The model's names for the tools that this stands for. A hosted tool has none."""
@@ -148,7 +137,7 @@ class ChosenTool(Body):
         return []
 
 
-class ToolChoice(ChosenTool):
+class OpenAiToolChoice(ChosenTool):
     """A mode, one tool, or `allowed_tools` with a mode."""
 
     mode: Literal["auto", "required"] = "auto"
@@ -171,7 +160,7 @@ class ToolChoice(ChosenTool):
         return list(dict.fromkeys(name for entry in entries for name in entry.model_names(tools)))
 
     def options(self, tools: Toolset) -> Json:
-        """This choice as keywords for `Served.options`."""
+        """This choice as keywords for `ServedModel.options`."""
         if self.type in ("auto", "none", "required"):
             return {"tool_choice": self.type}
         chosen = self.chosen(tools)

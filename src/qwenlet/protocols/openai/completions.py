@@ -19,8 +19,7 @@ from qwenlet.protocols.bodies import Many, at_most
 from qwenlet.protocols.exchange import ServedModel
 from qwenlet.protocols.fill import ending_with_the_middle, fill_prompt
 from qwenlet.protocols.limits import MAX_COMPLETIONS, MAX_PROMPT_LOGPROBS, MAX_PROMPT_TOKENS
-from qwenlet.protocols.openai_common.bodies import OpenAiBody
-from qwenlet.protocols.openai_common.envelope import ChoicesExchange
+from qwenlet.protocols.openai.common import ChoicesExchange, OpenAiBody
 from qwenlet.protocols.wire import finite, remarks, server_sent, spelled
 
 
@@ -65,14 +64,16 @@ class CompletionBody(OpenAiBody):
         return self.echo and self.logprobs is not None
 
 
-class Completion(ChoicesExchange):
+class CompletionExchange(ChoicesExchange):
+    """POST /v1/completions."""
+
     id_prefix = "cmpl"
     whole_object = "text_completion"
     chunk_object = "text_completion"
+    body_type = CompletionBody
     body: CompletionBody
 
     def __init__(self, served: ServedModel, body: Json) -> None:
-        self.body = CompletionBody.read(body)
         super().__init__(served, body)
         self._prompts: list[Prompt] = []
         self._offsets: dict[int, int] = {}  # characters sent, for each choice that has begun
@@ -119,13 +120,13 @@ class Completion(ChoicesExchange):
             return fill_prompt(model, given, self.body.suffix)
         return Prompt(model.encode(given), raw=True)
 
-    def _whole(self, replies: Sequence[Reply]) -> Json:
+    def whole(self, replies: Sequence[Reply]) -> Json:
         choices = [
             self._choice(index, reply.content, reply.logprobs) | _ending(reply) for index, reply in enumerate(replies)
         ]
         return self._answer(choices, replies)
 
-    def _chunks(self, index: int, event: Event) -> Iterator[str]:
+    def chunks(self, index: int, event: Event) -> Iterator[str]:
         choice = self._choice(index, event.text, event.logprobs)
         if event.reply:
             yield server_sent(self._envelope([choice | _ending(event.reply)]) | self._notices_field([event.reply]))

@@ -6,28 +6,39 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from starlette.requests import Request
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from qwenlet.core.cancellation import Cancelled
 from qwenlet.protocols.errors import HttpError
-from qwenlet.server.body import LargeBodies
-from qwenlet.server.call import Call, json_response
+from qwenlet.server.call import HttpCall, LargeBodyQueue, json_response
 from qwenlet.server.guard import AccessPolicy
 
 SPARE_WORKERS = 8  # for the routes that do not count towards the queue
 
-Handler = Callable[[Call], Awaitable[None]]
+Handler = Callable[[HttpCall], Awaitable[None]]
 
 
-class Door:
-    """Knows the calls in progress."""
+@dataclass(frozen=True)
+class ServerRoute:
+    """A handler, with the requests that it answers and how they are admitted."""
+
+    method: str
+    path: str
+    handler: Handler
+    queues: bool = False  # it counts towards --max-queue
+    needs_key: bool = True
+    routine: bool = False  # clients poll it, so success is logged only at the debug level
+
+
+class RequestDispatcher:
+    """Admits requests, runs their handlers, and knows those in progress."""
 
     def __init__(self, access: AccessPolicy, max_queue: int) -> None:
         self._access = access
         self._max_queue = max_queue
         self._num_queued = 0
-        self._calls: set[Call] = set()
-        self._large_bodies = LargeBodies()
+        self._calls: set[HttpCall] = set()
+        self._large_bodies = LargeBodyQueue()
         # A thread for each call, so that none waits behind another's slow work. They start only when needed.
         self._workers = ThreadPoolExecutor(max_queue + SPARE_WORKERS, "qwenlet-request")
 
@@ -36,16 +47,16 @@ class Door:
         for call in self._calls:
             call.cancel()
 
-    async def answer(self, endpoint: "Endpoint", request: Request, send: Send) -> None:
-        call = Call(request, send, self._workers, self._large_bodies)
-        call.log.routine = endpoint.routine
+    async def answer(self, route: ServerRoute, request: Request, send: Send) -> None:
+        call = HttpCall(request, send, self._workers, self._large_bodies)
+        call.log.routine = route.routine
         self._calls.add(call)
         try:
             with call.resources:
-                self._access.check(request.headers, endpoint.needs_key)
-                if endpoint.queues:
+                self._access.check(request.headers, route.needs_key)
+                if route.queues:
                     self._join_queue(call)
-                await endpoint.handler(call)
+                await route.handler(call)
         except (Exception, Cancelled) as error:
             await _send_failure(call, error)
         except asyncio.CancelledError:  # the server has given up on a client that neither sends nor reads
@@ -55,7 +66,7 @@ class Door:
             self._calls.discard(call)
             call.log.write()
 
-    def _join_queue(self, call: Call) -> None:
+    def _join_queue(self, call: HttpCall) -> None:
         if self._num_queued >= self._max_queue:
             raise HttpError(429, f"{self._max_queue} requests are in progress. Try again soon, or raise --max-queue.")
         self._num_queued += 1
@@ -65,21 +76,7 @@ class Door:
         self._num_queued -= 1
 
 
-async def _send_failure(call: Call, error: Exception | Cancelled) -> None:
+async def _send_failure(call: HttpCall, error: Exception | Cancelled) -> None:
     status, body = call.failure(error)
     if not call.streaming:
         await call.respond(json_response(body, status))
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    """A handler as an ASGI application, for Starlette to route to."""
-
-    door: Door
-    handler: Handler
-    queues: bool = False  # it counts towards --max-queue
-    needs_key: bool = True
-    routine: bool = False  # clients poll it, so success is logged only at the debug level
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.door.answer(self, Request(scope, receive), send)

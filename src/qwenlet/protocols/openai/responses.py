@@ -13,24 +13,23 @@ from qwenlet.core.json import Json
 from qwenlet.protocols.exchange import Exchange, ServedModel
 from qwenlet.protocols.history import StoredResponse
 from qwenlet.protocols.limits import MAX_ECHO_BYTES
-from qwenlet.protocols.openai_responses.body import ResponsesBody
-from qwenlet.protocols.openai_responses.output import Output
-from qwenlet.protocols.openai_responses.request import translate
-from qwenlet.protocols.openai_responses.stored import gather
+from qwenlet.protocols.openai.response_input import ResponsesBody, gather_input, translate
+from qwenlet.protocols.openai.response_output import ResponseOutput
 from qwenlet.protocols.wire import named_event, remarks
 
 
-class Responses(Exchange):
-    _output: Output  # made by `prepare`
+class ResponsesExchange(Exchange):
+    """POST /v1/responses."""
+
+    _output: ResponseOutput  # made by `prepare`
+    body_type = ResponsesBody
+    body: ResponsesBody
 
     def __init__(self, served: ServedModel, body: Json) -> None:
         super().__init__(served, body)
-        self.body = ResponsesBody.read(body)
-        self.stream = self.body.stream
-        context = gather(served.history, self.body)
-        self._context = context.texts
-        self._request = translate(served, self.body, context.items)
-        self.notices += self._request.notices
+        items, self._input_texts = gather_input(served.history, self.body)
+        self._chat = translate(served, self.body, items)
+        self.notices += self._chat.notices
         self._id_stem = uuid.uuid4().hex
         self._id = f"resp_{self._id_stem}"
         self._numbers = itertools.count()
@@ -38,22 +37,22 @@ class Responses(Exchange):
             "id": self._id,
             "object": "response",
             "created_at": int(time.time()),
-            "model": self.body.model or served.name,
+            "model": self.model_name,
         }
         self._settings = _echoed(self.body, body)
 
     def prepare(self) -> list[PreparedRequest]:
         model = self.served.model
-        prepared = model.prepare_chat(self._request.messages, self._request.options)
+        prepared = model.prepare_chat(self._chat.messages, self._chat.options)
         if len(json.dumps(self._settings, ensure_ascii=False)) > MAX_ECHO_BYTES + len(self.body.instructions or ""):
             raise RequestError(
                 f"tools, text and metadata take more than {MAX_ECHO_BYTES >> 20} MiB together. Shorten them."
             )
         checks_calls = prepared.format.check is not None
-        self._output = Output(self._id_stem, self._request.tools, model.tokenizer, checks_calls)
+        self._output = ResponseOutput(self._id_stem, self._chat.tools, model.tokenizer, checks_calls)
         return [prepared]
 
-    def _whole(self, replies: Sequence[Reply]) -> Json:
+    def whole(self, replies: Sequence[Reply]) -> Json:
         self._output.fill(replies[0])
         return self._finished(replies[0])
 
@@ -61,7 +60,7 @@ class Responses(Exchange):
         yield self._event({"type": "response.created", "response": self._response()})
         yield self._event({"type": "response.in_progress", "response": self._response()})
 
-    def _chunks(self, index: int, event: Event) -> Iterator[str]:
+    def chunks(self, index: int, event: Event) -> Iterator[str]:
         for change in self._output.add(event):
             yield self._event(change)
         if event.reply:
@@ -90,7 +89,7 @@ class Responses(Exchange):
         response |= remarks(reply) | self._notices_field([reply])
         if self.body.store:
             output = {item.id: json.dumps(item.as_json()) for item in self._output.items if item.status == "completed"}
-            self.served.history.save(self._id, StoredResponse(json.dumps(response), self._context, output))
+            self.served.history.save(self._id, StoredResponse(json.dumps(response), self._input_texts, output))
         return response
 
 

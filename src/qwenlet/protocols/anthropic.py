@@ -1,0 +1,459 @@
+"""Anthropic's Messages API: its body, the translation of its blocks, and its answers, whole or as a stream."""
+
+import base64
+import binascii
+import json
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
+
+from qwenlet.chat.options import Options
+from qwenlet.chat.prepared import PreparedRequest
+from qwenlet.chat.reply import Event, Reply, Usage
+from qwenlet.core.errors import RequestError
+from qwenlet.core.json import Json
+from qwenlet.core.validation import Between
+from qwenlet.protocols.bodies import (
+    AccountedBody,
+    Body,
+    ExchangeBody,
+    Many,
+    Part,
+    Unsupported,
+    at_most,
+    inline,
+    listed_names,
+)
+from qwenlet.protocols.exchange import Exchange, ServedModel, TranslatedChat
+from qwenlet.protocols.limits import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
+from qwenlet.protocols.options import ResponseFormat, SharedOptions, Strings, budget_for, first_given
+from qwenlet.protocols.tools import ClientTool, Toolset
+from qwenlet.protocols.wire import named_event, remarks
+
+UNSIGNED = "unsigned"  # clients drop a thinking block that has no signature
+CARRIER = "thinking:"
+BILLING_LINE = "x-anthropic-billing-header:"  # Claude Code's changes with every request, and would defeat the cache
+THINKING_SWITCHES = {"disabled": False, "enabled": True}  # the other types leave it to the server's default
+NOT_CONTENT = ("tool_result", "tool_use", "thinking", "redacted_thinking")
+NO_CITATIONS = "This server writes no citations. Ask the model to name its sources."
+STOP_REASONS = {
+    "stop": "end_turn",
+    "tool_calls": "tool_use",
+    "length": "max_tokens",
+    "invalid": "schema_enforcement_failed",
+}
+
+
+def _as_blocks(value: object) -> object:
+    """Content may be text, one block or a list of them."""
+    if isinstance(value, str):
+        return [{"type": "text", "text": value}]
+    if isinstance(value, dict):
+        return [value]
+    return value
+
+
+def _as_source(value: object) -> object:
+    """The source of a search result is its address."""
+    return {"url": value} if isinstance(value, str) else value
+
+
+Blocks = Annotated[Many["ContentBlock"], at_most(MAX_PARTS), BeforeValidator(_as_blocks)]
+
+
+class BlockSource(Body):
+    """Where an image or a document is."""
+
+    type: str = ""
+    data: str = ""
+    url: str = ""
+    content: Blocks = []
+
+
+class ContentBlock(Body):
+    """A content block of any type."""
+
+    type: str
+    text: str = ""
+    thinking: str = ""
+    signature: str = ""
+    id: str = ""
+    name: str = ""
+    input: Json = {}
+    tool_use_id: str = ""
+    is_error: bool = False
+    tool_name: str = ""  # of a tool reference
+    content: Blocks = []
+    source: Annotated[BlockSource, BeforeValidator(_as_source)] | None = None
+    title: str = ""
+    context: str = ""  # what the client says about a document
+    citations: object = None
+
+
+class AnthropicMessage(Body):
+    role: Literal["user", "assistant", "system"]
+    content: Blocks
+
+
+class AnthropicTool(Body):
+    type: str = "custom"
+    name: str = ""
+    description: str = ""
+    input_schema: Json | None = None  # Anthropic's own tools have none
+    input_examples: Many[Json] = []
+    strict: bool = False
+    defer_loading: bool = False
+
+
+class AnthropicToolChoice(Body):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class ThinkingConfig(AccountedBody):
+    type: Literal["disabled", "enabled", "adaptive", "between_tools"] = "disabled"
+    budget_tokens: int | None = None
+    display: str = "summarized"
+
+
+class OutputConfig(AccountedBody):
+    format: ResponseFormat | None = None
+    effort: str | None = None
+
+
+class ContextEdit(Body):
+    type: str
+
+
+class ContextManagement(AccountedBody):
+    edits: Many[ContextEdit] = []
+
+
+class MessagesBody(SharedOptions, ExchangeBody):
+    NO_EFFECT = SharedOptions.NO_EFFECT | {
+        "billing_policy",
+        "cache_control",
+        "diagnostics",
+        "fallback_credit_token",
+        "fallbacks",
+        "inference_geo",
+        "metadata",
+        "server_timeout_minutes",
+        "service_tier",
+        "speed",
+        "user_profile_id",
+        "workspace_id",
+    }
+    UNSUPPORTED = {
+        **SharedOptions.UNSUPPORTED,
+        "compaction": Unsupported("Ask the model for a summary, and send that in place of the conversation."),
+        "container": Unsupported("This server runs no code. Give the model a tool of your own."),
+        "mcp_servers": Unsupported("Connect to them in the client, and send their tools in tools."),
+        "resumption": Unsupported("Send the whole conversation in messages."),
+        "thread": Unsupported("Send the whole conversation in messages."),
+    }
+
+    messages: Annotated[Many[AnthropicMessage], at_most(MAX_MESSAGES)]
+    system: Blocks = []
+    max_tokens: Annotated[int, Between(0)] | None = None  # 0 only fills the cache
+    stop_sequences: Strings | None = None
+    tools: Annotated[Many[AnthropicTool], at_most(MAX_TOOLS)] = []
+    tool_choice: AnthropicToolChoice = AnthropicToolChoice()
+    thinking: ThinkingConfig = ThinkingConfig()
+    output_config: OutputConfig = OutputConfig()
+    output_format: ResponseFormat = ResponseFormat()
+    context_management: ContextManagement = ContextManagement()
+
+    def notices(self) -> list[str]:
+        notices = super().notices()
+        # The chat format always clears the thinking of earlier turns.
+        edits = [edit.type for edit in self.context_management.edits if not edit.type.startswith("clear_thinking")]
+        if edits:
+            notices.append(
+                f"This server never shortens a conversation, so these edits were not made: {listed_names(edits)}."
+            )
+        return notices
+
+
+def signature_with(reasoning: str) -> str:
+    """A thinking block's signature that holds this reasoning. Nothing is signed.
+
+    Clients send signatures back unchanged. So when a client asks not to see the thinking, the next step of its tool
+    loop still has the same prompt, and finds it in the cache.
+    """
+    return CARRIER + base64.b64encode(reasoning.encode()).decode()
+
+
+def reasoning_in(signature: str) -> str:
+    """The reasoning in a signature. Those of other servers hold none that can be read."""
+    if not signature.startswith(CARRIER) or not signature.isascii():
+        return ""
+    try:
+        return base64.b64decode(signature.removeprefix(CARRIER)).decode(errors="replace")
+    except binascii.Error:
+        return ""
+
+
+def translate(served: ServedModel, body: MessagesBody) -> TranslatedChat:
+    """What the model is asked."""
+    tools = _toolset(body.tools)
+    translator = _BlockTranslator(tools)
+    translator.add_system(body.system)
+    for turn in body.messages:
+        translator.add(turn)
+    if body.tool_choice.name:
+        tools.offer([body.tool_choice.name])
+    notices = tools.notices()
+    if translator.wants_citations:
+        notices.append(NO_CITATIONS)
+    return TranslatedChat(translator.messages, _options(served, body, tools), tools, notices)
+
+
+def _options(served: ServedModel, body: MessagesBody, tools: Toolset) -> Options:
+    given = body.shared_options()
+    given["stop"] = first_given(body.stop_sequences, body.stop)
+    choice = body.tool_choice
+    choices = {"auto": "auto", "none": "none", "any": "required", "tool": choice.name or "required"}
+    return served.options(
+        **given,
+        tools=tools.definitions(),
+        tool_choice=choices[choice.type],
+        parallel_tool_calls=not choice.disable_parallel_tool_use,
+        max_tokens=1 if body.max_tokens == 0 else body.max_tokens,
+        think=THINKING_SWITCHES.get(body.thinking.type),
+        think_budget=first_given(body.thinking.budget_tokens, budget_for(body.output_config.effort)),
+        schema=(body.output_config.format or body.output_format).answer_schema(),
+        continue_reply=True,
+    )
+
+
+def _toolset(declared: Sequence[AnthropicTool]) -> Toolset:
+    tools = Toolset()
+    for tool in declared:
+        if tool.input_schema is None:
+            tools.leave_out(tool.name or tool.type)
+        else:
+            tools.add(ClientTool(tool.name, _function(tool), deferred=tool.defer_loading))
+    if any(tool.type.startswith("tool_search_tool") for tool in declared):  # only Anthropic's servers can run it
+        tools.offer_all()
+    return tools
+
+
+def _function(tool: AnthropicTool) -> Json:
+    description = tool.description
+    for example in tool.input_examples:
+        description += f"\nExample arguments: {json.dumps(example, ensure_ascii=False)}"
+    function: Json = {"name": tool.name, "description": description, "parameters": tool.input_schema}
+    if tool.strict:
+        function["strict"] = True
+    return function
+
+
+class _BlockTranslator:
+    """Collects turns into messages, and loads the deferred tools that they refer to."""
+
+    def __init__(self, tools: Toolset) -> None:
+        self.messages: list[Json] = []
+        self.wants_citations = False
+        self._tools = tools
+
+    def add_system(self, blocks: Sequence[ContentBlock]) -> None:
+        parts = self._parts([block for block in blocks if not block.text.startswith(BILLING_LINE)])
+        if parts:
+            self.messages.append({"role": "system", "content": parts})
+
+    def add(self, turn: AnthropicMessage) -> None:
+        """A turn's tool results come first, each as a message of its own."""
+        results = [self._result(block) for block in turn.content if block.type == "tool_result"]
+        self.messages += results
+        content = [block for block in turn.content if block.type not in NOT_CONTENT]
+        calls = [self._call(block) for block in turn.content if block.type == "tool_use"]
+        if results and not content and not calls:
+            return
+        reasoning = "".join(block.thinking or reasoning_in(block.signature) for block in turn.content)
+        message = {"role": turn.role, "content": self._parts(content), "reasoning": reasoning, "tool_calls": calls}
+        self.messages.append(message)
+
+    def _call(self, block: ContentBlock) -> Json:
+        self._tools.offer([block.name])
+        return {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
+
+    def _result(self, block: ContentBlock) -> Json:
+        parts = self._parts(block.content)
+        if block.is_error:
+            parts.insert(0, "Error: ")
+        return {"role": "tool", "tool_call_id": block.tool_use_id, "content": parts}
+
+    def _parts(self, blocks: Sequence[ContentBlock]) -> list[Part]:
+        """The parts of all these blocks, with an empty line between texts."""
+        parts: list[Part] = []
+        for block in blocks:
+            more = self._block_parts(block)
+            if parts and more and isinstance(parts[-1], str) and isinstance(more[0], str):
+                parts.append("\n\n")
+            parts += more
+        return parts
+
+    def _block_parts(self, block: ContentBlock) -> list[Part]:
+        if isinstance(block.citations, dict) and block.citations.get("enabled"):
+            self.wants_citations = True
+        source = block.source or BlockSource()
+        match block.type:
+            case "text":
+                return [block.text] if block.text else []
+            case "tool_reference":
+                return [self._tools.load(block.tool_name)]
+            case "search_result":
+                return _heading(block.title, source.url) + self._parts(block.content)
+            case "document" if source.type == "text":
+                return [*_heading(block.title, block.context), source.data]
+            case "document" if source.type == "content":
+                return _heading(block.title, block.context) + self._parts(source.content)
+            case "document" | "file":
+                return [*_heading(block.context), _attachment("file", source) | {"filename": block.title or None}]
+            case "image" | "video":
+                return [_attachment(block.type, source)]
+        raise RequestError(f"A block of the type {block.type[:40]!r} cannot be read. Send its content itself.")
+
+
+def _heading(*lines: str) -> list[Part]:
+    return [f"{line}\n" for line in lines if line]
+
+
+def _attachment(kind: str, source: BlockSource) -> Json:
+    if source.type == "base64":
+        return inline(kind, source.data)
+    if source.type == "url":
+        return {"type": kind, kind: source.url}
+    raise RequestError(f"A source of the type {source.type[:40]!r} cannot be read. Send the file itself, as base64.")
+
+
+def count_tokens(served: ServedModel, body: Json) -> Json:
+    """POST /v1/messages/count_tokens."""
+    chat = translate(served, MessagesBody.read(body))
+    return {"input_tokens": len(served.model.prompt(chat.messages, chat.options).ids)}
+
+
+class MessagesExchange(Exchange):
+    """POST /v1/messages."""
+
+    body_type = MessagesBody
+    body: MessagesBody
+
+    def __init__(self, served: ServedModel, body: Json) -> None:
+        super().__init__(served, body)
+        self._chat = translate(served, self.body)
+        self.notices += self._chat.notices
+        self._header = {
+            "id": f"msg_{uuid.uuid4().hex}",
+            "type": "message",
+            "role": "assistant",
+            "model": self.model_name,
+        }
+        self._hides_thinking = self.body.thinking.display == "omitted"
+        self._index = -1  # of the block being streamed
+        self._open_kind: str | None = None  # of the event that began it
+        self._reasoning: list[str] = []  # of that block
+
+    def prepare(self) -> list[PreparedRequest]:
+        prepared = self.served.model.prepare_chat(self._chat.messages, self._chat.options)
+        if self.body.max_tokens == 0:
+            return [replace(prepared, max_tokens=0)]
+        return [prepared]
+
+    def whole(self, replies: Sequence[Reply]) -> Json:
+        reply = replies[0]
+        content: list[Json] = []
+        if reply.reasoning:
+            shown = "" if self._hides_thinking else reply.reasoning
+            content.append({"type": "thinking", "thinking": shown, "signature": self._signature(reply.reasoning)})
+        if reply.content:
+            content.append({"type": "text", "text": reply.content})
+        for call in reply.tool_calls:
+            content.append({"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments})
+        message = self._header | {"content": content, "usage": _usage(reply.usage)}
+        return message | _ending(reply) | self._notices_field(replies)
+
+    def opening(self, requests: Sequence[PreparedRequest]) -> Iterator[str]:
+        usage = _usage(Usage(prompt_tokens=len(requests[0].prompt.ids)))
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        yield _event("message_start", message=self._header | empty)
+
+    def chunks(self, index: int, event: Event) -> Iterator[str]:
+        if event.reply:
+            yield from self._stop_block()
+            notices = self._notices_field([event.reply])
+            yield _event("message_delta", delta=_ending(event.reply), usage=_usage(event.reply.usage), **notices)
+            yield _event("message_stop")
+            return
+        if event.kind == "tool_call" or event.kind not in ("arguments", self._open_kind):
+            yield from self._stop_block()
+            yield self._start_block(event)
+        if event.text:
+            yield from self._grow_block(event)
+
+    def keep_alive(self) -> str:
+        return _event("ping")
+
+    def broken(self, error: Json) -> str:
+        return named_event(error)
+
+    def _start_block(self, event: Event) -> str:
+        self._index += 1
+        self._open_kind = event.kind
+        self._reasoning = []
+        block: Json
+        if event.call:
+            block = {"type": "tool_use", "id": event.call.id, "name": event.call.name, "input": {}}
+        elif event.kind == "reasoning":
+            block = {"type": "thinking", "thinking": "", "signature": ""}
+        else:
+            block = {"type": "text", "text": ""}
+        return _event("content_block_start", index=self._index, content_block=block)
+
+    def _grow_block(self, event: Event) -> Iterator[str]:
+        if event.call:
+            yield self._delta(type="input_json_delta", partial_json=event.text)
+        elif event.kind == "content":
+            yield self._delta(type="text_delta", text=event.text)
+        elif self._hides_thinking:
+            self._reasoning.append(event.text)
+        else:
+            yield self._delta(type="thinking_delta", thinking=event.text)
+
+    def _stop_block(self) -> Iterator[str]:
+        if self._open_kind == "reasoning":
+            yield self._delta(type="signature_delta", signature=self._signature("".join(self._reasoning)))
+        if self._open_kind:
+            yield _event("content_block_stop", index=self._index)
+
+    def _delta(self, **delta: str) -> str:
+        return _event("content_block_delta", index=self._index, delta=delta)
+
+    def _signature(self, reasoning: str) -> str:
+        return signature_with(reasoning) if self._hides_thinking else UNSIGNED
+
+
+def _event(kind: str, **fields: Any) -> str:
+    return named_event({"type": kind} | fields)
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+    }
+
+
+def _ending(reply: Reply) -> Json:
+    reason = STOP_REASONS[reply.finish_reason]
+    if reason == "end_turn" and reply.stop:
+        reason = "stop_sequence"
+    return {"stop_reason": reason, "stop_sequence": reply.stop} | remarks(reply)

@@ -1,1 +1,0 @@
-"""The routes of llama.cpp's server that editors and other clients use."""

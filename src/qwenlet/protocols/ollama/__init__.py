@@ -1,1 +1,0 @@
-"""Ollama's generating routes. Those that list, pull and delete models are in `catalog`."""

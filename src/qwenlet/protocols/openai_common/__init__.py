@@ -1,1 +1,0 @@
-"""What OpenAI's chat completions, completions and Responses share."""
