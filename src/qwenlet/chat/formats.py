@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from qwenlet.chat.functions import has_lark
 from qwenlet.chat.options import Options
 from qwenlet.chat.prepared import ReplyFormat
+from qwenlet.chat.qwen_format import CallForm
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
@@ -17,7 +19,10 @@ if TYPE_CHECKING:
 class FormatCompiler:
     """Prepares the formats of one model's replies. What that takes is imported only if a request has any."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, call_forms: Sequence[CallForm] = ("tags", "json")
+    ) -> None:
+        self._call_forms = call_forms
         self._tokenizer = tokenizer
         self._num_tokens = min(tokenizer.num_tokens, vocab_size)
 
@@ -45,7 +50,10 @@ class FormatCompiler:
 
         normal = schema.normal if schema else None
         callable_tools = {name: parameters[name] for name in may_call}
-        matcher = self._grammars.compile(TurnGrammar(options, normal, callable_tools, after_reasoning))
+        forms = self._call_forms
+        if any(has_lark(functions[name]) for name in may_call):
+            forms = ["tags"]  # only they hold the bare text that such a grammar is for
+        matcher = self._grammars.compile(TurnGrammar(options, normal, callable_tools, forms, after_reasoning))
         promised = {name: parameters[name] if options.must_call or name in strict else None for name in may_call}
         least_items = max((each.largest_min_items for each in (normal, *callable_tools.values()) if each), default=0)
         return ReplyFormat(signatures, matcher, ReplyChecks(options, schema, promised).apply, least_items)

@@ -29,6 +29,14 @@ def free_text_tool(name: str, description: str = "", regex: str | None = None, l
     return {"type": "function", "function": function}
 
 
+def has_lark(function: Json) -> bool:
+    """Whether a tool's text is held to a Lark grammar."""
+    match function:
+        case {"parameters": {"properties": {"input": dict(text)}}}:
+            return LARK_KEYWORD in text
+    return False
+
+
 def drop_titles(parameters: Json) -> None:
     """Takes out the titles that pydantic gives a function and its parameters, which only repeat their names."""
     parameters.pop("title", None)

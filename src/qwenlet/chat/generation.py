@@ -38,8 +38,9 @@ class Generation(Listener):
 
         self._parser: ReplyParser | RawText = RawText()
         if not prompt.raw:
-            may_open_thought = not options.constrained
-            self._parser = ReplyParser(prepared.format.signatures, prompt.thinking, may_open_thought)
+            in_thought = prompt.thinking and not prompt.opens_thought
+            may_open_thought = prompt.opens_thought or not options.constrained
+            self._parser = ReplyParser(prepared.format.signatures, in_thought, may_open_thought)
         self.reply = self._parser.reply
         self.reply.usage.prompt_tokens = len(prompt.ids)
         self.reply.notices = list(prepared.notices)
@@ -78,7 +79,7 @@ class Generation(Listener):
         self._count_token()
         if token in self._end_ids:
             return True
-        in_reasoning = self._parser.in_reasoning
+        in_reasoning = self._parser.in_reasoning or self._opens_thought(token)
         self._steerer.advance(token, in_reasoning)
         spelled = b"" if token in self._tokenizer.control_ids else self._tokenizer.token_bytes(token)
         text = self._utf8.decode(spelled)
@@ -124,6 +125,10 @@ class Generation(Listener):
             usage.prompt_seconds = elapsed
         usage.completion_tokens += 1
         usage.completion_seconds = elapsed - usage.prompt_seconds
+
+    def _opens_thought(self, token: int) -> bool:
+        is_first = self.reply.usage.completion_tokens == 1
+        return is_first and self._prompt.opens_thought and token == self._tokenizer.added.get("<think>")
 
     def _is_gap(self, text: str) -> bool:
         """Whether this is white space between the reasoning and the answer."""

@@ -33,9 +33,10 @@ class Prompt:
 
     ids: list[int]
     marks: Sequence[int] = ()  # lengths at which a later prompt is likely to branch off
-    thinking: bool = False  # it ends inside a think block
+    thinking: bool = False  # the reply begins with reasoning
     raw: bool = False  # the model continues it as plain text
     pictures: Sequence[tuple[int, Picture]] = ()  # each with the index of its first token
+    opens_thought: bool = False  # the reply is to write `<think>` itself, since the prompt does not end with it
 
 
 class PromptBuilder:
@@ -58,6 +59,7 @@ class PromptBuilder:
             from qwenlet.chat import template_format
 
             self._template = template_format.TemplateFormat(template, tokenizer.bos, tokenizer.eos, is_qwen35)
+        self.call_form: qwen_format.CallForm = self._template.call_form if self._template else "tags"
 
     def takes_argument(self, name: str) -> bool:
         """Whether the chat format reads this key of `chat_template_kwargs`."""
@@ -78,7 +80,12 @@ class PromptBuilder:
             return replace(prompt, raw=True)
         since_query = messages[qwen_format.last_query(messages) + 1 :]
         num_replies = sum(message.role == "assistant" for message in since_query)
-        return replace(prompt, marks=self._marks(prompt, num_replies), thinking=text.rstrip().endswith("<think>"))
+        prompt = replace(prompt, marks=self._marks(prompt, num_replies))
+        if text.rstrip().endswith("think>"):
+            return replace(prompt, thinking=text.rstrip().endswith("<think>"))
+        # A template that takes `enable_thinking` closes an empty think block unless the model is to reason.
+        opens_thought = bool(self.can_think and self._template and self._template.closes_thought)
+        return replace(prompt, thinking=opens_thought, opens_thought=opens_thought)
 
     def encode(self, text: str) -> list[int]:
         """Tokenizes a text within the limits of a prompt. The name of an added token becomes that token."""
@@ -91,20 +98,20 @@ class PromptBuilder:
             return self._tokenize(self.tokenizer.quote(text, markup))
 
     def next_turn_start(
-        self, messages: Sequence[Message], tools: Sequence[Json], arguments: Mapping[str, Any] = {}
+        self, messages: Sequence[Message], tools: Sequence[Json], arguments: Mapping[str, Any] = {}, think: bool = True
     ) -> Prompt:
         """How the prompt will begin when a user message follows these, whatever it says."""
-        prompt = self.build([*messages, Message("user", "?")], tools, False, arguments)
+        prompt = self.build([*messages, Message("user", "?")], tools, think, arguments)
         starts = self._turn_starts(prompt.ids)
         length = starts[-2] if len(starts) >= 2 else 0  # the last two turns are that message and the reply's header
         return replace(prompt, ids=prompt.ids[:length])
 
     def reply_ids(self, prompt: Prompt, reply: Message) -> list[int]:
         """What the model would have to generate after this prompt to give this reply, with its end token."""
-        (turn,) = qwen_format.with_tools_as_text([quoted_message(self.tokenizer, reply)], [])
-        opening = ""
+        (turn,) = qwen_format.with_tools_as_text([quoted_message(self.tokenizer, reply)], [], self.call_form)
+        opening = "<think>\n" if prompt.opens_thought else ""
         if prompt.thinking:
-            opening = f"{(turn.reasoning or '').strip()}\n</think>\n\n"
+            opening += f"{(turn.reasoning or '').strip()}\n</think>\n\n"
         elif prompt.raw:
             opening = "\n\n"
         ends_turn = "<|im_end|>" in self.tokenizer.added and not prompt.raw

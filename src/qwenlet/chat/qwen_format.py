@@ -7,9 +7,13 @@ refuses: a system message in mid-conversation, which stays in its place, and a h
 import itertools
 import json
 from collections.abc import Sequence
+from typing import Literal
 
 from qwenlet.chat.messages import Message
 from qwenlet.core.json import Json
+
+# What stands inside <tool_call>: Qwen3.5's <function=...> and <parameter=...>, or an object with a name and arguments.
+CallForm = Literal["tags", "json"]
 
 REPLY_HEADER = "<|im_start|>assistant\n"
 TOOLS_START = "# Tools\n\nYou have access to the following functions:\n\n<tools>\n"
@@ -55,7 +59,7 @@ def _is_result(content: str) -> bool:
     return text.startswith("<tool_response>") and text.endswith("</tool_response>")
 
 
-def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Json]) -> list[Message]:
+def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Json], form: CallForm = "tags") -> list[Message]:
     """The same conversation with tools, calls and results written into plain turns."""
     turns: list[Message] = []
     for role, run in itertools.groupby(messages, lambda message: message.role):
@@ -63,7 +67,7 @@ def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Json]) -> li
             results = [f"<tool_response>\n{message.content.strip()}\n</tool_response>" for message in run]
             turns.append(Message("user", "\n".join(results)))
         else:
-            turns += [Message(role, _text_with_calls(message), message.reasoning) for message in run]
+            turns += [Message(role, _text_with_calls(message, form), message.reasoning) for message in run]
     if not tools:
         return turns
     system_text = TOOLS_START + "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools) + TOOLS_END
@@ -98,15 +102,17 @@ def reasoning_apart(message: Message) -> Message:
     return Message("assistant", answer, reasoning, message.calls)
 
 
-def _text_with_calls(message: Message) -> str:
+def _text_with_calls(message: Message, form: CallForm) -> str:
     text = message.content.strip()
     if message.role != "assistant" or not message.calls:
         return text
-    calls = "\n".join(_call(name, arguments) for name, arguments in message.calls)
+    calls = "\n".join(_call(name, arguments, form) for name, arguments in message.calls)
     return f"{text}\n\n{calls}" if text else calls
 
 
-def _call(name: str, arguments: Json) -> str:
+def _call(name: str, arguments: Json, form: CallForm) -> str:
+    if form == "json":
+        return f"<tool_call>\n{_value({'name': name, 'arguments': arguments})}\n</tool_call>"
     parameters = "".join(f"<parameter={key}>\n{_value(value)}\n</parameter>\n" for key, value in arguments.items())
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 

@@ -36,7 +36,9 @@ class Steerer:
         if self._options.think_budget != -1:
             budget = thinking.budget(self._options.think_budget, prepared.max_tokens)
             self._watch = thinking.ThoughtWatch(budget, prompt)
-        self._forced: list[int] = []  # the rest of the tokens that close the reasoning
+        self._forced: list[int] = []  # the rest of the tokens that open or close the reasoning
+        if constraint and prepared.prompt.opens_thought:  # the grammar is the answer's, and would leave no way to think
+            self._forced = tokenizer.encode("<think>")
         self._end_ids = [token for token in tokenizer.end_ids if 0 <= token < tokenizer.num_tokens]
         self._leaving_ids = self._end_ids + [token for text, token in tokenizer.added.items() if text == "<tool_call>"]
 

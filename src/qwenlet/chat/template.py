@@ -1,15 +1,20 @@
 """Runs a chat template from a model file. It is a stranger's code, so it gets a sandbox and a time limit."""
 
 import json
+import re
 import sys
 import time
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+import jinja2.ext
 import jinja2.meta
+import jinja2.nodes
+import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from qwenlet.checkpoint.added_tokens import QUOTE
 from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import ModelError, RequestError
 
@@ -18,7 +23,7 @@ SECONDS_PER_MESSAGE = 0.005  # more, so that a long conversation is not taken fo
 MAX_LENGTH = 1 << 26
 
 
-class Refused(RequestError):
+class TemplateRefusal(RequestError):
     """The template raised an exception of its own."""
 
 
@@ -27,9 +32,10 @@ class Template:
 
     def __init__(self, source: str) -> None:
         sandbox = _Sandbox(
-            trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=["jinja2.ext.loopcontrols"]
+            trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
         sandbox.filters["tojson"] = _to_json
+        sandbox.filters["string"] = _to_string
         sandbox.globals["raise_exception"] = _refuse
         sandbox.globals["strftime_now"] = _format_now
         try:
@@ -71,6 +77,16 @@ class Template:
         return "".join(pieces)
 
 
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the replies for transformers' trainer, and changes no text."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
     """Also refuses the arithmetic that could fill the memory in one step."""
 
@@ -88,11 +104,18 @@ def _size(value: Any) -> float:
 
 
 def _refuse(message: str) -> NoReturn:
-    raise Refused(f"The model's chat template refuses these messages: {message!s:.300}")
+    raise TemplateRefusal(f"The model's chat template refuses these messages: {message!s:.300}")
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _to_string(value: Any) -> str:
+    """Like `str`, but the strings in a dict or a list keep their quoting marks, which `repr` would spell out."""
+    if isinstance(value, str):
+        return value
+    return re.sub(r"\\\\|\\ud800", lambda escape: QUOTE if escape[0] == r"\ud800" else escape[0], str(value))
 
 
 def _format_now(form: str) -> str:

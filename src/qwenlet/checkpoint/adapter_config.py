@@ -8,7 +8,7 @@ from pathlib import Path
 
 from qwenlet.checkpoint.base import reading_settings
 from qwenlet.checkpoint.safetensors_model import read_json
-from qwenlet.checkpoint.unsupported import first_of
+from qwenlet.checkpoint.unsupported import named
 from qwenlet.core.errors import ModelError
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice
@@ -104,4 +104,4 @@ def _check_options(folder: Path, settings: Json) -> None:
         if VARIANT.fullmatch(name):
             raise more_than_lora(folder, name)
     if others:
-        notice("Not used in %s: the unknown option %s.", folder / SETTINGS, first_of(others))
+        notice("Not used in %s: the unknown option %s.", folder / SETTINGS, named(others))

@@ -14,6 +14,7 @@ from qwenlet.core.errors import Error, ModelError
 from qwenlet.core.tensors import StoredTensor
 
 MAX_LAYERS = 1024
+WHAT_RUNS = "qwenlet runs Qwen3.5, Qwen3, Llama and SmolLM3 models; try `-m 4b`."
 
 Shape = tuple[int, ...]
 
@@ -72,10 +73,7 @@ class TensorInventory:
 
 def foreign(source: Path, architecture: object) -> ModelError:
     """The error for a model of another architecture."""
-    return ModelError(
-        f"{source} holds a model of the kind {architecture!r:.60}. qwenlet runs Qwen3.5, Qwen3 and Llama "
-        "models; try `-m 4b`."
-    )
+    return ModelError(f"{source} holds a model of the kind {architecture!r:.60}. {WHAT_RUNS}")
 
 
 def require_shape(source: Path, name: str, tensor: StoredTensor | None, shape: Shape) -> StoredTensor:

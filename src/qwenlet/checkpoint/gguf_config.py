@@ -10,19 +10,27 @@ from qwenlet.checkpoint.base import foreign, layer_count
 from qwenlet.checkpoint.unsupported import (
     TRANSFORMING,
     Assumptions,
-    first_of,
+    named,
     require_assumptions,
     require_interleaved_axes,
     unsupported_setting,
 )
-from qwenlet.core.config import AttentionConfig, DeltaConfig, ExpertConfig, ModelConfig, RopeConfig
+from qwenlet.core.config import (
+    LLAMA_LIKE,
+    AttentionConfig,
+    DeltaConfig,
+    ExpertConfig,
+    ModelConfig,
+    RopeConfig,
+    SkippingRopeConfig,
+)
 from qwenlet.core.errors import ModelError
 from qwenlet.core.report import notice
 from qwenlet.core.tensors import StoredTensor
 
 Metadata = Mapping[str, Any]
 
-ARCHITECTURES = ("qwen35", "qwen35moe", "qwen3", "llama")
+ARCHITECTURES = ("qwen35", "qwen35moe", "qwen3", "llama", "smollm3")
 ROPE_SECTIONS = ("rope.dimension_sections", "rope.mrope_section", "mrope_sections")  # the last two are Ollama's
 APPLIED = {
     *ROPE_SECTIONS,
@@ -81,7 +89,7 @@ def check_foreign_keys(path: Path, metadata: Metadata, own_prefixes: tuple[str, 
         if key.startswith(("prism.", "adapter.")) or TRANSFORMING.search(key):
             raise unsupported_setting(path, key, metadata[key])
     if unknown:
-        notice("Not used in %s: the unknown setting %s.", path.name, first_of(unknown))
+        notice("Not used in %s: the unknown setting %s.", path.name, named(unknown))
 
 
 def read_config(path: Path, architecture: str, metadata: Metadata, tensors: Mapping[str, StoredTensor]) -> ModelConfig:
@@ -100,6 +108,9 @@ def read_config(path: Path, architecture: str, metadata: Metadata, tensors: Mapp
         for key in ROPE_SECTIONS:
             require_interleaved_axes(path, prefix + key, keys.get(key), attention.rotary_size)
     experts = _experts(keys) if architecture == "qwen35moe" else None
+    rope = _rope(keys, tensors.get("rope_freqs"), attention.rotary_size)
+    if architecture == "smollm3":
+        rope = SkippingRopeConfig(**vars(rope), skipped_layers=smollm3_skipped_layers(num_layers))
     has_ollama_mtp = "mtp.fc" in tensors and not experts
     return ModelConfig(
         architecture=architecture.removesuffix("moe"),
@@ -111,11 +122,16 @@ def read_config(path: Path, architecture: str, metadata: Metadata, tensors: Mapp
         recurrent=tuple(hybrid and f"blk.{layer}.ssm_conv1d" in tensors for layer in range(num_layers)),
         attention=attention,
         delta=_delta(path, keys, prefix) if hybrid else None,
-        rope=_rope(keys, tensors.get("rope_freqs"), attention.rotary_size),
+        rope=rope,
         tied="output" not in tensors,
         has_mtp=hybrid and (f"blk.{num_layers}.nextn.eh_proj" in tensors or has_ollama_mtp),
         experts=experts,
     )
+
+
+def smollm3_skipped_layers(num_layers: int) -> tuple[int, ...]:
+    """The layers without rope. No key names them: llama.cpp takes every fourth."""
+    return tuple(range(3, num_layers, 4))
 
 
 def _check_types(keys: Metadata) -> None:
@@ -180,7 +196,7 @@ def _attention(architecture: str, keys: Metadata) -> AttentionConfig:
         head_size=head_size,
         rotary_size=keys.get("rope.dimension_count", head_size),
         gated=architecture.startswith("qwen35"),
-        qk_norm=architecture != "llama",
+        qk_norm=architecture not in LLAMA_LIKE,
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from qwenlet.checkpoint.base import Checkpoint, Shape, TensorInventory, reading_settings
 from qwenlet.checkpoint.gguf_config import Metadata, read_architecture, read_config
 from qwenlet.checkpoint.gguf_file import read_gguf
-from qwenlet.checkpoint.names import from_release, gate_and_up, release_name
+from qwenlet.checkpoint.names import from_release, gate_and_up, release_name, with_rotary_rows
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.checkpoint.unsupported import notice_draft_tensors, refuse_tensors
 from qwenlet.core.config import ModelConfig
@@ -54,9 +54,7 @@ def _take_tensors(config: ModelConfig, stored: TensorInventory) -> Tensors:
     if config.has_mtp and "mtp.fc" in stored:
         derived |= _ollama_mtp(config, stored, shapes)
     tensors = {name: derived.get(name) or stored.take(name, shape) for name, shape in shapes.items()}
-    if config.architecture == "llama":
-        _unpair_rotary_rows(config, tensors)
-    return tensors
+    return {name: with_rotary_rows(config, name, tensor, paired=False) for name, tensor in tensors.items()}
 
 
 def _check_left_over(stored: TensorInventory, mtp_layers: range) -> None:
@@ -108,11 +106,3 @@ def _ollama_mtp(config: ModelConfig, stored: TensorInventory, shapes: Mapping[st
                 source = f"mtp.layers.0.{name.removeprefix(block)}"
             found[name] = from_release(config, name, stored.take(source, shape))
     return found
-
-
-def _unpair_rotary_rows(config: ModelConfig, tensors: Tensors) -> None:
-    """llama.cpp puts the two dimensions that turn together side by side; the kernels want them half a head apart."""
-    for name, tensor in tensors.items():
-        if name.endswith(("attn_q", "attn_k")):
-            pairs = np.arange(tensor.num_rows).reshape(-1, config.attention.head_size // 2, 2)
-            tensors[name] = tensor.take(pairs.swapaxes(1, 2).reshape(-1))

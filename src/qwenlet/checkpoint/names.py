@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from qwenlet.core.config import DeltaConfig, ModelConfig, is_matrix
+from qwenlet.core.config import LLAMA_LIKE, DeltaConfig, ModelConfig, is_matrix
 from qwenlet.core.tensors import Bytes, StoredTensor
 
 IN_LAYER = {
@@ -57,6 +57,15 @@ def gate_and_up(fused: StoredTensor, size: int) -> tuple[StoredTensor, StoredTen
     """Splits a stack in which each expert has `size` rows of its gate, and then as many of its up projection."""
     rows = np.arange(fused.num_rows).reshape(-1, 2, size)
     return fused.take(rows[:, 0].reshape(-1)), fused.take(rows[:, 1].reshape(-1))
+
+
+def with_rotary_rows(config: ModelConfig, name: str, tensor: StoredTensor, paired: bool) -> StoredTensor:
+    """Puts dimensions that turn together side by side, as in llama.cpp's files, or from there half a head apart."""
+    if config.architecture not in LLAMA_LIKE or not name.endswith(("attn_q", "attn_k")):
+        return tensor
+    half = config.attention.head_size // 2
+    heads = np.arange(tensor.num_rows).reshape((-1, 2, half) if paired else (-1, half, 2))
+    return tensor.take(heads.swapaxes(1, 2).reshape(-1))
 
 
 def from_release(config: ModelConfig, name: str, tensor: StoredTensor) -> StoredTensor:

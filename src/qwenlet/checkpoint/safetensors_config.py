@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from qwenlet.checkpoint.base import foreign, layer_count, reading_settings
+from qwenlet.checkpoint.base import WHAT_RUNS, foreign, layer_count, reading_settings
 from qwenlet.checkpoint.unsupported import (
     OTHER_FILE,
     TRANSFORMING,
@@ -15,7 +15,15 @@ from qwenlet.checkpoint.unsupported import (
     require_interleaved_axes,
     unsupported_setting,
 )
-from qwenlet.core.config import AttentionConfig, DeltaConfig, ExpertConfig, ModelConfig, RopeConfig
+from qwenlet.core.config import (
+    LLAMA_LIKE,
+    AttentionConfig,
+    DeltaConfig,
+    ExpertConfig,
+    ModelConfig,
+    RopeConfig,
+    SkippingRopeConfig,
+)
 from qwenlet.core.errors import ModelError
 from qwenlet.core.json import Json
 
@@ -26,6 +34,7 @@ ARCHITECTURES = {
     "qwen3_5_moe_text": "qwen35",
     "qwen3": "qwen3",
     "llama": "llama",
+    "smollm3": "smollm3",
 }
 ASSUMED: Assumptions = {
     "hidden_act": ["silu", "swish"],
@@ -36,7 +45,6 @@ ASSUMED: Assumptions = {
     "is_causal": [True],
     "use_bidirectional_attention": [False],
     "rope_interleaved": [False],
-    "no_rope_layers": [[]],
     "mlp_only_layers": [[]],
     "norm_topk_prob": [True],
 }
@@ -60,7 +68,7 @@ def read_config(folder: Path, settings: Json) -> ModelConfig:
     if kind.endswith(("bert", "berta")):
         raise ModelError(
             f"{folder} holds a model of the kind {kind!r:.60}, which embeds text and cannot generate it. To chat, "
-            "qwenlet runs Qwen3.5, Qwen3 and Llama models; try `-m 4b`."
+            f"{WHAT_RUNS}"
         )
     if kind not in ARCHITECTURES:
         raise foreign(folder, kind)
@@ -79,6 +87,10 @@ def read_config(folder: Path, settings: Json) -> ModelConfig:
         if hybrid:
             require_interleaved_axes(source, "mrope_section", rope_settings.get("mrope_section"), attention.rotary_size)
         rope = _rope(source, rope_settings, attention.rotary_size)
+        if architecture == "smollm3":
+            rope = SkippingRopeConfig(**vars(rope), skipped_layers=_layers_without_rope(text))
+        else:
+            require_assumptions(source, text, {"no_rope_layers": [[]]})
         experts = _experts(text) if "num_experts" in text else None
         return ModelConfig(
             architecture=architecture,
@@ -139,6 +151,15 @@ def _recurrent_layers(source: Path, text: Json, hybrid: bool) -> tuple[bool, ...
     return tuple(hybrid and kinds[layer] == "linear_attention" for layer in layers)
 
 
+def _layers_without_rope(text: Json) -> tuple[int, ...]:
+    """In spite of its name, `no_rope_layers` has a 1 for each layer that does rotate."""
+    layers = range(layer_count(text["num_hidden_layers"]))
+    rotates = text.get("no_rope_layers") or [(layer + 1) % text.get("no_rope_layer_interval", 4) for layer in layers]
+    if not isinstance(rotates, list) or len(rotates) < len(layers):
+        raise ValueError("no_rope_layers does not have a number for each layer")
+    return tuple(layer for layer in layers if not rotates[layer])
+
+
 def _attention(architecture: str, text: Json, rope_settings: Json) -> AttentionConfig:
     hybrid = architecture == "qwen35"
     num_heads = text["num_attention_heads"]
@@ -150,7 +171,7 @@ def _attention(architecture: str, text: Json, rope_settings: Json) -> AttentionC
         head_size=head_size,
         rotary_size=int(head_size * rotary_share),
         gated=hybrid,
-        qk_norm=architecture != "llama",
+        qk_norm=architecture not in LLAMA_LIKE,
     )
 
 

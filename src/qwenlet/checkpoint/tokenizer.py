@@ -102,6 +102,8 @@ class Tokenizer:
         """Reads the `tokenizer.ggml.` keys of a GGUF file."""
         keys = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
         splitting = "qwen35" if metadata["general.architecture"].startswith("qwen35") else keys.get("pre")
+        if splitting == "smaug-bpe":  # what llama.cpp's converter calls Llama 3's without a first token, as in SmolLM3
+            splitting = "llama-bpe"
         if keys["model"] != "gpt2" or splitting not in SPLIT_PATTERNS:
             raise _unsupported(f"{keys['model']}, {splitting}")
         splitter = tokenizers.Tokenizer(tokenizers.models.BPE())

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from qwenlet.core.errors import ModelError
-from qwenlet.core.report import notice
+from qwenlet.core.report import listed, notice
 
 OTHER_FILE = "Use the original weights, or a standard GGUF file such as Q4_K_M or Q8_0."
 # Words in the name of an unknown setting which say that weights or activations are transformed.
@@ -50,7 +50,7 @@ def refuse_tensors(source: Path, names: Sequence[str]) -> None:
     """Refuses a model that has these tensors beyond its architecture's, if there are any."""
     if names:
         raise ModelError(
-            f"{source} has the tensor {first_of(names)}, which qwenlet cannot apply, so its answers would be wrong. "
+            f"{source} has the tensor {named(names)}, which qwenlet cannot apply, so its answers would be wrong. "
             f"{OTHER_FILE}"
         )
 
@@ -58,13 +58,12 @@ def refuse_tensors(source: Path, names: Sequence[str]) -> None:
 def notice_draft_tensors(source: Path, names: Sequence[str]) -> None:
     """Says that parts of an MTP head are not used, if there are any."""
     if names:
-        notice("Not used in %s: the MTP tensor %s. That can only make drafts worse.", source.name, first_of(names))
+        notice("Not used in %s: the MTP tensor %s. That can only make drafts worse.", source.name, named(names))
 
 
-def first_of(names: Sequence[str]) -> str:
-    """The first name, and how many follow it."""
-    first = f"{names[0]!r:.100}"
-    return f"{first} and {len(names) - 1} more" if len(names) > 1 else first
+def named(names: Sequence[str]) -> str:
+    """The first of a stranger's names, quoted, and how many follow it."""
+    return listed([f"{name!r:.100}" for name in names], most=1)
 
 
 def _is_same(given: Any, assumed: object) -> bool:

@@ -1,6 +1,7 @@
 """A model's dimensions, whatever file they came from.
 
 Stored files are found by a hash of `repr(ModelConfig)`, so these classes keep their names and their fields' order.
+A new setting goes into a subclass, which leaves every other model's hash as it is.
 """
 
 from dataclasses import dataclass, fields
@@ -8,6 +9,7 @@ from dataclasses import dataclass, fields
 from qwenlet.core.errors import ModelError
 
 KV_TYPES = ("f16", "q8", "f32")
+LLAMA_LIKE = ("llama", "smollm3")  # no norms on queries and keys, whose rows llama.cpp stores in another order
 LARGEST_SIZE = 1 << 24
 
 Shapes = dict[str, tuple[int, ...]]
@@ -97,12 +99,26 @@ class RopeConfig:
         if not (self.base > 1 and self.yarn_factor >= 1):
             raise ModelError(f"The model's rope settings cannot be right ({self}). Download it again.")
 
+    def rotates(self, layer: int) -> bool:
+        """Whether a layer's queries and keys are rotated."""
+        return True
+
+
+@dataclass(frozen=True)
+class SkippingRopeConfig(RopeConfig):
+    """The same where some layers have no position embedding, as in SmolLM3."""
+
+    skipped_layers: tuple[int, ...] = ()
+
+    def rotates(self, layer: int) -> bool:
+        return layer not in self.skipped_layers
+
 
 @dataclass(frozen=True)
 class ModelConfig:
     """The text model."""
 
-    architecture: str  # qwen35, qwen3 or llama
+    architecture: str  # qwen35, qwen3, llama or smollm3
     vocab_size: int
     hidden_size: int
     ffn_size: int

@@ -6,11 +6,12 @@ from urllib.parse import unquote
 
 DEFAULT_MODEL = "4b"
 SIZES = {"0.8b": "Q8_0", "2b": "Q8_0", "4b": "Q4_K_M", "9b": "Q4_K_M"}  # the small ones lose most at 4 bits
-ALIASES = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+ALIASES = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "smollm3": "HuggingFaceTB/SmolLM3-3B"}
 OLLAMA_ALIASES = {
     "smollm2:135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "smollm2:360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "smollm2:1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    "smollm3:3b": "HuggingFaceTB/SmolLM3-3B",
     "all-minilm": "sentence-transformers/all-MiniLM-L6-v2",
     "qwen3-embedding:0.6b": "Qwen/Qwen3-Embedding-0.6B",
     "qwen3-embedding:4b": "Qwen/Qwen3-Embedding-4B",

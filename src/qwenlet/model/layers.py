@@ -1,6 +1,8 @@
-"""The layers of Qwen3.5. Llama and Qwen3 are the case with attention only."""
+"""The layers of Qwen3.5. Llama, SmolLM3 and Qwen3 are the case with attention only."""
 
 from collections.abc import Mapping
+
+import numpy as np
 
 from qwenlet.core.config import DeltaConfig, ModelConfig, is_matrix
 from qwenlet.core.ops import AttentionLayer, Backend, DeltaLayer, ExpertLayer, Matrix, Ops, Tensor, Vector
@@ -27,6 +29,9 @@ class Layers:
                 self._weights[name] = backend.vector(stored[name].floats().T)  # a convolution is [width, channels]
         self.head = self._weights[config.head_name]
         self.embedding = self._weights.get("token_embd", stored["token_embd"])
+        angle_zero = np.repeat(np.array([1, 0], np.float32), config.attention.rotary_size // 2)  # cosines, then sines
+        self._angle_zero = backend.vector(angle_zero)
+        self._zeros = backend.vector(np.zeros_like(angle_zero))
 
     def matrix(self, name: str) -> Matrix:
         """Returns a loaded matrix by its name, or None."""
@@ -61,7 +66,7 @@ class Layers:
     def _write_keys_and_values(self, ops: Ops, layer: int, x: Tensor, rotation: Tensor) -> None:
         normed = self._norm(ops, x, layer, "attn_norm")
         k, v = ops.linears(normed, *self._parts(layer, "attn_k", "attn_v"))
-        ops.attention(self._attention_layer(layer), None, k, v, rotation)
+        ops.attention(self._attention_layer(layer), None, k, v, self._rotation(ops, layer, rotation))
 
     def _mtp_input(self, ops: Ops, embedded: Tensor, previous: Tensor) -> Tensor:
         layer = self.config.num_layers
@@ -97,8 +102,14 @@ class Layers:
     def _attention(self, ops: Ops, layer: int, x: Tensor, rotation: Tensor) -> Tensor:
         normed = self._norm(ops, x, layer, "attn_norm")
         q, k, v = ops.linears(normed, *self._parts(layer, "attn_q", "attn_k", "attn_v"))
-        attended = ops.attention(self._attention_layer(layer), q, k, v, rotation)
+        attended = ops.attention(self._attention_layer(layer), q, k, v, self._rotation(ops, layer, rotation))
         return ops.linear(attended, self._part(layer, "attn_output"), residual=x)
+
+    def _rotation(self, ops: Ops, layer: int, rotation: Tensor) -> Tensor:
+        """A layer without rope turns by the angle 0, which a norm with no weight gives each token as its bias."""
+        if self.config.rope.rotates(layer):
+            return rotation
+        return ops.norm(rotation, self._zeros, self.config.epsilon, bias=self._angle_zero)
 
     def _attention_layer(self, layer: int) -> AttentionLayer:
         return AttentionLayer(

@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 
 from qwenlet.checkpoint.base import Checkpoint
+from qwenlet.checkpoint.gguf_config import smollm3_skipped_layers
+from qwenlet.checkpoint.names import with_rotary_rows
 from qwenlet.checkpoint.vision import POSITION_GRID
-from qwenlet.core.config import DeltaConfig, ModelConfig
+from qwenlet.core.config import DeltaConfig, ModelConfig, SkippingRopeConfig
+from qwenlet.core.errors import ModelError
 from qwenlet.core.tensors import F16, F32, Floats, StoredTensor, TensorType, from_floats
 from qwenlet.core.vision import PATCH, VisionCheckpoint
 from qwenlet.quantize.recipes import RECIPES
@@ -43,6 +46,10 @@ def model_layout(checkpoint: Checkpoint, name: str, recipe: str) -> GgufLayout:
     settings |= _prefixed("tokenizer.ggml", checkpoint.load_tokenizer().gguf_settings(config.vocab_size))
     if checkpoint.chat_template:
         settings["tokenizer.chat_template"] = checkpoint.chat_template
+    if isinstance(config.rope, SkippingRopeConfig):
+        settings["tokenizer.ggml.add_bos_token"] = False  # SmolLM3 has Llama 3's tokenizer, but not its first token
+        if config.rope.skipped_layers != smollm3_skipped_layers(config.num_layers):
+            raise ModelError("GGUF cannot hold this model's no_rope_layers, only every fourth. Use its safetensors.")
 
     tensors = {}
     if config.rope.divisors:
@@ -95,15 +102,12 @@ def _stored(values: Floats, type_: TensorType) -> StoredTensor:
 
 def _arranged(config: ModelConfig, part: str, tensor: StoredTensor) -> StoredTensor:
     """A tensor with the rows and the shape that llama.cpp gives it."""
-    if config.architecture == "llama" and part in ("attn_q", "attn_k"):  # the dimensions that turn together, paired
-        halves = np.arange(tensor.num_rows).reshape(-1, 2, config.attention.head_size // 2)
-        return tensor.take(halves.swapaxes(1, 2).reshape(-1))
     if config.experts and part.endswith("_exps"):
         num_experts = config.experts.num_experts
         return replace(tensor, shape=(num_experts, tensor.num_rows // num_experts, tensor.shape[1]))
     if part == "ffn_gate_inp_shexp":
         return replace(tensor, shape=tensor.shape[1:])
-    return tensor
+    return with_rotary_rows(config, part, tensor, paired=True)
 
 
 def _dimensions(config: ModelConfig) -> Metadata:

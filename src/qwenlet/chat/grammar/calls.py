@@ -1,17 +1,18 @@
-"""Writes the rules for tool calls in Qwen3.5's format, whose strings are bare text and whose other values are JSON."""
+"""Writes the rules for tool calls: in JSON, or in Qwen3.5's tags, where only strings are not JSON but bare text."""
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
 from qwenlet.chat.grammar.rules import Rules
-from qwenlet.chat.grammar.values import NUM_BITS, ValueRules, counts, repeat
+from qwenlet.chat.grammar.values import COMMA, NUM_BITS, ValueRules, counts, repeat
+from qwenlet.chat.qwen_format import CallForm
 from qwenlet.core.errors import RequestError
 from qwenlet.schema.normal import LARK_KEYWORD, NormalizedSchema
 from qwenlet.schema.shapes import Nodes, Shape, Shapes
 
 VALUE_END = json.dumps("\n</parameter>\n")
-CALL_END = json.dumps("</function>\n</tool_call>")
 OTHER_KEY = r'/[^<>"\x27\n ][^<>\n]{0,63}/'
 PYTHON_WORDS = {"boolean": ("True", "False"), "null": ("None",)}  # the chat template writes earlier calls with these
 
@@ -29,68 +30,127 @@ FORMATS = {
 }
 
 
-def any_arguments(rules: Rules) -> str:
-    """The rule for any parameters with any values, and the end of the call."""
-    return rules.rule(f'("<parameter=" {OTHER_KEY} ">\\n" {rules.terminal(f"BARE {VALUE_END}")})* {CALL_END}')
+class CallRules(ABC):
+    """The rules for one tool's calls, in one form."""
 
+    separator = ""  # between two parameters
+    ending: str  # of the call, after its last parameter
 
-def arguments(rules: Rules, name: str, parameters: NormalizedSchema) -> str:
-    """The rule for a tool's parameters, and the end of the call."""
-    return _Arguments(rules, name, parameters).rule()
-
-
-class _Arguments:
     def __init__(self, rules: Rules, name: str, parameters: NormalizedSchema) -> None:
         self._rules = rules
         self._name = name
         self._shapes = Shapes(parameters)
         self._json = ValueRules(rules, self._shapes)
 
-    def rule(self) -> str:
+    def call(self, with_schema: bool) -> str:
+        """The rule for all that follows `<tool_call>`."""
+        ways = self._argument_ways() if with_schema else []
+        arguments = " | ".join(ways) or f"{self._any_parameters()} {self.ending}"
+        return f"{self._opening()} {self._rules.rule(arguments)}"
+
+    def _argument_ways(self) -> list[str]:
+        """The alternatives for the parameters and the ending, or none if the schema cannot be written as rules."""
         ways = []
         for shape in self._shapes.of(self._shapes.root):
             if not self._shapes.spend(shape.cost):
-                ways = [any_arguments(self._rules)]
+                ways.clear()
                 break
             if "object" in shape.declared_types:
                 ways += self._parameters(shape)
         self._json.finish()
-        return self._rules.rule(" | ".join(ways)) if ways else any_arguments(self._rules)
+        return ways
 
     def _parameters(self, shape: Shape) -> Iterator[str]:
         """Parameters come in any order. The rule's own parameter has a bit for each of the first 64 that has come."""
-        name = self._rules.new_name()
+        rest = self._rules.new_name()
         ways = []
         optional = [key for key in shape.keys if key not in shape.required]
         for bit, key in enumerate([*shape.required, *optional]):
-            value = self._value(self._shapes.member(shape, key))
-            if not value:
-                if key in shape.required:
-                    return
-                continue
-            opening = self._rules.literal(f"<parameter={key}>\n")
-            once = f"set_bit({bit}) %if bit_clear({bit})" if bit < NUM_BITS else "_"
-            ways.append(f"{opening} {value} {name}::{once}")
+            if parameter := self._parameter(key, self._shapes.member(shape, key)):
+                once = f"set_bit({bit}) %if bit_clear({bit})" if bit < NUM_BITS else "_"
+                ways.append(f"{parameter} {rest}::{once}")
+            elif key in shape.required:
+                return
         if other := self._other_parameter(shape):
-            ways.append(f"{other} {name}::_")
-        num_required = min(len(shape.required), NUM_BITS)
-        ways.append(f"{CALL_END} %if {f'is_ones([0:{num_required}])' if num_required else 'true'}")
-        if len(ways) == 1:
-            yield CALL_END
+            ways.append(f"{other} {rest}::_")
+        if not ways:
+            yield self.ending
             return
-        self._rules.define(f"{name}::_", "\n | ".join(ways))
-        yield f"{name}::0"
+        num_required = min(len(shape.required), NUM_BITS)
+        end = f"{self.ending} %if {f'is_ones([0:{num_required}])' if num_required else 'true'}"
+        self._rules.define(f"{rest}::_", "\n | ".join([*(f"{self.separator} {way}" for way in ways), end]))
+        first = rest
+        if self.separator:
+            first = self._rules.new_name()
+            self._rules.define(f"{first}::_", "\n | ".join([*ways, end]))
+        yield f"{first}::0"
+
+    @abstractmethod
+    def _opening(self) -> str:
+        """The rule for all that comes before the first parameter."""
+
+    @abstractmethod
+    def _any_parameters(self) -> str:
+        """The rule for any parameters with any values."""
+
+    @abstractmethod
+    def _parameter(self, key: str, nodes: Nodes) -> str | None:
+        """The rule for a listed parameter, or None if no value fits."""
+
+    @abstractmethod
+    def _other_parameter(self, shape: Shape) -> str | None:
+        """The rule for a parameter that is not listed, if there may be one."""
+
+
+def _is_open(shape: Shape) -> bool:
+    """Whether a tool takes parameters of any name. One with no schema or with empty `properties` takes none."""
+    unlisted = shape.parts and not shape.every("properties")
+    return bool(shape.wants_other_keys and (unlisted or shape.every("additionalProperties")))
+
+
+class JsonCallRules(CallRules):
+    """`{"name": "f", "arguments": {"key": "value"}}`, with or without a line of its own."""
+
+    separator = COMMA
+    ending = '"}}" CALL_END'
+
+    def _opening(self) -> str:
+        name = json.dumps(self._name, ensure_ascii=False)
+        return self._rules.terminal('"\\n"? ' + self._rules.literal(f'{{"name": {name}, "arguments": {{'))
+
+    def _any_parameters(self) -> str:
+        return f'(STRING ": " any ({COMMA} STRING ": " any)*)?'
+
+    def _parameter(self, key: str, nodes: Nodes) -> str | None:
+        return self._json.member(key, nodes)
 
     def _other_parameter(self, shape: Shape) -> str | None:
-        """The rule for a parameter that is not listed. A tool with no schema or with empty `properties` takes none."""
+        return self._json.other_member(shape) if _is_open(shape) or shape.every("patternProperties") else None
+
+
+class TagCallRules(CallRules):
+    """`<function=f>`, and then `<parameter=key>` for each parameter."""
+
+    ending = json.dumps("</function>\n</tool_call>")
+
+    def _opening(self) -> str:
+        return self._rules.literal(f"\n<function={self._name}>\n")
+
+    def _any_parameters(self) -> str:
+        return f'("<parameter=" {OTHER_KEY} ">\\n" {self._rules.terminal(f"BARE {VALUE_END}")})*'
+
+    def _parameter(self, key: str, nodes: Nodes) -> str | None:
+        opening = self._rules.literal(f"<parameter={key}>\n")
+        value = self._value(nodes)
+        return value and f"{opening} {value}"
+
+    def _other_parameter(self, shape: Shape) -> str | None:
         ways = []
         for source in [source for patterns in shape.every("patternProperties") for source in patterns]:
             pattern = self._rules.pattern(source)
             if pattern and (value := self._value(shape.other_member(source))):
                 ways.append(f"{self._other_key(shape, f'/{pattern.loose}/')} {value}")
-        unlisted = shape.parts and not shape.every("properties")
-        is_open = shape.wants_other_keys and (unlisted or shape.every("additionalProperties"))
-        if is_open and (value := self._value(shape.other_member())):
+        if _is_open(shape) and (value := self._value(shape.other_member())):
             ways.append(f"{self._other_key(shape)} {value}")
         return self._rules.rule(" | ".join(ways)) if ways else None
 
@@ -137,6 +197,9 @@ class _Arguments:
             if limits and self._rules.compiles(body, terminal=True):
                 return self._rules.terminal(body)
         return self._rules.terminal(f"BARE {VALUE_END}")
+
+
+CALL_RULES: dict[CallForm, type[CallRules]] = {"tags": TagCallRules, "json": JsonCallRules}
 
 
 def _spellings(value: Any) -> list[str]:

@@ -30,6 +30,7 @@ def _line_not_starting_with(words: list[str]) -> str:
 VALUE_LINE = _line_not_starting_with(["</parameter>", "</function>", "<parameter="]).replace("/", r"\/")
 PRELUDE = rf"""
 GAP: /\n{{1,2}}/
+CALL_END: /\n?<\/tool_call>/
 NO_CALL: /(?s:.*)/ & ~/(?s:.*)(<tool_call>|<function=)(?s:.*)/
 BARE: /{VALUE_LINE}(?:\n{VALUE_LINE})*/
 STRING: /"(?:[^"\\\x00-\x1f\x7f]|\\["\\bfnrt]|\\u00[01][0-9a-fA-F])*"/

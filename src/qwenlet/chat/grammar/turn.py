@@ -1,15 +1,16 @@
 """Writes the grammar of a whole turn: an answer, or calls."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import llguidance
 
-from qwenlet.chat.grammar import calls
+from qwenlet.chat.grammar.calls import CALL_RULES
 from qwenlet.chat.grammar.rules import Rules
 from qwenlet.chat.grammar.values import ValueRules
 from qwenlet.chat.options import Options
+from qwenlet.chat.qwen_format import CallForm
 from qwenlet.core.errors import RequestError
 from qwenlet.schema.normal import NormalizedSchema
 from qwenlet.schema.shapes import Shapes
@@ -22,6 +23,7 @@ class TurnGrammar:
     options: Options
     schema: NormalizedSchema | None  # of the answer
     tools: Mapping[str, NormalizedSchema]  # the parameters of those that may be called, by name
+    call_forms: Sequence[CallForm]
     after_reasoning: bool
 
     def grammar(self, with_schemas: bool = True) -> str:
@@ -41,11 +43,11 @@ class TurnGrammar:
         return rules.grammar(" | ".join(ways))
 
     def _call(self, rules: Rules, with_schemas: bool) -> str:
-        ways = []
-        for name, parameters in self.tools.items():
-            opening = rules.literal(f"\n<function={name}>\n")
-            arguments = calls.arguments(rules, name, parameters) if with_schemas else calls.any_arguments(rules)
-            ways.append(f"{opening} {arguments}")
+        ways = [
+            CALL_RULES[form](rules, name, parameters).call(with_schemas)
+            for form in self.call_forms
+            for name, parameters in self.tools.items()
+        ]
         return rules.rule(" | ".join(ways))
 
     def _answer(self, rules: Rules, with_schemas: bool) -> str:

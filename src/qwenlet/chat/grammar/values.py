@@ -196,9 +196,8 @@ class ValueRules:
         """The listed keys come in their order, and any others after them."""
         members: list[tuple[str, bool]] = []  # each with whether it is required
         for key in shape.keys:
-            value = self.rule(self._shapes.member(shape, key))
-            if value:
-                members.append((f'{self._constant(key)} ": " {value}', key in shape.required))
+            if member := self.member(key, self._shapes.member(shape, key)):
+                members.append((member, key in shape.required))
             elif key in shape.required:
                 return
         least, most = counts(shape, "Properties")
@@ -209,7 +208,7 @@ class ValueRules:
         first: list[str] = []
         rest = ""
         room = None if most is None else most - num_required
-        if (room is None or room > 0) and (other := self._other_member(shape)):
+        if (room is None or room > 0) and (other := self.other_member(shape)):
             needed = max(least - len(members), 0)
             rest = self._rules.rule(f"({COMMA} {other}){repeat(needed, room and max(room, needed))}")
             more = repeat(max(needed - 1, 0), room and max(room, needed) - 1)
@@ -225,7 +224,12 @@ class ValueRules:
         if not num_required and not least:
             yield '"{" "}"'
 
-    def _other_member(self, shape: Shape) -> str | None:
+    def member(self, key: str, nodes: Nodes) -> str | None:
+        """The rule for a key with its value, or None if no value fits."""
+        value = self.rule(nodes)
+        return value and f'{self._constant(key)} ": " {value}'
+
+    def other_member(self, shape: Shape) -> str | None:
         """The rule for a key that is not listed, with its value."""
         ways = []
         patterns = [pattern for patterns in shape.every("patternProperties") for pattern in patterns]
