@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qwenlet
+from qwenlet.chat.generation import StopStrings
 from qwenlet.chat.options import Options, default_sampling
-from qwenlet.chat.stops import StopStrings
 from qwenlet.chat.template import Template
 
 FRANCE = "What is the capital of France?"

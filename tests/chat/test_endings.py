@@ -5,14 +5,14 @@ import json
 import pytest
 from helpers import parts_of
 
-from qwenlet.chat.repetition import LoopWatch, PromptText
+from qwenlet.chat.repetition import PromptText, RepetitionDetector
 
 PLAIN = {"think": False, "temperature": 0}
 
 
 def tokens_until_a_loop(tiny, prompt, answer, least_items=0):
     text = PromptText(parts_of(tiny).preparer.prompter.tokenizer, tiny.tokenize(prompt))
-    watch = LoopWatch(text, 256, least_items)
+    watch = RepetitionDetector(text, 256, least_items)
     return next((count for count, token in enumerate(tiny.tokenize(answer), 1) if watch.add(token)), None)
 
 

@@ -64,6 +64,10 @@ def call(name="f", **arguments):
     return f"<tool_call>\n<function={name}>\n{tags}</function>\n</tool_call>"
 
 
+def json_call(name="f", **arguments):
+    return f"<tool_call>\n{text_of({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
 def forced(judge, parameters):
     return judge([{"name": "f", "parameters": parameters, "strict": True}], tool_choice="required")
 
@@ -92,6 +96,7 @@ def test_strings_in_answers_and_in_calls(judge, schema, good, bad):
     as_call = forced(judge, {"properties": {"a": schema}, "required": ["a"]})
     for text in good + bad:
         assert as_answer(text_of(text)) == as_call(call(a=text)) == (text in good), text
+        assert as_call(json_call(a=text)) == (text in good), text
 
 
 @pytest.mark.parametrize("num_tags", [4, 70])
@@ -124,6 +129,21 @@ def test_many_parameters_come_in_any_order_and_once(judge):
     assert not allows(call(p69=True, p1=True).replace("p1", "p69"))
 
 
+def test_calls_in_json_have_each_parameter_once_in_any_order(judge):
+    schema = {"properties": {"a": {"type": "integer"}, "b": {"type": "string"}, "c": {}}, "required": ["b"]}
+    allows = forced(judge, schema)
+    values = {"a": 1, "b": "</tool_call>", "c": [{"d": None}], "unlisted": 1}
+    for size in range(4):
+        for keys in itertools.permutations(values, size):
+            assert allows(json_call(**{key: values[key] for key in keys})) == ("b" in keys and "unlisted" not in keys)
+    whole = json_call(b="x")
+    assert allows(whole.replace("\n", "")) and allows(f"{whole}\n{whole}")
+    for wrong in (json_call("g", b="x"), json_call(b=1), json_call(b="x", c="y").replace('"c"', '"b"')):
+        assert not allows(wrong)
+    assert forced(judge, {})(json_call()) and not forced(judge, {})(json_call(a=1))
+    assert forced(judge, {"additionalProperties": {"type": "integer"}})(json_call(x=1, y=2))
+
+
 def test_allowed_tools(judge):
     tools = [{"name": "f"}, {"name": "g"}]
     allows = judge(tools, allowed_tools={"g"})
@@ -140,6 +160,7 @@ def test_free_text_tools(judge):
     allows = judge([free_text_tool("f", lark=patch), free_text_tool("g", regex="[0-9]+")], tool_choice="required")
     assert allows(call(input="*** Begin\n+a\n*** End")) and not allows(call(input="*** Begin\na\n*** End"))
     assert allows(call("g", input="12")) and not allows(call("g", input="1a"))
+    assert not allows(json_call(input="not a patch"))
     with pytest.raises(qwenlet.Error, match="not valid Lark"):
         judge([free_text_tool("f", lark="start: (")])
 

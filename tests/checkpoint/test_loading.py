@@ -235,3 +235,9 @@ def test_foreign_and_cut_gguf_files(tmp_path):
     (tmp_path / "b.gguf").write_bytes(TINY_GGUF.read_bytes()[:-5000])
     with pytest.raises(qwenlet.Error, match=r"cut off or corrupt: .* ends at byte"):
         qwenlet.load(tmp_path / "b.gguf")
+
+
+def test_the_hashes_that_find_stored_files_are_those_of_release_0_2(smollm2_folder):
+    assert open_checkpoint(TINY).content_sample() == "d72eddfecdc8aac6b5ff066120584b02"
+    assert open_checkpoint(TINY_GGUF).content_sample() == "4cf7e2d4b4c9e7073a2cccb2f0dd1ece"
+    assert open_checkpoint(smollm2_folder).content_sample() == "83dea706031883a7b50a21aca67037c1"

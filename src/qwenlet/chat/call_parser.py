@@ -9,7 +9,7 @@ import regex
 
 from qwenlet.chat.reply import Event, ToolCall
 from qwenlet.chat.scanner import AT_END, END, Scanner, Steps, compiled
-from qwenlet.chat.values import Signature, sendable
+from qwenlet.chat.signatures import Signature, sendable
 from qwenlet.core.json import Json
 
 NAME = r"[^<>\n\ud800]{1,256}"

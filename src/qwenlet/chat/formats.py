@@ -1,6 +1,7 @@
-"""Works out, before the engine, what form a reply must have."""
+"""Works out, before the engine, what form a reply must have, and checks the finished reply against it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -8,16 +9,21 @@ from qwenlet.chat.functions import has_lark
 from qwenlet.chat.options import Options
 from qwenlet.chat.prepared import ReplyFormat
 from qwenlet.chat.qwen_format import CallForm
+from qwenlet.chat.reply import Reply, ToolCall
+from qwenlet.chat.signatures import read_parameters, signature_of
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
+from qwenlet.schema import Schema, read_schema
+from qwenlet.schema.normal import NormalizedSchema
+from qwenlet.schema.reading import why_not
 
 if TYPE_CHECKING:
     from qwenlet.chat.grammar.matcher import GrammarCompiler
 
 
 class FormatCompiler:
-    """Prepares the formats of one model's replies. What that takes is imported only if a request has any."""
+    """Prepares the formats of one model's replies."""
 
     def __init__(
         self, tokenizer: Tokenizer, vocab_size: int, call_forms: Sequence[CallForm] = ("tags", "json")
@@ -32,11 +38,6 @@ class FormatCompiler:
         may_call = _callable(list(functions), options)
         if not (functions or options.constrained):
             return ReplyFormat()
-
-        from qwenlet.chat.checks import ReplyChecks
-        from qwenlet.chat.signatures import read_parameters, signature_of
-        from qwenlet.schema import read_schema
-
         schema = None if options.answer_schema is None else read_schema(options.answer_schema)
         shown = {} if options.tool_choice == "none" else functions
         parameters = {name: read_parameters(function) for name, function in shown.items()}
@@ -46,7 +47,7 @@ class FormatCompiler:
         if is_free and not options.constrained:
             return ReplyFormat(signatures)
 
-        from qwenlet.chat.grammar.turn import TurnGrammar
+        from qwenlet.chat.grammar.matcher import TurnGrammar
 
         normal = schema.normal if schema else None
         callable_tools = {name: parameters[name] for name in may_call}
@@ -60,7 +61,7 @@ class FormatCompiler:
 
     @cached_property
     def _grammars(self) -> "GrammarCompiler":
-        from qwenlet.chat.grammar.matcher import GrammarCompiler
+        from qwenlet.chat.grammar.matcher import GrammarCompiler  # llguidance is slow to import
 
         return GrammarCompiler(self._tokenizer, self._num_tokens)
 
@@ -78,3 +79,39 @@ def _callable(names: list[str], options: Options) -> list[str]:
     if options.must_call and not chosen:
         raise RequestError("tool_choice asks for a call that allowed_tools rules out. Change one of them.")
     return [] if choice == "none" else chosen
+
+
+@dataclass(frozen=True)
+class ReplyChecks:
+    """All that the request asked of a reply, of which the grammar may have enforced less."""
+
+    options: Options
+    schema: Schema | None
+    tools: Mapping[str, NormalizedSchema | None]  # that may be called; a strict or forced one has its parameters
+
+    def apply(self, reply: Reply) -> None:
+        """Sets the reply's `parsed`, or marks it as invalid."""
+        try:
+            for call in reply.tool_calls:
+                self._check_call(call)
+            if not reply.tool_calls:
+                self._check_answer(reply)
+        except ValueError as fault:
+            reply.finish_reason = "invalid"
+            reply.schema_error = str(fault)
+
+    def _check_call(self, call: ToolCall) -> None:
+        if call.name not in self.tools:
+            raise ValueError(f"The model called {call.name}, which it was not allowed to.")
+        parameters = self.tools[call.name]
+        if parameters and (reason := why_not(parameters, call.arguments)):
+            raise ValueError(f"The call of {call.name} does not fit its schema: {reason}.")
+
+    def _check_answer(self, reply: Reply) -> None:
+        options = self.options
+        if options.must_call:
+            raise ValueError("The model was to call a tool, and did not.")
+        if self.schema:
+            reply.parsed = self.schema.parse(reply.content)
+        if options.choices is not None and reply.content.strip() not in {choice.strip() for choice in options.choices}:
+            raise ValueError(f"The answer {reply.content!r:.80} is not among the choices.")

@@ -3,20 +3,21 @@
 import codecs
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from qwenlet.chat.logprobs import ChanceLog, token_chance
-from qwenlet.chat.parser import RawText, ReplyParser
+from qwenlet.chat.parser import PlainTextParser, ReplyParser
 from qwenlet.chat.prepared import PreparedRequest
-from qwenlet.chat.repetition import LoopWatch, PromptText
-from qwenlet.chat.reply import Event, Reply
-from qwenlet.chat.steering import Steerer, unpacked
-from qwenlet.chat.stops import StopStrings
+from qwenlet.chat.repetition import PromptText, RepetitionDetector
+from qwenlet.chat.reply import Event, Reply, TokenChance
+from qwenlet.chat.steering import TokenSteering, unpacked
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.tensors import Floats
 from qwenlet.engine.request import Listener, Steering
+from qwenlet.engine.sampling import log_softmax
 
 LOOP_TOKENS = 256  # of repetition, after which an answer is ended
 
@@ -36,7 +37,7 @@ class Generation(Listener):
         self._sink = sink
         self._end_ids = tokenizer.end_ids | prepared.more_end_ids
 
-        self._parser: ReplyParser | RawText = RawText()
+        self._parser: ReplyParser | PlainTextParser = PlainTextParser()
         if not prompt.raw:
             in_thought = prompt.thinking and not prompt.opens_thought
             may_open_thought = prompt.opens_thought or not options.constrained
@@ -46,13 +47,13 @@ class Generation(Listener):
         self.reply.notices = list(prepared.notices)
 
         prompt_text = PromptText(tokenizer, prompt.ids)
-        self._steerer = Steerer(tokenizer, prepared, prompt_text)
+        self._steering = TokenSteering(tokenizer, prepared, prompt_text)
         self._loops = None
         if options.loop_guard and not options.ignore_eos:
-            self._loops = LoopWatch(prompt_text, LOOP_TOKENS, prepared.format.least_items)
+            self._loops = RepetitionDetector(prompt_text, LOOP_TOKENS, prepared.format.least_items)
         self._stops = StopStrings(options.stops)
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._chances = ChanceLog(self.reply.logprobs)
+        self._logprobs = LogprobBuffer(self.reply.logprobs)
         self._logits: Floats | None = None  # untouched by penalties, for the logprobs of the token being chosen
         self._num_decoded = 0  # characters
         self._num_parsed = 0  # of those, the ones that have passed the stop strings
@@ -65,12 +66,12 @@ class Generation(Listener):
     def on_logits(self, logits: Floats) -> None:
         following = self._prompt.ids[len(self.reply.logprobs) + 1 :]
         for row, token in zip(logits[:, : self._tokenizer.num_tokens], following):
-            self.reply.logprobs.append(token_chance(row, min(token, len(row) - 1), self._options.logprobs or 0))
+            self.reply.logprobs.append(_token_chance(row, min(token, len(row) - 1), self._options.logprobs or 0))
 
     def steer(self, logits: Floats) -> Steering:
         self._logits = None if self._options.logprobs is None else logits.copy()
-        steering = self._steerer.steer(logits, self._parser.in_reasoning, self._parser.in_call)
-        self.reply.thinking_cut = self._steerer.thinking_cut
+        steering = self._steering.steer(logits, self._parser.in_reasoning, self._parser.in_call)
+        self.reply.thinking_cut = self._steering.thinking_cut
         if steering.allowed is not None and self._logits is not None:
             self._logits[unpacked(steering.allowed, len(logits)) == 0] = -np.inf
         return steering
@@ -80,15 +81,15 @@ class Generation(Listener):
         if token in self._end_ids:
             return True
         in_reasoning = self._parser.in_reasoning or self._opens_thought(token)
-        self._steerer.advance(token, in_reasoning)
+        self._steering.advance(token, in_reasoning)
         spelled = b"" if token in self._tokenizer.control_ids else self._tokenizer.token_bytes(token)
         text = self._utf8.decode(spelled)
         in_gap = self._is_gap(text)
         if in_reasoning:
             self.reply.usage.reasoning_tokens += 1
         elif self._logits is not None and not (in_gap and text.endswith("\n")):
-            chance = token_chance(self._logits, token, self._options.logprobs or 0)
-            self._chances.add(chance, len(spelled), self._num_decoded, text)
+            chance = _token_chance(self._logits, token, self._options.logprobs or 0)
+            self._logprobs.add(chance, len(spelled), self._num_decoded, text)
         self._num_decoded += len(text)
 
         if in_reasoning or in_gap or self._parser.in_call:  # stop strings apply to the answer's text alone
@@ -111,7 +112,7 @@ class Generation(Listener):
         for event in self._parser.finish("length" if self.reply.answer_cut else reason):
             self._sink(event)
         cut = None if self.reply.stop is None else self._num_shown
-        done = Event("done", reply=self.reply, logprobs=self._chances.rest(cut))
+        done = Event("done", reply=self.reply, logprobs=self._logprobs.rest(cut))
         if self._check and self.reply.finish_reason in ("stop", "tool_calls"):
             arguments = (self._check, self.reply, done, self._sink)
             threading.Thread(target=_check_and_send, args=arguments, name="qwenlet-check", daemon=True).start()
@@ -145,7 +146,7 @@ class Generation(Listener):
         self._num_parsed += len(text)
         for event in self._parser.feed(text):
             if event.kind == "content":
-                event.logprobs = self._chances.up_to(self._num_shown)
+                event.logprobs = self._logprobs.up_to(self._num_shown)
             self._sink(event)
 
 
@@ -157,3 +158,87 @@ def _check_and_send(check: Callable[[Reply], None], reply: Reply, done: Event, s
         sink(error)
     else:
         sink(done)
+
+
+class StopStrings:
+    """Holds back text that may be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self.held = ""
+        self.found: str | None = None
+
+    def feed(self, text: str) -> str:
+        """Returns the text that is now known to come before any stop string."""
+        text = self.release() + text
+        hits = [(text.find(stop), stop) for stop in self._stops if stop in text]
+        if hits:
+            at, self.found = min(hits)
+            return text[:at]
+        at = min((_start_of_overlap(text, stop) for stop in self._stops), default=len(text))
+        self.held = text[at:]
+        return text[:at]
+
+    def release(self) -> str:
+        """Gives up the text that was held back."""
+        held = self.held
+        self.held = ""
+        return held
+
+
+def _start_of_overlap(text: str, stop: str) -> int:
+    """Where the longest end of the text begins that is a start of the stop string."""
+    at = text.find(stop[0], max(0, len(text) - len(stop)))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return at if at >= 0 else len(text)
+
+
+def _token_chance(logits: Floats, token: int, num_top: int) -> TokenChance:
+    """A token's log probability, with the likeliest tokens at its place."""
+    logprobs = log_softmax(logits)
+    likeliest = np.argpartition(-logprobs, num_top)[:num_top].tolist() if num_top else []
+    top = [(other, float(logprobs[other])) for other in likeliest if logprobs[other] > -np.inf]
+    top.sort(key=lambda pair: -pair[1])
+    return TokenChance(token, float(logprobs[token]), top)
+
+
+@dataclass
+class _Pending:
+    chance: TokenChance
+    num_bytes: int
+    start: int  # of its text, in characters of all that was generated
+    text: str  # the characters that it completed
+
+
+class LogprobBuffer:
+    """Holds each token's chance back until its text is shown, so that none of a stop string's is streamed."""
+
+    def __init__(self, settled: list[TokenChance]) -> None:
+        self._settled = settled
+        self._num_sent = 0
+        self._pending = deque[_Pending]()
+
+    def add(self, chance: TokenChance, num_bytes: int, start: int, text: str) -> None:
+        self._pending.append(_Pending(chance, num_bytes, start, text))
+
+    def up_to(self, end: int) -> list[TokenChance]:
+        """The chances not yet returned whose text is all among the first `end` characters."""
+        while self._pending and self._pending[0].start + max(len(self._pending[0].text), 1) <= end:
+            self._settled.append(self._pending.popleft().chance)
+        return self._unsent()
+
+    def rest(self, cut: int | None) -> list[TokenChance]:
+        """The chances not yet returned, without those of the text from character `cut` on."""
+        for pending in self._pending:
+            if cut is not None and pending.start >= cut:
+                break
+            if cut is not None and (lost := pending.text[cut - pending.start :]):
+                pending.chance.kept_bytes = pending.num_bytes - len(lost.encode())
+            self._settled.append(pending.chance)
+        return self._unsent()
+
+    def _unsent(self) -> list[TokenChance]:
+        unsent = self._settled[self._num_sent :]
+        self._num_sent = len(self._settled)
+        return unsent

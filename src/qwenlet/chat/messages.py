@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from qwenlet.chat.functions import describe_function
 from qwenlet.chat.size import BYTES_PER_MESSAGE, PromptSize
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json, require_shallow
@@ -201,8 +202,6 @@ def is_deferred(tool: Mapping[str, Any]) -> bool:
 
 def _tool(where: str, tool: Any, size: PromptSize | None) -> Json:
     if callable(tool):
-        from qwenlet.chat.functions import describe_function
-
         tool = describe_function(tool)
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):

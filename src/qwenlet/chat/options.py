@@ -130,6 +130,8 @@ class Options(Sampling):
 
 def default_sampling(config: ModelConfig, think: bool, published: Mapping[str, float]) -> Sampling:
     """The sampling that Qwen3.5's model cards advise, or for another family what its publisher suggests."""
+    if config.architecture == "smollm3":  # its model card's, since a GGUF file brings none
+        published = {"temperature": 0.6, "top_p": 0.95, **published}
     if config.architecture != "qwen35":
         return Sampling.of({"temperature": 0.3, "top_k": 40, "top_p": 0.9, **published})
     if think:

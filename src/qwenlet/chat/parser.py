@@ -8,7 +8,7 @@ from qwenlet.chat.call_parser import FUNCTION, GAP, NAME, CallParser, json_call,
 from qwenlet.chat.messages import Tools, read_tools
 from qwenlet.chat.reply import Event, Reply
 from qwenlet.chat.scanner import AT_END, END, Scanner, Steps, compiled
-from qwenlet.chat.values import Signature
+from qwenlet.chat.signatures import Signature, read_parameters, signature_of
 from qwenlet.checkpoint.tokenizer import valid_text
 
 THOUGHT_OPENING = regex.compile(f"{GAP}<think>")
@@ -52,7 +52,7 @@ class _Trimmed:
         self.held = text[len(body) :]
 
 
-class RawText:
+class PlainTextParser:
     """Takes a parser's place where the text is a plain continuation, with no markup."""
 
     in_reasoning = False
@@ -209,8 +209,6 @@ class ReplyParser:
 
 def signatures_of(tools: Tools | None) -> dict[str, Signature]:
     """How to read the calls of each tool, by name."""
-    from qwenlet.chat.signatures import read_parameters, signature_of
-
     functions = [tool["function"] for tool in read_tools(tools)]
     return {function["name"]: signature_of(read_parameters(function | {"strict": False})) for function in functions}
 

@@ -8,7 +8,7 @@ from qwenlet.chat.messages import Message
 from qwenlet.chat.options import Options
 from qwenlet.chat.prompt import Prompt
 from qwenlet.chat.reply import Reply
-from qwenlet.chat.values import Signature
+from qwenlet.chat.signatures import Signature
 from qwenlet.core.json import Json
 from qwenlet.core.ops import TokenMask
 from qwenlet.engine.sampling import Sampling

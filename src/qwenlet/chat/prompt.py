@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from qwenlet.chat import qwen_format
 from qwenlet.chat.messages import Message, is_deferred
@@ -16,9 +16,6 @@ from qwenlet.core.errors import ContextError, ModelError
 from qwenlet.core.gate import FairSemaphore
 from qwenlet.core.json import Json, require_shallow
 from qwenlet.core.vision import Picture
-
-if TYPE_CHECKING:
-    from qwenlet.chat.template_format import TemplateFormat
 
 SMALLEST_THINKER = 2560  # the 4B's width: it and the 9B think unless told not to
 SHORTEST_MARK = 32
@@ -52,13 +49,13 @@ class PromptBuilder:
         self._context = config.context
         self._long_prompts = FairSemaphore(LONG_PROMPTS_AT_ONCE)
         self._reply_header: list[int] = []  # until it is needed
-        self._template: TemplateFormat | None = None
+        self._template = None
         if use_template and not template:
             raise ModelError("The model's files have no chat template. Leave out --file-template.")
         if template and (use_template or not is_qwen35):
-            from qwenlet.chat import template_format
+            from qwenlet.chat.template import TemplateFormat  # Jinja is slow to import
 
-            self._template = template_format.TemplateFormat(template, tokenizer.bos, tokenizer.eos, is_qwen35)
+            self._template = TemplateFormat(template, tokenizer.bos, tokenizer.eos, is_qwen35)
         self.call_form: qwen_format.CallForm = self._template.call_form if self._template else "tags"
 
     def takes_argument(self, name: str) -> bool:

@@ -57,7 +57,7 @@ class PromptText:
         return self._num_decoded == len(self._ids)
 
 
-class LoopWatch:
+class RepetitionDetector:
     """A loop is one passage, at least four times in a row and for at least `span` tokens beyond what is called for.
 
     The prompt calls for as many repeats as it holds itself, and a schema for `least_items`.

@@ -2,13 +2,17 @@
 
 import numpy as np
 
-from qwenlet.chat import thinking
 from qwenlet.chat.prepared import PreparedRequest
-from qwenlet.chat.repetition import PromptText
+from qwenlet.chat.repetition import PromptText, RepetitionDetector
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.ops import TokenMask
 from qwenlet.core.tensors import Bytes, Floats
 from qwenlet.engine.request import Steering
+
+CLOSING = "\n</think>\n\n"
+CLOSING_TOKENS = 3
+DEFAULT_BUDGET = 8192
+LOOP_TOKENS = 128  # so that a row of zeros or a phrase said twice is not a loop
 
 
 def unpacked(mask: TokenMask, num_tokens: int) -> Bytes:
@@ -23,7 +27,7 @@ def may_rule_out(tokenizer: Tokenizer, prepared: PreparedRequest) -> list[int] |
     return list(tokenizer.end_ids) if prepared.options.ignore_eos else []
 
 
-class Steerer:
+class TokenSteering:
     """The steering of one reply."""
 
     def __init__(self, tokenizer: Tokenizer, prepared: PreparedRequest, prompt: PromptText) -> None:
@@ -32,10 +36,10 @@ class Steerer:
         self._options = prepared.options
         constraint = prepared.format.constraint
         self._constraint = constraint.copy() if constraint else None
-        self._watch = None
+        self._limit = None
         if self._options.think_budget != -1:
-            budget = thinking.budget(self._options.think_budget, prepared.max_tokens)
-            self._watch = thinking.ThoughtWatch(budget, prompt)
+            budget = _budget(self._options.think_budget, prepared.max_tokens)
+            self._limit = ReasoningLimit(budget, prompt)
         self._forced: list[int] = []  # the rest of the tokens that open or close the reasoning
         if constraint and prepared.prompt.opens_thought:  # the grammar is the answer's, and would leave no way to think
             self._forced = tokenizer.encode("<think>")
@@ -45,7 +49,7 @@ class Steerer:
     def steer(self, logits: Floats, in_reasoning: bool, in_call: bool) -> Steering:
         """Says how to choose the next token, and may rule some out in `logits`."""
         if in_reasoning and not self._forced and self._must_close(logits):
-            self._forced = self._tokenizer.encode(thinking.CLOSING)
+            self._forced = self._tokenizer.encode(CLOSING)
         if self._forced:
             return Steering(forced=self._forced[0])
         allowed = None
@@ -62,13 +66,13 @@ class Steerer:
         """Takes the token that was chosen."""
         if self._forced:
             del self._forced[0]
-        elif in_reasoning and self._watch:
-            self._watch.add(token)
+        elif in_reasoning and self._limit:
+            self._limit.add(token)
         elif not in_reasoning and self._constraint:
             self._constraint.advance(token)
 
     def _must_close(self, logits: Floats) -> bool:
-        if self._watch and (verdict := self._watch.verdict()):
+        if self._limit and (verdict := self._limit.verdict()):
             self.thinking_cut = verdict
             return True
         if not self._constraint:
@@ -85,3 +89,34 @@ class Steerer:
         flags = unpacked(allowed, num_tokens)
         flags[self._end_ids] = 0
         return bool(flags.any())
+
+
+def _budget(asked: int | None, max_tokens: int) -> int:
+    """The most tokens of reasoning. Any budget leaves some room for the answer.
+
+    By default that room is a quarter of `max_tokens`, or of a small one, half.
+    """
+    if asked is None:
+        room = max(max_tokens // 4, min(max_tokens // 2, 256))
+        asked = min(DEFAULT_BUDGET, max_tokens - room)
+    least_room = min(max_tokens // 2, 64)
+    return min(asked, max_tokens - least_room - CLOSING_TOKENS)
+
+
+class ReasoningLimit:
+    """Follows the reasoning, token by token."""
+
+    def __init__(self, max_tokens: int, prompt: PromptText) -> None:
+        self._tokens_left = max_tokens
+        self._loops = RepetitionDetector(prompt, LOOP_TOKENS)
+        self._in_loop = False
+
+    def add(self, token: int) -> None:
+        self._tokens_left -= 1
+        self._in_loop = self._loops.add(token)
+
+    def verdict(self) -> str | None:
+        """Why the reasoning must end now, if it must: budget or repetition."""
+        if self._tokens_left <= 0:
+            return "budget"
+        return "repetition" if self._in_loop else None

@@ -1,10 +1,13 @@
-"""Runs a chat template from a model file. It is a stranger's code, so it gets a sandbox and a time limit."""
+"""Writes a conversation with a model's own template, which is a stranger's code and gets a sandbox and a time limit."""
 
 import json
 import re
 import sys
 import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
@@ -14,13 +17,116 @@ import jinja2.nodes
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from qwenlet.chat.messages import Message
+from qwenlet.chat.qwen_format import CallForm, last_query, with_tools_as_text
 from qwenlet.checkpoint.added_tokens import QUOTE
 from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import ModelError, RequestError
+from qwenlet.core.json import Json
 
+OUR_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt", "enable_thinking", "bos_token", "eos_token"})
+JSON_CALL = re.compile(r'"arguments\\?": ')
+# SmolLM3's template obeys these anywhere in the system text and cuts them out, which could join a control token's name.
+SWITCH = "(?:no_think|think|system_override)"
+ONLY_LIKE_A_SWITCH = re.compile(rf"(?<=\w)/(?={SWITCH})|/(?={SWITCH}[^\s.,;:!])")
 MAX_SECONDS = 5
 SECONDS_PER_MESSAGE = 0.005  # more, so that a long conversation is not taken for a broken template
 MAX_LENGTH = 1 << 26
+
+
+class TemplateFormat:
+    """A template, with the variables that it expects. What it would leave out is written into plain turns."""
+
+    def __init__(self, source: str, bos: str, eos: str, is_qwen35: bool) -> None:
+        self._template = Template(source)
+        self._bos = bos
+        self._eos = eos
+        self.call_form: CallForm = "json" if "<tool_call>" in source and JSON_CALL.search(source) else "tags"
+        self._lists_tools = is_qwen35 or self.call_form == "json"  # any other asks for calls that nothing here reads
+        self._writes_calls = self._lists_tools and "tool_calls" in source
+        self._has_switches = "/no_think" in source
+        self.closes_thought = "enable_thinking" in self._template.variables and "</think>" in source
+        self.arguments = self._template.variables - OUR_VARIABLES  # the names that a request may set
+
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[Json], think: bool, arguments: Mapping[str, Any]
+    ) -> str:
+        """The prompt for the next reply."""
+        if self._has_switches and messages[0].role == "system":
+            messages = [_with_only_meant_switches(messages[0], bool(tools)), *messages[1:]]
+        if not self._writes_calls and (tools or any(message.calls or message.role == "tool" for message in messages)):
+            messages = with_tools_as_text(messages, [] if self._lists_tools else tools, self.call_form)
+        if any(message.role == "system" for message in messages[1:]) and not self._shows_later_system_text:
+            messages = _in_usual_order(messages)
+        try:
+            return self._render(messages, tools, think, arguments)
+        except TemplateRefusal:
+            return self._render(_in_usual_order(messages), tools, think, arguments)
+        except ModelError:
+            if not arguments:
+                raise
+        self._render(messages, tools, think, {})  # raises if the fault is the template's own
+        names = ", ".join(arguments)
+        raise RequestError(f"The model's chat template fails with these chat_template_kwargs: {names}. Check them.")
+
+    @cached_property
+    def _shows_later_system_text(self) -> bool:
+        """Some templates refuse a system message in mid-conversation, and some pass over it."""
+        try:
+            return QUOTE in self._render([Message("user", "?"), Message("system", QUOTE)], [], False, {})
+        except TemplateRefusal:
+            return False
+
+    def _render(
+        self, messages: Sequence[Message], tools: Sequence[Json], think: bool, arguments: Mapping[str, Any]
+    ) -> str:
+        if tools and self._lists_tools:
+            name = "tools" if "tools" in self._template.variables else "xml_tools"  # as in SmolLM3's first template
+            arguments = {**arguments, name: tools}
+        return self._template.render(
+            **{"tools": None, **arguments},
+            messages=[_as_json(message) for message in messages],
+            add_generation_prompt=True,
+            enable_thinking=think,
+            bos_token=self._bos,
+            eos_token=self._eos,
+        )
+
+
+def _with_only_meant_switches(system: Message, has_tools: bool) -> Message:
+    """Quotes what merely looks like a switch, such as a part of an address or of `</think>`."""
+    text = ONLY_LIKE_A_SWITCH.sub(f"/{QUOTE}", system.content)
+    if has_tools and "/system_override" in text:
+        raise RequestError("With /system_override the model's chat template leaves out the tools. Remove it.")
+    return replace(system, content=text)
+
+
+def _in_usual_order(messages: Sequence[Message]) -> list[Message]:
+    """What Qwen's templates insist on: a system message only at the start, and at least one query.
+
+    A later system message keeps its place as a user's, and a missing query is an empty one.
+    """
+    ordered = list(messages)
+    for index, message in enumerate(ordered):
+        if index and message.role == "system":
+            ordered[index] = replace(message, role="user")
+    if last_query(ordered) < 0:
+        first_turn = 1 if ordered[0].role == "system" else 0
+        ordered.insert(first_turn, Message("user", ""))
+    return ordered
+
+
+def _as_json(message: Message) -> Json:
+    """A message in the shape that transformers gives to templates."""
+    data: Json = {"role": message.role, "content": message.content}
+    if message.reasoning:
+        data["reasoning_content"] = message.reasoning
+    if message.calls:
+        data["tool_calls"] = [
+            {"type": "function", "function": {"name": name, "arguments": arguments}}
+            for name, arguments in message.calls
+        ]
+    return data
 
 
 class TemplateRefusal(RequestError):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import tokenizers
 
 from qwenlet.checkpoint.tokenizer import valid_text
 from qwenlet.core.errors import ModelError
@@ -24,8 +25,6 @@ class EmbedderTokenizer:
     """Tokenizes texts bare, and frames them with special tokens in a second step, so that they can be cut between."""
 
     def __init__(self, folder: Path, lower_case: bool) -> None:
-        import tokenizers
-
         path = folder / "tokenizer.json"
         if not path.exists():
             raise ModelError(f"{folder} has no tokenizer.json. Save the model again with a current transformers.")

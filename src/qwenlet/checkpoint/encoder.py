@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from qwenlet.checkpoint.base import layer_count, reading_settings, require_shape
+from qwenlet.checkpoint.base import Shape, TensorInventory, layer_count, reading_settings
 from qwenlet.checkpoint.embedder import DenseModule, foreign_embedder, holds_reranker, read_dense
 from qwenlet.checkpoint.safetensors_model import read_json, read_shards
 from qwenlet.core.config import AttentionConfig
@@ -22,7 +22,7 @@ UNUSED = ("pooler.", "cls.", "lm_head.", "vocab_", "classifier.", "pre_classifie
 
 
 @dataclass(frozen=True)
-class Family:
+class EncoderNames:
     """What a kind of model calls a layer's parts and a cross-encoder's two last layers."""
 
     layer: str
@@ -46,14 +46,14 @@ _DISTILBERT_PARTS = (
     *("ffn.lin1", "ffn.lin2", "output_layer_norm"),
 )
 _ROBERTA_HEAD = ("classifier.dense", "classifier.out_proj")
-_ROBERTA = Family("encoder.layer", _BERT_PARTS, _ROBERTA_HEAD, positions_follow_padding=True)
+_ROBERTA = EncoderNames("encoder.layer", _BERT_PARTS, _ROBERTA_HEAD, positions_follow_padding=True)
 FAMILIES = {
-    "bert": Family("encoder.layer", _BERT_PARTS, ("pooler.dense", "classifier")),
+    "bert": EncoderNames("encoder.layer", _BERT_PARTS, ("pooler.dense", "classifier")),
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
     "camembert": _ROBERTA,
-    "mpnet": Family("encoder.layer", _MPNET_PARTS, _ROBERTA_HEAD, positions_follow_padding=True),
-    "distilbert": Family("transformer.layer", _DISTILBERT_PARTS, ("pre_classifier", "classifier"), "ReLU"),
+    "mpnet": EncoderNames("encoder.layer", _MPNET_PARTS, _ROBERTA_HEAD, positions_follow_padding=True),
+    "distilbert": EncoderNames("transformer.layer", _DISTILBERT_PARTS, ("pre_classifier", "classifier"), "ReLU"),
 }
 DISTILBERT_SETTINGS = {
     "dim": "hidden_size",
@@ -98,19 +98,14 @@ class EncoderCheckpoint:
     head: tuple[DenseModule, ...]  # a cross-encoder's: from the first token's state to a score
 
 
-class _Tensors:
-    """Hands out a file's tensors with their shapes checked, and knows which nobody has asked for."""
+def _inventory(folder: Path) -> TensorInventory:
+    _, stored = read_shards(folder)
+    prefix = next((name.removesuffix(WORDS) for name in stored if name.endswith(WORDS)), "")
+    return TensorInventory(folder, {_modern_name(name.removeprefix(prefix)): tensor for name, tensor in stored.items()})
 
-    def __init__(self, folder: Path, stored: Mapping[str, StoredTensor]) -> None:
-        self._folder = folder
-        prefix = next((name.removesuffix(WORDS) for name in stored if name.endswith(WORDS)), "")
-        self.unread = {_modern_name(name.removeprefix(prefix)): tensor for name, tensor in stored.items()}
 
-    def take(self, name: str, *shape: int) -> StoredTensor:
-        return require_shape(self._folder, name, self.unread.pop(name, None), shape)
-
-    def affine(self, name: str, *shape: int) -> WeightAndBias:
-        return WeightAndBias(self.take(f"{name}.weight", *shape), self.take(f"{name}.bias", shape[0]))
+def _take_with_bias(tensors: TensorInventory, name: str, shape: Shape) -> WeightAndBias:
+    return WeightAndBias(tensors.take(f"{name}.weight", shape), tensors.take(f"{name}.bias", shape[:1]))
 
 
 def _modern_name(name: str) -> str:
@@ -124,9 +119,9 @@ def open_encoder(folder: Path) -> EncoderCheckpoint:
     settings = {DISTILBERT_SETTINGS.get(key, key): value for key, value in given.items()}
     with reading_settings(folder / "config.json"):
         _require_plain(folder, settings)
-        tensors = _Tensors(folder, read_shards(folder)[1])
+        tensors = _inventory(folder)
         checkpoint = _read(folder, settings, tensors)
-    for name in tensors.unread:
+    for name in tensors.left_over():
         if not name.startswith(UNUSED):
             raise foreign_embedder(folder, f"{settings['model_type']} with {name}")
     return checkpoint
@@ -149,23 +144,23 @@ def _require_plain(folder: Path, settings: Json) -> None:
             raise ModelError(f"The {key} of {folder} is {settings[key]}; qwenlet runs multiples of 32.")
 
 
-def _read(folder: Path, settings: Json, tensors: _Tensors) -> EncoderCheckpoint:
+def _read(folder: Path, settings: Json, tensors: TensorInventory) -> EncoderCheckpoint:
     family = FAMILIES[settings["model_type"]]
     width = settings["hidden_size"]
     num_heads = settings["num_attention_heads"]
     if width % num_heads:
         raise ValueError(f"{num_heads} heads")
 
-    table = tensors.take("embeddings.position_embeddings.weight", settings["max_position_embeddings"], width)
+    table = tensors.take("embeddings.position_embeddings.weight", (settings["max_position_embeddings"], width))
     first_position = settings.get("pad_token_id", 1) + 1 if family.positions_follow_padding else 0
     segments = np.zeros((1, width), np.float32)
     if settings["model_type"] not in ("mpnet", "distilbert"):
         num_segments = settings.get("type_vocab_size", 2)
-        segments = tensors.take("embeddings.token_type_embeddings.weight", num_segments, width).floats()
+        segments = tensors.take("embeddings.token_type_embeddings.weight", (num_segments, width)).floats()
     relative_bias = None
     if settings["model_type"] == "mpnet":
         num_buckets = settings.get("relative_attention_num_buckets", 32)
-        relative_bias = tensors.take(RELATIVE_BIAS, num_buckets, num_heads).floats()
+        relative_bias = tensors.take(RELATIVE_BIAS, (num_buckets, num_heads)).floats()
 
     num_layers = layer_count(settings["num_hidden_layers"])
     return EncoderCheckpoint(
@@ -173,27 +168,27 @@ def _read(folder: Path, settings: Json, tensors: _Tensors) -> EncoderCheckpoint:
         attention=AttentionConfig(num_heads, num_heads, width // num_heads, rotary_size=2, gated=False, qk_norm=False),
         epsilon=float(settings.get("layer_norm_eps", 1e-12)),
         activation=ACTIVATIONS[settings["hidden_act"]],
-        words=tensors.take(WORDS, settings["vocab_size"], width),
+        words=tensors.take(WORDS, (settings["vocab_size"], width)),
         positions=table.floats()[first_position:],
         segments=segments,
-        embedding_norm=tensors.affine("embeddings.LayerNorm", width),
+        embedding_norm=_take_with_bias(tensors, "embeddings.LayerNorm", (width,)),
         layers=tuple(
             _layer(tensors, family, index, width, settings["intermediate_size"]) for index in range(num_layers)
         ),
         relative_bias=relative_bias,
-        head=_head(folder, family, tensors.unread, width) if holds_reranker(folder) else (),
+        head=_head(folder, family, tensors.tensors, width) if holds_reranker(folder) else (),
     )
 
 
-def _layer(tensors: _Tensors, family: Family, index: int, width: int, ffn_size: int) -> EncoderLayer:
+def _layer(tensors: TensorInventory, family: EncoderNames, index: int, width: int, ffn_size: int) -> EncoderLayer:
     square = (width, width)
     shapes = [square, square, square, square, (width,), (ffn_size, width), (width, ffn_size), (width,)]
     names = [f"{family.layer}.{index}.{part}" for part in family.parts]
-    return EncoderLayer(*(tensors.affine(name, *shape) for name, shape in zip(names, shapes)))
+    return EncoderLayer(*(_take_with_bias(tensors, name, shape) for name, shape in zip(names, shapes)))
 
 
 def _head(
-    folder: Path, family: Family, stored: Mapping[str, StoredTensor], width: int
+    folder: Path, family: EncoderNames, stored: Mapping[str, StoredTensor], width: int
 ) -> tuple[DenseModule, DenseModule]:
     inner, last = family.head
     scores = stored.get(f"{last}.weight")

@@ -1,7 +1,8 @@
-"""Takes a schema in any of the forms that users give."""
+"""Takes a schema in any of the forms that users give, down to a list of fields such as `supplier, total float`."""
 
 import json
 import math
+import re
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,11 +13,19 @@ import pydantic
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import TYPES, Json, require_shallow
 from qwenlet.schema.normal import KEYWORDS, NormalizedSchema, normalize
-from qwenlet.schema.short_form import field_schema, read_short_form, with_fields
 
 MAX_CHARACTERS = 4 << 20
 NOTES = {"title", "description", "default", "examples", "definitions", "id", "deprecated", "readOnly", "writeOnly"}
 FORMS = "a JSON Schema, fields such as 'supplier, total float', or a type such as a pydantic model or a dataclass"
+FIELD_TYPES: dict[str, Json] = {
+    **{word: {"type": "string"} for word in ("str", "string", "text")},
+    **{word: {"type": "integer"} for word in ("int", "integer")},
+    **{word: {"type": "number"} for word in ("float", "number")},
+    **{word: {"type": "boolean"} for word in ("bool", "boolean")},
+    "date": {"type": "string", "format": "date"},
+    "list": {"type": "array", "items": {"type": "string"}},
+}
+FIELD = re.compile(r"(?P<name>[^\s:{}\[\]\"]+)(?:[\s:]+(?P<type>\S+))?")
 
 
 @dataclass(frozen=True)
@@ -29,8 +38,6 @@ class Schema:
 
     def why_not(self, value: Any) -> str | None:
         """Says in a sentence why a JSON value does not fit, or returns None if it does."""
-        from qwenlet.schema.validation import why_not
-
         reason = why_not(self.normal, value)
         return reason and f"The answer does not fit the schema: {reason}."
 
@@ -50,6 +57,13 @@ class Schema:
             fault = error.errors()[0]
             place = ".".join(map(str, fault["loc"])) or "the top"
             raise ValueError(f"The answer does not fit the schema: at {place}, {fault['msg']}.") from None
+
+
+def why_not(normal: NormalizedSchema, value: Any) -> str | None:
+    """Says where and why a value does not fit, in a clause, or returns None if it does."""
+    from qwenlet.schema.validation import first_fault  # jsonschema is slow to import
+
+    return first_fault(normal, value)
 
 
 def _finite(spelled: str) -> float:
@@ -93,7 +107,7 @@ def plain_json(schema: Json, name: str) -> Json:
 
 def _from_text(text: str) -> Json:
     if "{" not in text and not text.lstrip().startswith("["):
-        return read_short_form(text)
+        return _read_short_form(text)
     try:
         schema = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -121,9 +135,9 @@ def _from_object(given: Json) -> Json:
     unknown = [key for key in given if key not in KEYWORDS | NOTES and not str(key).startswith(("$", "x-"))]
     if not unknown or "$schema" in given:
         return given
-    fields = {key: field_schema(word) if isinstance(word, str) else None for key, word in given.items()}
+    fields = {key: _field_schema(word) if isinstance(word, str) else None for key, word in given.items()}
     if all(fields.values()) and not _has_only_notes_beside_a_type(given, unknown):
-        return with_fields(fields)
+        return _with_fields(fields)
     if not given.keys() & KEYWORDS:
         raise RequestError(
             f"The schema is no JSON Schema, and would allow anything: {unknown[0]!r:.60} is not a keyword. "
@@ -135,3 +149,37 @@ def _from_object(given: Json) -> Json:
 def _has_only_notes_beside_a_type(given: Json, unknown: list[str]) -> bool:
     """Whether this is like {"type": "string", "name": "date"}, a schema, and not like a list of fields."""
     return given.get("type") in TYPES and not any(given[key] in TYPES for key in unknown)
+
+
+def _field_schema(word: str) -> Json | None:
+    """The schema for a type's name, for choices such as `low|high`, or for a list of either, such as `int[]`."""
+    if word.endswith("[]"):
+        items = _field_schema(word.removesuffix("[]").removeprefix("(").removesuffix(")")) if len(word) < 1000 else None
+        return items and {"type": "array", "items": items}
+    if "|" in word:
+        return {"type": "string", "enum": word.split("|")}
+    return FIELD_TYPES.get(word.lower())
+
+
+def _with_fields(fields: Json) -> Json:
+    """The schema of an object that has just these fields."""
+    return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+
+
+def _read_short_form(text: str) -> Json:
+    """Reads fields between commas or line breaks. Each is a name and perhaps a type, which is `str` if left out."""
+    fields: Json = {}
+    for entry in filter(None, map(str.strip, re.split("[,\n]", text))):
+        match = FIELD.fullmatch(entry)
+        schema = _field_schema(match["type"] or "str") if match else None
+        if not match or not schema:
+            raise RequestError(
+                f"The schema's field {entry!r:.60} must be a name with no spaces, and then perhaps str, int, float, "
+                "bool, date, choices such as low|high, or a list such as int[]."
+            )
+        if match["name"] in fields:
+            raise RequestError(f"The schema has the field {match['name']!r:.60} twice. Rename one.")
+        fields[match["name"]] = schema
+    if not fields:
+        raise RequestError("The schema is empty. Give a JSON Schema, or fields such as 'supplier, total float'.")
+    return _with_fields(fields)

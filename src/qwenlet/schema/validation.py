@@ -27,7 +27,7 @@ Errors = Iterable[ValidationError]
 Keyword = Callable[[Any, Any, Any, Json], Errors | None]
 
 
-class Unchecked(Exception):
+class CheckLimitExceeded(Exception):
     """Whether the value fits cannot be found out within the limits."""
 
 
@@ -44,14 +44,14 @@ class _Check:
 _check = ContextVar[_Check]("check")
 
 
-def why_not(normal: NormalizedSchema, value: Any) -> str | None:
+def first_fault(normal: NormalizedSchema, value: Any) -> str | None:
     """Says where and why a value does not fit, in a clause, or returns None if it does."""
     formats = jsonschema.FormatChecker(CHECKED_FORMATS)
     validator = _validator_class()(normal.document, format_checker=formats, registry=referencing.Registry())
     token = _check.set(_Check(normal, time.thread_time() + MAX_CPU_SECONDS))
     try:
         fault = next(validator.iter_errors(value), None)
-    except Unchecked as error:
+    except CheckLimitExceeded as error:
         return f"it could not be checked, since {error}"
     except RecursionError:
         return "it could not be checked, since it or the schema is nested too deeply"
@@ -68,7 +68,7 @@ def surely_matches(pattern: str, text: str) -> bool:
     """Whether a schema's pattern is found in a text. False if that cannot be told."""
     try:
         return _search(_compiled(pattern), text)
-    except Unchecked:
+    except CheckLimitExceeded:
         return False
 
 
@@ -79,14 +79,14 @@ def _compiled(pattern: str) -> "regex.Pattern[str]":
             raise ValueError("it repeats too much")
         return regex.compile(translated.exact, cache_pattern=translated.size < 1000)
     except (ValueError, OverflowError, regex.error) as error:
-        raise Unchecked(f"the pattern {pattern!r:.60} cannot be used ({error})") from None
+        raise CheckLimitExceeded(f"the pattern {pattern!r:.60} cannot be used ({error})") from None
 
 
 def _search(pattern: "regex.Pattern[str]", text: str) -> bool:
     try:
         return bool(pattern.search(text, timeout=MAX_MATCH_SECONDS, concurrent=True))
     except TimeoutError:
-        raise Unchecked("a pattern takes too long to match") from None
+        raise CheckLimitExceeded("a pattern takes too long to match") from None
 
 
 def _matches(pattern: str, text: str) -> bool:
@@ -102,7 +102,7 @@ def _matches(pattern: str, text: str) -> bool:
 def _watch_the_time() -> None:
     raise_if_cancelled()
     if time.thread_time() > _check.get().deadline:
-        raise Unchecked("the schema takes too long to apply")
+        raise CheckLimitExceeded("the schema takes too long to apply")
 
 
 def _reference(validator: Any, reference: str, value: Any, _: Json) -> Errors:

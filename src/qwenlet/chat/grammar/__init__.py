@@ -3,6 +3,5 @@
 rules    collects a grammar in llguidance's Lark dialect
 values   writes the rules for JSON that fits a schema
 calls    writes the rules for tool calls
-turn     joins them into the grammar of a turn
-matcher  compiles a grammar, and follows a reply through it
+matcher  joins them into the grammar of a turn, compiles it, and follows a reply through it
 """

@@ -43,7 +43,7 @@ any_object: "{{" (STRING ": " any (", " STRING ": " any)*)? "}}"
 """
 
 
-class TooLarge(Exception):
+class GrammarTooLarge(Exception):
     """The grammar has outgrown its limit."""
 
 
@@ -68,7 +68,7 @@ class Rules:
     def define(self, name: str, body: str) -> str:
         self._num_characters += len(body)
         if self._num_characters > MAX_CHARACTERS:
-            raise TooLarge
+            raise GrammarTooLarge
         self._lines.append(f"{name}: {body}")
         return name
 
