@@ -14,7 +14,7 @@ from helpers import TINY, prompt_of, wait_for
 
 import qwenlet
 from qwenlet.agent.mcp_client import connect
-from qwenlet.agent.mcp_config import ServerConfig, read_servers
+from qwenlet.agent.mcp_config import McpServerConfig, read_servers
 
 SERVER = str(Path(__file__).with_name("weather_server.py"))
 QUESTION = "What is the weather in Rome?"
@@ -26,7 +26,7 @@ def stdio(mode="works", **env):
 
 
 def connected(timeout=PATIENCE, **servers):
-    return connect({name: ServerConfig.of(entry) for name, entry in servers.items()}, timeout)
+    return connect({name: McpServerConfig.of(entry) for name, entry in servers.items()}, timeout)
 
 
 def run_command(tmp_path, *flags):

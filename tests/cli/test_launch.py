@@ -14,7 +14,7 @@ import httpx
 import pytest
 from helpers import CASES, TINY_GGUF, cli, need, serving
 
-from qwenlet.cli.agents.setups import AGENTS
+from qwenlet.agent.coding_agents import AGENTS
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the stand-in is a script")
 

@@ -10,14 +10,18 @@ from dataclasses import replace
 
 import pytest
 from embedders import MINILM, downloaded
-from helpers import wait_for
+from helpers import TINY, wait_for
 from PIL import Image
 from reportlab.pdfgen.canvas import Canvas
 
+from qwenlet.chat.options import Options
 from qwenlet.core.errors import Error, RequestError
+from qwenlet.media.sources import MediaAccess
 from qwenlet.runtime.embedder import LoadedEmbedder
-from qwenlet.search.asking import AskedQuestion, find_sources
-from qwenlet.search.catalog import list_indexes, remove_index
+from qwenlet.runtime.loaded import LoadedModel
+from qwenlet.runtime.settings import Settings
+from qwenlet.search.asking import AskedQuestion, DocumentChat, find_sources
+from qwenlet.search.catalog import list_indexes, remove_indexes
 from qwenlet.search.index import open_index
 from qwenlet.search.passages import PASSAGE_CHARACTERS
 from qwenlet.search.updating import COMMIT_PASSAGES, IndexingOptions
@@ -57,9 +61,9 @@ def folder(tmp_path, empty_home):
 
 @pytest.fixture
 def search(embedder, folder):
-    def search(query, path=folder, reading=None, count=50):
+    def search(query, path=folder, options=None, count=50):
         embedder.embedded = []
-        with open_index(path, embedder, reading) as index:
+        with open_index(path, embedder, options) as index:
             return [hit.passage for hit in index.search(query, count)]
 
     return search
@@ -119,7 +123,13 @@ def test_what_is_not_indexed_is_said_each_time(search, folder, caplog):
     for _ in range(2):
         caplog.clear()
         assert len(search("a")) == len(NOTES)
-        for words in ("broken.pdf could not be indexed", "1 .zip", "loop is a link", "1 page has scans", "--ocr"):
+        for words in (
+            "broken.pdf could not be indexed",
+            "as no documents: backup.zip",
+            "loop is a link",
+            "on 1 page are not indexed, in scan.png",
+            "--ocr",
+        ):
             assert words in caplog.text
 
 
@@ -132,9 +142,9 @@ def test_a_page_is_transcribed_once(search, folder, caplog):
         return replace(page, content=["The ferry leaves at noon."])
 
     assert "ferry" not in search("ferry")[0].text
-    for reading in (IndexingOptions(transcribe=transcribe), IndexingOptions(transcribe=transcribe), None):
+    for options in (IndexingOptions(transcribe=transcribe), IndexingOptions(transcribe=transcribe), None):
         caplog.clear()
-        assert search("ferry", reading=reading)[0].file.endswith("scan.png")
+        assert search("ferry", options=options)[0].file.endswith("scan.png")
         assert "--ocr" not in caplog.text
     assert seen == [(255, 0, 0)]
 
@@ -160,11 +170,28 @@ def test_it_is_private_listed_and_removed(search, folder):
     assert (index.source, index.num_files, index.num_passages) == (str(folder.resolve()), 5, 5)
     for path in (index.path.parent, *index.path.parent.iterdir()):
         assert os.name == "nt" or not stat.S_IMODE(path.stat().st_mode) & 0o077
-    assert remove_index("index:other") is None
-    assert remove_index(index.name) == index
-    search("a")
-    assert remove_index(str(folder))
-    assert not list(index.path.parent.iterdir())
+    assert remove_indexes("index:other") == []
+    for given in (index.name, index.path, folder):
+        search("a")
+        assert [item.name for item in remove_indexes(str(given))] == [index.name]
+        assert not list(index.path.parent.iterdir())
+
+
+def test_a_chat_gives_up_turns_and_then_passages_to_fit_the_context(embedder, folder, caplog):
+    def ask_twice(context):
+        with LoadedModel(Settings(model=TINY, context=context, threads=1), MediaAccess()) as model:
+            chat = DocumentChat(index, model, Options(think=False, max_tokens=2), None, 3)
+            return [chat.ask("How much rent?") for _ in range(2)]
+
+    embedder.embedded = []
+    with open_index(folder, embedder) as index:
+        first, second = ask_twice(4096)
+        assert second.reply.usage.prompt_tokens > first.reply.usage.prompt_tokens
+        assert "--context" not in caplog.text
+        _, second = ask_twice(first.reply.usage.prompt_tokens + 2)
+        assert second.sources == first.sources
+        assert "only 3 passages and 0 earlier turns" in caplog.text
+        assert ask_twice(first.reply.usage.prompt_tokens)[0].sources == first.sources[:2]
 
 
 def test_a_damaged_foreign_or_newer_index(search, caplog):

@@ -1,1 +1,1 @@
-"""Lets a model run tools by itself: Python functions, and those of MCP servers."""
+"""Agents: the loop in which a model runs Python functions and MCP tools, and coding agents run on a local model."""

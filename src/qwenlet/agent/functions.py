@@ -12,7 +12,7 @@ import pydantic
 import pydantic_core
 from PIL import Image
 
-from qwenlet.agent.loop import Ask, Result, Tool, run_loop
+from qwenlet.agent.loop import ChatFunction, RunnableTool, ToolResult, run_loop
 from qwenlet.chat.functions import describe_function
 from qwenlet.chat.messages import Messages
 from qwenlet.chat.reply import Reply
@@ -22,7 +22,11 @@ from qwenlet.core.report import notice
 
 
 def act(
-    chat: Ask, messages: Messages, functions: Iterable[Callable[..., Any]], max_steps: int, options: Mapping[str, Any]
+    chat: ChatFunction,
+    messages: Messages,
+    functions: Iterable[Callable[..., Any]],
+    max_steps: int,
+    options: Mapping[str, Any],
 ) -> Reply:
     """`Model.act`, given `Model.chat`."""
     if isinstance(messages, str):
@@ -37,15 +41,15 @@ def act(
     return reply
 
 
-def function_tool(function: Callable[..., Any]) -> Tool:
+def function_tool(function: Callable[..., Any]) -> RunnableTool:
     """A tool whose arguments are converted to the function's types, and whose exceptions become its result."""
     if not callable(function):
         raise RequestError(f"act runs its tools, so each must be a Python function, not {function!r:.60}.")
     description = describe_function(function)
-    return Tool(description, partial(_run, pydantic.TypeAdapter(cast(Any, function))))
+    return RunnableTool(description, partial(_run, pydantic.TypeAdapter(cast(Any, function))))
 
 
-def _run(caller: "pydantic.TypeAdapter[Any]", arguments: Json) -> Result:
+def _run(caller: "pydantic.TypeAdapter[Any]", arguments: Json) -> ToolResult:
     try:
         value = caller.validate_python(arguments)
         return _as_result(_wait_for(value) if inspect.isawaitable(value) else value)
@@ -66,7 +70,7 @@ def _wait_for(awaitable: Awaitable[Any]) -> Any:
         return thread.submit(asyncio.run, wait()).result()
 
 
-def _as_result(value: Any) -> Result:
+def _as_result(value: Any) -> ToolResult:
     items = value if isinstance(value, list | tuple) else [value]
     if not any(isinstance(item, Image.Image) for item in items):
         return _as_text(value)

@@ -10,16 +10,16 @@ from qwenlet.core.json import Json
 
 DEFAULT_MAX_STEPS = 10
 
-Result = str | list[Json]  # a tool message's content: text, or parts that may be images
-Ask = Callable[..., Reply]  # takes the arguments of `Model.chat`
+ToolResult = str | list[Json]  # a tool message's content: text, or parts that may be images
+ChatFunction = Callable[..., Reply]  # takes the arguments of `Model.chat`
 
 
 @dataclass(frozen=True)
-class Tool:
+class RunnableTool:
     """A tool that can be run."""
 
     description: Json  # in OpenAI's shape
-    run: Callable[[Json], Result]  # takes a call's arguments
+    run: Callable[[Json], ToolResult]  # takes a call's arguments
 
     @property
     def name(self) -> str:
@@ -27,14 +27,16 @@ class Tool:
         return name
 
 
-def run_loop(ask: Ask, messages: list[Any], tools: Sequence[Tool], max_steps: int, options: Mapping[str, Any]) -> Reply:
+def run_loop(
+    ask: ChatFunction, messages: list[Any], tools: Sequence[RunnableTool], max_steps: int, options: Mapping[str, Any]
+) -> Reply:
     """Asks for up to `max_steps` replies, and returns the first with no call to run, or else the last.
 
     The earlier replies and their results are appended to `messages`. The calls of the returned reply are not run.
     """
     if isinstance(max_steps, bool) or not isinstance(max_steps, int) or max_steps < 1:
         raise RequestError(f"max_steps must be a whole number from 1 up, not {max_steps!r:.40}.")
-    by_name: dict[str, Tool] = {}
+    by_name: dict[str, RunnableTool] = {}
     for tool in tools:
         if by_name.setdefault(tool.name, tool) is not tool:
             raise RequestError(f"Two tools are named {tool.name}. Rename one.")
@@ -52,7 +54,7 @@ def run_loop(ask: Ask, messages: list[Any], tools: Sequence[Tool], max_steps: in
     return reply
 
 
-def _result(reply: Reply, call: ToolCall, tools: Mapping[str, Tool]) -> Result:
+def _result(reply: Reply, call: ToolCall, tools: Mapping[str, RunnableTool]) -> ToolResult:
     if reply.schema_error:
         return f"Error: Nothing was run. {reply.schema_error}"
     if call.name not in tools:

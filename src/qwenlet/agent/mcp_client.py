@@ -1,5 +1,6 @@
 """Offers the tools of MCP servers to the tool loop, through the official SDK, which runs on a thread of its own."""
 
+import json
 import os
 import re
 import tempfile
@@ -19,12 +20,12 @@ from mcp import types
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
-from qwenlet.agent.loop import Result, Tool
-from qwenlet.agent.mcp_config import ServerConfig
-from qwenlet.agent.mcp_results import as_content
+from qwenlet.agent.loop import RunnableTool, ToolResult
+from qwenlet.agent.mcp_config import McpServerConfig
 from qwenlet.chat.functions import drop_titles
 from qwenlet.core.errors import Error
 from qwenlet.core.json import Json
+from qwenlet.core.report import notice
 
 MAX_TOOLS = 10_000
 LOG_TAIL_BYTES = 600
@@ -39,24 +40,24 @@ class McpError(Error):
 class McpTools:
     """What the servers offer."""
 
-    tools: list[Tool]
+    tools: list[RunnableTool]
     instructions: list[str]  # on how to use them, for the system message
 
 
 @contextmanager
-def connect(configs: Mapping[str, ServerConfig], timeout_seconds: float) -> Iterator[McpTools]:
+def connect(configs: Mapping[str, McpServerConfig], timeout_seconds: float) -> Iterator[McpTools]:
     """Starts or reaches the servers, and lets go of them at the end. Each has this long to start, and for each call."""
     with start_blocking_portal() as portal, ExitStack() as stack:
         servers = []
         for name, config in configs.items():
-            servers.append(_Server(name, config, portal, timeout_seconds))
+            servers.append(_McpConnection(name, config, portal, timeout_seconds))
             stack.callback(servers[-1].close)
         listed = [(server, tool) for server in servers for tool in server.wait_for_tools()]
         uses = Counter(tool.name for _, tool in listed)
         tools = []
         for server, tool in listed:
             name = tool.name if uses[tool.name] == 1 else f"{server.name}__{tool.name}"
-            tools.append(Tool(_description(name, tool), partial(server.call, tool.name)))
+            tools.append(RunnableTool(_description(name, tool), partial(server.call, tool.name)))
         if not tools:
             raise McpError("The MCP servers offer no tools. Check their settings.")
         yield McpTools(tools, [server.instructions for server in servers if server.instructions])
@@ -69,10 +70,10 @@ def _description(name: str, tool: types.Tool) -> Json:
     return {"type": "function", "function": function}
 
 
-class _Server:
+class _McpConnection:
     """The connection to one server, which a task holds open."""
 
-    def __init__(self, name: str, config: ServerConfig, portal: BlockingPortal, timeout_seconds: float) -> None:
+    def __init__(self, name: str, config: McpServerConfig, portal: BlockingPortal, timeout_seconds: float) -> None:
         self.name = name
         self.instructions: str | None = None
         self._config = config
@@ -96,7 +97,7 @@ class _Server:
             raise self._error(f"could not {verb}: {_cause(failure)}. Check its settings.")
         return self._tools.result()
 
-    def call(self, tool: str, arguments: Json) -> Result:
+    def call(self, tool: str, arguments: Json) -> ToolResult:
         """Runs a tool. A refusal is a result like any other, but a server that is gone is an error."""
         assert self._client
         running = self._portal.start_task_soon(self._client.call_tool, tool, arguments)
@@ -107,7 +108,7 @@ class _Server:
         finally:
             running.cancel()
         if not failure:
-            return as_content(running.result())
+            return _as_content(running.result())
         if isinstance(failure, mcp.MCPError) and failure.code != types.CONNECTION_CLOSED:
             return f"Error: {failure.message}"
         raise self._error(f"failed while it ran {tool}: {_cause(failure)}. Check the server.")
@@ -184,3 +185,43 @@ def _cause(error: BaseException) -> str:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return str(error).partition("\n")[0].rstrip(".")[:300] or type(error).__name__
+
+
+def _as_content(result: types.CallToolResult) -> ToolResult:
+    """Text, images and PDFs reach the model. Anything else is named, to the model and to the user."""
+    parts = [_part(block) for block in result.content]
+    if not parts and result.structured_content is not None:
+        parts = [_text(json.dumps(result.structured_content, ensure_ascii=False))]
+    for part in parts[:-1]:
+        if "text" in part:
+            part["text"] += "\n"
+    if result.is_error:
+        parts.insert(0, _text("Error: "))
+    if all("text" in part for part in parts):
+        return "".join(part["text"] for part in parts)
+    return parts
+
+
+def _text(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def _part(block: types.ContentBlock) -> Json:
+    if isinstance(block, types.TextContent):
+        return _text(block.text)
+    if isinstance(block, types.ResourceLink):
+        return _text(f"{block.name}: {block.uri}")  # only named: a server must not make us read a file or a URL
+    if not isinstance(block, types.EmbeddedResource):
+        return _binary(block.mime_type, block.data)
+    if isinstance(block.resource, types.TextResourceContents):
+        return _text(block.resource.text)
+    return _binary(block.resource.mime_type or "binary", block.resource.blob)
+
+
+def _binary(mime_type: str, encoded: str) -> Json:
+    if mime_type.startswith("image/") and "svg" not in mime_type:
+        return {"type": "image", "image": f"data:image/*;base64,{encoded}"}
+    if mime_type == "application/pdf":
+        return {"type": "file", "file": f"data:application/pdf;base64,{encoded}"}
+    notice("A tool returned %.60s data, which the model cannot read, so it is left out.", mime_type)
+    return _text(f"[{mime_type[:60]} data, which cannot be shown]")

@@ -22,7 +22,7 @@ Texts = Annotated[Mapping[str, str], Must("an object whose values are strings")]
 Transport = Literal["stdio", "http", "streamable-http", "streamable_http", "streamableHttp", "sse"]
 
 
-class ServerConfig(Record):
+class McpServerConfig(Record):
     """How to start one server, or where to reach it."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
@@ -36,7 +36,7 @@ class ServerConfig(Record):
     headers: Texts = {}
 
 
-def read_servers(path: Path) -> dict[str, ServerConfig]:
+def read_servers(path: Path) -> dict[str, McpServerConfig]:
     """The servers in a file that are not disabled, by name."""
     try:
         content = json.loads(read_file(path))
@@ -57,10 +57,10 @@ def read_servers(path: Path) -> dict[str, ServerConfig]:
     return servers
 
 
-def _server(name: str, entry: dict[str, Any]) -> ServerConfig:
-    if unknown := [key for key in entry if key not in ServerConfig.model_fields and key != "description"]:
+def _server(name: str, entry: dict[str, Any]) -> McpServerConfig:
+    if unknown := [key for key in entry if key not in McpServerConfig.model_fields and key != "description"]:
         notice("These settings of the MCP server %s are not used: %s.", name, ", ".join(unknown))
-    config = ServerConfig.of({key: _expanded(entry[key]) for key in ServerConfig.model_fields if key in entry})
+    config = McpServerConfig.of({key: _expanded(entry[key]) for key in McpServerConfig.model_fields if key in entry})
     if bool(config.command) == bool(config.url):
         raise RequestError("it needs either a command or a url.")
     if config.url and not config.url.startswith(("http://", "https://")):

@@ -1,6 +1,6 @@
 """Finds a model's vision tower: in its safetensors, in Ollama's single file, or in an mmproj file."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from difflib import SequenceMatcher
 from pathlib import Path
@@ -16,7 +16,7 @@ from qwenlet.checkpoint.unsupported import Assumptions, refuse_tensors, require_
 from qwenlet.core.errors import ModelError, RequestError
 from qwenlet.core.tensors import Floats, StoredTensor
 from qwenlet.core.vision import PATCH, VisionCheckpoint
-from qwenlet.hub.repo import Repo, cached_repos
+from qwenlet.hub.repo import fetch_mmproj, has_mmproj
 
 RENAMED = {  # the release's and Ollama's words, to llama.cpp's
     "blocks.": "blk.",
@@ -68,15 +68,20 @@ def renamed(name: str) -> str:
     return name
 
 
-def open_vision(model: Path, mmproj: Path | None, text_width: int) -> VisionCheckpoint:
-    """Opens the tower in `mmproj`, or else the model's own, which is downloaded if the model was."""
+def read_vision(
+    model: Path, mmproj: Path | None, text_width: int, published_mmproj: Callable[[Path], Path | None]
+) -> VisionCheckpoint:
+    """Opens the tower in `mmproj`, or else the model's own.
+
+    For a GGUF file that has none, `published_mmproj` is asked for one before the files beside it are tried.
+    """
     if mmproj:
         return _from_gguf(read_gguf(mmproj), text_width)
     if model.is_dir():
         return _from_safetensors(model, text_width)
     file = read_gguf(model)
     if not any(name.startswith("v.") for name in file.tensors):
-        file = _find_mmproj(model, text_width)
+        file = _find_mmproj(model, published_mmproj(model), text_width)
     return _from_gguf(file, text_width)
 
 
@@ -149,29 +154,20 @@ def _preprocessor_pixels(path: Path) -> PixelRange | None:
     return (int(size["shortest_edge"]), int(size["longest_edge"])) if size else None
 
 
-def has_vision(model: Path, mmproj: Path | None) -> bool:
-    """Whether `open_vision` would find a tower to try. It downloads nothing."""
-    if mmproj:
-        return True
+def holds_vision(model: Path) -> bool:
+    """Whether a model's files, or those beside it, hold a tower for `read_vision` to try."""
     if model.is_dir():
         return any("visual." in name for name in read_shards(model)[1])
-    if any(model.parent.glob("*mmproj*.gguf")) or any(name.startswith("v.") for name in read_gguf(model).tensors):
-        return True
-    return any(_mmproj_names(repo) for repo in cached_repos() if repo.folder in model.parents)
-
-
-def _mmproj_names(repo: Repo) -> list[str]:
-    return [name for name in repo.files if "mmproj" in name and name.endswith(".gguf")]
+    return any(model.parent.glob("*mmproj*.gguf")) or any(name.startswith("v.") for name in read_gguf(model).tensors)
 
 
 def _blind(model: Path, fix: str) -> NoVisionTower:
     return NoVisionTower(f"{model.name} has no vision tower, so it cannot see images, video or scanned pages. {fix}")
 
 
-def _find_mmproj(model: Path, text_width: int) -> GgufFile:
-    """The best-named file beside the model that fits it. For a download, the repo's is fetched."""
-    downloaded = _fetch_mmproj(model)
-    candidates = [downloaded] if downloaded else sorted(model.parent.glob("*mmproj*.gguf"))
+def _find_mmproj(model: Path, published: Path | None, text_width: int) -> GgufFile:
+    """The published file, or without one the best-named file beside the model, that fits it."""
+    candidates = [published] if published else sorted(model.parent.glob("*mmproj*.gguf"))
 
     def likeness(path: Path) -> float:
         return SequenceMatcher(None, path.name.lower(), model.name.lower()).ratio()
@@ -182,15 +178,6 @@ def _find_mmproj(model: Path, text_width: int) -> GgufFile:
         if last and last.shape[0] == text_width:
             return file
     raise _blind(model, "Put its mmproj file in the same folder, or name one with --mmproj.")
-
-
-def _fetch_mmproj(model: Path) -> Path | None:
-    """The vision file of the repo that a model came from: one that is here already, or else the one in F16."""
-    for repo in cached_repos():
-        names = _mmproj_names(repo)
-        if names and repo.folder in model.parents:
-            return repo.fetch(max(names, key=lambda name: (repo.has(name), "-f16" in name.lower())))
-    return None
 
 
 def _tower(source: Path, given: Mapping[str, StoredTensor], num_heads: Any, text_width: int) -> VisionCheckpoint:
@@ -231,3 +218,11 @@ def _read(source: Path, stored: Mapping[str, StoredTensor], name: str, shape: Sh
         whole = require_shape(source, fused, stored.get(fused), (3 * shape[0], *shape[1:])).floats()
         return np.split(whole, 3)["qkv".index(module[-1])]
     return require_shape(source, name, stored.get(name), shape).floats()
+
+
+def open_vision(model: Path, mmproj: Path | None, text_width: int) -> VisionCheckpoint:
+    return read_vision(model, mmproj, text_width, fetch_mmproj)
+
+
+def has_vision(model: Path, mmproj: Path | None) -> bool:
+    return bool(mmproj) or holds_vision(model) or has_mmproj(model)

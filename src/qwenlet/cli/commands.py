@@ -1,14 +1,15 @@
-"""The list of commands, and the typer application that holds them."""
+"""The list of commands, and the typer application that holds them, with its help by topic."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 import qwenlet
-from qwenlet.cli.help import CommandByTopic, GroupByTopic
 
 CHAT = "Chat and serve"
 DOCUMENTS = "Documents"
@@ -16,9 +17,11 @@ TABLES = "Tables"
 TRAINING = "Make your own model"
 MODELS = "Models on this machine"
 
+HelpRows = list[tuple[str, str]]
+
 
 @dataclass(frozen=True)
-class Entry:
+class CommandSpec:
     """A command, whose module is imported only if it is run or listed."""
 
     topic: str
@@ -29,7 +32,7 @@ class Entry:
 
 
 COMMANDS = [
-    Entry(
+    CommandSpec(
         CHAT,
         "run",
         "run.run",
@@ -39,18 +42,20 @@ COMMANDS = [
             "--mcp servers.json --allow 'get_*' 'What is the weather in Rome?'",
         ],
     ),
-    Entry(CHAT, "serve", "serve.serve", ["-m 4b", "-m 4b -m 0.8b --idle-unload 1h", "--on-demand --port 11434"]),
-    Entry(
+    CommandSpec(CHAT, "serve", "serve.serve", ["-m 4b", "-m 4b -m 0.8b --idle-unload 1h", "--on-demand --port 11434"]),
+    CommandSpec(
         CHAT,
         "launch",
         "launch.launch",
         ["codex", "claude -m 9b --context 65536", 'pi -- -p "Explain main.py"'],
         takes_unknown_flags=True,
     ),
-    Entry(DOCUMENTS, "read", "read.read", ['"lease.pdf#2-3"', "scans --ocr -o markdown"]),
-    Entry(DOCUMENTS, "search", "search.search", ['contracts "notice period"', 'scans --ocr -m 2b "invoice 47" --json']),
-    Entry(DOCUMENTS, "ask", "search.ask", ['contracts "When is the rent due?"', "manual.pdf"]),
-    Entry(
+    CommandSpec(DOCUMENTS, "read", "read.read", ['"lease.pdf#2-3"', "scans --ocr -o markdown"]),
+    CommandSpec(
+        DOCUMENTS, "search", "search.search", ['contracts "notice period"', 'scans --ocr -m 2b "invoice 47" --json']
+    ),
+    CommandSpec(DOCUMENTS, "ask", "search.ask", ['contracts "When is the rent due?"', "manual.pdf"]),
+    CommandSpec(
         TABLES,
         "batch",
         "batch.batch",
@@ -59,23 +64,72 @@ COMMANDS = [
             'invoices --prompt "Extract:" --schema "supplier, total float" -o invoices.xlsx',
         ],
     ),
-    Entry(TABLES, "eval", "evaluate.evaluate", ["tasks.csv -m 2b -m 4b,think=off", "corrected.csv --answers answer"]),
-    Entry(TABLES, "cost", "cost.cost", ["--preset rag -m 4b", "--from-eval eval.json --documents 50k"]),
-    Entry(
+    CommandSpec(
+        TABLES, "eval", "evaluate.evaluate", ["tasks.csv -m 2b -m 4b,think=off", "corrected.csv --answers answer"]
+    ),
+    CommandSpec(TABLES, "cost", "cost.cost", ["--preset rag -m 4b", "--from-eval eval.json --documents 50k"]),
+    CommandSpec(
         TRAINING,
         "finetune",
         "train.finetune",
         ["chats.jsonl -m 0.8b -o adapter", 'corrected.csv --prompt "Classify: {text}" -m 0.8b -o adapter'],
     ),
-    Entry(TRAINING, "distill", "train.distill", ["prompts.jsonl --teacher 9b -m 0.8b -o adapter"]),
-    Entry(TRAINING, "export", "convert.export", ["adapter -o tuned.gguf"]),
-    Entry(TRAINING, "quantize", "convert.quantize", ["-m 2b --quant q5_k_m -o 2b.gguf"]),
-    Entry(MODELS, "pull", "models.pull", ["9b --vision"]),
-    Entry(MODELS, "list", "models.list_models", [""]),
-    Entry(MODELS, "rm", "models.rm", ["qwen3.5:9b"]),
-    Entry(MODELS, "info", "info.info", ["4b --context 32768", "0.8b --verify"]),
-    Entry(MODELS, "bench", "bench.bench", ["-m 0.8b --streams 8"]),
+    CommandSpec(TRAINING, "distill", "train.distill", ["prompts.jsonl --teacher 9b -m 0.8b -o adapter"]),
+    CommandSpec(TRAINING, "export", "convert.export", ["adapter -o tuned.gguf"]),
+    CommandSpec(TRAINING, "quantize", "convert.quantize", ["-m 2b --quant q5_k_m -o 2b.gguf"]),
+    CommandSpec(MODELS, "pull", "models.pull", ["9b --vision"]),
+    CommandSpec(MODELS, "list", "models.list_models", [""]),
+    CommandSpec(MODELS, "rm", "models.rm", ["qwen3.5:9b"]),
+    CommandSpec(MODELS, "info", "info.info", ["4b --context 32768", "0.8b --verify"]),
+    CommandSpec(MODELS, "bench", "bench.bench", ["-m 0.8b --streams 8"]),
 ]
+
+
+class CommandByTopic(TyperCommand):
+    """Lists flags under their `rich_help_panel`. typer groups only when it draws boxes, which also wrap its errors."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections = defaultdict[str, HelpRows](list)
+        for parameter in sorted(self.get_params(ctx), key=lambda p: p.param_type_name != "argument"):
+            if row := parameter.get_help_record(ctx):
+                default = "Arguments" if parameter.param_type_name == "argument" else "Options"
+                sections[_heading_of(parameter, default)].append(row)
+        _write_sections(formatter, sections)
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        _write_examples(formatter, self.epilog)
+
+
+class GroupByTopic(TyperGroup):
+    """Lists commands under their `rich_help_panel`, each with its first sentence."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        sections = defaultdict[str, HelpRows](list)
+        for name, command in self.commands.items():
+            sections[_heading_of(command, "Commands")].append((name, command.get_short_help_str(200)))
+        _write_sections(formatter, sections)
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        _write_examples(formatter, self.epilog)
+
+
+def _write_examples(formatter: Any, examples: str | None) -> None:
+    """Each on a line of its own, never wrapped, so that it can be copied."""
+    if examples:
+        with formatter.section("Examples"):
+            for line in examples.splitlines():
+                formatter.write(f"  {line}\n")
+
+
+def _write_sections(formatter: Any, sections: dict[str, HelpRows]) -> None:
+    for heading, rows in sections.items():
+        with formatter.section(heading):
+            formatter.write_dl(rows)
+
+
+def _heading_of(item: object, default: str) -> str:
+    heading = getattr(item, "rich_help_panel", None)
+    return heading if isinstance(heading, str) else default
 
 
 def create_app(only: str | None = None) -> typer.Typer:
@@ -88,14 +142,14 @@ def create_app(only: str | None = None) -> typer.Typer:
         rich_markup_mode=None,
         epilog='qwenlet run -m 4b "Why is the sea salty?"\nqwenlet run --help',
     )
-    for entry in [entry for entry in COMMANDS if entry.name == only] or COMMANDS:
-        module, function = entry.function.split(".")
+    for spec in [spec for spec in COMMANDS if spec.name == only] or COMMANDS:
+        module, function = spec.function.split(".")
         register = app.command(
-            entry.name,
+            spec.name,
             cls=CommandByTopic,
-            rich_help_panel=entry.topic,
-            epilog="\n".join(f"qwenlet {entry.name} {example}".rstrip() for example in entry.examples),
-            context_settings={"ignore_unknown_options": entry.takes_unknown_flags},
+            rich_help_panel=spec.topic,
+            epilog="\n".join(f"qwenlet {spec.name} {example}".rstrip() for example in spec.examples),
+            context_settings={"ignore_unknown_options": spec.takes_unknown_flags},
         )
         register(getattr(import_module(f"qwenlet.cli.{module}"), function))
     return app

@@ -13,7 +13,7 @@ from typer import Option
 from qwenlet.cli.options import AsJson, loading_flags, with_flags
 from qwenlet.cli.output import print_table
 from qwenlet.core.errors import RequestError
-from qwenlet.core.report import notice, printable
+from qwenlet.core.report import counted, notice, printable
 
 if TYPE_CHECKING:
     from qwenlet.evals.cost import Machine
@@ -145,9 +145,9 @@ def _print_month(name: str, month: "Month") -> None:
     for hosted in sorted(month.hosted, key=lambda entry: entry.cost):
         tokens = hosted.break_even_tokens
         break_even = "never" if tokens is None else f"{_short(tokens)} tokens a month"
-        rows.append((printable(hosted.model), dollars(hosted.cost), break_even if local else ""))
+        rows.append((hosted.model, dollars(hosted.cost), break_even if local else ""))
     if local:
-        machines = "1 machine" if local.machines == 1 else f"{local.machines:,} machines"
+        machines = counted(local.machines, "machine")
         remark = f"({machines} for {local.hours:,.0f} hours; {dollars(local.energy)} of it electricity)"
         rows.append(("Local", dollars(local.cost), remark))
     print_table(rows)

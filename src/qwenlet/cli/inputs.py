@@ -12,19 +12,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from qwenlet.cli.schema_flag import schema_from_flag
 from qwenlet.core.errors import ContextError, RequestError
+from qwenlet.core.json import Json
 from qwenlet.core.report import notice
+from qwenlet.documents import split_pages
 from qwenlet.documents.text import MAX_BYTES, checked_encoding, read_file, read_text
 from qwenlet.media.formats import HEAD_BYTES, format_of
 
 STDIN_REMINDER_SECONDS = 5
+LIKE_A_PATH = re.compile(r"[^,|]*(\.[A-Za-z]{2,6}|[/\\][^,|]*)")
 
 
 def attachment(kind: str, given: str) -> dict[str, Any]:
     """A message part for a URL or a path, which may end in a page range: contract.pdf#1-3,7."""
-    from qwenlet.documents import split_pages
-
     source, pages = split_pages(os.path.expanduser(given))  # noqa: PTH111
     if "://" in source:
         return {"type": kind, kind: source, "pages": pages}
@@ -60,8 +60,6 @@ def pointing_to_ask(files: Sequence[str]) -> Iterator[None]:
     except ContextError as error:
         if not files:
             raise
-        from qwenlet.documents import split_pages
-
         paths = [split_pages(given)[0] for given in files]
         largest = max(paths, key=lambda path: Path(path).stat().st_size if Path(path).is_file() else 0)
         raise RequestError(
@@ -91,6 +89,21 @@ def json_or_file(given: str, what: str) -> Any:
         return json.loads(text)
     except (json.JSONDecodeError, RecursionError) as error:
         raise RequestError(f"{what} is not valid JSON: {error}.") from error
+
+
+def schema_from_flag(given: str) -> Json:
+    """The JSON Schema for a flag that holds JSON, fields such as `supplier, total float`, or a file with either."""
+    from qwenlet.schema import read_schema
+
+    if given.lstrip().startswith(("{", "[")):
+        return read_schema(given).json
+    # Unlike Path's, these take any text, however long.
+    path = os.path.expanduser(given.removeprefix("@"))  # noqa: PTH111
+    if os.path.exists(path) and not os.path.isdir(path):  # noqa: PTH110, PTH112
+        return read_schema(read_file(Path(path))).json
+    if given.startswith("@") or LIKE_A_PATH.fullmatch(given):
+        raise RequestError(f"There is no file {path} with a schema. Check the path.")
+    return read_schema(given).json
 
 
 def checked_options(options: dict[str, Any]) -> dict[str, Any]:

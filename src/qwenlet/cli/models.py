@@ -1,8 +1,8 @@
 """`qwenlet pull`, `list` and `rm`."""
 
 import json
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Annotated
+from dataclasses import asdict
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -11,21 +11,6 @@ from qwenlet.cli.options import AsJson, Quant, Source
 from qwenlet.cli.output import print_table
 from qwenlet.core.errors import Error, RequestError
 from qwenlet.core.report import human_bytes, printable
-
-if TYPE_CHECKING:
-    from qwenlet.hub.catalog import RemovedItem
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One line of `qwenlet list`."""
-
-    name: str
-    size_bytes: int
-    path: str
-    kind: str  # model, embedder, reranker, copy or index
-    aliases: tuple[str, ...] = ()
-    indexed: str | None = None  # the folder or file that an index is of
 
 
 def pull(
@@ -37,16 +22,15 @@ def pull(
     """Download or update a model or an embedder, quantize it if it needs that, and print where it is."""
     from qwenlet.backends.native import NativeBackend
     from qwenlet.checkpoint.embedder import holds_embedder
-    from qwenlet.checkpoint.vision import open_vision
-    from qwenlet.hub.locate import DownloadOptions, locate
+    from qwenlet.hub.locate import DownloadOptions, locate, open_vision
     from qwenlet.runtime.room import MemoryBudget
     from qwenlet.runtime.settings import Settings
     from qwenlet.runtime.weights import runnable_checkpoint
 
     settings = Settings.of({"model": name, "quant": quant})
-    room = MemoryBudget(settings, NativeBackend(1))
-    fetching = DownloadOptions(update=True, encoders=True, before_download=room.warn_for)
-    path = locate(settings.model, settings.quant, source, fetching)
+    budget = MemoryBudget(settings, NativeBackend(1))
+    options = DownloadOptions(update=True, encoders=True, before_download=budget.warn_for)
+    path = locate(settings.model, settings.quant, source, options)
     if holds_embedder(path):
         if quant or vision:
             raise RequestError(f"{settings.model} is here now. It is an embedder, so leave out --quant and --vision.")
@@ -59,36 +43,20 @@ def pull(
 
 def list_models(as_json: AsJson = False) -> None:
     """List the models, embedders, quantized copies and search indexes on this machine."""
-    entries = _entries()
+    from qwenlet.hub.catalog import stored_models
+    from qwenlet.search.catalog import stored_indexes
+
+    items = [*stored_models(), *stored_indexes()]
     if as_json:
-        print(json.dumps([asdict(entry) for entry in entries]))
-    elif entries:
+        print(json.dumps([asdict(item) for item in items]))
+    elif items:
         rows = [("Name", "Also", "Kind", "Size", "Path")]
-        for entry in entries:
-            also = entry.indexed or ", ".join(entry.aliases[:1])
-            rows.append((entry.name, also, entry.kind, human_bytes(entry.size_bytes), entry.path))
-        print_table([[printable(cell) for cell in row] for row in rows])
+        for item in items:
+            also = item.indexed or ", ".join(item.aliases[:1])
+            rows.append((item.name, also, item.kind, human_bytes(item.size_bytes), item.path))
+        print_table(rows)
     else:
         print("No models are downloaded. Try: qwenlet pull 4b")
-
-
-def _entries() -> list[Entry]:
-    from qwenlet.checkpoint.embedder import holds_reranker
-    from qwenlet.hub.catalog import COPY_LABEL, local_models
-    from qwenlet.hub.copies import quantized_copies
-    from qwenlet.search.catalog import list_indexes
-
-    entries = []
-    for model in local_models():
-        kind = "model"
-        if model.is_embedder:
-            kind = "reranker" if holds_reranker(model.path) else "embedder"
-        entries.append(Entry(model.name, model.size_bytes, str(model.path), kind, model.aliases))
-    for copy in quantized_copies():
-        entries.append(Entry(COPY_LABEL + copy.name, copy.size_bytes, str(copy.path), "copy"))
-    for index in list_indexes():
-        entries.append(Entry(index.name, index.size_bytes, str(index.path), "index", indexed=index.source))
-    return entries
 
 
 def rm(
@@ -102,31 +70,24 @@ def rm(
     failures = []
     for name in names:
         try:
-            for removed in _remove(name, source):
-                print(printable(f"Deleted {removed.name} ({human_bytes(removed.size_bytes)})"))
+            _remove(name, source)
         except Error as error:
             failures.append(str(error))
     if failures:
         raise Error("\n".join(failures))
 
 
-def _remove(name: str, source: str | None) -> list["RemovedItem"]:
-    from qwenlet.hub import catalog
+def _remove(name: str, source: str | None) -> None:
+    from qwenlet.hub.catalog import remove_name_or_path
     from qwenlet.hub.locate import existing_path
-    from qwenlet.search.catalog import list_indexes, remove_index
+    from qwenlet.search.catalog import remove_indexes
 
-    path = existing_path(name)
-    if not path and not name.startswith("index:"):
-        try:
-            return catalog.remove(name, source)
-        except catalog.NotDownloaded:
-            pass  # it may be an indexed folder that has since been deleted
-    removed = catalog.remove_at(path) if path else []
-    before = list_indexes()
-    if remove_index(next((index.name for index in before if index.path == path), name)):
-        removed += [catalog.RemovedItem(index.name, index.size_bytes) for index in before if not index.path.exists()]
-    if removed:
-        return removed
-    if path:
+    removed = remove_name_or_path(name, source)
+    if existing_path(name) or not removed:
+        removed += remove_indexes(name)
+    if existing_path(name) and not removed:
         raise RequestError(f"{name} is your own, and qwenlet keeps no copy or index of it. Delete it yourself.")
-    raise RequestError(f"No downloaded model or index is called {name!r}. `qwenlet list` shows their names.")
+    if not removed:
+        raise RequestError(f"No downloaded model or index is called {name!r}. `qwenlet list` shows their names.")
+    for item in removed:
+        print(printable(f"Deleted {item.name} ({human_bytes(item.size_bytes)})"))

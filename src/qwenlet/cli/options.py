@@ -25,6 +25,7 @@ Source = Annotated[str | None, Option(help="Where to download from: huggingface 
 System = Annotated[str | None, Option(help="Instructions for the model, or @FILE.")]
 Media = Annotated[list[str] | None, Option(help="A column that names files to attach, or none. Repeatable.")]
 Threads = Annotated[int | None, Option(help="Threads for the arithmetic. Default: one per physical core.")]
+AdapterFolder = Annotated[Path | None, Option(help="The folder of a LoRA adapter in PEFT's format.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 DocumentMode = Annotated[
     str | None,
@@ -66,7 +67,7 @@ def loading_flags(
 
 def file_flags(
     file_template: Annotated[bool, Option("--file-template", help="Use the model file's own chat template.")] = False,
-    adapter: Annotated[Path | None, Option(help="The folder of a LoRA adapter in PEFT's format.")] = None,
+    adapter: AdapterFolder = None,
     mmproj: Annotated[Path | None, Option(help="The vision tower's file. Default: the one beside the model.")] = None,
     exact_vision: Annotated[
         bool, Option("--exact-vision", help="Run the vision tower in full precision, which is slower.")

@@ -74,6 +74,15 @@ def show(events: Iterable[Event], write_answer: Callable[[str], object]) -> Repl
     raise AssertionError("a stream ends with its reply")
 
 
+def show_plainly(events: Iterable[Event], quietly: bool) -> Reply:
+    """Like `show`, with the answer as plain text on stdout unless `quietly`, and then says how the reply ended."""
+    reply = show(events, len if quietly else plain)
+    if not quietly and (reply.content or not reply.tool_calls):
+        plain("\n")
+    summarize(reply)
+    return reply
+
+
 def summarize(reply: Reply) -> None:
     """Says how a reply ended if that was not its own doing, and in a terminal, how fast it was."""
     notes = [_speed(reply.usage)] if sys.stderr.isatty() else []

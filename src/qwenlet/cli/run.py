@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import qwenlet
-from qwenlet.agent.loop import DEFAULT_MAX_STEPS, Tool, run_loop
+from qwenlet.agent.loop import DEFAULT_MAX_STEPS, RunnableTool, run_loop
 from qwenlet.chat.reply import Reply
 from qwenlet.cli.inputs import attachment, checked_options, pointing_to_ask, read_piped, text_or_file
 from qwenlet.cli.options import AsJson, System, default_flags, engine_flags, model_flags, reply_flags, with_flags
-from qwenlet.cli.output import plain, reply_json, show, summarize
+from qwenlet.cli.output import reply_json, show_plainly
 from qwenlet.core.errors import Error, RequestError
 from qwenlet.core.json import Json
 
@@ -68,7 +68,7 @@ def run(
         raise RequestError("--allow names tools of MCP servers. Add --mcp FILE.")
 
     with ExitStack() as stack:
-        tools: list[Tool] = []
+        tools: list[RunnableTool] = []
         if mcp:  # before the model, so that a fault in the file does not wait for a download
             from qwenlet.cli.tools import supervised_tools
 
@@ -101,8 +101,4 @@ def _system_message(instructions: Sequence[str]) -> list[Json]:
 def _streamed(model: "Model", quietly: bool, messages: list[Json], tools: list[Json], **options: Any) -> Reply:
     """Shows one reply as it comes. If `quietly`, stdout gets none of it."""
     with closing(model.stream(messages, tools, **options)) as events:
-        reply = show(events, len if quietly else plain)
-    if not quietly and (reply.content or not reply.tool_calls):
-        plain("\n")
-    summarize(reply)
-    return reply
+        return show_plainly(events, quietly)

@@ -2,8 +2,12 @@
 
 import json
 import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from pathlib import Path
-from typing import Annotated, Any
+from textwrap import indent
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -19,9 +23,16 @@ from qwenlet.cli.options import (
     thinking_flags,
     with_flags,
 )
-from qwenlet.cli.output import plain
+from qwenlet.cli.output import plain, show_plainly
 from qwenlet.core.errors import RequestError
 from qwenlet.core.report import notice
+
+if TYPE_CHECKING:
+    from qwenlet.runtime.loaded import LoadedModel
+    from qwenlet.search.asking import DocumentChat
+    from qwenlet.search.index import Hit, Index
+
+CHAT_HELP = "Ask about the documents. Ctrl-C stops an answer, /clear starts again, and /exit or Ctrl-D leaves.\n"
 
 Documents = Annotated[Path, Argument(metavar="PATH", help="A folder of documents, or one file.", show_default=False)]
 
@@ -47,18 +58,17 @@ def search(
     as_json: AsJson = False,
 ) -> None:
     """Find the best passages in a folder or a file."""
-    from qwenlet.cli.search_session import SearchSession, hit_as_json, hit_as_text
     from qwenlet.search.index import checked_query
 
     wanted = checked_query(" ".join(query))
     if "model" in settings and not indexing["ocr"]:
         notice("--model is used only with --ocr. The embedding model is chosen with --embedder.")
-    with SearchSession(path, settings, **indexing) as session:
-        hits = session.index.search(wanted, top)
+    with _opened(path, indexing, settings) as (index, _):
+        hits = index.search(wanted, top)
     if as_json:
-        print(json.dumps([hit_as_json(hit) for hit in hits], ensure_ascii=False, indent=2))
+        _print_json([hit.as_json() for hit in hits])
     else:
-        plain("\n".join(hit_as_text(number, hit) for number, hit in enumerate(hits, 1)))
+        _print_hits(hits)
 
 
 @with_flags(
@@ -77,8 +87,8 @@ def ask(
     as_json: AsJson = False,
 ) -> None:
     """Answer a question from a folder or a file, with its sources."""
-    from qwenlet.cli.search_answers import Answerer
-    from qwenlet.cli.search_session import SearchSession
+    from qwenlet.chat.options import Options
+    from qwenlet.search.asking import DocumentChat
     from qwenlet.search.index import checked_query
 
     options = checked_options(options)
@@ -90,9 +100,47 @@ def ask(
         if not asked.strip():
             raise RequestError('There is no question. Give one, as in qwenlet ask contracts "When is the rent due?"')
         asked = checked_query(asked)
-    with SearchSession(path, settings, **indexing) as session:
-        answerer = Answerer(session.index, session.model(), options, system, top, as_json)
+    with _opened(path, indexing, settings) as (index, model):
+        chat = DocumentChat(index, model(), Options.of(options), system, top)
         if is_chat:
-            answerer.chat()
+            from qwenlet.cli.terminal import converse
+
+            converse(CHAT_HELP, partial(_print_answer, chat, as_json), chat.turns.clear)
         else:
-            answerer.answer(asked)
+            _print_answer(chat, as_json, asked)
+
+
+@contextmanager
+def _opened(
+    path: Path, indexing: dict[str, Any], flags: dict[str, Any]
+) -> Iterator[tuple["Index", Callable[[], "LoadedModel"]]]:
+    """Yields the index, and a function that loads the language model at its first call."""
+    from qwenlet.media.sources import OWN_MESSAGES
+    from qwenlet.runtime.loaded import LoadedModel
+    from qwenlet.runtime.settings import Settings
+    from qwenlet.search.index import open_documents
+
+    settings = Settings.of(flags)
+    with ExitStack() as owned:
+        model = cache(lambda: owned.enter_context(LoadedModel(settings, OWN_MESSAGES)))
+        with open_documents(path, model, source=settings.source, threads=settings.threads, **indexing) as index:
+            yield index, model
+
+
+def _print_answer(chat: "DocumentChat", as_json: bool, question: str) -> None:
+    """Streams the answer, and then prints the passages that the model was given."""
+    answer = chat.ask(question, partial(show_plainly, quietly=as_json))
+    if as_json:
+        _print_json(answer.as_json())
+    else:
+        plain("\nSources:\n" if answer.answered else "\nNo answer was found. The closest passages:\n")
+        _print_hits(answer.sources)
+
+
+def _print_hits(hits: Sequence["Hit"]) -> None:
+    """Every line of a passage is indented, so none can pass for a heading."""
+    plain("\n".join(f"[{n}] {hit.place}\n{indent(hit.passage.text, '    ')}\n" for n, hit in enumerate(hits, 1)))
+
+
+def _print_json(value: object) -> None:
+    print(json.dumps(value, ensure_ascii=False, indent=2), flush=True)

@@ -5,12 +5,13 @@ import logging
 import math
 import signal
 import sys
+import tomllib
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+import typer
 from typer import Option
 
-from qwenlet.cli.config import load_config
 from qwenlet.cli.options import (
     MODEL_HELP,
     default_flags,
@@ -34,6 +35,46 @@ MODEL = "Model"
 ACCESS = "Who may ask for what"
 
 
+def _load_config(ctx: typer.Context, path: Path | None) -> Path | None:
+    """Makes a TOML file's values the defaults of the flags that its keys name, so that a flag still wins."""
+    if path is None or ctx.resilient_parsing:
+        return path
+    flags = {
+        spelling.removeprefix("--"): parameter
+        for parameter in ctx.command.params
+        for spelling in parameter.opts
+        if spelling.startswith("--") and spelling != "--config"
+    }
+    defaults = {}
+    for key, value in _read_config(path).items():
+        parameter = flags.get(key.replace("_", "-"))
+        if parameter is None:
+            raise RequestError(f"{path} sets {key!r}, which is no flag of this command. These are: {', '.join(flags)}.")
+        defaults[str(parameter.name)] = _as_typed(path, key, value, parameter.multiple)
+    ctx.default_map = defaults
+    return path
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.expanduser().read_text("utf-8-sig"))
+    except OSError as error:
+        raise RequestError(f"Cannot read {path}: {error.strerror}. Check --config.") from error
+    except UnicodeDecodeError as error:
+        raise RequestError(f"{path} is not UTF-8, which TOML must be. Save it as UTF-8.") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise RequestError(f'{path} is not valid TOML: {error}. Write lines such as model = "4b".') from error
+
+
+def _as_typed(path: Path, key: str, value: object, repeatable: bool) -> str | list[str]:
+    """The value as it would be typed after its flag, so that the flag's own checks apply to it."""
+    values = value if isinstance(value, list) and repeatable else [value]
+    if not all(isinstance(item, str | int | float) for item in values):
+        wanted = "a value or a list of values" if repeatable else "one value"
+        raise RequestError(f"In {path}, {key} must be {wanted}. Change it.")
+    return list(map(str, values)) if repeatable else str(value)
+
+
 @with_flags(
     settings=[loading_flags, engine_flags, stream_flags], defaults=[default_flags, length_flags, sampling_flags]
 )
@@ -47,7 +88,7 @@ def serve(
     log_level: Annotated[str, Option(help="debug, info (a line for each request), warning or error.")] = "info",
     config: Annotated[
         Path | None,
-        Option(callback=load_config, is_eager=True, envvar="QWENLET_CONFIG", help="A TOML file of these flags."),
+        Option(callback=_load_config, is_eager=True, envvar="QWENLET_CONFIG", help="A TOML file of these flags."),
     ] = None,
     model: Annotated[
         list[str] | None,
@@ -135,13 +176,13 @@ def _idle_seconds(given: str | None, on_demand: bool) -> float:
 
 def _load_first_model(host: "ModelHost") -> None:
     """So that a mistake shows at the start, and the first request is quick. The others load at their first use."""
-    for offer in host.library.named[:1]:
-        with host.models.using(host.library.loader(offer)):
+    for named in host.library.named[:1]:
+        with host.models.using(host.library.loader(named)):
             pass
 
 
 def _served_names(host: "ModelHost") -> str:
-    names = [offer.name for offer in host.library.named]
+    names = [named.name for named in host.library.named]
     if host.library.on_demand:
         names.append("every downloaded model")
     return ", ".join(names)

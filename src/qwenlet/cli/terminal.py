@@ -1,6 +1,6 @@
-"""The chat in a terminal."""
+"""The chats in a terminal."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -10,12 +10,12 @@ from rich.console import Console
 from rich.live import Live
 from rich.markdown import Markdown
 
-from qwenlet.agent.loop import Tool, run_loop
+from qwenlet.agent.loop import RunnableTool, run_loop
 from qwenlet.api import Model
 from qwenlet.chat.reply import Reply
 from qwenlet.cli.inputs import attachment
 from qwenlet.cli.output import dimmed, show, summarize
-from qwenlet.core.errors import Error
+from qwenlet.core.errors import ContextError, Error
 from qwenlet.core.json import Json
 from qwenlet.core.report import printable
 
@@ -45,8 +45,38 @@ def _keys() -> KeyBindings:
     return keys
 
 
-def typed_messages(session: PromptSession[str]) -> Iterator[str]:
-    """What the user sends, until they leave. Ctrl-C only drops what is being typed."""
+def converse(
+    help_text: str,
+    answer: Callable[[str], object],
+    clear: Callable[[], object],
+    obey: Callable[[str], bool] | None = None,
+) -> None:
+    """Answers what the user types until they leave. Nothing is written to disk: what is typed here is private.
+
+    `obey` carries out a chat's own commands, and returns whether the text was one.
+    """
+    dimmed(help_text)
+    for text in _typed_messages():
+        try:
+            if text.lower() == "/clear":
+                clear()
+                dimmed("The conversation is cleared.\n")
+            elif obey and obey(text):
+                continue
+            elif text.startswith("/") and text[1:].isalpha():
+                dimmed(help_text)
+            elif text:
+                answer(text)
+        except KeyboardInterrupt:
+            dimmed("\nStopped.\n")
+        except Error as error:
+            hint = " /clear starts again." if isinstance(error, ContextError) else ""
+            dimmed(f"Error: {error}{hint}\n")
+
+
+def _typed_messages() -> Iterator[str]:
+    """Ctrl-C only drops what is being typed."""
+    session = PromptSession[str](">>> ", multiline=True, key_bindings=_keys(), prompt_continuation="... ")
     while True:
         try:
             text = session.prompt().strip()
@@ -99,10 +129,10 @@ class MarkdownStream:
 
 
 class TerminalChat:
-    """A conversation at the keyboard. Nothing is written to disk: what is typed here is private."""
+    """The chat of `qwenlet run`, with its attachments and tools."""
 
     def __init__(
-        self, model: Model, opening: list[Json], tools: Sequence[Tool], max_steps: int, options: dict[str, Any]
+        self, model: Model, opening: list[Json], tools: Sequence[RunnableTool], max_steps: int, options: dict[str, Any]
     ) -> None:
         self._model = model
         self._opening = opening
@@ -117,41 +147,29 @@ class TerminalChat:
     def run(self, attached: list[Json]) -> None:
         """Chats until the user leaves. What is `attached` goes with the first message."""
         self._attached = list(attached)
-        session = PromptSession[str](">>> ", multiline=True, key_bindings=_keys(), prompt_continuation="... ")
-        dimmed(HELP)
-        for text in typed_messages(session):
-            self._take(text)
+        converse(HELP, self._turn, self._clear, self._obey)
 
-    def _take(self, text: str) -> None:
+    def _clear(self) -> None:
+        self._messages = list(self._opening)
+        self._attached = []
+
+    def _obey(self, text: str) -> bool:
         match text.lower().split():
-            case []:
-                pass
-            case ["/clear"]:
-                self._messages = list(self._opening)
-                self._attached = []
-                dimmed("The conversation is cleared.\n")
             case ["/think"]:
                 self._set_thinking(not self._options["think"])
             case ["/think", "on" | "off" as switch]:
                 self._set_thinking(switch == "on")
             case ["/image" | "/video" | "/file" as command, _, *_]:
-                self._attach(command.removeprefix("/"), text[len(command) :].strip().strip("'\""))
-            case [word] if word.startswith("/") and word[1:].isalpha():
-                dimmed(HELP)
+                source = text[len(command) :].strip().strip("'\"")
+                self._attached.append(attachment(command.removeprefix("/"), source))
+                dimmed("It goes with your next message.\n")
             case _:
-                self._turn(text)
+                return False
+        return True
 
     def _set_thinking(self, on: bool) -> None:
         self._options["think"] = on
         dimmed(f"Thinking is {'on' if on else 'off'}.\n")
-
-    def _attach(self, kind: str, source: str) -> None:
-        try:
-            self._attached.append(attachment(kind, source))
-        except Error as error:
-            dimmed(f"Error: {error}\n")
-        else:
-            dimmed("It goes with your next message.\n")
 
     def _turn(self, text: str) -> None:
         """Answers one message. If nothing comes of it, the conversation stays as it was."""
@@ -160,13 +178,9 @@ class TerminalChat:
         try:
             reply = run_loop(self._reply, messages, self._tools, self._max_steps, self._options)
         except KeyboardInterrupt:
-            dimmed("\nStopped.\n")
             if self._unfinished or messages[-1]["role"] == "tool":  # the model must know of the calls that were run
                 self._messages = [*messages, {"role": "assistant", "content": self._unfinished}]
-            return
-        except Error as error:
-            dimmed(f"Error: {error} /clear starts again.\n")
-            return
+            raise
         if reply.schema_error:
             dimmed(f"Error: {reply.schema_error}\n")
         elif reply.finish_reason == "tool_calls":

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
-from qwenlet.agent.loop import Result, Tool
+from qwenlet.agent.loop import RunnableTool, ToolResult
 from qwenlet.agent.mcp_client import McpTools, connect
 from qwenlet.agent.mcp_config import read_servers
 from qwenlet.cli.output import dimmed, visible_json
@@ -38,7 +38,7 @@ def supervised_tools(config: Path, allowed: Sequence[str], timeout_seconds: floa
         yield replace(offered, tools=tools)
 
 
-def _run_if_allowed(tool: Tool, trusted: set[str], arguments: Json) -> Result:
+def _run_if_allowed(tool: RunnableTool, trusted: set[str], arguments: Json) -> ToolResult:
     print(f"{printable(tool.name)}({visible_json(arguments)})", file=sys.stderr, flush=True)
     if tool.name not in trusted:
         answer = _ask(tool.name)
@@ -66,7 +66,7 @@ def _ask(name: str) -> str:
         raise RequestError(f"There is no terminal in which to ask about this call. Add --allow {name}.") from None
 
 
-def _summary(result: Result) -> str:
+def _summary(result: ToolResult) -> str:
     if not isinstance(result, str):
         result = " ".join(part.get("text", f"[{part['type']}]") for part in result)
     line = " ".join(result.split())

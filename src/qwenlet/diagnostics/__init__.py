@@ -1,1 +1,1 @@
-"""Measures a model's speed, and checks its logits against transformers."""
+"""Describes a model, measures its speed, and checks that it runs rightly."""

@@ -14,23 +14,50 @@ import psutil
 import qwenlet
 from qwenlet.backends.devices import asked_for, usable_gpu
 from qwenlet.backends.proof import Verdict, prove
+from qwenlet.chat.messages import Messages
 from qwenlet.chat.options import Options
+from qwenlet.chat.reply import Reply
+from qwenlet.checkpoint.vision import NoVisionTower
+from qwenlet.core.errors import DownloadError
 from qwenlet.core.json import Json
 from qwenlet.core.report import human_bytes, notice
 from qwenlet.core.system import default_threads
-from qwenlet.diagnostics.questions import FACT, QuestionResult, ask_known_questions
-from qwenlet.diagnostics.reference import TOLERANCE, LogitsCheck, compare_with_transformers
+from qwenlet.diagnostics.reference import TOLERANCE, LogitsCheck, compare_with_transformers, red_dot_question
 from qwenlet.diagnostics.speed import timed_run
 from qwenlet.hub.locate import locate_original
 from qwenlet.media.sources import MediaAccess
 from qwenlet.runtime.loaded import LoadedModel
 from qwenlet.runtime.settings import Settings
 
+FACT = "What is the capital of France?"
+WEATHER = "What is the weather in Rome?"
+WEATHER_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "get_weather",
+        "description": "Get the weather.",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"type": "string"}, "days": {"type": "integer"}},
+            "required": ["city"],
+        },
+    },
+}
+GREEDY = Options(temperature=0, think=False, max_tokens=128)
 DRAFTED_QUESTIONS = (FACT, "Count to 20.", "Say hello in Japanese.")
 REPLY_TOKENS = 48
 PREFILL_TOKENS = 256
 DECODE_TOKENS = 32
 POOR_DRAFT_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class QuestionResult:
+    """A question, and what came of it."""
+
+    question: str
+    answer: str
+    right: bool | None  # None if it could not be asked; `answer` then says why
 
 
 @dataclass(frozen=True)
@@ -42,7 +69,7 @@ class DraftAcceptance:
 
 
 @dataclass(frozen=True)
-class Rates:
+class TokenRates:
     """Tokens a second in one short run. The first two follow random tokens; the last is a real reply."""
 
     prefill: float
@@ -63,7 +90,7 @@ class Checkup:
     answers: dict[str, QuestionResult]
     reply: str  # to FACT
     mtp: DraftAcceptance | None
-    speed: Rates
+    speed: TokenRates
     checks: dict[str, LogitsCheck]  # empty without transformers or safetensors
 
     @property
@@ -108,7 +135,7 @@ def check_up(settings: Settings) -> Checkup:
         devices[device] = prove(device, threads)
     with LoadedModel(settings, MediaAccess()) as model:
         notice("Asking the model ...")
-        answers = ask_known_questions(model)
+        answers = _ask_known_questions(model)
         reply, drafts = _greedy_replies(model)
         speed = _rates(model)
     checks = {}
@@ -138,6 +165,44 @@ def _devices_to_check(settings: Settings) -> list[str]:
     return [] if device == "cpu" else [device]
 
 
+def _ask_known_questions(model: LoadedModel) -> dict[str, QuestionResult]:
+    """A fact for any chat model, and for Qwen3.5 a tool call and an image too."""
+    if model.facts.is_base:
+        return {}
+    answers = {"fact": _ask_fact(model)}
+    if model.facts.config.architecture == "qwen35":
+        answers["tool call"] = _ask_for_a_call(model)
+        answers["picture"] = _ask_about_a_picture(model)
+    return answers
+
+
+def _reply(model: LoadedModel, messages: Messages, options: Options) -> Reply:
+    return model.generate([model.prepare_chat(messages, options.over(GREEDY))])[0]
+
+
+def _ask_fact(model: LoadedModel) -> QuestionResult:
+    answer = _reply(model, FACT, Options()).content
+    return QuestionResult(FACT, answer, "Paris" in answer)
+
+
+def _ask_for_a_call(model: LoadedModel) -> QuestionResult:
+    reply = _reply(model, WEATHER, Options(tools=[WEATHER_TOOL]))
+    if not reply.tool_calls:
+        return QuestionResult(WEATHER, reply.content, False)
+    call = reply.tool_calls[0]
+    right = call.name == "get_weather" and "Rom" in str(call.arguments.get("city"))
+    return QuestionResult(WEATHER, f"{call.name}({call.arguments})", right)
+
+
+def _ask_about_a_picture(model: LoadedModel) -> QuestionResult:
+    question = red_dot_question()
+    try:
+        answer = _reply(model, question.messages, Options(image_tokens=16)).content
+    except (NoVisionTower, DownloadError) as error:
+        return QuestionResult(question.text, str(error), None)
+    return QuestionResult(question.text, answer, "red" in answer.lower().replace("*", " ").replace(",", " ").split())
+
+
 def _greedy_replies(model: LoadedModel) -> tuple[str, DraftAcceptance | None]:
     questions = DRAFTED_QUESTIONS if model.facts.config.has_mtp else [FACT]
     runs = [model.check_drafts(model.prompt(text, Options(think=False)), REPLY_TOKENS) for text in questions]
@@ -145,15 +210,14 @@ def _greedy_replies(model: LoadedModel) -> tuple[str, DraftAcceptance | None]:
     return model.tokenizer.decode(runs[0].tokens), drafts if drafts.drafts else None
 
 
-def _rates(model: LoadedModel) -> Rates:
+def _rates(model: LoadedModel) -> TokenRates:
     length = min(PREFILL_TOKENS, model.facts.context // 2)
     num_decoded = min(DECODE_TOKENS, length - 1)
     prompt = random.Random(0).choices(range(model.facts.num_tokens), k=length)
     timing = timed_run(model, [prompt], num_decoded + 1)
-    options = Options(temperature=0, think=False, max_tokens=REPLY_TOKENS)
-    usage = model.generate([model.prepare_chat("Count to 20.", options)])[0].usage
+    usage = _reply(model, "Count to 20.", Options(max_tokens=REPLY_TOKENS)).usage
     reply = (usage.completion_tokens - 1) / usage.completion_seconds if usage.completion_seconds else 0
-    return Rates(length / timing.prefill_seconds, num_decoded / timing.decode_seconds, reply)
+    return TokenRates(length / timing.prefill_seconds, num_decoded / timing.decode_seconds, reply)
 
 
 def _versions() -> dict[str, str]:

@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw
 from qwenlet.chat.options import Options
 from qwenlet.checkpoint.adapter import short_name
 from qwenlet.checkpoint.safetensors_model import read_shards
+from qwenlet.checkpoint.vision import holds_vision
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice
 from qwenlet.core.tensors import BF16, F16, F32, Floats
@@ -34,7 +35,7 @@ class LogitsCheck:
 
 
 @dataclass(frozen=True)
-class Probe:
+class SampleQuestion:
     """A user's message."""
 
     text: str
@@ -48,30 +49,35 @@ class Probe:
         return [{"role": "user", "content": parts}]
 
 
+def red_dot_question() -> SampleQuestion:
+    """Asks about a red dot on white. The picture is not square, so that rows taken for columns would show."""
+    image = Image.new("RGB", (160, 96), "white")
+    ImageDraw.Draw(image).ellipse((12, 28, 52, 68), fill=(220, 30, 30))
+    return SampleQuestion("What is in the picture?", image)
+
+
 def compare_with_transformers(folder: Path, settings: Settings) -> dict[str, LogitsCheck]:
     """Checks a text, and an image if the model sees. One of the two models is in memory at a time."""
-    probes = {"text": Probe(TEXT)}
-    sees = any("visual." in name for name in read_shards(folder)[1])
+    questions = {"text": SampleQuestion(TEXT)}
+    sees = holds_vision(folder)
     if sees:
-        image = Image.new("RGB", (160, 96), "white")
-        ImageDraw.Draw(image).ellipse((12, 28, 52, 68), fill=(220, 30, 30))
-        probes["image"] = Probe("What is in the picture?", image)
+        questions["image"] = red_dot_question()
     notice("Running qwenlet in full precision ...")
     exact = settings.model_copy(update={"model": str(folder.absolute()), "quant": "none"})
     with LoadedModel(exact, MediaAccess()) as model:
-        ours = {kind: _our_logits(model, probe) for kind, probe in probes.items()}
+        ours = {kind: _our_logits(model, question) for kind, question in questions.items()}
     notice("Running transformers ...")
     reference = _load_reference(folder, sees)
     checks = {}
     for kind, (ids, logits) in ours.items():
-        their_ids, theirs = _their_logits(folder, reference, probes[kind], model.facts.is_base, ids)
+        their_ids, theirs = _their_logits(folder, reference, questions[kind], model.facts.is_base, ids)
         error = float(np.abs(logits - theirs).max() / np.ptp(theirs))
         checks[kind] = LogitsCheck(len(ids), their_ids == ids, error, their_ids == ids and error < TOLERANCE)
     return checks
 
 
-def _our_logits(model: LoadedModel, probe: Probe) -> tuple[list[int], Floats]:
-    prompt = model.prompt(probe.messages, Options(think=False))
+def _our_logits(model: LoadedModel, question: SampleQuestion) -> tuple[list[int], Floats]:
+    prompt = model.prompt(question.messages, Options(think=False))
     rows: list[Floats] = []
     model.score(prompt, lambda _, piece: rows.append(piece.copy()))
     return prompt.ids, np.vstack(rows)
@@ -105,26 +111,26 @@ def _load_reference(folder: Path, sees: bool) -> Any:
 
 
 def _their_logits(
-    folder: Path, model: Any, probe: Probe, is_base: bool, our_ids: Sequence[int]
+    folder: Path, model: Any, question: SampleQuestion, is_base: bool, our_ids: Sequence[int]
 ) -> tuple[list[int], Floats]:
-    """transformers' tokens for the probe, and its logits for ours."""
+    """transformers' tokens for the question, and its logits for ours."""
     import torch
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     if not is_base:
         text = tokenizer.apply_chat_template(
-            probe.messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
+            question.messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
         )
-    elif probe.image:
-        text = f"<|vision_start|><|image_pad|><|vision_end|>{probe.text}"
+    elif question.image:
+        text = f"<|vision_start|><|image_pad|><|vision_end|>{question.text}"
     else:
-        text = probe.text
+        text = question.text
     ids = torch.tensor([our_ids])
     pixels: dict[str, Any] = {}
-    if probe.image:
+    if question.image:
         processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
-        pixels = dict(processor(images=[probe.image], return_tensors="pt"))
+        pixels = dict(processor(images=[question.image], return_tensors="pt"))
         pixels["mm_token_type_ids"] = (ids == model.config.image_token_id).int()
         text = text.replace("<|image_pad|>", "<|image_pad|>" * (len(pixels["pixel_values"]) // 4))
     with torch.no_grad():

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from qwenlet.checkpoint.embedder import holds_reranker
 from qwenlet.checkpoint.gguf_file import part_names
 from qwenlet.checkpoint.safetensors_model import shard_names
 from qwenlet.core.errors import ModelError, ResourceError
@@ -47,6 +48,18 @@ class LocalModel:
 
 
 @dataclass(frozen=True)
+class StoredItem:
+    """Something that qwenlet keeps in its home. The fields are the keys of `qwenlet list --json`."""
+
+    name: str
+    size_bytes: int
+    path: str
+    kind: str  # model, embedder, reranker, copy or index
+    aliases: tuple[str, ...] = ()
+    indexed: str | None = None  # the folder or file that an index is of
+
+
+@dataclass(frozen=True)
 class RemovedItem:
     """Something that `remove` deleted."""
 
@@ -58,6 +71,17 @@ def local_models() -> list[LocalModel]:
     """Every downloaded model, by hub and then by name."""
     models = [model for repo in cached_repos() for model in _models_in(repo)]
     return [replace(model, aliases=_aliases(model, models)) for model in models]
+
+
+def stored_models() -> Iterator[StoredItem]:
+    """Every download, and then every quantized copy."""
+    for model in local_models():
+        kind = "model"
+        if model.is_embedder:
+            kind = "reranker" if holds_reranker(model.path) else "embedder"
+        yield StoredItem(model.name, model.size_bytes, str(model.path), kind, model.aliases)
+    for copy in quantized_copies():
+        yield StoredItem(COPY_LABEL + copy.name, copy.size_bytes, str(copy.path), "copy")
 
 
 def find_local(name: str, source: str | None = None) -> LocalModel | None:
@@ -79,34 +103,40 @@ def remove(name: str, source: str | None = None) -> list[RemovedItem]:
     """
     model = find_local(name, source)
     if model:
-        return remove_model(model)
+        return _remove_model(model)
     copies = [copy for copy in quantized_copies() if copy.name == name.removeprefix(COPY_LABEL)]
-    removed = remove_copies(copies) or _remove_unfinished(name, source)
+    removed = _remove_copies(copies) or _remove_unfinished(name, source)
     if not removed:
         raise NotDownloaded(f"No downloaded model is called {name!r}. `qwenlet list` shows their names.")
     return removed
 
 
-def remove_at(path: Path) -> list[RemovedItem]:
-    """Deletes the download or the copy that is at this path. For a folder of the user's own, only its copies go."""
+def remove_name_or_path(given: str, source: str | None = None) -> list[RemovedItem]:
+    """Deletes what `remove` would, or the download or copy at a path. Of a user's own folder, only its copies go."""
+    path = existing_path(given)
+    if not path:
+        try:
+            return remove(given, source)
+        except NotDownloaded:
+            return []
     path = path.resolve()
     for model in local_models():
         if model.path.parent.resolve() / model.path.name == path:
-            return remove_model(model)
+            return _remove_model(model)
     copies = [copy for copy in quantized_copies() if copy.path.resolve() == path]
-    return remove_copies(copies or quantized_copies(path))
+    return _remove_copies(copies or quantized_copies(path))
 
 
-def remove_model(model: LocalModel) -> list[RemovedItem]:
+def _remove_model(model: LocalModel) -> list[RemovedItem]:
     """Deletes a model and its quantized copies. A repo's last model takes the vision file and the folder with it."""
     repo = Repo(model.repo, model.source)
-    removed = remove_copies(quantized_copies(model.path))
+    removed = _remove_copies(quantized_copies(model.path))
     if len(list(_models_in(repo))) == 1:
         return [RemovedItem(model.name, _delete(repo.folder)), *removed]
     return [RemovedItem(model.name, sum(map(_delete, _weight_files(model.path)))), *removed]
 
 
-def remove_copies(copies: list[QuantizedCopy]) -> list[RemovedItem]:
+def _remove_copies(copies: list[QuantizedCopy]) -> list[RemovedItem]:
     """Deletes quantized copies. Each is made again if its model is run."""
     removed = []
     for copy in copies:

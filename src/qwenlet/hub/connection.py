@@ -20,7 +20,7 @@ MAX_LISTING_PAGES = 100
 SHORTEST_TIMEOUT_SECONDS = 30
 
 
-class Connection:
+class HubConnection:
     """An open client for one repo on one hub."""
 
     def __init__(self, client: httpx.Client, repo_name: str, source: str) -> None:
@@ -90,7 +90,7 @@ class Connection:
 
 
 @contextmanager
-def connect(repo_name: str, source: str) -> Iterator[Connection]:
+def connect(repo_name: str, source: str) -> Iterator[HubConnection]:
     """Opens a connection, and turns whatever goes wrong with it into a DownloadError."""
     if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "yes", "true"):
         raise DownloadError(f"{repo_name} is not downloaded yet, and HF_HUB_OFFLINE is set. Unset it once.")
@@ -102,7 +102,7 @@ def connect(repo_name: str, source: str) -> Iterator[Connection]:
     timeout = max(constants.HF_HUB_DOWNLOAD_TIMEOUT, SHORTEST_TIMEOUT_SECONDS)
     try:
         with network.http_client(base_url=endpoint, headers=headers, follow_redirects=True, timeout=timeout) as client:
-            yield Connection(client, repo_name, source)
+            yield HubConnection(client, repo_name, source)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         fix = "Check the connection and run the command again; it resumes where it stopped."
         if network.is_untrusted(error):

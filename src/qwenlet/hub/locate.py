@@ -19,10 +19,12 @@ from qwenlet.checkpoint.safetensors_model import (
     read_json,
     shard_names,
 )
+from qwenlet.checkpoint.vision import holds_vision, read_vision
 from qwenlet.core.errors import ModelError
+from qwenlet.core.vision import VisionCheckpoint
 from qwenlet.hub.names import ALIASES, SIZES, HubName, is_short_name, read_name, release_repo
 from qwenlet.hub.names import DEFAULT_MODEL as DEFAULT_MODEL
-from qwenlet.hub.repo import NoSuchRepo, OnProgress, Repo
+from qwenlet.hub.repo import NoSuchRepo, OnProgress, Repo, fetch_mmproj, has_mmproj
 
 USUAL_TAGS = ("Q4_K_M", "Q8_0")  # taken, in this order, when nothing picks among a repo's files
 # What sentence-transformers adds to a model: its modules, each in a numbered folder, and a WordPiece vocabulary.
@@ -58,8 +60,18 @@ def open_checkpoint(path: Path) -> Checkpoint:
     return open_safetensors(path) if path.is_dir() else open_gguf(path)
 
 
+def open_vision(model: Path, mmproj: Path | None, text_width: int) -> VisionCheckpoint:
+    """Opens the tower in `mmproj`, or else the model's own, which is downloaded if the model was."""
+    return read_vision(model, mmproj, text_width, fetch_mmproj)
+
+
+def has_vision(model: Path, mmproj: Path | None) -> bool:
+    """Whether `open_vision` would find a tower to try. It downloads nothing."""
+    return bool(mmproj) or holds_vision(model) or has_mmproj(model)
+
+
 def locate(
-    name: str, quant: str | None = None, source: str | None = None, fetching: DownloadOptions = IF_MISSING
+    name: str, quant: str | None = None, source: str | None = None, options: DownloadOptions = IF_MISSING
 ) -> Path:
     """Returns a model's GGUF file or its folder of safetensors. The network is used only for what is not here."""
     path = existing_path(name)
@@ -72,12 +84,12 @@ def locate(
             "Qwen/Qwen3.5-4B, or the path of a GGUF file or a model folder."
         )
     wanted = with_quant(wanted, quant)
-    repos = [Repo(repo, wanted.source or source, fetching.on_progress) for repo in wanted.repos]
-    if not fetching.update:
+    repos = [Repo(repo, wanted.source or source, options.on_progress) for repo in wanted.repos]
+    if not options.update:
         for repo in repos:
             with suppress(FileNotFoundError, ModelError):
-                return _gather(repo, wanted.tag, quant, fetching, download=False)
-    return _from_first_repo(repos, wanted.tag, quant, fetching)
+                return _gather(repo, wanted.tag, quant, options, download=False)
+    return _from_first_repo(repos, wanted.tag, quant, options)
 
 
 def locate_embedder(name: str, source: str | None = None) -> Path:
@@ -157,13 +169,13 @@ def _from_path(path: Path, quant: str | None) -> Path:
     raise ModelError(f"{path} has no config.json and no GGUF file. Name the folder that holds the model.")
 
 
-def _from_first_repo(repos: list[Repo], tag: str, quant: str | None, fetching: DownloadOptions) -> Path:
+def _from_first_repo(repos: list[Repo], tag: str, quant: str | None, options: DownloadOptions) -> Path:
     """Downloads from the first repo that has the model."""
     failures: list[Exception] = []
     for repo in repos:
         try:
             repo.refresh()
-            path = _gather(repo, tag, quant, fetching, download=True)
+            path = _gather(repo, tag, quant, options, download=True)
         except (NoSuchRepo, ModelError) as error:
             failures.append(error)
         else:
@@ -172,7 +184,7 @@ def _from_first_repo(repos: list[Repo], tag: str, quant: str | None, fetching: D
     raise failures[-1]
 
 
-def _gather(repo: Repo, tag: str, quant: str | None, fetching: DownloadOptions, download: bool) -> Path:
+def _gather(repo: Repo, tag: str, quant: str | None, options: DownloadOptions, download: bool) -> Path:
     """Makes sure of a model's files. Without `download`, one that is missing raises FileNotFoundError."""
 
     def need(names: Iterable[str]) -> None:
@@ -188,15 +200,15 @@ def _gather(repo: Repo, tag: str, quant: str | None, fetching: DownloadOptions, 
         weights = part_names(first)
     else:
         need(["config.json"])
-        _check_kind(repo, fetching.encoders)
+        _check_kind(repo, options.encoders)
         need(name for name in (*SIDE_FILES, INDEX) if name in repo.files)
-        if fetching.encoders:
+        if options.encoders:
             need(filter(EMBEDDER_FILES.fullmatch, repo.files))
         path = repo.folder
         weights = ["model.safetensors"] if "model.safetensors" in repo.files else shard_names(repo.folder)
-    if download and fetching.before_download and not all(map(repo.is_current, weights)):
+    if download and options.before_download and not all(map(repo.is_current, weights)):
         size_bytes = sum(repo.files[name].size for name in weights if name in repo.files)
-        fetching.before_download(PendingDownload(path, size_bytes))
+        options.before_download(PendingDownload(path, size_bytes))
     need(weights)
     return path
 

@@ -18,7 +18,7 @@ from qwenlet.core.report import human_bytes, progress
 from qwenlet.core.writer import write_text
 
 if TYPE_CHECKING:
-    from qwenlet.hub.connection import Connection
+    from qwenlet.hub.connection import HubConnection
 
 SOURCES = ("huggingface", "modelscope")
 LISTING = ".qwenlet-listing-v1.json"
@@ -172,7 +172,7 @@ class Repo:
             part.unlink()
             raise DownloadError(f"{name} arrived damaged and was discarded. Run the command again.")
 
-    def _transfer_until_whole(self, hub: "Connection", name: str, part: Path) -> None:
+    def _transfer_until_whole(self, hub: "HubConnection", name: str, part: Path) -> None:
         """Resumes a transfer that breaks off for as long as that gains something."""
         import httpx
 
@@ -199,6 +199,25 @@ class Repo:
                 most_bytes = max(most_bytes, part.stat().st_size)
                 if num_fruitless >= FRUITLESS_ATTEMPTS:
                     raise broken
+
+
+def has_mmproj(model: Path) -> bool:
+    """Whether the repo that a model came from lists a vision file."""
+    return bool(_mmproj_files(model))
+
+
+def fetch_mmproj(model: Path) -> Path | None:
+    """The vision file of the repo that a model came from: one that is here already, or else the one in F16."""
+    files = _mmproj_files(model)
+    if not files:
+        return None
+    name = max(files, key=lambda name: (files[name].has(name), "-f16" in name.lower()))
+    return files[name].fetch(name)
+
+
+def _mmproj_files(model: Path) -> dict[str, Repo]:
+    repos = [repo for repo in cached_repos() if repo.folder in model.parents]
+    return {name: repo for repo in repos for name in repo.files if "mmproj" in name and name.endswith(".gguf")}
 
 
 def _is_intact(path: Path, file: RemoteFile) -> bool:

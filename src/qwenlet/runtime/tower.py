@@ -5,9 +5,9 @@ from pathlib import Path
 
 from qwenlet.backends.native.quantizer import quantize_rows
 from qwenlet.checkpoint.adapter import Adapter
-from qwenlet.checkpoint.vision import open_vision
 from qwenlet.core.ops import Backend
 from qwenlet.core.vision import VisionCheckpoint
+from qwenlet.hub.locate import open_vision
 from qwenlet.model.vision import VisionTower
 from qwenlet.runtime.settings import Settings
 

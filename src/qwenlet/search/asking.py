@@ -1,10 +1,17 @@
-"""Turns questions into prompts that hold the passages to answer them from."""
+"""Answers questions from the best passages of an index."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
+from qwenlet.chat.options import Options
+from qwenlet.chat.prepared import PreparedRequest
+from qwenlet.chat.reply import Event, Reply
+from qwenlet.core.errors import ContextError
 from qwenlet.core.json import Json
+from qwenlet.core.report import counted, notice
+from qwenlet.runtime.loaded import LoadedModel
+from qwenlet.runtime.submission import ALL_EVENTS
 from qwenlet.search.index import Hit, Index
 
 NO_ANSWER = "The documents do not say."
@@ -23,8 +30,72 @@ _CITATION = re.compile(r" ?\[(\d{1,3}(?:, ?\d{1,3})*)\]")
 
 @dataclass(frozen=True)
 class AskedQuestion:
+    """An earlier turn of a chat."""
+
     question: str
     answer: str
+
+
+@dataclass(frozen=True)
+class SourcedAnswer:
+    """A reply, and the passages that the model was given, in the order of their numbers."""
+
+    reply: Reply
+    sources: list[Hit]
+
+    @property
+    def answered(self) -> bool:
+        return not is_no_answer(self.reply.content)
+
+    def as_json(self) -> Json:
+        sources = [hit.as_json() for hit in self.sources]
+        return {"answer": self.reply.content, "answered": self.answered, "sources": sources}
+
+
+@dataclass
+class DocumentChat:
+    """Answers questions from the `top` passages of an index, and remembers its last few turns."""
+
+    index: Index
+    model: LoadedModel
+    options: Options
+    system: str | None
+    top: int
+    turns: list[AskedQuestion] = field(default_factory=list)
+
+    def ask(self, question: str, watch: Callable[[Iterable[Event]], object] | None = None) -> SourcedAnswer:
+        """Returns the answer. `watch` is given the reply's events while it is written."""
+        request, sources = self._prepare(question)
+        with self.model.submit([request], ALL_EVENTS) as submission:
+            if watch:
+                watch(event for _, event in submission)
+            [reply] = submission.replies()
+        for number in unknown_citations(reply.content, len(sources)):
+            notice("The answer cites [%d], which is no source. Check it against the passages.", number)
+        self.turns.append(AskedQuestion(question, reply.content))
+        del self.turns[:-REMEMBERED_TURNS]
+        return SourcedAnswer(reply, sources)
+
+    def _prepare(self, question: str) -> tuple[PreparedRequest, list[Hit]]:
+        """If the prompt is past the context, it gives up the earliest turns and then the weakest passages."""
+        found = find_sources(self.index, question, self.turns, self.top)
+        earlier = list(self.turns)
+        sources = list(found)
+        while True:
+            try:
+                request = self.model.prepare_chat(messages_for(question, sources, earlier, self.system), self.options)
+                break
+            except ContextError:
+                if earlier:
+                    earlier.pop(0)
+                elif len(sources) > 1:
+                    sources.pop()
+                else:
+                    raise
+        if len(sources) < len(found) or len(earlier) < len(self.turns):
+            kept = counted(len(sources), "passage"), counted(len(earlier), "earlier turn")
+            notice("The context holds only %s and %s. Raise --context for more.", *kept)
+        return request, sources
 
 
 def find_sources(index: Index, question: str, earlier: Sequence[AskedQuestion], count: int) -> list[Hit]:

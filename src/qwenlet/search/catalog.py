@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qwenlet.core.files import home, writing_to
+from qwenlet.hub.catalog import RemovedItem, StoredItem
 
 PREFIX = "index:"
 ENDING = ".sqlite"
@@ -20,7 +21,6 @@ class IndexInfo:
     source: str  # the folder or file that it indexes; empty if the index is damaged
     path: Path
     size_bytes: int
-    modified: float
     num_files: int
     num_passages: int
 
@@ -52,18 +52,25 @@ def _describe(path: Path) -> IndexInfo:
         source = os.fsdecode(database.execute("SELECT source FROM about").fetchone()[0])
         [num_files] = database.execute("SELECT count(*) FROM files").fetchone()
         [num_passages] = database.execute("SELECT count(*) FROM passages").fetchone()
-    stat = path.stat()
-    return IndexInfo(index_name(path), source, path, stat.st_size, stat.st_mtime, num_files, num_passages)
+    return IndexInfo(index_name(path), source, path, path.stat().st_size, num_files, num_passages)
 
 
-def remove_index(given: str) -> IndexInfo | None:
-    """Deletes the index with this name, or every index of this folder or file, and returns the first of them."""
-    source = os.path.realpath(os.path.expanduser(given)) if given and "\0" not in given else None  # noqa: PTH111
-    found = [index for index in list_indexes() if index.name == given or index.source == source]
-    for index in found:
-        delete_files(index.path)
-        index.path.with_suffix(".lock").unlink(missing_ok=True)
-    return found[0] if found else None
+def stored_indexes() -> list[StoredItem]:
+    """The indexes as `qwenlet list` shows them."""
+    indexes = list_indexes()
+    return [StoredItem(index.name, index.size_bytes, str(index.path), "index", (), index.source) for index in indexes]
+
+
+def remove_indexes(given: str) -> list[RemovedItem]:
+    """Deletes the index with this name or path, or every index of this folder or file, which may be gone."""
+    path = os.path.realpath(os.path.expanduser(given)) if given and "\0" not in given else None  # noqa: PTH111
+    removed = []
+    for index in list_indexes():
+        if index.name == given or path in (index.source, os.path.realpath(index.path)):
+            delete_files(index.path)
+            index.path.with_suffix(".lock").unlink(missing_ok=True)
+            removed.append(RemovedItem(index.name, index.size_bytes))
+    return removed
 
 
 def delete_files(path: Path) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,17 +10,23 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock, Timeout
 
+from qwenlet.chat.options import Options
+from qwenlet.checkpoint.embedder import DEFAULT_EMBEDDER
 from qwenlet.checkpoint.tokenizer import valid_text
 from qwenlet.core.errors import RequestError, ResourceError
 from qwenlet.core.files import writing_to
-from qwenlet.core.report import notice
-from qwenlet.documents import ENDINGS, IMAGE_ENDINGS
+from qwenlet.core.json import Json
+from qwenlet.core.report import counted, listed, notice
+from qwenlet.documents import ENDINGS, IMAGE_ENDINGS, Page
 from qwenlet.documents.folders import FolderListing, FoundFile, list_folder
-from qwenlet.runtime.embedder import DEFAULT_EMBEDDER, LoadedEmbedder
+from qwenlet.documents.text import checked_encoding
+from qwenlet.runtime.embedder import LoadedEmbedder
+from qwenlet.runtime.loaded import LoadedModel
+from qwenlet.runtime.ocr import transcribed
 from qwenlet.search.catalog import index_name, index_path
-from qwenlet.search.ranking import PassageScores, gather_evidence
-from qwenlet.search.store import FileRecord, Passage, Store, is_damage
-from qwenlet.search.updating import IndexingOptions, Updater
+from qwenlet.search.ranking import PassageScores, score_passages
+from qwenlet.search.store import FileRecord, IndexStore, Passage, is_damage
+from qwenlet.search.updating import IndexingOptions, IndexUpdater
 
 MAX_NOTICES = 10  # repeated at each search; all are given when their files are read
 MAX_QUERY_CHARACTERS = 100_000
@@ -41,6 +47,13 @@ class Hit:
             parts.append(f"page {self.passage.page}")
         return " ".join(", ".join(parts).split())
 
+    def as_json(self) -> Json:
+        passage = self.passage
+        fields = {"file": passage.file, "page": passage.page, "text": passage.text, "score": round(self.score, 3)}
+        if passage.attachment:
+            fields["attachment"] = passage.attachment
+        return fields
+
 
 def checked_query(query: str) -> str:
     if not query.strip():
@@ -53,7 +66,7 @@ def checked_query(query: str) -> str:
 class Index:
     """An index that `open_index` has brought up to date."""
 
-    def __init__(self, store: Store, embedder: LoadedEmbedder, given: Path, is_folder: bool) -> None:
+    def __init__(self, store: IndexStore, embedder: LoadedEmbedder, given: Path, is_folder: bool) -> None:
         self._store = store
         self._embedder = embedder
         self._given = given
@@ -65,20 +78,20 @@ class Index:
         try:
             if not self._store.num_passages():
                 return []
-            evidence = self.evidence(query)
-            scores = evidence.scores()
+            matches = self.evidence(query)
+            scores = matches.scores()
             best = np.argsort(-scores, kind="stable")[:count]
-            return [Hit(self.passage(int(evidence.ids[place])), float(scores[place])) for place in best]
+            return [Hit(self.passage(int(matches.ids[place])), float(scores[place])) for place in best]
         finally:
             self._store.commit()
 
     def evidence(self, query: str) -> PassageScores:
-        """What speaks for each passage, before the two kinds are combined."""
+        """Each passage's two scores, before they are combined."""
         query = checked_query(query)
         embeddings = self._embedder.embed([query], "query", truncate=True)
         if embeddings.notice:
             notice("The query is longer than the embedding model takes, so its end counts only by its words.")
-        return gather_evidence(self._store, query, embeddings.vectors[0])
+        return score_passages(self._store, query, embeddings.vectors[0])
 
     def passage(self, id_: int) -> Passage:
         stored = self._store.passage(id_)
@@ -87,16 +100,46 @@ class Index:
 
 
 @contextmanager
-def open_index(given: Path, embedder: LoadedEmbedder, reading: IndexingOptions | None = None) -> Iterator[Index]:
+def open_documents(
+    given: Path,
+    model: Callable[[], LoadedModel],
+    *,
+    embedder: str = DEFAULT_EMBEDDER,
+    ocr: bool = False,
+    image_tokens: int | None = None,
+    encoding: str | None = None,
+    source: str | None = None,
+    threads: int | None = None,
+) -> Iterator[Index]:
+    """Like `open_index`, and loads the embedding model for it. `model` is called only for a page that needs OCR."""
+    # A mistake must not wait for a download.
+    _checked_source(given)
+    Options.of({"image_tokens": image_tokens})
+    if encoding:
+        checked_encoding(encoding)
+
+    def transcribe(page: Page) -> Page:
+        return next(transcribed(model(), [page], image_tokens))
+
+    options = IndexingOptions(encoding, transcribe if ocr else None, image_tokens)
+    with (
+        LoadedEmbedder(embedder, source=source, threads=threads) as loaded,
+        open_index(given, loaded, options) as index,
+    ):
+        yield index
+
+
+@contextmanager
+def open_index(given: Path, embedder: LoadedEmbedder, options: IndexingOptions | None = None) -> Iterator[Index]:
     """Makes or updates the index of a folder or a file, and says what it lacks."""
     if embedder.is_reranker:
         raise RequestError(f"{embedder.name} is a reranker, which gives no embeddings. Use {DEFAULT_EMBEDDER}.")
-    source = checked_source(given)
+    source = _checked_source(given)
     path = index_path(source, embedder.folder)
     with writing_to(path.parent):
         path.parent.chmod(0o700)
     with _explained(path):
-        store = _updated_store(path, source, embedder, reading or IndexingOptions())
+        store = _updated_store(path, source, embedder, options or IndexingOptions())
         with closing(store):
             if not store.num_passages():
                 raise RequestError(
@@ -105,14 +148,14 @@ def open_index(given: Path, embedder: LoadedEmbedder, reading: IndexingOptions |
             yield Index(store, embedder, given, source.is_dir())
 
 
-def _updated_store(path: Path, source: Path, embedder: LoadedEmbedder, reading: IndexingOptions) -> Store:
+def _updated_store(path: Path, source: Path, embedder: LoadedEmbedder, options: IndexingOptions) -> IndexStore:
     with _only_writer(path):
-        store = Store(path, source, embedder.fingerprint())
+        store = IndexStore(path, source, embedder.fingerprint())
         try:
             listing = _list_source(source)
             known = store.files()
             said_before = {line for record in known.values() for line in record.notices}
-            if Updater(store, embedder, reading).update(listing.files, known):
+            if IndexUpdater(store, embedder, options).update(listing.files, known):
                 known = store.files()
             _report(listing.notices, list(known.values()), said_before)
         except BaseException:
@@ -145,9 +188,9 @@ def _explained(path: Path) -> Iterator[None]:
         raise ResourceError(f"The index {path} failed ({error}). {fix} with: qwenlet rm {index_name(path)}") from error
 
 
-def _report(listed: Sequence[str], records: Sequence[FileRecord], said_before: set[str]) -> None:
+def _report(unlisted: Sequence[str], records: Sequence[FileRecord], said_before: set[str]) -> None:
     """Says what the index lacks. That holds for every search, so it is said each time, up to a point."""
-    lines = [*listed, *(line for record in records for line in record.notices)]
+    lines = [*unlisted, *(line for record in records for line in record.notices)]
     repeats = [line for line in lines if line in said_before]
     left_out = set(repeats[MAX_NOTICES:])
     for line in lines:
@@ -157,15 +200,12 @@ def _report(listed: Sequence[str], records: Sequence[FileRecord], said_before: s
         notice("There are %s more such notices, which were given when the files were indexed.", f"{len(left_out):,}")
     pictured = [record for record in records if record.num_unread_pictures]
     if pictured:
-        num_pages = sum(record.num_unread_pictures for record in pictured)
-        pages = "1 page has" if num_pages == 1 else f"{num_pages:,} pages have"
-        files = ", ".join(valid_text(record.name) for record in pictured[:3])
-        if len(pictured) > 3:
-            files += f" and {len(pictured) - 3:,} more files"
-        notice("%s scans or pictures that are not indexed, in %s. Add --ocr to have the model read them.", pages, files)
+        pages = counted(sum(record.num_unread_pictures for record in pictured), "page")
+        files = listed([valid_text(record.name) for record in pictured], 3)
+        notice("Scans or pictures on %s are not indexed, in %s. Add --ocr to have the model read them.", pages, files)
 
 
-def checked_source(given: Path) -> Path:
+def _checked_source(given: Path) -> Path:
     """Returns the absolute path of a folder or a file that can be indexed."""
     path = Path(os.path.realpath(given.expanduser()))
     if not path.exists():

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qwenlet.core.tensors import Floats
-from qwenlet.search.store import Ids, Store
+from qwenlet.search.store import Ids, IndexStore
 from qwenlet.search.terms import STEM_LETTERS, terms_of
 
 WORD_WEIGHT = 8.0  # a passage with all of a query's words gains this many standard deviations of similarity
@@ -16,7 +16,7 @@ COMMON_PASSAGES = 2000  # a term in more, and in over a quarter of all, costs mu
 
 @dataclass(frozen=True)
 class PassageScores:
-    """For each passage of an index."""
+    """How well each passage of an index matches a query, by meaning and by words."""
 
     ids: Ids
     similarity: Floats  # of its embedding to the query's, in standard deviations from the mean of all
@@ -28,8 +28,8 @@ class PassageScores:
         return combined
 
 
-def gather_evidence(store: Store, query: str, vector: Floats) -> PassageScores:
-    """The index must have at least one passage."""
+def score_passages(store: IndexStore, query: str, vector: Floats) -> PassageScores:
+    """Scores every passage of an index, which must have at least one."""
     id_blocks = []
     cosine_blocks = []
     for ids, vectors in store.vector_blocks():
@@ -41,7 +41,7 @@ def gather_evidence(store: Store, query: str, vector: Floats) -> PassageScores:
     return PassageScores(ids, similarity, _coverage(store, query, ids))
 
 
-def _coverage(store: Store, query: str, ids: Ids) -> Floats:
+def _coverage(store: IndexStore, query: str, ids: Ids) -> Floats:
     total = len(ids)
     counts = {term: store.num_passages_with(term) for term in terms_of(query)}
     present = sorted((term for term, count in counts.items() if count), key=counts.__getitem__)

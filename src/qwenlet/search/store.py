@@ -72,7 +72,9 @@ def is_damage(error: sqlite3.Error) -> bool:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
-class Store:
+class IndexStore:
+    """The files, passages, words, vectors and transcripts of one index."""
+
     def __init__(self, path: Path, source: Path, embedder: str) -> None:
         """Opens or makes the index. `embedder` is a fingerprint: another model's index is begun again."""
         self.path = path

@@ -13,7 +13,7 @@ from qwenlet.documents.folders import FoundFile
 from qwenlet.documents.pages import PICTURE_LEFT_OUT, SMALL_PICTURE_LEFT_OUT, Mode
 from qwenlet.runtime.embedder import LoadedEmbedder
 from qwenlet.search.passages import Splitter
-from qwenlet.search.store import FileRecord, Passage, Store
+from qwenlet.search.store import FileRecord, IndexStore, Passage
 from qwenlet.search.terms import terms_of
 
 COMMIT_PASSAGES = 128  # embedded and committed together: a kill loses a few seconds
@@ -36,11 +36,13 @@ class _Unreadable(Exception):
     """A file's own fault, which must not stop the others."""
 
 
-class Updater:
-    def __init__(self, store: Store, embedder: LoadedEmbedder, reading: IndexingOptions) -> None:
+class IndexUpdater:
+    """Reads, splits and embeds the files that have changed."""
+
+    def __init__(self, store: IndexStore, embedder: LoadedEmbedder, options: IndexingOptions) -> None:
         self._store = store
         self._embedder = embedder
-        self._reading = reading
+        self._options = options
         self._splitter = Splitter(embedder.token_starts, embedder.room_for("document"))
         self._unembedded: dict[str, None] = {}  # an ordered set
 
@@ -65,9 +67,9 @@ class Updater:
     def _is_current(self, record: FileRecord | None, stamp: str | None) -> bool:
         if not record or not record.stamp or record.stamp != stamp:
             return False
-        if self._reading.transcribe and record.num_unread_pictures:
+        if self._options.transcribe and record.num_unread_pictures:
             return False
-        return self._reading.encoding in (None, record.encoding)
+        return self._options.encoding in (None, record.encoding)
 
     def _index(self, file: FoundFile, old: FileRecord | None) -> Iterator[Page]:
         """Replaces a file's passages, and yields each page when it is done."""
@@ -94,17 +96,17 @@ class Updater:
         except _Unreadable as error:
             failures.append(f"{valid_text(file.name)} could not be indexed. {error}")
         notices = (*failures, *notices_of(valid_text(file.name), remarked))
-        encoding = self._reading.encoding
+        encoding = self._options.encoding
         stamp = file.stamp if digest else None  # a file that could not be opened is tried again
         self._store.save_file(FileRecord(record.id, file.name, stamp, digest, encoding, num_unread_pictures, notices))
 
     def _pages(self, file: FoundFile) -> Iterator[Page]:
         if not file.size_bytes:
             return
-        mode: Mode = "auto" if self._reading.transcribe else "text"
+        mode: Mode = "auto" if self._options.transcribe else "text"
         try:
             yield from read_pages(
-                Path(file.path), mode=mode, encoding=self._reading.encoding, image_tokens=self._reading.image_tokens
+                Path(file.path), mode=mode, encoding=self._options.encoding, image_tokens=self._options.image_tokens
             )
         except (RequestError, OSError) as error:
             raise _Unreadable(error) from error
@@ -114,9 +116,9 @@ class Updater:
         transcript = self._store.transcript(record.digest, place)
         if transcript is not None:
             return replace(page, content=[transcript], needs_picture=False)
-        if not self._reading.transcribe:
+        if not self._options.transcribe:
             return page
-        page = self._reading.transcribe(page)
+        page = self._options.transcribe(page)
         self._store.add_transcript(record.digest, place, valid_text(page.markdown))
         self._commit()
         return replace(page, needs_picture=False)
@@ -142,7 +144,7 @@ class Updater:
 
 
 def _content_digest(file: FoundFile) -> str | None:
-    """None if the file cannot be read, which the reader then explains."""
+    """SHA-256, by which stored indexes know their transcripts. None if the file cannot be read: the reader says why."""
     try:
         with Path(file.path).open("rb") as content:
             return hashlib.file_digest(content, "sha256").hexdigest()

@@ -1,6 +1,5 @@
-"""Finds a running server for an agent, or starts one that lasts as long as the agent does."""
+"""Finds a running server for a coding agent, or starts one that lasts as long as the agent does."""
 
-import ipaddress
 import os
 import re
 import secrets
@@ -11,15 +10,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
-from urllib.parse import urlsplit
 
 import httpx
 from pydantic import BaseModel, Field, ValidationError
 
-from qwenlet.cli.agents.setups import KEY_VARIABLE, Target
+from qwenlet.agent.coding_agents import KEY_VARIABLE, USUAL_URL, AgentModel, is_loopback
 from qwenlet.core.errors import Error
 from qwenlet.core.files import home, writing_to
 from qwenlet.core.network import http_client
+from qwenlet.core.report import listed, notice
+from qwenlet.hub.catalog import find_local
 
 NO_KEY = "none"  # agents insist on a key
 ASK_SECONDS = 10
@@ -28,11 +28,11 @@ STOP_SECONDS = 60  # for the server to finish writing its saved prefixes
 SERVING = re.compile(r"^Serving .* (http://\S+)$")
 
 
-class Unavailable(Error):
+class ModelUnavailable(Error):
     """There is no qwenlet server at an address, or it does not serve the model."""
 
 
-class NoServer(Unavailable):
+class NoServer(ModelUnavailable):
     """Nothing that listens at an address is a qwenlet server."""
 
 
@@ -49,39 +49,52 @@ class ModelList(BaseModel):
     data: list[ListedModel]
 
 
-def is_loopback(url: str) -> bool:
-    """Whether a URL names this machine, so that no proxy should be asked for it."""
-    host = urlsplit(url).hostname or ""
+@contextmanager
+def server_for_agent(
+    url: str | None, api_key: str | None, model: str | None, flags: Sequence[str]
+) -> Iterator[AgentModel]:
+    """Yields the model at `url`, or else at the usual server, or else at a new one. Flags of `serve` ask for that."""
+    if url:
+        yield _find(url, api_key, model)
+    elif not flags and (usual := _at_usual_server(api_key, model)):
+        yield usual
+    else:
+        with _started([*flags, f"--model={model}"] if model else flags) as started:
+            yield started
+
+
+def _at_usual_server(api_key: str | None, model: str | None) -> AgentModel | None:
     try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+        return _find(USUAL_URL, api_key, model)
+    except NoServer:
+        return None
+    except ModelUnavailable:
+        notice("The server at %s lacks the model or needs an --api-key, so launch starts another.", USUAL_URL)
+        return None
 
 
-def find(url: str, api_key: str | None, model: str | None) -> Target:
-    """Asks the server at this URL about a model, or about its first. Raises Unavailable."""
+def _find(url: str, api_key: str | None, model: str | None) -> AgentModel:
+    """Asks the server at this URL about a model, or about its first. Raises ModelUnavailable."""
     url = url.rstrip("/").removesuffix("/v1")
     key = api_key or NO_KEY
-    listed = _list_models(url, key)
-    chat_models = [entry for entry in listed if "completion" in entry.capabilities or not entry.capabilities]
+    served = _list_models(url, key)
+    chat_models = [entry for entry in served if "completion" in entry.capabilities or not entry.capabilities]
     matching = [entry for entry in chat_models if model is None or entry.id.casefold() in _spellings(model)]
     if not matching:
-        names = ", ".join(entry.id for entry in chat_models[:10]) or "no chat model"
-        raise Unavailable(
+        names = listed([entry.id for entry in chat_models]) or "no chat model"
+        raise ModelUnavailable(
             f"The server at {url} serves {names}. Name a model that it serves with -m, or leave out --url."
         )
     found = matching[0]
     if not found.id.isprintable() or re.search(r'[{}"%&|<>^]', found.id):  # agents and cmd.exe would expand these
         raise Error(f"An agent cannot be given the model name {found.id!r:.80}. Rename the model's file or folder.")
-    return Target(
+    return AgentModel(
         url, key, found.id, found.max_model_len, "vision" in found.capabilities, "thinking" in found.capabilities
     )
 
 
 def _spellings(model: str) -> set[str]:
     """The names under which a server may list this model."""
-    from qwenlet.hub.catalog import find_local
-
     if Path(model).exists():
         return {Path(model).resolve().name.removesuffix(".gguf").casefold()}
     local = find_local(model)
@@ -100,9 +113,9 @@ def _list_models(url: str, key: str) -> list[ListedModel]:
             f"No server answers at {url}: {error!s:.200}. Check --url, or leave it out to start one."
         ) from None
     if response.status_code == httpx.codes.UNAUTHORIZED:
-        raise Unavailable(f"The server at {url} needs its API key. Give it with --api-key.")
+        raise ModelUnavailable(f"The server at {url} needs its API key. Give it with --api-key.")
     if response.status_code == httpx.codes.FORBIDDEN:
-        raise Unavailable(f"The server at {url} refuses this host name. Start it with --allow-host.")
+        raise ModelUnavailable(f"The server at {url} refuses this host name. Start it with --allow-host.")
     try:
         return ModelList.model_validate_json(response.content).data
     except ValidationError:
@@ -112,14 +125,13 @@ def _list_models(url: str, key: str) -> list[ListedModel]:
 
 
 @contextmanager
-def started(flags: Sequence[str]) -> Iterator[tuple[Target, Path]]:
-    """Runs `qwenlet serve` on a free loopback port with a new key, and gives its first model and its log's path."""
+def _started(flags: Sequence[str]) -> Iterator[AgentModel]:
+    """Runs `qwenlet serve` on a free loopback port with a new key, and yields its first model."""
     key = secrets.token_hex(16)
     folder = home() / "logs"
     log_path = folder / f"launch-{os.getpid()}.log"
     command = [sys.executable, "-P", "-m", "qwenlet", "serve", "--host", "127.0.0.1", "--port", "0"]
     with writing_to(folder):
-        folder.mkdir(parents=True, exist_ok=True)
         log = log_path.open("wb")
     with log:
         server = subprocess.Popen(
@@ -134,7 +146,9 @@ def started(flags: Sequence[str]) -> Iterator[tuple[Target, Path]]:
         )
     keep_log = False
     try:
-        yield find(_wait_until_serving(server, log_path), key, None), log_path
+        url = _wait_until_serving(server, log_path)
+        notice("Started a server, whose log is %s.", log_path)
+        yield _find(url, key, None)
         keep_log = server.poll() is not None  # it ended by itself, and the log says why
     finally:
         _stop(server)
@@ -154,7 +168,7 @@ def _wait_until_serving(server: subprocess.Popen[bytes], log_path: Path) -> str:
                     return serving[1]
                 if line.startswith("Error: "):
                     raise Error(line.removeprefix("Error: ").strip())
-                sys.stderr.write(line)
+                notice(line.rstrip())
                 line = ""
             elif has_ended:
                 raise Error(f"The server ended with status {server.returncode} before it was ready. Try qwenlet serve.")
