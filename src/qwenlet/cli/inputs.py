@@ -15,8 +15,6 @@ from typing import Any, BinaryIO
 from qwenlet.core.errors import ContextError, RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice
-from qwenlet.documents import split_pages
-from qwenlet.documents.text import MAX_BYTES, checked_encoding, read_file, read_text
 from qwenlet.media.formats import HEAD_BYTES, format_of
 
 STDIN_REMINDER_SECONDS = 5
@@ -25,6 +23,8 @@ LIKE_A_PATH = re.compile(r"[^,|]*(\.[A-Za-z]{2,6}|[/\\][^,|]*)")
 
 def attachment(kind: str, given: str) -> dict[str, Any]:
     """A message part for a URL or a path, which may end in a page range: contract.pdf#1-3,7."""
+    from qwenlet.documents import split_pages
+
     source, pages = split_pages(os.path.expanduser(given))  # noqa: PTH111
     if "://" in source:
         return {"type": kind, kind: source, "pages": pages}
@@ -42,6 +42,8 @@ def attachment(kind: str, given: str) -> dict[str, Any]:
 
 
 def _all_of(pipe: BinaryIO, name: str) -> bytes:
+    from qwenlet.documents.text import MAX_BYTES
+
     data = pipe.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise RequestError(f"{name} is larger than {MAX_BYTES >> 20} MiB, which no context holds. Send a part of it.")
@@ -60,6 +62,8 @@ def pointing_to_ask(files: Sequence[str]) -> Iterator[None]:
     except ContextError as error:
         if not files:
             raise
+        from qwenlet.documents import split_pages
+
         paths = [split_pages(given)[0] for given in files]
         largest = max(paths, key=lambda path: Path(path).stat().st_size if Path(path).is_file() else 0)
         raise RequestError(
@@ -78,13 +82,19 @@ def text_or_file(given: str | None) -> str | None:
     name = os.path.expanduser(given[1:])  # noqa: PTH111
     looks_like_a_path = re.fullmatch(r"[^{}\s]+|[^{}\n]+\.\w+", name)
     if looks_like_a_path or os.path.exists(name):  # noqa: PTH110
-        return read_file(Path(name)).strip()
+        return _read_file(name).strip()
     return given
+
+
+def _read_file(path: str) -> str:
+    from qwenlet.documents.text import read_file
+
+    return read_file(Path(path))
 
 
 def json_or_file(given: str, what: str) -> Any:
     """Parses JSON that is given in place, or in a file."""
-    text = given if given.lstrip().startswith(("{", "[")) else read_file(Path(given))
+    text = given if given.lstrip().startswith(("{", "[")) else _read_file(given)
     try:
         return json.loads(text)
     except (json.JSONDecodeError, RecursionError) as error:
@@ -100,7 +110,7 @@ def schema_from_flag(given: str) -> Json:
     # Unlike Path's, these take any text, however long.
     path = os.path.expanduser(given.removeprefix("@"))  # noqa: PTH111
     if os.path.exists(path) and not os.path.isdir(path):  # noqa: PTH110, PTH112
-        return read_schema(read_file(Path(path))).json
+        return read_schema(_read_file(path)).json
     if given.startswith("@") or LIKE_A_PATH.fullmatch(given):
         raise RequestError(f"There is no file {path} with a schema. Check the path.")
     return read_schema(given).json
@@ -109,6 +119,7 @@ def schema_from_flag(given: str) -> Json:
 def checked_options(options: dict[str, Any]) -> dict[str, Any]:
     """Validates a command's options and reads its schema, so that a bad flag does not wait for a download."""
     from qwenlet.chat.options import Options
+    from qwenlet.documents.text import checked_encoding
 
     if "schema" in options:
         options["schema"] = schema_from_flag(options["schema"])
@@ -120,6 +131,8 @@ def checked_options(options: dict[str, Any]) -> dict[str, Any]:
 
 def read_piped(encoding: str | None = None) -> str:
     """What a pipe or a redirected file holds; nothing if stdin is anything else."""
+    from qwenlet.documents.text import read_text
+
     mode = os.fstat(sys.stdin.fileno()).st_mode if sys.stdin else 0
     if not (stat.S_ISFIFO(mode) or stat.S_ISREG(mode)):
         return ""
