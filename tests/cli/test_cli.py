@@ -137,6 +137,8 @@ def test_the_terminal_chat():
     say("My name is Carol.", "Hello, Carol!")
     say("What is my name?", "Your name is Carol.")
     say("/clear", "cleared")
+    say("/file absent.txt", "Error: There is no file absent.txt")
+    say("/help", "Enter sends")
     say("/think", "Thinking is on")
     say("Think forever.", r"\x1b\[2mWait")
     chat.sendintr()

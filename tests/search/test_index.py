@@ -167,7 +167,7 @@ def test_it_goes_on_after_a_kill(search, embedder, tmp_path):
 def test_it_is_private_listed_and_removed(search, folder):
     search("a")
     [index] = list_indexes()
-    assert (index.source, index.num_files, index.num_passages) == (str(folder.resolve()), 5, 5)
+    assert (index.source, index.num_passages) == (str(folder.resolve()), 5)
     for path in (index.path.parent, *index.path.parent.iterdir()):
         assert os.name == "nt" or not stat.S_IMODE(path.stat().st_mode) & 0o077
     assert remove_indexes("index:other") == []

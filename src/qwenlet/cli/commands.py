@@ -81,7 +81,7 @@ COMMANDS = [
     CommandSpec(MODELS, "list", "models.list_models", [""]),
     CommandSpec(MODELS, "rm", "models.rm", ["qwen3.5:9b"]),
     CommandSpec(MODELS, "info", "info.info", ["4b --context 32768", "0.8b --verify"]),
-    CommandSpec(MODELS, "bench", "bench.bench", ["-m 0.8b --streams 8"]),
+    CommandSpec(MODELS, "bench", "info.bench", ["-m 0.8b --streams 8"]),
 ]
 
 

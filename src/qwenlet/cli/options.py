@@ -17,7 +17,7 @@ from typer.models import OptionInfo
 Command = Callable[..., None]
 Group = Command | Sequence[Command]
 
-MODEL_HELP = "0.8b, 2b, 4b, 9b, smollm2, a Hub repo, repo:Q4_K_M, a folder or a GGUF file."
+MODEL_HELP = "0.8b, 2b, 4b, 9b, smollm2, smollm3, a Hub repo, repo:Q4_K_M, a folder or a GGUF file."
 
 ModelName = Annotated[str, Option("--model", "-m", help=MODEL_HELP)]
 Quant = Annotated[str | None, Option(help="q8_0, q6_k, q5_k_m, q4_k_m, q4_0, or none for the stored precision.")]

@@ -21,7 +21,6 @@ class IndexInfo:
     source: str  # the folder or file that it indexes; empty if the index is damaged
     path: Path
     size_bytes: int
-    num_files: int
     num_passages: int
 
 
@@ -46,13 +45,11 @@ def list_indexes() -> list[IndexInfo]:
 
 def _describe(path: Path) -> IndexInfo:
     source = ""
-    num_files = 0
     num_passages = 0
     with suppress(sqlite3.Error, TypeError), closing(sqlite3.connect(path)) as database:
         source = os.fsdecode(database.execute("SELECT source FROM about").fetchone()[0])
-        [num_files] = database.execute("SELECT count(*) FROM files").fetchone()
         [num_passages] = database.execute("SELECT count(*) FROM passages").fetchone()
-    return IndexInfo(index_name(path), source, path, path.stat().st_size, num_files, num_passages)
+    return IndexInfo(index_name(path), source, path, path.stat().st_size, num_passages)
 
 
 def stored_indexes() -> list[StoredItem]:
