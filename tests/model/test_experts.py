@@ -59,7 +59,7 @@ def test_gguf_with_gate_and_up_apart_or_fused(saved, tmp_path):
         return tensors
 
     folder, _, expected = saved
-    cli("quantize", folder, "--quant", "q8_0", "-o", apart := tmp_path / "apart.gguf")
+    cli("quantize", "-m", folder, "--quant", "q8_0", "-o", apart := tmp_path / "apart.gguf")
     for path, device in ((apart, "cpu"), (rewrite_gguf(apart, tmp_path / "fused.gguf", change=fused), "torch-cpu")):
         with qwenlet.load(path, device=device) as ours:  # rounding may tip a token's choice of experts
             assert np.median(np.abs(ours.logits(IDS) - expected).max(1)) < 0.05 * np.ptp(expected)

@@ -7,12 +7,11 @@ import pytest
 from helpers import TINY
 
 from qwenlet.hub.locate import open_checkpoint
-from qwenlet.quantize import cache, seal
-from qwenlet.quantize.recipes import RECIPES
+from qwenlet.quantize import cache
 
 
-def copy_of_tiny(recipe="q8_0"):
-    (path,) = cache.cached(open_checkpoint(TINY), recipe, threads=1).paths
+def copy_of_tiny():
+    (path,) = cache.cached(open_checkpoint(TINY), "q8_0", threads=1).paths
     return path
 
 
@@ -28,8 +27,8 @@ def overwrite(path, start, data):
 @pytest.fixture
 def whole_reads(monkeypatch):
     reads = []
-    hash_of_whole = seal._hash_of_whole
-    monkeypatch.setattr(seal, "_hash_of_whole", lambda path: reads.append(path) or hash_of_whole(path))
+    file_digest = cache.file_digest
+    monkeypatch.setattr(cache, "file_digest", lambda path: reads.append(path) or file_digest(path))
     return reads
 
 
@@ -42,7 +41,7 @@ def test_one_changed_bit_has_the_copy_made_again(empty_home, caplog):
 
 
 def test_blocks_lost_behind_the_file_system_s_back_are_found_by_sampling(empty_home, monkeypatch):
-    monkeypatch.setattr(seal, "_stamp", lambda path: "never changes")
+    monkeypatch.setattr(cache, "_stamp", lambda path: "never changes")
     path = copy_of_tiny()
     sound = path.read_bytes()
     overwrite(path, len(sound) // 2, bytes(len(sound) // 10))
@@ -61,25 +60,12 @@ def test_a_start_reads_the_whole_copy_only_after_it_was_touched(empty_home, tmp_
     assert caplog.text.count("Quantizing") == 1
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_copy_from_before_seals_is_checked_once_and_kept(empty_home, caplog, recipe):
-    path = copy_of_tiny(recipe)
-    path.with_suffix(".seal").unlink()
-    written = path.stat().st_mtime_ns
-    caplog.clear()
-    copy_of_tiny(recipe)
-    copy_of_tiny(recipe)
-    assert caplog.messages == ["Checking the quantized copy, once ..."]
-    assert path.stat().st_mtime_ns == written
-
-
-@pytest.mark.parametrize("filler", [b"\x00", b"\xff", b"junk"])
-@pytest.mark.parametrize("seal_text", [None, "{"])
-def test_such_a_copy_with_one_bad_sector_is_made_again(empty_home, filler, seal_text):
+@pytest.mark.parametrize("seal_text", [None, "{", "[]"])
+def test_a_copy_without_a_seal_is_made_again(empty_home, seal_text):
     path = copy_of_tiny()
     sound = path.read_bytes()
     path.with_suffix(".seal").unlink()
     if seal_text:
         path.with_suffix(".seal").write_text(seal_text)
-    overwrite(path, 3_000_320, (filler * 512)[:512])
+    overwrite(path, 3_000_320, bytes(512))
     assert copy_of_tiny().read_bytes() == sound

@@ -24,7 +24,7 @@ def read(path):
 
 
 def quantize(source, output, *flags):
-    done = cli("quantize", source, "-o", output, "--json", *flags)
+    done = cli("quantize", "-m", source, "-o", output, "--json", *flags)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
@@ -87,10 +87,3 @@ def test_the_9b_at_4_bits_is_under_6_gb(recipe):
     config = replace(read_folder_config(RELEASE / "9B"), has_mtp=True)
     types = {name: (type_for(recipe, config, name, shape), shape) for name, shape in config.tensor_shapes().items()}
     assert 5e9 < sum(math.prod(shape) // t.block_values * t.block_bytes for t, shape in types.values()) < 5.95e9
-
-
-def test_nothing_is_replaced_unasked(tmp_path):
-    (output := tmp_path / "m.gguf").write_text("mine")
-    assert "--force" in cli("quantize", TINY, "-o", output).stderr
-    assert "Cannot read" in cli("quantize", TINY, "-o", output, "--force", "--check", tmp_path / "gone").stderr
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]

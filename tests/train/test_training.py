@@ -37,7 +37,8 @@ from qwenlet.core.batch import Span
 from qwenlet.train import losses
 from qwenlet.train.conversations import Conversation
 from qwenlet.train.examples import ExampleEncoder
-from qwenlet.train.student import Method, Student
+from qwenlet.train.recipe import TrainingRecipe
+from qwenlet.train.student import Student
 
 
 @pytest.fixture(scope="module")
@@ -163,7 +164,7 @@ def test_any_packing_gives_the_loss_and_gradients_of_transformers_on_each_exampl
     monkeypatch.setattr(losses, "PIECE_LOGITS", 3 * 1280)
     encoder, student = (
         ExampleEncoder(TINY, None, 4096),
-        Student(TINY, "", Method(full=True, mtp="off"), torch.device("cpu")),
+        Student(TINY, "", TrainingRecipe(full=True, mtp="off"), torch.device("cpu")),
     )
     chats = [LOOP, chat(LOOKING, "A blue square."), *(chat(*pair) for pair in FACTS.items())]
     examples = [example for messages in chats for example in encoder.examples(Conversation("", messages))]
@@ -211,6 +212,7 @@ def test_a_killed_run_and_two_processes_both_match_one_plain_run(tmp_path, caplo
     with subprocess.Popen([sys.executable, "-m", "qwenlet", *flags, tmp_path / "killed", "--save-every", "4"]) as job:
         wait_for((tmp_path / "killed/checkpoint.pt").exists)
         job.kill()
+    assert os.name == "nt" or (tmp_path / "killed/checkpoint.pt").stat().st_mode & 0o777 == 0o600
     with pytest.raises(qwenlet.Error, match="a different rank"):
         invoke(*flags, tmp_path / "killed", "--rank", 2)
     invoke(*flags, tmp_path / "killed")

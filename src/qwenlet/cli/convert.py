@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from qwenlet.cli.info import Name
 from qwenlet.cli.options import AsJson, ModelName, Source, Threads
 from qwenlet.cli.output import print_table
 from qwenlet.core.errors import RequestError
@@ -16,7 +15,7 @@ from qwenlet.core.report import human_bytes, printable
 if TYPE_CHECKING:
     from qwenlet.quantize.export import Exported
 
-Recipe = Annotated[str | None, Option(help="q8_0, q6_k, q5_k_m, q4_k_m, q4_0 or bf16. Default: by the model's size.")]
+Quant = Annotated[str | None, Option(help="q8_0, q6_k, q5_k_m, q4_k_m, q4_0 or bf16. Default: by the model's size.")]
 Calibration = Annotated[Path | None, Option(metavar="TEXT", help="A file of typical text, for an importance matrix.")]
 Check = Annotated[Path | None, Option(metavar="TEXT", help="A file of other text, to compare with the source on.")]
 Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
@@ -24,9 +23,8 @@ Force = Annotated[bool, Option("--force", help="Replace the output if it exists.
 
 def quantize(
     output: Annotated[Path, Option("--output", "-o", help="The GGUF file. The mmproj file goes beside it.")],
-    name: Name = None,
     model: ModelName = "4b",
-    quant: Recipe = None,
+    quant: Quant = None,
     calibrate: Calibration = None,
     check: Check = None,
     force: Force = False,
@@ -36,24 +34,26 @@ def quantize(
 ) -> None:
     """Write a model as GGUF, with its MTP head and vision tower."""
     from qwenlet.backends.native import NativeBackend
+    from qwenlet.core.writer import require_replaceable
     from qwenlet.hub.locate import locate_original
     from qwenlet.quantize.export import export_gguf
+    from qwenlet.quantize.output import FORCE
 
     if output.suffix != ".gguf" or output.is_dir():
         raise RequestError(f"The output must be a file that ends in .gguf. Change -o {output}.")
     recipe = _recipe(quant)
-    _require_unused(output, force)
+    if not force:  # before a download
+        require_replaceable(output, fix=FORCE)
     backend = NativeBackend(threads)
-    path = locate_original(name or model, source)
-    _report(export_gguf(backend, path, output, recipe, None, calibrate, check), as_json)
+    path = locate_original(model, source)
+    _report(export_gguf(backend, path, output, recipe, None, calibrate, check, force), as_json)
 
 
 def export(
+    adapter: Annotated[Path, Argument(help="The folder of a LoRA adapter in PEFT's format.", show_default=False)],
     output: Annotated[Path, Option("--output", "-o", help="A folder for safetensors, or a .gguf file.")],
-    folder: Annotated[Path | None, Argument(help="The same as --adapter.", show_default=False)] = None,
-    adapter: Annotated[Path | None, Option(help="The folder of a LoRA adapter in PEFT's format.")] = None,
     model: Annotated[str | None, Option("--model", "-m", help="Default: the one that the adapter names.")] = None,
-    quant: Recipe = None,
+    quant: Quant = None,
     calibrate: Calibration = None,
     check: Check = None,
     force: Force = False,
@@ -68,25 +68,19 @@ def export(
     from qwenlet.hub.locate import locate_original
     from qwenlet.quantize.export import export_gguf, export_safetensors
 
-    folder = folder or adapter
-    if not folder:
-        raise RequestError("Name the adapter's folder. For a whole model, use qwenlet quantize.")
     recipe = _recipe(quant)
-    _require_unused(output, force)
-    opened = open_adapter(folder)
+    opened = open_adapter(adapter)
     if not (model or opened.base):
         raise RequestError("The adapter does not name its model. Add -m.")
     as_gguf = output.suffix == ".gguf"
     if not as_gguf and (quant or calibrate or check):
         raise RequestError("--quant, --calibrate and --check are for GGUF. Let -o end in .gguf.")
     backend = NativeBackend(threads)
-    path = locate_original(model or base_model(folder, may_guess=False), source)
-    if output.resolve() in (path.resolve(), opened.folder.resolve()):
-        raise RequestError("The output would go into the model's or the adapter's own folder. Choose another -o.")
+    path = locate_original(model or base_model(adapter, may_guess=False), source)
     if as_gguf:
-        _report(export_gguf(backend, path, output, recipe, opened, calibrate, check), as_json)
+        _report(export_gguf(backend, path, output, recipe, opened, calibrate, check, force), as_json)
     else:
-        export_safetensors(backend, path, output, opened)
+        export_safetensors(backend, path, output, opened, force)
         print(json.dumps({"path": str(output)}) if as_json else printable(str(output)))
 
 
@@ -98,11 +92,6 @@ def _recipe(quant: str | None) -> str | None:
     if quant.lower() not in RECIPES:
         raise RequestError(f"--quant must be one of {', '.join(RECIPES)}, not {quant!r}.")
     return quant.lower()
-
-
-def _require_unused(output: Path, force: bool) -> None:
-    if (output.is_file() or (output / "config.json").exists()) and not force:
-        raise RequestError(f"{output} exists. Choose another -o, or add --force to replace it.")
 
 
 def _report(exported: "Exported", as_json: bool) -> None:

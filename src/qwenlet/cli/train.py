@@ -60,8 +60,7 @@ def _training_flags(
     mtp: Annotated[str, Option(help="Train the MTP head `with` the model, `only` it, or leave it `off`.")] = "with",
     epochs: Annotated[float, Option(min=0.0001, max=1e5, help="Passes over the data.")] = 3,
     learning_rate: Annotated[
-        float | None,
-        Option("--learning-rate", "--lr", min=1e-9, max=1, help="The highest rate. Default: by the model's size."),
+        float | None, Option(min=1e-9, max=1, help="The highest rate. Default: by the model's size.")
     ] = None,
     batch_size: Annotated[int, Option(min=1, help="Examples in a step, over all processes.")] = 8,
     micro_tokens: Annotated[int, Option(min=1, help="Tokens run at once. It changes only memory and speed.")] = 2048,
@@ -72,7 +71,7 @@ def _training_flags(
     skip_bad_rows: SkipBadRows = False,
     save_every: Annotated[int | None, Option(min=1, help="Steps between checkpoints. Default: by the clock.")] = None,
     seed: Annotated[int, Option(help="Decides the first weights and the order of the examples.")] = 0,
-    restart: Annotated[bool, Option("--restart", help="Discard what is in the output folder.")] = False,
+    restart: Annotated[bool, Option("--restart", help="Start again, and replace the earlier output.")] = False,
 ) -> None:
     """Training"""
 
@@ -93,10 +92,10 @@ def finetune(
     """Train an adapter or a whole model on your examples. Run it again to go on after an interruption."""
     from qwenlet.train.finetune import finetune, preview_finetune
 
-    session = _session(data, output, prompt, rows, options, flags, dry_run)
+    run = _training_run(data, output, prompt, rows, options, flags, dry_run)
     if dry_run:
-        return print_previews([preview_finetune(session)], as_json)
-    _train(session, lambda: finetune(session), as_json)
+        return print_previews([preview_finetune(run)], as_json)
+    _train(run, lambda: finetune(run), as_json)
 
 
 @with_flags(rows=[row_flags], options=[_schema_flag, media_flags], flags=[_model_flags, _training_flags])
@@ -120,14 +119,14 @@ def distill(
     """Teach the model given by -m what a stronger one does on your prompts."""
     from qwenlet.train.distill import Distillation
 
-    session = _session(data, output, prompt, rows, options, flags, dry_run)
-    distillation = Distillation(session, teacher, answers_only, on_policy_epochs, think, max_tokens)
+    run = _training_run(data, output, prompt, rows, options, flags, dry_run)
+    distillation = Distillation(run, teacher, answers_only, on_policy_epochs, think, max_tokens)
     if dry_run:
         return print_previews([distillation.preview()], as_json)
-    _train(session, distillation.run, as_json)
+    _train(run, distillation.run, as_json)
 
 
-def _session(
+def _training_run(
     data: list[Path],
     output: Path | None,
     prompt: str | None,
@@ -147,10 +146,11 @@ def _session(
     return TrainingRun(source, format_of(prompt, rows, options), output or Path(".dry-run"), TrainingRecipe.of(flags))
 
 
-def _train(session: "TrainingRun", job: Callable[[], Json], as_json: bool) -> None:
-    with resumable("The same command goes on from the last checkpoint."):
+def _train(run: "TrainingRun", job: Callable[[], Json], as_json: bool) -> None:
+    command = "The same command, without --restart," if run.recipe.restart else "The same command"
+    with resumable(f"{command} goes on from the last checkpoint."):
         record = job()
-    if not session.is_first:
+    if not run.is_first:
         return
     if as_json:
         return print(json.dumps(record))
@@ -161,5 +161,5 @@ def _train(session: "TrainingRun", job: Callable[[], Json], as_json: bool) -> No
         if check["label"]:
             table.append([check["label"], f"{check['loss']:.4f}", *(f"{check[key]:.1%}" for key in shares)])
     print_table(table)
-    trained = session.output if session.recipe.writes_whole_model else f"{session.model} --adapter {session.output}"
-    notice("Wrote %s. Try it: qwenlet run -m %s", session.output, trained)
+    trained = run.output if run.recipe.writes_whole_model else f"{run.model} --adapter {run.output}"
+    notice("Wrote %s. Try it: qwenlet run -m %s", run.output, trained)

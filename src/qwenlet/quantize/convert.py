@@ -12,6 +12,7 @@ from qwenlet.core.errors import ModelError
 from qwenlet.core.report import human_bytes, notice
 from qwenlet.core.tensors import Q4_K, Q5_K, Q6_K, Q8_0, TUNED_TYPES, Bytes, Floats, StoredTensor, TensorType, to_floats
 from qwenlet.quantize.recipes import type_for
+from qwenlet.quantize.writing import size_of
 
 SPARE_BITS = 1.75  # with this many more, rounding a weight again adds less than a tenth to its squared error
 
@@ -50,8 +51,8 @@ def tuned_tensors(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
             len(tuned),
             _type_names(untuned),
             _type_names(tuned),
-            _size({**checkpoint.tensors, **tuned}),
-            _size(checkpoint.tensors),
+            human_bytes(size_of({**checkpoint.tensors, **tuned})),
+            human_bytes(size_of(checkpoint.tensors)),
         )
     return tuned
 
@@ -63,10 +64,6 @@ def with_tuned_types(checkpoint: Checkpoint) -> Checkpoint:
 
 def _type_names(tensors: Mapping[str, StoredTensor]) -> str:
     return ", ".join(sorted({tensor.type.name for tensor in tensors.values()}))
-
-
-def _size(tensors: Mapping[str, StoredTensor]) -> str:
-    return human_bytes(sum(tensor.size_bytes for tensor in tensors.values()))
 
 
 def planned(checkpoint: Checkpoint, recipe: str, importance: Mapping[str, Floats] | None = None) -> Checkpoint:

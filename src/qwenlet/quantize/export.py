@@ -3,12 +3,14 @@
 import json
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qwenlet.backends.native import NativeBackend
-from qwenlet.checkpoint.adapter import TEMPLATE, Adapter, merged, short_name
+from qwenlet.checkpoint.adapter import SETTINGS, TEMPLATE, Adapter, merged, short_name
 from qwenlet.checkpoint.base import Checkpoint
+from qwenlet.checkpoint.gguf_file import read_gguf
 from qwenlet.checkpoint.safetensors_model import HEAD, INDEX, read_json, read_shard, read_shards, text_prefix
 from qwenlet.checkpoint.vision import NoVisionTower, open_vision
 from qwenlet.core.errors import ModelError, RequestError, ResourceError
@@ -17,17 +19,17 @@ from qwenlet.core.report import human_bytes, notice
 from qwenlet.core.system import available_memory, memory_capacity
 from qwenlet.core.tensors import BF16, StoredTensor
 from qwenlet.core.vision import VisionCheckpoint
-from qwenlet.core.writer import replacing, write_text
+from qwenlet.core.writer import OTHER_OUTPUT, fitting_name, require_replaceable
 from qwenlet.hub.locate import open_checkpoint
 from qwenlet.quantize import measure
 from qwenlet.quantize.convert import converted, planned, with_tuned_types
 from qwenlet.quantize.layout import GgufLayout, mmproj_layout, model_layout
+from qwenlet.quantize.output import CONFIG, FORCE, NewFile, OutputFolder, writing_together
 from qwenlet.quantize.recipes import default_recipe
 from qwenlet.quantize.writing import size_of, write_gguf, write_safetensors
 
-ELSEWHERE = "choose another -o"
 COPIED = ("*.json", "*.jinja", "merges.txt", "LICENSE*", "NOTICE*")
-NOT_COPIED = ("config.json", INDEX, "training.json")
+NOT_COPIED = (CONFIG, INDEX, SETTINGS, "training.json")
 WORKING_BYTES = 10**9  # beside the weights, to run a model over text
 
 
@@ -52,6 +54,7 @@ def export_gguf(
     adapter: Adapter | None = None,
     calibration: Path | None = None,
     check: Path | None = None,
+    force: bool = False,
 ) -> Exported:
     """Writes the model at `path`, with the adapter merged in, as a GGUF file and perhaps an mmproj file beside it.
 
@@ -71,28 +74,46 @@ def export_gguf(
     calibration_windows = measure.read_windows(calibration, source, measure.CALIBRATION_WINDOWS) if calibration else []
     tower = _tower_if_any(path, config.hidden_size, adapter)
 
-    mmproj = None
+    mmproj = output.with_name(fitting_name(f"mmproj-{output.stem}", "-F16.gguf"))
+    stale = [mmproj] if not tower and _was_written_for(mmproj, output) else []
+
+    def require_free(_: object = None) -> list[Path]:
+        if not force:
+            for file in (output, mmproj) if tower else (output, *stale):
+                require_replaceable(file, fix=FORCE)
+        return stale
+
+    require_free()
     importance = None
-    comparison = None
-    with writing_to(output.parent, ELSEWHERE):
-        require_space(output.parent, size_of(planned(source, recipe).tensors), ELSEWHERE)
+    with writing_together(output.parent, output.name, require_free) as new_file:
+        require_space(output.parent, size_of(planned(source, recipe).tensors), OTHER_OUTPUT)
+        if tower:
+            _write(new_file(mmproj.name), mmproj_layout(tower, output.stem, config.hidden_size), backend.threads)
         if calibration_windows:
             importance = measure.importance_matrix(backend, _runnable(source, exact=False), calibration_windows)
-        _write(output, model_layout(planned(source, recipe, importance), output.stem, recipe), backend.threads)
-        if tower:
-            mmproj = output.with_name(f"mmproj-{output.stem}-F16.gguf")
-            _write(mmproj, mmproj_layout(tower, output.stem, config.hidden_size), backend.threads)
-        if check_windows:
+        layout = model_layout(planned(source, recipe, importance), output.stem, recipe)
+        _write(new_file(output.name), layout, backend.threads)
+    comparison = None
+    if check_windows:
+        with writing_to(output.parent, OTHER_OUTPUT):
             reference = _runnable(source, exact=True)
             comparison = measure.compare(backend, reference, open_checkpoint(output), check_windows, output.parent)
     source_bytes = sum(file.stat().st_size for file in source.paths)
-    return Exported(output, recipe, config.has_mtp, mmproj, output.stat().st_size, source_bytes, comparison)
+    size_bytes = output.stat().st_size
+    return Exported(output, recipe, config.has_mtp, mmproj if tower else None, size_bytes, source_bytes, comparison)
 
 
-def export_safetensors(backend: NativeBackend, path: Path, output: Path, adapter: Adapter) -> None:
+def export_safetensors(backend: NativeBackend, path: Path, output: Path, adapter: Adapter, force: bool = False) -> None:
     """Writes a copy of the model's folder with the adapter merged in."""
     if not path.is_dir():
         raise ModelError(f"{path.name} is a GGUF file. Name the original weights, or an output that ends in .gguf.")
+    if (output / SETTINGS).exists():
+        raise RequestError(f"{output} holds an adapter, and a model needs a folder of its own. Choose another -o.")
+    if not force:
+        require_replaceable(output / CONFIG, fix=FORCE)
+    names = release_names(path, output)
+    folder = OutputFolder(output, CONFIG, force)
+    folder.require_free([*names, TEMPLATE] if adapter.chat_template else names, FORCE)
     _with_adapter(open_checkpoint(path), adapter)  # raises if they do not fit
     _, stored = read_shards(path)
     tensors = {short_name(name): tensor for name, tensor in stored.items()}
@@ -102,16 +123,24 @@ def export_safetensors(backend: NativeBackend, path: Path, output: Path, adapter
         if name not in tensors or tensors[name].shape != change.shape:
             raise adapter.misfit(name)
         changed[name] = merged(tensors[name], change)
-    write_release(backend, path, output, {**changed, **adapter.mtp_head}, adapter.chat_template)
+    with folder.writing() as new_file:
+        require_space(output, size_of(stored), OTHER_OUTPUT)
+        write_release(backend, path, new_file, {**changed, **adapter.mtp_head})
+        if adapter.chat_template:
+            new_file(TEMPLATE).write_text(adapter.chat_template, encoding="utf-8")
 
 
-def write_release(
-    backend: NativeBackend, source: Path, output: Path, changed: Mapping[str, StoredTensor], template: str | None = None
-) -> None:
-    """Writes a copy of a folder in which some tensors, by short name, are replaced or added, each in its stored type.
+def release_names(source: Path, output: Path) -> list[str]:
+    """The files that `write_release` makes. Raises if one in the output is a link to the source's own."""
+    names = [path.name for path in (*read_shards(source)[0], *_side_files(source))] + [CONFIG]
+    for name in names:
+        if (output / name).resolve() == (source / name).resolve():
+            raise RequestError(f"{output / name} is the source's own file. Choose another -o.")
+    return names
 
-    `config.json` comes last, so a folder that was cut short is not taken for a model.
-    """
+
+def write_release(backend: NativeBackend, source: Path, new_file: NewFile, changed: Mapping[str, StoredTensor]) -> None:
+    """Writes a copy of a folder in which some tensors, by short name, are replaced or added, each in its own type."""
     paths, _ = read_shards(source)
     shards = {path.name: read_shard(path) for path in paths}
     added = dict(changed)
@@ -120,37 +149,36 @@ def write_release(
             if short_name(name) in added:
                 shard[name] = converted(name, added.pop(short_name(name)), tensor.type)
     shards[max(shards)] |= {name: converted(name, tensor, BF16) for name, tensor in added.items()}
-    settings = read_json(source / "config.json")
+    settings = read_json(source / CONFIG)
     if HEAD in changed:
         settings["tie_word_embeddings"] = False
         settings.get("text_config", {})["tie_word_embeddings"] = False
 
-    total_bytes = sum(map(size_of, shards.values()))
-    with writing_to(output, ELSEWHERE):
-        require_space(output, total_bytes, ELSEWHERE)
-        (output / "config.json").unlink(missing_ok=True)
-        for file, shard in shards.items():
-            with replacing(output / file) as temporary:
-                write_safetensors(temporary, shard, backend.threads, f"Writing {file}")
-        _copy_side_files(source, output)
-        if template:
-            write_text(output / TEMPLATE, template)
-        if list(shards) != ["model.safetensors"]:
-            weight_map = {name: file for file, shard in shards.items() for name in shard}
-            index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-            write_text(output / INDEX, json.dumps(index, indent=2))
-        write_text(output / "config.json", json.dumps(settings, indent=2))
+    new_file(CONFIG).write_text(json.dumps(settings, indent=2))
+    for file, shard in shards.items():
+        write_safetensors(new_file(file), shard, backend.threads, f"Writing {file}")
+    for path in _side_files(source):
+        shutil.copyfile(path, new_file(path.name))
+    if list(shards) != ["model.safetensors"]:
+        weight_map = {name: file for file, shard in shards.items() for name in shard}
+        index = {"metadata": {"total_size": sum(map(size_of, shards.values()))}, "weight_map": weight_map}
+        new_file(INDEX).write_text(json.dumps(index, indent=2))
 
 
-def _copy_side_files(source: Path, output: Path) -> None:
-    for path in {path for pattern in COPIED for path in source.glob(pattern)}:
-        if path.name not in NOT_COPIED and not path.name.startswith("."):
-            shutil.copyfile(path, output / path.name)
+def _side_files(source: Path) -> list[Path]:
+    found = {path for pattern in COPIED for path in source.glob(pattern) if path.is_file()}
+    return sorted(path for path in found if path.name not in NOT_COPIED and not path.name.startswith("."))
 
 
 def _write(path: Path, layout: GgufLayout, threads: int) -> None:
-    with replacing(path) as temporary:
-        write_gguf(temporary, layout.settings, layout.tensors, threads, f"Writing {path.name}")
+    write_gguf(path, layout.settings, layout.tensors, threads, f"Writing {path.name}")
+
+
+def _was_written_for(mmproj: Path, model: Path) -> bool:
+    """Whether an mmproj file carries the name that qwenlet gives it beside this model."""
+    with suppress(ModelError):
+        return bool(read_gguf(mmproj).metadata.get("general.name") == model.stem)
+    return False
 
 
 def _tower_if_any(path: Path, text_width: int, adapter: Adapter | None) -> VisionCheckpoint | None:

@@ -13,14 +13,14 @@ from qwenlet.train.session import TrainingRun, explained_shortage
 SAMPLE_SIZE = 64  # of the training examples, to check on when none is held out
 
 
-def finetune(session: TrainingRun) -> Json:
+def finetune(run: TrainingRun) -> Json:
     """Trains on the rows' right answers, and returns the run's record."""
-    examples, held_out = map(_together, _read_rows(session))
+    examples, held_out = map(_together, _read_rows(run))
     from qwenlet.train.loop import Phase  # torch is slow to import, and bad rows should not wait for it
     from qwenlet.train.losses import Objective
 
-    with session.processes() as accelerator:
-        trainer = session.trainer(accelerator, session.student(accelerator.device), examples)
+    with run.processes() as accelerator:
+        trainer = run.trainer(accelerator, run.student(accelerator.device), examples)
         checked = held_out or examples[:SAMPLE_SIZE]
         objective = Objective()
 
@@ -29,47 +29,47 @@ def finetune(session: TrainingRun) -> Json:
                 trainer.check(None, held_out, objective)
 
         trainer.check("before", checked, objective)
-        trainer.train(Phase("training", examples, session.recipe.epochs, objective), check_held_out)
+        trainer.train(Phase("training", examples, run.recipe.epochs, objective), check_held_out)
         trainer.check("after", checked, objective)
         return trainer.finish(held_out=len(held_out), loss_kind="cross-entropy")
 
 
-def preview_finetune(session: TrainingRun) -> DryRunReport:
+def preview_finetune(run: TrainingRun) -> DryRunReport:
     """Says what `finetune` would learn, and times it on a few examples. Nothing is written."""
-    rows = _read_rows(session)[0]
+    rows = _read_rows(run)[0]
     examples = _together(rows)
-    tokenizer = session.encoder.prompter.tokenizer
+    tokenizer = run.encoder.prompter.tokenizer
     num_tokens = sum(len(example.ids) for example in examples)
     num_learned = sum(int(example.trained.sum()) for example in examples)
-    preview = DryRunReport(session.model, len(rows), prompt_tokens=num_tokens - num_learned)
-    preview.completion_tokens = num_learned
+    report = DryRunReport(run.model, len(rows), prompt_tokens=num_tokens - num_learned)
+    report.completion_tokens = num_learned
     for *_, example in rows[:NUM_SHOWN]:  # a row's last example holds all its messages
         last_reply = len(example.ids) - int(example.trained[::-1].argmin())
-        preview.prompts.append(readable(tokenizer, example.ids[:last_reply].tolist()))
-        preview.answers.append(readable(tokenizer, example.ids[last_reply:].tolist()))
+        report.prompts.append(readable(tokenizer, example.ids[:last_reply].tolist()))
+        report.answers.append(readable(tokenizer, example.ids[last_reply:].tolist()))
     if all(map(find_spec, ("torch", "transformers", "peft"))):
-        sample = examples[: session.recipe.batch_size]
-        preview.seconds = _seconds_per_token(session, sample) * num_tokens * session.recipe.epochs
-    return preview
+        sample = examples[: run.recipe.batch_size]
+        report.seconds = _seconds_per_token(run, sample) * num_tokens * run.recipe.epochs
+    return report
 
 
-def _read_rows(session: TrainingRun) -> tuple[list[list[Example]], list[list[Example]]]:
+def _read_rows(run: TrainingRun) -> tuple[list[list[Example]], list[list[Example]]]:
     """Returns the examples of each row to train on, and of each that is held out."""
-    replies = Replies(session.format)
-    return session.read(lambda row: session.encoder.examples(replies.conversation(row)))
+    replies = Replies(run.format)
+    return run.read(lambda row: run.encoder.examples(replies.conversation(row)))
 
 
 def _together(rows: Sequence[Sequence[Example]]) -> list[Example]:
     return [example for row in rows for example in row]
 
 
-def _seconds_per_token(session: TrainingRun, sample: Sequence[Example]) -> float:
+def _seconds_per_token(run: TrainingRun, sample: Sequence[Example]) -> float:
     """Times the gradients of one micro-batch, after a first pass that warms up."""
     from qwenlet.train.losses import Objective, accumulate, micro_batches
 
-    batch = next(iter(micro_batches(sample, session.recipe.micro_tokens)))
+    batch = next(iter(micro_batches(sample, run.recipe.micro_tokens)))
     with explained_shortage():
-        student = session.student(session.device())
+        student = run.student(run.device())
         accumulate(student, batch[:1], Objective(), True)
         start = time.perf_counter()
         accumulate(student, batch, Objective(), True)

@@ -2,30 +2,29 @@
 
 import json
 import math
-import os
 import random
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass
+from contextlib import suppress
+from dataclasses import asdict, astuple, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import accelerate
 import torch
+from matplotlib.figure import Figure
 
 from qwenlet.core.errors import Error, RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice, progress
-from qwenlet.core.writer import replacing, write_text
+from qwenlet.core.writer import OutputChanged, file_digest, require_replaceable, writing_output
+from qwenlet.quantize.output import OutputFolder
 from qwenlet.train.examples import Example
-from qwenlet.train.history import FORMAT_VERSION, Step, TrainingHistory, Validation
 from qwenlet.train.losses import LossSums, Objective, accumulate, micro_batches
-from qwenlet.train.plot import plot_losses
+from qwenlet.train.recipe import CHECKPOINT, PLOT, RECORD, TrainingRecipe
 from qwenlet.train.student import Student
 
-CHECKPOINT = "checkpoint.pt"
-RECORD = "training.json"
-PLOT = "loss.png"
+FORMAT_VERSION = 1
 NUM_CHECKS = 8  # of the held-out loss, in a phase
 WARM_UP_SHARE = 0.05  # of the steps
 LOWEST_RATE_SHARE = 0.1  # of the learning rate, at the end
@@ -37,14 +36,65 @@ Rewrite = Callable[[Sequence[Example], int], Sequence[Example]]
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """How the steps of every phase are made."""
+class Step:
+    """One update of the weights."""
 
-    learning_rate: float
-    batch_size: int = 8  # examples in a step, over all processes
-    micro_tokens: int = 2048
-    save_every: int | None = None
-    seed: int = 0
+    phase: str
+    loss: float  # per token
+
+
+@dataclass(frozen=True)
+class Validation:
+    """How the student did on a fixed set of examples."""
+
+    label: str | None  # None for those that are made during a phase
+    step: int
+    loss: float
+    token_accuracy: float
+    reply_accuracy: float
+    mtp_acceptance: float | None = None  # if it has an MTP head
+
+    def as_json(self) -> Json:
+        fields = asdict(self)
+        if self.mtp_acceptance is None:
+            del fields["mtp_acceptance"]
+        return fields
+
+
+@dataclass
+class TrainingHistory:
+    """What a run has measured so far. It is stored in checkpoints and in training.json."""
+
+    steps: list[Step] = field(default_factory=list)
+    checks: list[Validation] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        return cls([Step(**step) for step in stored["steps"]], [Validation(**check) for check in stored["checks"]])
+
+    def as_json(self) -> Json:
+        steps = [asdict(step) for step in self.steps]
+        return {"version": FORMAT_VERSION, "steps": steps, "checks": [check.as_json() for check in self.checks]}
+
+    def has_check(self, label: str | None) -> bool:
+        """Whether the check with this label was made, or one without a label at the current step."""
+        if label:
+            return any(check.label == label for check in self.checks)
+        return any(not check.label and check.step == len(self.steps) for check in self.checks)
+
+    def plot(self, has_held_out: bool, path: Path) -> None:
+        """Writes a PNG with a line for each phase's steps, and one for the held-out examples."""
+        figure = Figure(figsize=(7, 4), layout="constrained")
+        axes = figure.subplots()
+        for phase in dict.fromkeys(step.phase for step in self.steps):
+            losses = {number: step.loss for number, step in enumerate(self.steps, 1) if step.phase == phase}
+            axes.plot(list(losses), list(losses.values()), label=phase, linewidth=1, alpha=0.8)
+        if has_held_out:
+            numbers = [check.step for check in self.checks]
+            axes.plot(numbers, [check.loss for check in self.checks], "o-", color="black", label="held out")
+        axes.set(xlabel="Step", ylabel="Loss per token", ylim=(0, None))
+        axes.legend()
+        figure.savefig(path, format="png", dpi=120)
 
 
 @dataclass(frozen=True)
@@ -62,15 +112,19 @@ class Phase:
 class Trainer:
     """Trains a student. A step's examples are the same for any number of processes, which share them out."""
 
-    def __init__(self, accelerator: Any, student: Student, schedule: Schedule, output: Path, settings: Json) -> None:
+    def __init__(
+        self, accelerator: Any, student: Student, recipe: TrainingRecipe, output: OutputFolder, settings: Json
+    ) -> None:
         """Goes on from the output folder's checkpoint, if it has one. That must have been made with `settings`."""
         self._accelerator = accelerator
         self._student = student
-        self._schedule = schedule
+        self._recipe = recipe
         self._output = output
+        self._checkpoint = output.path / CHECKPOINT
+        self._checkpoint_digests: list[str] = []  # of the one that this run read or wrote
         self._settings = json.loads(json.dumps(settings, default=str))
         self._parameters = student.parameters()
-        self._optimizer = _optimizer(self._parameters, schedule.learning_rate)
+        self._optimizer = _optimizer(self._parameters, settings["learning_rate"])
         self._history = TrainingHistory()
         self._next_save = time.monotonic() + SHORTEST_SAVING_SECONDS
         self._resume()
@@ -79,20 +133,20 @@ class Trainer:
         """Records how the student does on these examples now, unless that is done already."""
         if self._history.has_check(label):
             return
-        totals = self._totals(self._own_share(examples), objective, training=False)
+        sums = self._loss_sums(self._own_share(examples), objective, training=False)
         check = Validation(
             label=label,
             step=len(self._history.steps),
-            loss=totals.loss / totals.num_tokens,
-            token_accuracy=totals.num_right / totals.num_tokens,
-            reply_accuracy=totals.num_exact / totals.num_examples,
-            mtp_acceptance=totals.num_accepted / totals.num_tokens if self._student.mtp else None,
+            loss=sums.loss / sums.num_tokens,
+            token_accuracy=sums.num_right / sums.num_tokens,
+            reply_accuracy=sums.num_exact / sums.num_examples,
+            mtp_acceptance=sums.num_accepted / sums.num_tokens if self._student.mtp else None,
         )
         self._history.checks.append(check)
 
     def train(self, phase: Phase, check: Callable[[], None]) -> None:
         """Makes the steps of a phase that are not made yet, and calls `check` now and then."""
-        batch_size = self._schedule.batch_size
+        batch_size = self._recipe.batch_size
         steps_per_epoch = math.ceil(len(phase.examples) / batch_size)
         num_steps = math.ceil(phase.epochs * steps_per_epoch)
         first = sum(step.phase == phase.name for step in self._history.steps)
@@ -101,7 +155,7 @@ class Trainer:
             for step in range(first, num_steps):
                 epoch, place = divmod(step, steps_per_epoch)
                 if step == first or place == 0:
-                    shuffler = random.Random(f"{self._schedule.seed} {epoch}")
+                    shuffler = random.Random(f"{self._recipe.seed} {epoch}")
                     order = shuffler.sample(phase.examples, len(phase.examples))
                 batch = order[place * batch_size : (place + 1) * batch_size]
                 loss = self._step(phase, batch, step, num_steps)
@@ -113,56 +167,59 @@ class Trainer:
                     self._save()
 
     def finish(self, held_out: int, loss_kind: str) -> Json:
-        """Saves the student, and returns the run's record. Its file comes last, and marks the folder as complete."""
+        """Saves the student, and returns the run's record. The checkpoint stays until all is written."""
         facts = {"held_out": held_out, "loss_kind": loss_kind, "processes": self._accelerator.num_processes}
         record = self._history.as_json() | facts
         if self._accelerator.is_main_process:
-            self._student.save(self._output)
-            plot_losses(self._history, held_out > 0, self._output / PLOT)
-            write_text(self._output / RECORD, json.dumps(record | {"settings": self._settings}, indent=1) + "\n")
-            (self._output / CHECKPOINT).unlink(missing_ok=True)
+            with self._output.writing() as new_file:
+                self._student.save(new_file)
+                self._history.plot(held_out > 0, new_file(PLOT))
+                new_file(RECORD).write_text(json.dumps(record | {"settings": self._settings}, indent=1) + "\n")
+            with suppress(OutputChanged):  # then it is somebody else's
+                require_replaceable(self._checkpoint, self._checkpoint_digests)
+                self._checkpoint.unlink(missing_ok=True)
         self._accelerator.wait_for_everyone()
         return record
 
     def _step(self, phase: Phase, batch: Sequence[Example], step: int, num_steps: int) -> float:
         """Updates the weights once, and returns the loss per token."""
         examples = self._own_share(batch)
-        seed = hash((self._schedule.seed, step, self._accelerator.process_index)) % 2**63
+        seed = hash((self._recipe.seed, step, self._accelerator.process_index)) % 2**63
         torch.manual_seed(seed)  # an adapter made elsewhere may have dropout
         if examples and phase.rewrite:
             examples = phase.rewrite(examples, seed)
-        totals = self._totals(examples, phase.objective, training=True)
-        self._update(totals, phase.rate_share * _rate_share(step, num_steps))
-        loss = totals.loss / totals.num_tokens
+        sums = self._loss_sums(examples, phase.objective, training=True)
+        self._update(sums, phase.rate_share * _rate_share(step, num_steps))
+        loss = sums.loss / sums.num_tokens
         self._history.steps.append(Step(phase.name, loss))
         return loss
 
     def _own_share(self, examples: Sequence[Example]) -> Sequence[Example]:
         return examples[self._accelerator.process_index :: self._accelerator.num_processes]
 
-    def _totals(self, examples: Sequence[Example], objective: Objective, training: bool) -> LossSums:
+    def _loss_sums(self, examples: Sequence[Example], objective: Objective, training: bool) -> LossSums:
         """Runs this process's examples, and returns the sums over every process's."""
-        totals = LossSums()
-        for batch in micro_batches(examples, self._schedule.micro_tokens):
-            totals += accumulate(self._student, batch, objective, training)
-        sums = torch.tensor([float(value) for value in astuple(totals)], device=self._student.device)
-        return LossSums(*self._accelerator.reduce(sums, "sum").tolist())
+        sums = LossSums()
+        for batch in micro_batches(examples, self._recipe.micro_tokens):
+            sums += accumulate(self._student, batch, objective, training)
+        own = torch.tensor([float(value) for value in astuple(sums)], device=self._student.device)
+        return LossSums(*self._accelerator.reduce(own, "sum").tolist())
 
-    def _update(self, totals: LossSums, rate_share: float) -> None:
+    def _update(self, sums: LossSums, rate_share: float) -> None:
         for group in self._optimizer.param_groups:
             for parameter in group["params"]:
                 gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                parameter.grad = self._accelerator.reduce(gradient, "sum").div_(totals.num_tokens)
+                parameter.grad = self._accelerator.reduce(gradient, "sum").div_(sums.num_tokens)
             gradient_norm = float(torch.nn.utils.clip_grad_norm_(group["params"], 1.0))
-            if not (math.isfinite(totals.loss) and math.isfinite(gradient_norm)):
+            if not (math.isfinite(sums.loss) and math.isfinite(gradient_norm)):
                 raise Error("The loss is no longer a finite number. Lower --learning-rate, and add --restart.")
             group["lr"] = group["peak"] * rate_share
         self._optimizer.step()
         self._optimizer.zero_grad()
 
     def _is_time_to_save(self) -> bool:
-        if self._schedule.save_every:
-            return len(self._history.steps) % self._schedule.save_every == 0
+        if self._recipe.save_every:
+            return len(self._history.steps) % self._recipe.save_every == 0
         return time.monotonic() > self._next_save
 
     def _save(self) -> None:
@@ -173,12 +230,11 @@ class Trainer:
             "settings": self._settings,
             "record": self._history.as_json(),
         }
-        for stale in self._output.glob(f"{CHECKPOINT}.*.tmp"):
-            stale.unlink()
-        with replacing(self._output / CHECKPOINT) as temporary, temporary.open("wb") as file:
-            torch.save(state, file)
-            file.flush()
-            os.fsync(file.fileno())
+        digests: list[str] = []
+        with writing_output(self._checkpoint, self._checkpoint_digests, record=digests.append) as temporary:
+            temporary.touch(0o600)
+            _save_state(state, temporary)
+        self._checkpoint_digests = digests
         seconds = time.monotonic() - start
         self._next_save = time.monotonic() + max(SHORTEST_SAVING_SECONDS, seconds / SAVING_SHARE)
 
@@ -195,24 +251,41 @@ class Trainer:
         notice("Going on from step %d.", len(self._history.steps))
 
     def _read_checkpoint(self) -> Json | None:
-        path = self._output / CHECKPOINT
-        if not path.exists():
+        saved = read_checkpoint(self._checkpoint)
+        if not saved:
             return None
-        try:
-            saved: Json = torch.load(path, "cpu", weights_only=True)
-            before = saved["settings"]
-            version = saved["record"]["version"]
-        except Exception as error:  # torch raises whatever its unpickler does
-            raise RequestError(f"{path} is damaged. Add --restart to start again.") from error
-        if version > FORMAT_VERSION:
-            raise RequestError(f"{path} was written by a later qwenlet. Upgrade, or add --restart.")
+        if saved["record"]["version"] > FORMAT_VERSION:
+            raise RequestError(f"{self._checkpoint} was written by a later qwenlet. Upgrade, or add --restart.")
+        self._checkpoint_digests = [file_digest(self._checkpoint)]
+        before = saved["settings"]
         changed = sorted(key for key in before | self._settings if before.get(key) != self._settings.get(key))
         if changed:
             raise RequestError(
-                f"{self._output} was started with a different {', '.join(changed).replace('_', ' ')}. "
+                f"{self._output.path} was started with a different {', '.join(changed).replace('_', ' ')}. "
                 "Change that back to go on, choose another -o, or add --restart."
             )
         return saved
+
+
+def read_checkpoint(path: Path, device: str = "cpu") -> Json | None:
+    """Returns a run's saved state, or None if there is no such file. Raises if qwenlet did not write it."""
+    if not path.exists():
+        return None
+    try:
+        saved: Json = torch.load(path, device, weights_only=True)
+        if isinstance(saved["settings"], dict) and isinstance(saved["record"]["version"], int):
+            return saved
+        raise ValueError("it has other contents")
+    except Exception as error:  # torch raises whatever its unpickler does
+        raise RequestError(f"{path} is damaged, or is not qwenlet's. Move it away, or choose another -o.") from error
+
+
+def _save_state(state: Json, path: Path) -> None:
+    try:
+        with path.open("wb") as file:
+            torch.save(state, file)
+    except RuntimeError as error:  # on a full disk, torch fails again as it closes the archive
+        raise error.__context__ or error from None
 
 
 def _optimizer(parameters: dict[str, torch.nn.Parameter], learning_rate: float) -> torch.optim.AdamW:

@@ -1,4 +1,4 @@
-"""The flags that `finetune` and `distill` share, apart from those about rows."""
+"""The flags that `finetune` and `distill` share, apart from those about rows, and the files that a run keeps."""
 
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -7,6 +7,10 @@ from pydantic import model_validator
 
 from qwenlet.core.errors import RequestError
 from qwenlet.core.validation import Must, Record
+
+CHECKPOINT = "checkpoint.pt"
+RECORD = "training.json"
+PLOT = "loss.png"
 
 
 class TrainingRecipe(Record):

@@ -3,26 +3,31 @@
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, replace
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import xxhash
 
-from qwenlet.checkpoint.adapter import SETTINGS, open_adapter
+from qwenlet.checkpoint.adapter import MTP_HEAD, SETTINGS, WEIGHTS, open_adapter
+from qwenlet.checkpoint.safetensors_model import read_json
 from qwenlet.core.errors import ModelError, RequestError, ResourceError
-from qwenlet.core.files import writing_to
+from qwenlet.core.files import require_space, writing_to
 from qwenlet.core.json import Json
-from qwenlet.core.report import notice
+from qwenlet.core.report import counted, listed, notice
 from qwenlet.core.system import default_threads
+from qwenlet.core.writer import OTHER_OUTPUT
 from qwenlet.hub.adapter_base import base_model
 from qwenlet.hub.locate import DEFAULT_MODEL, locate_original, original_name
 from qwenlet.jobs.prompts.format import RowFormat
 from qwenlet.jobs.prompts.labelled import LabelledRow, read_labelled
+from qwenlet.quantize.export import release_names
+from qwenlet.quantize.output import CONFIG, DIGESTS, OutputFolder
+from qwenlet.quantize.writing import size_of
 from qwenlet.tables.read import TableSource
 from qwenlet.train.examples import Example, ExampleEncoder, split
-from qwenlet.train.recipe import TrainingRecipe
+from qwenlet.train.recipe import CHECKPOINT, PLOT, RECORD, TrainingRecipe
 
 if TYPE_CHECKING:
     import torch
@@ -30,7 +35,6 @@ if TYPE_CHECKING:
     from qwenlet.train.loop import Trainer
     from qwenlet.train.student import Student
 
-CHECKPOINT = "checkpoint.pt"
 ANSWERS = "answers.progress"  # the teacher's
 MOST_NAMED_ROWS = 5
 FULL_RATE = 1e-5  # learning rates for a model of this size
@@ -45,7 +49,7 @@ class TrainingRun:
     """One run of training, from its checked flags to its trainer."""
 
     def __init__(self, data: TableSource, given: RowFormat, output: Path, recipe: TrainingRecipe) -> None:
-        """Finds the model, and raises if the output would replace something."""
+        """Finds the model, and raises if the output would replace something that is not to be replaced."""
         self.data = data
         self.format = given
         self.output = output
@@ -57,7 +61,7 @@ class TrainingRun:
         for path in data.paths:
             if not path.exists():
                 raise RequestError(f"There is no file {path}. Check the path.")
-        finished = any((output / name).exists() for name in ("config.json", SETTINGS))
+        finished = any((output / name).exists() for name in (CONFIG, SETTINGS))
         if finished and not (recipe.restart or (output / CHECKPOINT).exists()):
             raise RequestError(f"{output} holds a model or an adapter. Choose another -o, or add --restart.")
         self.model = recipe.model or (base_model(recipe.adapter) if recipe.adapter else DEFAULT_MODEL)
@@ -66,6 +70,10 @@ class TrainingRun:
             raise ModelError(f"{self.folder.name} is a GGUF file. Training needs the original safetensors.")
         if output.resolve() in [start.resolve() for start in (self.folder, recipe.adapter) if start]:
             raise RequestError("The output would replace what it starts from. Choose another -o.")
+        whole = recipe.writes_whole_model
+        names = release_names(self.folder, output) if whole else [SETTINGS, WEIGHTS, MTP_HEAD]
+        self._files = OutputFolder(output, CONFIG if whole else SETTINGS, force=_is_run_without_digests(output))
+        self._files.require_free([*names, PLOT, RECORD])
         self.encoder = ExampleEncoder(self.folder, given.options, recipe.max_length)
 
     def read(self, make: Callable[[LabelledRow], Item], needs_answers: bool = True) -> tuple[list[Item], list[Item]]:
@@ -83,7 +91,9 @@ class TrainingRun:
             held = from_source(replace(self.data, paths=[self.recipe.held_out_file], sheets=()))
         else:
             rows, held = split(rows, self.recipe.held_out_share)
-            _report_held_out([place for place, _ in held])
+            if held:
+                shown = f"{counted(len(held), 'row')} ({listed([place for place, _ in held], MOST_NAMED_ROWS)})"
+                notice("Held out, and so not learned: %s. --held-out 0 trains on all.", shown)
         return [item for _, item in rows], [item for _, item in held]
 
     def device(self) -> "torch.device":
@@ -103,8 +113,14 @@ class TrainingRun:
         """Yields accelerate's view of this process and the others."""
         import accelerate
 
+        from qwenlet.train.loop import read_checkpoint
+
         accelerator = accelerate.Accelerator(cpu=self.device().type == "cpu")
-        with explained_shortage(), writing_to(self.output, "choose another -o"):
+        with explained_shortage(), writing_to(self.output, OTHER_OUTPUT):
+            if self.is_first:
+                read_checkpoint(self.output / CHECKPOINT, "meta")  # raises if it is somebody else's
+                if self.recipe.writes_whole_model:
+                    require_space(self.output, size_of(self.encoder.checkpoint.tensors), OTHER_OUTPUT)
             if self.recipe.restart and self.is_first:
                 for name in (CHECKPOINT, ANSWERS, f"{ANSWERS}-wal"):
                     (self.output / name).unlink(missing_ok=True)
@@ -117,36 +133,26 @@ class TrainingRun:
         from qwenlet.train.student import Student
 
         name = str(self.folder.resolve()) if Path(self.model).exists() else original_name(self.model)
-        return Student(self.folder, name, self._method(), device)
+        return Student(self.folder, name, self.recipe, device)
 
     def trainer(self, accelerator: Any, student: "Student", examples: Sequence[Example], **more: Any) -> "Trainer":
         """Returns the trainer. `more` are further settings that a checkpoint must have been made with."""
-        from qwenlet.train.loop import Schedule, Trainer
+        from qwenlet.train.loop import Trainer
 
         recipe = self.recipe
-        rate = recipe.learning_rate or self._default_rate()
-        settings: Json = asdict(self._method())
+        settings: Json = recipe.model_dump(include={"full", "rank", "mtp", "seed", "epochs", "batch_size"})
         settings["adapter"] = recipe.adapter and open_adapter(recipe.adapter).fingerprint
         settings["model"] = self.encoder.checkpoint.content_sample()
         settings["data"] = _digest(examples)
-        settings["epochs"] = recipe.epochs
-        settings["learning_rate"] = rate
-        settings["batch_size"] = recipe.batch_size
+        settings["learning_rate"] = recipe.learning_rate or self._default_rate()
         num_tokens = sum(int(example.trained.sum()) for example in examples)
         num_weights = sum(parameter.numel() for parameter in student.parameters().values())
         notice(f"{len(examples):,} examples with {num_tokens:,} tokens to learn, and {num_weights:,} weights to train.")
-        schedule = Schedule(rate, recipe.batch_size, recipe.micro_tokens, recipe.save_every, recipe.seed)
-        return Trainer(accelerator, student, schedule, self.output, settings | more)
-
-    def _method(self) -> Any:
-        from qwenlet.train.student import Method
-
-        recipe = self.recipe
-        return Method(recipe.full, recipe.rank, recipe.mtp, recipe.adapter, recipe.seed)
+        return Trainer(accelerator, student, recipe, self._files, settings | more)
 
     def _default_rate(self) -> float:
         """Smaller models take larger steps, about as the square root of their size."""
-        size_bytes = sum(tensor.size_bytes for tensor in self.encoder.checkpoint.tensors.values())
+        size_bytes = size_of(self.encoder.checkpoint.tensors)
         rate = FULL_RATE if self.recipe.full else LORA_RATE
         return float(min(rate * (RATED_SIZE_BYTES / size_bytes) ** 0.5, HIGHEST_RATE))
 
@@ -171,10 +177,8 @@ def _digest(examples: Sequence[Example]) -> str:
     return digest.hexdigest()
 
 
-def _report_held_out(places: Sequence[str]) -> None:
-    if not places:
-        return
-    shown = ", ".join(places[:MOST_NAMED_ROWS])
-    if len(places) > MOST_NAMED_ROWS:
-        shown += " ..."
-    notice("Held out, and so not learned: %d rows (%s). --held-out 0 trains on all.", len(places), shown)
+def _is_run_without_digests(output: Path) -> bool:
+    """Whether the folder has qwenlet's record of a run and no digests, as releases before 0.3.0 stored it."""
+    with suppress(ModelError):
+        return not (output / DIGESTS).exists() and {"version", "loss_kind"} <= read_json(output / RECORD).keys()
+    return False

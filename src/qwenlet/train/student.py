@@ -1,16 +1,16 @@
 """The model in training: transformers' layers, with a LoRA adapter or with all its text weights free."""
 
+import copy
 import math
 import shutil
-import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import peft
+import safetensors
 import torch
 import transformers
 
@@ -22,12 +22,12 @@ from qwenlet.core.report import human_bytes, notice
 from qwenlet.core.system import available_memory, memory_capacity, return_freed_memory
 from qwenlet.core.tensors import BF16, StoredTensor
 from qwenlet.core.vision import Picture, positions_around
-from qwenlet.core.writer import replacing
 from qwenlet.quantize.convert import converted
 from qwenlet.quantize.export import write_release
+from qwenlet.quantize.output import NewFile
 from qwenlet.quantize.writing import write_safetensors
 from qwenlet.train.examples import Example
-from qwenlet.train.mtp import MtpHead
+from qwenlet.train.recipe import TrainingRecipe
 
 # Every large product of the text model. The DeltaNet's two gates are too small for a low rank, and easily upset.
 TARGETS = r".*layers\.\d+\.(self_attn|linear_attn|mlp|mlp\.shared_expert)\.(\w+_proj|in_proj_qkv|in_proj_z)"
@@ -35,17 +35,6 @@ SMALL_MODEL = 50e6  # parameters: below this, keeping activations costs less tha
 FREE_WEIGHT_BYTES = 16  # 32 bits each for the weight, its gradient and Adam's two averages
 FROZEN_WEIGHT_BYTES = 2
 ACTIVATION_BYTES = 3e9
-
-
-@dataclass(frozen=True)
-class Method:
-    """Which weights are trained."""
-
-    full: bool = False
-    rank: int = 16
-    mtp: str = "with"  # with the model, only, or off
-    adapter: Path | None = None  # to go on from
-    seed: int = 0
 
 
 class PaddedBatch(NamedTuple):
@@ -56,35 +45,65 @@ class PaddedBatch(NamedTuple):
     mask: torch.Tensor  # [examples, tokens], false at padding
 
 
-class Student:
-    """A model on a device, with the parameters that a method trains."""
+class MtpHead(torch.nn.Module):
+    """The MTP head, which transformers lacks: one attention layer, built from the text model's own classes.
 
-    def __init__(self, folder: Path, name: str, method: Method, device: torch.device) -> None:
+    Its parameters have the release's names, less `mtp.`.
+    """
+
+    def __init__(self, text_model: Any, stored: Mapping[str, StoredTensor]) -> None:
+        super().__init__()
+        config = copy.deepcopy(text_model.config)
+        config.layer_types = ["full_attention"]
+        width = config.hidden_size
+        layer_class = type(text_model.layers[0])
+        norm_class = type(text_model.norm)
+        self.fc = torch.nn.Linear(2 * width, width, bias=False)
+        self.layers = torch.nn.ModuleList([layer_class(config, 0)])
+        self.norm = norm_class(width, config.rms_norm_eps)
+        self.pre_fc_norm_embedding = norm_class(width, config.rms_norm_eps)
+        self.pre_fc_norm_hidden = norm_class(width, config.rms_norm_eps)
+        self.load_state_dict({name: torch.tensor(stored[f"mtp.{name}"].floats()) for name in self.state_dict()})
+
+    def forward(self, embedded: torch.Tensor, hidden: torch.Tensor, rotation: Any) -> Any:
+        """Predicts the model's output at each position from that token and the output before it, as the engine does.
+
+        The inputs and the result are [examples, tokens, width].
+        """
+        before = torch.nn.functional.pad(hidden[:, :-1], (0, 0, 1, 0))
+        joined = torch.cat((self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(before)), -1)
+        return self.norm(self.layers[0](self.fc(joined.float()), position_embeddings=rotation))
+
+
+class Student:
+    """A model on a device, with the parameters that a recipe trains."""
+
+    def __init__(self, folder: Path, name: str, recipe: TrainingRecipe, device: torch.device) -> None:
         """`name` is what an adapter records as its model."""
         self._folder = folder
         self.device = device
         config = open_safetensors(folder).config
-        if config.experts and method.full:
+        if config.experts and recipe.full:
             raise RequestError("A mixture of experts can be trained only with LoRA. Leave out --full.")
-        earlier = adapter.open_adapter(method.adapter) if method.adapter else None
+        earlier = adapter.open_adapter(recipe.adapter) if recipe.adapter else None
         if earlier:
             earlier.for_text(config)  # raises if they do not fit
         self._hybrid = config.delta is not None
         self._earlier_head = dict(earlier.mtp_head) if earlier else {}
-        trains_mtp = method.mtp != "off" and (config.has_mtp or self._earlier_head) and not config.experts
-        if method.mtp == "only" and not trains_mtp:
+        trains_mtp = recipe.mtp != "off" and (config.has_mtp or self._earlier_head) and not config.experts
+        if recipe.mtp == "only" and not trains_mtp:
             raise RequestError("This model has no MTP head that can be trained: it lacks one, or has experts.")
 
         _, stored = read_shards(folder)
         num_parameters = sum(math.prod(tensor.shape) for tensor in stored.values())
         sees = any("visual." in name for name in stored)
-        model = _load_frozen(folder, sees, _precision(num_parameters, method.full, device))
+        model = _load_frozen(folder, sees, _precision(num_parameters, recipe.full, device))
         self._text: Any = model.model.language_model if sees else model.model
         self._visual: Any = model.model.visual if sees else None
-        torch.manual_seed(method.seed)
-        self._peft = _with_adapter(model, method, earlier)
+        torch.manual_seed(recipe.seed)
+        self._peft = _with_adapter(model, recipe, earlier)
         self.head = model.lm_head
-        if method.full:
+        if recipe.full:
             self._text.requires_grad_(True)
             self.head.requires_grad_(True)
         if self._peft:
@@ -153,7 +172,7 @@ class Student:
             )
         return replies
 
-    def save(self, output: Path) -> None:
+    def save(self, new_file: NewFile) -> None:
         """Writes an adapter, or where there is none a whole model in the release's layout."""
         backend = NativeBackend()
         trained = {
@@ -163,18 +182,20 @@ class Student:
         head = self._earlier_head | {name: tensor for name, tensor in trained.items() if name.startswith("mtp.")}
         if not self._peft:
             changed = {adapter.short_name(name): tensor for name, tensor in trained.items()}
-            write_release(backend, self._folder, output, head | changed)
+            write_release(backend, self._folder, new_file, head | changed)
             return
-        (output / adapter.MTP_HEAD).unlink(missing_ok=True)
         if head:
             halved = {name: converted(name, tensor, BF16) for name, tensor in head.items()}
             version = str(adapter.MTP_HEAD_VERSION)
-            with replacing(output / adapter.MTP_HEAD) as temporary:
-                write_safetensors(temporary, halved, backend.threads, "Writing the MTP head", qwenlet_version=version)
-        with tempfile.TemporaryDirectory(dir=output) as staging:
-            self._peft.save_pretrained(staging, save_embedding_layers=False)
-            for name in (adapter.WEIGHTS, adapter.SETTINGS):
-                shutil.move(Path(staging, name), output / name)
+            path = new_file(adapter.MTP_HEAD)
+            write_safetensors(path, halved, backend.threads, "Writing the MTP head", qwenlet_version=version)
+        scratch = new_file(adapter.WEIGHTS).parent / "peft"
+        try:
+            self._peft.save_pretrained(scratch, save_embedding_layers=False)
+        except safetensors.SafetensorError as error:  # which is how it reports a full disk
+            raise OSError(str(error)) from error
+        for name in (adapter.WEIGHTS, adapter.SETTINGS):
+            shutil.copyfile(scratch / name, new_file(name))
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda")
@@ -241,17 +262,17 @@ def _load_frozen(folder: Path, sees: bool, dtype: torch.dtype) -> Any:
     return model.requires_grad_(False)
 
 
-def _with_adapter(model: Any, method: Method, earlier: adapter.Adapter | None) -> Any:
+def _with_adapter(model: Any, recipe: TrainingRecipe, earlier: adapter.Adapter | None) -> Any:
     """Changes the model in place. Returns PEFT's wrapper of it, or None if no adapter is to be saved."""
     if earlier:
-        wrapper = peft.PeftModel.from_pretrained(model, earlier.folder, is_trainable=method.mtp != "only")
-        if not method.full:
+        wrapper = peft.PeftModel.from_pretrained(model, earlier.folder, is_trainable=recipe.mtp != "only")
+        if not recipe.full:
             return wrapper
         wrapper.merge_and_unload()
-    if method.full or method.mtp == "only":
+    if recipe.full or recipe.mtp == "only":
         return None
     return peft.get_peft_model(
-        model, peft.LoraConfig(r=method.rank, lora_alpha=2 * method.rank, target_modules=TARGETS)
+        model, peft.LoraConfig(r=recipe.rank, lora_alpha=2 * recipe.rank, target_modules=TARGETS)
     )
 
 
