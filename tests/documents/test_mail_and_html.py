@@ -38,11 +38,24 @@ def test_a_mail_gives_one_version_of_its_body_and_every_attachment():
     assert notice.startswith("a.eml, attachment setup.exe: It is left out.")
 
 
-def test_a_mailbox_gives_each_message():
-    separator = b"From billing@example.com Tue Mar  3 09:00:00 2026\n"
-    data = b"\n".join(separator + mail(subject, "From here on").as_bytes() for subject in ("One", "Two"))
-    pages = read_document(data, name="inbox.mbox").pages
-    assert [page.markdown.splitlines()[1] for page in pages] == ["Subject: One", "Subject: Two"]
+ENVELOPE = b"From billing@example.com Tue Mar  3 09:00:00 2026\n"
+
+
+@pytest.mark.parametrize("start, ending", [(b"", b"\n"), (b"", b"\r\n"), (b"\xef\xbb\xbf\n", b"\n")])
+def test_a_mailbox_gives_each_message_whole(start, ending):
+    data = b"\n".join(ENVELOPE + mail(subject, "From here on\nall is well").as_bytes() for subject in ("One", "Two"))
+    pages = read_document(start + data.replace(b"\n", ending), name="inbox.mbox").pages
+    assert [page.markdown.splitlines()[1:] for page in pages] == [
+        [f"Subject: {subject}", "", "From here on", "all is well"] for subject in ("One", "Two")
+    ]
+
+
+def test_a_mail_of_unknown_encoding_does_not_stop_its_mailbox():
+    unknown = ENVELOPE + "Subject: Für Anna\n\nPlease call Michał about it\n\n".encode("cp1250")
+    document = read_document(unknown + ENVELOPE + mail("Two", "Łódź").as_bytes(), name="inbox.mbox")
+    assert "Łódź" in document.markdown and "Micha" not in document.markdown
+    header, body = document.notices
+    assert "no declared encoding" in header and "--encoding" in body
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])

@@ -92,6 +92,14 @@ def test_an_opendocument_sheet_keeps_its_empty_cells():
     assert markdown == "| Item | Debit | Credit |\n| --- | --- | --- |\n| Returns |  | 300 |"
 
 
+def test_an_opendocument_sheet_hides_no_sign_and_no_digit():
+    cell = '<table:table-cell office:value-type="{}" office:value="{}"><text:p>{}</text:p></table:table-cell>'
+    cells = [("float", -450, "450,00"), ("float", 1234.567, "1.235"), ("percentage", -0.25, "-25,0 %")]
+    row = f"<table:table-row>{''.join(cell.format(*each) for each in cells)}</table:table-row>"
+    markdown = read_document(open_document("spreadsheet", f"<table:table>{row}</table:table>")).markdown
+    assert markdown.startswith("| -450 (shown as 450,00) | 1234.567 (shown as 1.235) | -25,0 % |")
+
+
 def test_a_workbook_gives_or_names_all_that_it_holds():
     book = openpyxl.Workbook()
     sheet = book.active

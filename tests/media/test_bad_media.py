@@ -62,6 +62,7 @@ CLEAR_ERRORS = [
     r"is an archive, and not a Word, .*\. Unpack it, or export it as a PDF\.",
     r"is too large once it is unpacked.*\. Split it, or save a sheet as CSV\.",
     r"is neither text nor a PDF .*\. Save it as one of those first, or give --encoding if it is text\.",
+    r"is not all UTF-8, and its encoding is not sure\. .* give --encoding, .*\.",
     r"has over 64 million pixels\. Scale it down\.",
     r"is over 200 times as long as it is wide\. Crop it\.",
 ]

@@ -3,10 +3,9 @@
 import io
 
 import numpy as np
-import pillow_heif
 import pytest
 from media_files import LIMITS, UPRIGHT, saved
-from PIL import Image
+from PIL import Image, ImageOps
 
 import qwenlet
 from qwenlet.media import images
@@ -62,16 +61,14 @@ def gradient(width, height):
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("size, tile_size", [((29, 101), 0), ((300, 200), 128)])
-def test_heic_agrees_with_libheif_in_tiles_crops_turns_and_mirrors(size, tile_size, orientation):
+def test_heic_is_put_together_cropped_turned_and_mirrored(size, tile_size, orientation):
     exif = Image.Exif()
     exif[274] = orientation
-    # With whole chroma, since each decoder has its own way to scale that up.
     data = saved(gradient(*size), "HEIF", exif=exif.tobytes(), tile_size=tile_size, quality=90, chroma=444)
     assert (b"grid" in data) == bool(tile_size)
-    expected = np.asarray(pillow_heif.open_heif(io.BytesIO(data)).to_pillow())
-    image = open_image(io.BytesIO(data))
-    assert image.size == expected.shape[1::-1]
-    assert np.abs(np.asarray(image).astype(int) - expected).mean() < 1
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(saved(gradient(*size), "PNG", exif=exif))))
+    pixels = images.upright_pixels(open_image(io.BytesIO(data)), expected.size, "it")
+    assert np.abs(pixels.astype(int) - np.asarray(expected)).mean() < 1
 
 
 def test_a_transparent_heic_is_put_on_white():

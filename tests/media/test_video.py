@@ -11,7 +11,11 @@ from PIL import Image
 
 import qwenlet
 from qwenlet.media.sizing import PictureLimits
-from qwenlet.media.video import choose_frames, read_video, video_pairs
+from qwenlet.media.video import choose_frames, video_pairs
+
+
+def read_video(file, name, limits):
+    return list(video_pairs(name, limits, file))
 
 
 @pytest.mark.parametrize(

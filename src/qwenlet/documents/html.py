@@ -12,7 +12,7 @@ from urllib.parse import unquote
 import html_to_markdown
 
 from qwenlet.core.errors import RequestError
-from qwenlet.documents.embedded import PageBuilder
+from qwenlet.documents.figures import PageBuilder
 from qwenlet.documents.pages import Page, ReadOptions
 from qwenlet.documents.text import checked_encoding, read_text
 from qwenlet.media.sources import inline_bytes
@@ -34,22 +34,20 @@ def read_html(data: bytes, reading: ReadOptions) -> Page:
     return builder.page(html_markdown(text, builder, {}))
 
 
-def declared_encoding(label: str | None) -> str | None:
-    """The encoding that browsers take a label to mean; None if it is unknown, or better detected than believed."""
+def declared_encoding(label: str | None, data: bytes) -> str | None:
+    """The encoding that browsers take a label to mean. None if it says nothing, or a byte order mark overrules it."""
     try:
         encoding = checked_encoding(label or "ascii")
     except RequestError:
         return None
-    if encoding in ("ascii", "utf-8-sig", "utf-16"):
+    if encoding in ("ascii", "utf-16") or data.startswith((codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE)):
         return None
     return {"iso8859-1": "cp1252", "gb2312": "gb18030", "shift_jis": "cp932"}.get(encoding, encoding)
 
 
 def declared_text(data: bytes, label: str | None, builder: PageBuilder) -> str:
-    """Decodes text whose format names its encoding. A byte order mark overrules that, and --encoding both."""
-    if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        label = None
-    encoding = builder.reading.encoding or declared_encoding(label)
+    """Decodes text whose format names its encoding, which --encoding overrules."""
+    encoding = builder.reading.encoding or declared_encoding(label, data)
     return read_text(io.BytesIO(data), "Its text", encoding, builder.notices.append)
 
 

@@ -3,45 +3,72 @@
 import email
 import email.policy
 import io
+import mailbox
 import mimetypes
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from email.message import EmailMessage
 from functools import partial
 from typing import BinaryIO
 
 from qwenlet.core.errors import RequestError
-from qwenlet.documents.embedded import PageBuilder
+from qwenlet.documents.figures import PageBuilder
 from qwenlet.documents.html import declared_encoding, declared_text, html_markdown
 from qwenlet.documents.pages import LazyPage, Page, ReadOptions
 from qwenlet.documents.text import read_text
+from qwenlet.media.formats import BEFORE_TEXT
 from qwenlet.media.sources import printable_name
 
 HEADERS = ("From", "To", "Cc", "Bcc", "Reply-To", "Date", "Subject")
 SIGNATURES = ("application/pgp-signature", "application/pkcs7-signature", "application/x-pkcs7-signature")
 TRANSFER_ENCODING = "Content-Transfer-Encoding"
+UNREADABLE = "[It could not be read.]"
 MAX_DEPTH = 16  # of mail that is attached to mail
+ENVELOPE = re.compile(rb"From \S+ .*\d:\d\d")  # the line before each message of an mbox file
 
-OpenPages = Callable[[BinaryIO, ReadOptions], list[LazyPage]]
+OpenPages = Callable[[BinaryIO, ReadOptions], Iterable[LazyPage]]
 
 
-def open_mail(file: BinaryIO, reading: ReadOptions, open_attachment: OpenPages) -> list[LazyPage]:
-    """The pages of a message, or of each message in an mbox file."""
+class _OpenMailbox(mailbox.mbox):
+    """A mailbox in an open file. The library's own takes only a path, which it opens for writing."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._toc = None
+
+    def messages(self) -> Iterator[bytes]:
+        """Yields each message. The library also splits at a sentence that starts with From, which is put back."""
+        pieces: list[bytes] = []
+        for key in self.iterkeys():
+            piece = self.get_bytes(key, from_=True)
+            if pieces and ENVELOPE.match(piece):
+                yield b"\n".join(pieces)
+                pieces = []
+            pieces.append(piece)
+        yield b"\n".join(pieces)
+
+
+def open_mail(file: BinaryIO, reading: ReadOptions, open_attachment: OpenPages) -> Iterator[LazyPage]:
+    """Yields the pages of a message, or of each message in an mbox file, which is read a message at a time."""
     if reading.depth > MAX_DEPTH:
         raise RequestError(f"{reading.subject} lies within over {MAX_DEPTH} mails. Save it as a file of its own.")
-    data = file.read().removeprefix(b"\xef\xbb\xbf").lstrip()
-    if b"\0" in data[:8]:  # an editor saved it as UTF-16
-        data = read_text(io.BytesIO(data), reading.subject, notify=lambda _: None).encode()
-    messages = re.split(rb"(?<=\n)(?=From \S+ .*\d:\d\d)", data) if data.startswith(b"From ") else [data]
-    pages = []
     try:
-        for raw in messages:
+        for raw in _messages(file, reading):
             message = email.message_from_bytes(raw, policy=email.policy.default)
-            pages += _message_pages(message, reading, open_attachment)
+            yield from _message_pages(message, reading, open_attachment)
     except RecursionError:
         raise RequestError(f"The parts of {reading.subject} are nested too deeply. Save it as a PDF.") from None
-    return pages
+
+
+def _messages(file: BinaryIO, reading: ReadOptions) -> Iterable[bytes]:
+    head = file.read(8)
+    if head.startswith(b"From "):
+        return _OpenMailbox(file).messages()
+    data = (head + file.read()).lstrip(BEFORE_TEXT)
+    if b"\0" in head:  # an editor saved it as UTF-16
+        data = read_text(io.BytesIO(data), reading.subject, notify=lambda _: None).encode()
+    return _OpenMailbox(io.BytesIO(data)).messages() if data.startswith(b"From ") else [data]
 
 
 def _message_pages(message: EmailMessage, reading: ReadOptions, open_attachment: OpenPages) -> list[LazyPage]:
@@ -114,8 +141,16 @@ def _body_page(
     builder = PageBuilder(reading)
     headers = [f"{name}: {value}" for name in HEADERS if (value := _header(message, name))]
     sections = ["\n".join(headers)]
+    if "\ufffd" in sections[0]:
+        builder.notices.append("A header has bytes of no declared encoding, which become \ufffd.")
     for body in bodies:
-        text = declared_text(_bytes(body), body.get_content_charset(), builder)
+        try:
+            text = declared_text(_bytes(body), body.get_content_charset(), builder)
+        except RequestError as error:
+            if not message.get_unixfrom():
+                raise
+            builder.notices.append(f"The body of a mail is left out. {error}")  # the rest of its mailbox is still read
+            text = UNREADABLE
         if body.get_content_subtype() == "html":
             text = html_markdown(text, builder, related)
         sections.append(text.strip())
@@ -130,14 +165,15 @@ def _attachment_pages(part: EmailMessage, number: int, reading: ReadOptions, ope
     name = printable_name(part.get_filename() or f"part-{number}{ending}")
     if ending == ".eml" and not name.lower().endswith(ending):
         name += ending
+    data = _bytes(part)
     encoding = reading.encoding
     if not encoding and part.get_content_maintype() == "text":
-        encoding = declared_encoding(part.get_content_charset())
+        encoding = declared_encoding(part.get_content_charset(), data)
     mode = "auto" if reading.mode == "pictures" and kind != "application/pdf" else reading.mode
     inner = ReadOptions(name, None, mode, encoding, reading.pixels, reading.depth + 1)
 
     def left_out(error: RequestError) -> Page:
-        return Page(["[It could not be read.]"], notices=[f"It is left out. {error}"], attachment=name)
+        return Page([UNREADABLE], notices=[f"It is left out. {error}"], attachment=name)
 
     def named(lazy: LazyPage) -> Page:
         try:
@@ -147,6 +183,6 @@ def _attachment_pages(part: EmailMessage, number: int, reading: ReadOptions, ope
         return replace(page, attachment=f"{name} > {page.attachment}" if page.attachment else name)
 
     try:
-        return [partial(named, page) for page in open_pages(io.BytesIO(_bytes(part)), inner)]
+        return [partial(named, page) for page in open_pages(io.BytesIO(data), inner)]
     except RequestError as error:
         return [partial(left_out, error)]

@@ -1,10 +1,11 @@
-"""Writes anydoc's blocks as Markdown. Its own writer would drop the pictures, and cannot write a single slide."""
+"""Writes sheets and anydoc's blocks as Markdown. Its own writer would drop pictures, and cannot write one slide."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import anydoc
 
-from qwenlet.documents.embedded import MARK, UNREADABLE_PICTURE, PageBuilder
+from qwenlet.documents.figures import MARK, UNREADABLE_PICTURE, PageBuilder
+from qwenlet.documents.workbook import Sheet
 
 ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50, "xl": 40}
 ROMAN |= {"x": 10, "ix": 9, "v": 5, "iv": 4, "i": 1}
@@ -74,15 +75,12 @@ class MarkdownWriter:
         rows: list[list[str]] = []
         for slots in grid:
             rows.append([self._cell(slot, column, rows) for column, slot in enumerate(slots)])
-        if not any(map(any, rows)):
-            return ""
-        rows.insert(1, ["---"] * max(map(len, rows)))
-        return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+        return _table(rows, max(map(len, rows))) if any(map(any, rows)) else ""
 
     def _cell(self, slot: anydoc.CellSlot, column: int, rows_above: list[list[str]]) -> str:
         """A cell that is merged downwards is repeated in each of its rows, since it applies to each."""
         if slot.cell:
-            return self.blocks(slot.cell.blocks, "\n").replace("|", "\\|").replace("\n", "<br>")
+            return _in_cell(self.blocks(slot.cell.blocks, "\n"))
         if slot.origin_col == column and slot.origin_row is not None and slot.origin_row < len(rows_above):
             return rows_above[slot.origin_row][column].replace(MARK, "")
         return ""
@@ -123,6 +121,35 @@ class MarkdownWriter:
             return self._page.picture(None, description)
         self._page.notices.append(UNREADABLE_PICTURE)
         return f"[Picture: {description}]" if description else ""
+
+
+def sheet_table(sheet: Sheet) -> str:
+    """A sheet's visible cells, without the columns that are empty. Empty rows in a run become one."""
+    layout = sheet.layout()
+    lines: list[str] = []  # each row is one string, which takes a fraction of the memory of its cells
+    filled: set[int] = set()
+    previous = 0
+    for number, cells in sheet.rows(layout.merged):
+        if number in layout.hidden_rows:
+            continue
+        if lines and not layout.hidden_rows.issuperset(range(previous + 1, number)):
+            lines.append("")
+        previous = number
+        filled.update(column for column, text in enumerate(cells, 1) if text)
+        lines.append("\n".join(map(_in_cell, cells)))
+    shown = [column for column in sorted(filled) if not any(column in hidden for hidden in layout.hidden_columns)]
+    by_column = (dict(enumerate(line.split("\n"), 1)) for line in lines)
+    return _table(([row.get(column, "") for column in shown] for row in by_column), len(shown)) if shown else ""
+
+
+def _table(rows: Iterable[list[str]], num_columns: int) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    lines.insert(1, "|" + " --- |" * num_columns)
+    return "\n".join(lines)
+
+
+def _in_cell(text: str) -> str:
+    return "<br>".join(text.strip().replace("|", "\\|").splitlines())
 
 
 def _marker(kind: str, number: int) -> str:

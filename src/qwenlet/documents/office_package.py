@@ -2,9 +2,12 @@
 
 import io
 import posixpath
+import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
+from typing import BinaryIO
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
@@ -12,6 +15,7 @@ from qwenlet.core.errors import RequestError
 
 MAX_UNPACKED_BYTES = 256 << 20
 MAX_XML_BYTES = 64 << 20  # of one part; a parsed part takes several times its size
+PARSED_WHOLE = re.compile(r"(?!xl/worksheets/[^/]*$|xl/sharedStrings\.xml$).*ml", re.DOTALL)  # those are streamed
 DIVIDER = "\u2063next slide\u2063"
 PRESENTATION = "ppt/presentation.xml"
 RELATIONSHIPS = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
@@ -24,26 +28,29 @@ _ODP_DIVIDER = f"""<page xmlns="{ODF}:drawing:1.0"><frame><text-box>
 <p xmlns="{ODF}:text:1.0">{DIVIDER}</p></text-box></frame></page>"""
 
 
+@lru_cache(1024)
 def local(name: str) -> str:
     """An XML name without its namespace."""
     return name.rpartition("}")[2]
 
 
-class Package:
-    """Reads the parts of an archive, having checked that it does not expand enormously."""
+class OfficePackage:
+    """Reads the parts of an archive."""
 
-    def __init__(self, data: bytes, name: str) -> None:
-        self._data = data
+    def __init__(self, file: BinaryIO, name: str) -> None:
         self._name = name
         with self._errors():
-            self._archive = zipfile.ZipFile(io.BytesIO(data))
+            self._archive = zipfile.ZipFile(file)
+        self.names = dict.fromkeys(self._archive.namelist())
+
+    def require_small(self) -> None:
+        """Refuses an archive that expands enormously."""
         entries = self._archive.infolist()
-        self.names = dict.fromkeys(entry.filename for entry in entries)
         size_bytes = sum(entry.file_size for entry in entries)
-        largest_xml_bytes = max((entry.file_size for entry in entries if entry.filename.endswith("ml")), default=0)
-        if size_bytes > MAX_UNPACKED_BYTES or largest_xml_bytes > MAX_XML_BYTES:
+        parsed_sizes = [entry.file_size for entry in entries if PARSED_WHOLE.fullmatch(entry.filename)]
+        if size_bytes > MAX_UNPACKED_BYTES or max(parsed_sizes, default=0) > MAX_XML_BYTES:
             raise RequestError(
-                f"{name} is too large once it is unpacked: {size_bytes >> 20:,} MiB, where the limit is "
+                f"{self._name} is too large once it is unpacked: {size_bytes >> 20:,} MiB, where the limit is "
                 f"{MAX_UNPACKED_BYTES >> 20} MiB, and {MAX_XML_BYTES >> 20} MiB for the text of one part. "
                 "Split it, or save a sheet as CSV."
             )
@@ -69,13 +76,21 @@ class Package:
         with self._errors():
             return ElementTree.fromstring(self.read(part))
 
-    def related(self, part: str) -> dict[str, str]:
-        """The parts that a part of an Office file refers to, by the ids of the references."""
+    def stream(self, part: str, *names: str) -> Iterator[Element]:
+        """Yields the elements of a large part that have these names. Each is emptied once it has been used."""
+        with self._errors(), self._archive.open(part) as file:
+            for _, element in ElementTree.iterparse(file):
+                if local(element.tag) in names:
+                    yield element
+                    element.clear()
+
+    def related(self, part: str, kind: str = "") -> dict[str, str]:
+        """The parts that a part refers to, by the ids of the references. `kind` is how their type ends."""
         folder = posixpath.dirname(part)
         targets = {}
         for relation in self.xml(_relations_of(part)):
             target = posixpath.normpath(posixpath.join(folder, relation.get("Target", ""))).lstrip("/")
-            if target in self.names:
+            if target in self.names and relation.get("Type", "").endswith(kind):
                 targets[relation.get("Id", "")] = target
         return targets
 
@@ -83,7 +98,11 @@ class Package:
         """The parts that hold a PowerPoint file's slides, in order; "" for one that is missing."""
         targets = self.related(PRESENTATION)
         entries = self.xml(PRESENTATION).iterfind("{*}sldIdLst/{*}sldId")
-        return [targets.get(_reference(entry), "") for entry in entries]
+        return [targets.get(reference(entry), "") for entry in entries]
+
+    def is_encrypted(self) -> bool:
+        """Whether it is an OpenDocument file with a password."""
+        return self.xml("META-INF/manifest.xml").find(".//{*}encryption-data") is not None
 
     def with_slide_dividers(self) -> bytes | None:
         """A copy of a presentation with a divider before each slide, since anydoc runs slides together; else None."""
@@ -104,10 +123,10 @@ class Package:
         divider = Element(slides[0].tag, {f"{{{RELATIONSHIPS}}}id": "divider"})
         slides[:] = [entry for slide in slides for entry in (divider, slide)]
         changed = {PRESENTATION: presentation, _relations_of(PRESENTATION): relations}
-        return self._with_parts({**changed, "ppt/divider.xml": ElementTree.fromstring(_PPTX_DIVIDER)})
+        return self.with_parts({**changed, "ppt/divider.xml": ElementTree.fromstring(_PPTX_DIVIDER)})
 
     def _divided_odp(self) -> bytes | None:
-        if b"encryption-data" in ElementTree.tostring(self.xml("META-INF/manifest.xml")):
+        if self.is_encrypted():
             return None
         content = self.xml("content.xml")
         presentation = content.find("{*}body/{*}presentation")
@@ -115,9 +134,10 @@ class Package:
             return None
         divider = ElementTree.fromstring(_ODP_DIVIDER)
         presentation[:] = [entry for page in presentation.findall("{*}page") for entry in (divider, page)]
-        return self._with_parts({"content.xml": content})
+        return self.with_parts({"content.xml": content})
 
-    def _with_parts(self, changed: dict[str, Element]) -> bytes:
+    def with_parts(self, changed: dict[str, Element]) -> bytes:
+        """A copy of the archive in which some parts are replaced."""
         copy = io.BytesIO()
         with zipfile.ZipFile(copy, "w") as archive:
             for part in self.names | changed:
@@ -130,6 +150,6 @@ def _relations_of(part: str) -> str:
     return posixpath.join(folder, "_rels", f"{name}.rels")
 
 
-def _reference(element: Element) -> str:
+def reference(element: Element) -> str:
     """The id by which an element refers to another part. It is the only `id` that has a namespace."""
     return next((value for name, value in element.items() if name.endswith("}id")), "")

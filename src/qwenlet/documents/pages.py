@@ -1,7 +1,8 @@
 """What the reader gives: a document's pages, each of text and figures."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from qwenlet.core.tensors import Bytes
@@ -151,11 +152,11 @@ class ReadOptions:
         return self.name or "The file"
 
 
-# Each format opens a file as a list of these, so that only the pages that are wanted cost anything.
+# Each format opens a file as a series of these, so that only the pages that are wanted cost anything.
 LazyPage = Callable[[], Page]
 
 
-def unpaged(pages: list[LazyPage], reading: ReadOptions) -> list[LazyPage]:
+def unpaged(pages: Iterable[LazyPage], reading: ReadOptions) -> Iterator[LazyPage]:
     """Says so if page ranges or rendered pages were asked of a format that has none."""
     notices = []
     if reading.pages:
@@ -163,8 +164,9 @@ def unpaged(pages: list[LazyPage], reading: ReadOptions) -> list[LazyPage]:
     if reading.mode == "pictures":
         notices.append("It has no fixed pages to picture, so its text is given.")
 
-    def first() -> Page:
-        page = pages[0]()
+    def with_notices(first: LazyPage) -> Page:
+        page = first()
         return replace(page, notices=[*notices, *page.notices])
 
-    return [first, *pages[1:]]
+    for index, page in enumerate(pages):
+        yield page if index else partial(with_notices, page)

@@ -48,7 +48,7 @@ class Box(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Graphics:
+class PageGraphics:
     """What a page shows besides text."""
 
     has_any: bool
@@ -58,7 +58,7 @@ class Graphics:
     has_one_style: bool  # all of its text is in one font and size
 
 
-class _Survey:
+class _GraphicsFinder:
     """Goes through a page's objects, and marks the places that show something."""
 
     def __init__(self, page_box: Box) -> None:
@@ -128,15 +128,15 @@ class _Survey:
                 self.num_arrowheads += 1
 
 
-def survey_graphics(page: Any, text_boxes: Sequence[Box]) -> Graphics:
+def survey_graphics(page: Any, text_boxes: Sequence[Box]) -> PageGraphics:
     """Looks at what a page draws. `text_boxes` say where its text is."""
-    survey = _Survey(Box(*page.get_bbox()))
+    survey = _GraphicsFinder(Box(*page.get_bbox()))
     for index in range(raw.FPDFPage_CountObjects(page.raw)):
         survey.visit(raw.FPDFPage_GetObject(page.raw, index), pdfium.PdfMatrix(), 0)
     has_bars = _are_bars(survey.filled_boxes, text_boxes)
     is_drawing = survey.num_segments > MOST_SEGMENTS or survey.num_arrowheads >= LEAST_ARROWHEADS
     is_large = survey.covered.mean() >= LARGE_SHARE or survey.covered[BODY].sum() >= LARGE_SHARE_IN_BODY * GRID**2
-    return Graphics(
+    return PageGraphics(
         has_any=survey.num_graphics > 0,
         has_small=bool(survey.covered.any()),
         has_large=bool(is_large) or has_bars or is_drawing or _are_ticks(survey.marks, survey.tick_boxes),

@@ -26,7 +26,7 @@ _WORD = re.compile(r"(\s*)([^\s\x02\ufffe]+[\x02\ufffe]?)")
 
 
 @dataclass
-class Cell:
+class TextCell:
     """Text that stands together on one line."""
 
     text: str
@@ -44,11 +44,11 @@ class Cell:
         self.box = Box(min(self.box.left, box.left), self.box.bottom, max(self.box.right, box.right), self.box.top)
 
 
-Row = list[Cell]
+Row = list[TextCell]
 
 
 @dataclass(frozen=True)
-class Lines:
+class TextRows:
     """A page's text, turned so that most of it stands upright."""
 
     quarter_turns: int  # anticlockwise
@@ -56,7 +56,7 @@ class Lines:
     sideways: list[str]  # text that runs another way than the rows
 
 
-def read_lines(layer: Any) -> Lines:
+def read_lines(layer: Any) -> TextRows:
     """Sorts the text of a PDFium text page into rows."""
     runs = list(_runs(layer))
     lengths = Counter[int]()
@@ -71,10 +71,10 @@ def read_lines(layer: Any) -> Lines:
         else:
             rows.append([run])
     sideways = [run.text for quarter_turns, run in runs if quarter_turns != upright]
-    return Lines(upright, [_joined(row) for row in rows], sideways)
+    return TextRows(upright, [_joined(row) for row in rows], sideways)
 
 
-def _runs(layer: Any) -> Iterator[tuple[int, Cell]]:
+def _runs(layer: Any) -> Iterator[tuple[int, TextCell]]:
     """Words that are drawn one after another and close together, with the quarter turns that set them upright."""
     run = None
     run_turns = 0
@@ -87,7 +87,7 @@ def _runs(layer: Any) -> Iterator[tuple[int, Cell]]:
             continue
         if run:
             yield run_turns, run
-        run = Cell(word, box)
+        run = TextCell(word, box)
         run_turns = quarter_turns
     if run:
         yield run_turns, run

@@ -14,8 +14,8 @@ import pypdfium2 as pdfium
 from qwenlet.documents.pdf_graphics import Box
 from qwenlet.documents.pdf_rows import (
     PROSE_CHARACTERS,
-    Lines,
     Row,
+    TextRows,
     has_columns_of_prose,
     read_lines,
     rows_as_markdown,
@@ -36,7 +36,7 @@ class TextLayer:
     """The text that a page holds, in the order in which it is drawn."""
 
     text: str
-    lines: Lines
+    lines: TextRows
     boxes: list[Box]  # of its runs
     is_garbled: bool  # most of it cannot be read
     is_doubtful: bool  # some of it cannot be read, or is only guessed from a font's codes

@@ -1,8 +1,8 @@
 """Reads a file of any format, page by page."""
 
+import itertools
 import os
-import re
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import partial
 from typing import BinaryIO, get_args
 
@@ -72,7 +72,7 @@ def count_pages(source: Source) -> int | None:
 
 def _count(reading: ReadOptions, file: BinaryIO, num_skipped: int) -> Iterator[int | None]:
     if not num_skipped:
-        pages = open_pages(file, reading)
+        pages = list(open_pages(file, reading))
         yield len(pages) if len(pages) > 1 or pages[0]().number else None
 
 
@@ -98,8 +98,9 @@ def pages_of(
 def _read(reading: ReadOptions, only: Sequence[int] | None, file: BinaryIO, num_skipped: int) -> Iterator[Page]:
     pages = open_pages(file, reading)
     if only is not None:
-        pages = [pages[index] for index in only]
-    for page in pages[num_skipped:]:
+        wanted = set(only)
+        pages = (page for index, page in enumerate(pages) if index in wanted)
+    for page in itertools.islice(pages, num_skipped, None):
         yield page()
 
 
@@ -110,7 +111,7 @@ def _format(file: BinaryIO, reading: ReadOptions) -> Format:
     return format_of(head, reading.name)
 
 
-def open_pages(file: BinaryIO, reading: ReadOptions) -> list[LazyPage]:
+def open_pages(file: BinaryIO, reading: ReadOptions) -> Iterable[LazyPage]:
     """Opens a file with its format's library, which is imported only now."""
     match _format(file, reading):
         case "pdf":
@@ -118,7 +119,7 @@ def open_pages(file: BinaryIO, reading: ReadOptions) -> list[LazyPage]:
 
             return open_pdf(file, reading)
         case "tiff" | "image":
-            from qwenlet.documents.scans import open_scan
+            from qwenlet.documents.figures import open_scan
 
             return open_scan(file, reading)
         case "office":
@@ -143,5 +144,4 @@ def text_page(file: BinaryIO, reading: ReadOptions) -> Page:
     """A plain text file, as it is."""
     notices: list[str] = []
     text = read_text(file, reading.subject, reading.encoding, notices.append)
-    about_it = [re.sub(f"^{re.escape(reading.subject)}", "It", notice) for notice in notices]
-    return Page([text], notices=about_it)
+    return Page([text], notices=["It" + notice.removeprefix(reading.subject) for notice in notices])

@@ -3,6 +3,7 @@
 import codecs
 import io
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -12,8 +13,8 @@ from qwenlet.core.report import notice
 MAX_BYTES = 64 << 20  # some sixteen times the longest context
 PIECE_BYTES = 1 << 20
 SAMPLE_BYTES = 16 << 10  # what chardet is shown of a file that is not UTF-8
-MARKED_ENCODINGS = ("utf-16", "utf-32")  # chardet's names for a file that begins with a byte order mark
-LEADS = {"WINDOWS-1252": 0.05}  # a few accents fit many encodings, so the commonest wins a near tie
+MARKED_ENCODINGS = ("utf-16", "utf-32")  # their byte order is told by a mark
+LEAST_CONFIDENCE = 0.85  # below it chardet 6 often takes one code page for another; docs/media.md has the figures
 
 Notify = Callable[[str], object]
 
@@ -33,55 +34,54 @@ def checked_encoding(encoding: str) -> str:
 def encoding_of(file: BinaryIO, name: object, encoding: str | None = None, notify: Notify = notice) -> str:
     """Returns the encoding to open a seekable file with, using errors="replace". It reads the file in pieces.
 
-    `encoding` overrules the detection. `notify` is told of a guess, and of bytes that do not fit the encoding.
+    That is `encoding`, or UTF-8 if the file is that, or what chardet is sure of. `notify` is told of what chardet
+    chose, and of bytes that do not fit `encoding`.
     """
     chosen = checked_encoding(encoding or "utf-8")
-    num_good, num_bad = _count_non_ascii(file, chosen)
-    if not encoding and num_bad > num_good:
-        chosen = _detect(file, name)
-        _, num_bad = _count_non_ascii(file, chosen)
-        if chosen not in MARKED_ENCODINGS:
-            notify(f"{name} is not UTF-8, and is read as {chosen}, which is a guess. If it is wrong, give --encoding.")
-    if num_bad:
+    if _fits(file, chosen):
+        return chosen
+    if chosen in MARKED_ENCODINGS and not file.read(4).startswith((codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_UTF32_BE)):
+        raise RequestError(f"{name} has no byte order mark. Give --encoding {chosen}-le or -be.")
+    if encoding:
         notify(
-            f"{name} is read as {chosen.removesuffix('-sig')}, which does not fit it in {num_bad:,} place(s). "
-            "Save it again as UTF-8, or give --encoding."
+            f"{name} is read as {chosen.removesuffix('-sig')}, and the bytes that do not fit that become \ufffd. "
+            "Save it again as UTF-8, or give another --encoding."
         )
-    file.seek(0)
-    return chosen
-
-
-def _count_non_ascii(file: BinaryIO, encoding: str) -> tuple[int, int]:
-    """Counts the characters beyond ASCII that decode, and the places that do not or that hold a NUL."""
-    file.seek(0)
-    decoder = codecs.getincrementaldecoder(encoding)("replace")
-    num_good = 0
-    num_bad = 0
-    while True:
-        piece = file.read(PIECE_BYTES)
-        try:
-            text = decoder.decode(piece, final=not piece)
-        except UnicodeError:  # UTF-16 and UTF-32 without their mark
-            raise RequestError(f"The text has no byte order mark. Give --encoding {encoding}-le or -be.") from None
-        num_replaced = text.count("\ufffd") - piece.count("\ufffd".encode())
-        num_good += len(text) - len(text.encode("ascii", "ignore")) - num_replaced
-        num_bad += max(num_replaced, 0) + text.count("\0")
-        if not piece:
-            return num_good, num_bad
-
-
-def _detect(file: BinaryIO, name: object) -> str:
+        return chosen
     import chardet
 
     sample = _sample(file)
-    candidates = chardet.detect_all(sample, ignore_threshold=True)
-    found = max(candidates, key=lambda guess: guess["confidence"] + LEADS.get(str(guess["encoding"]), 0))["encoding"]
-    if not found or "\0" in sample.decode(found, "replace"):
-        raise RequestError(
+    guess = chardet.detect(sample)
+    chosen = checked_encoding(guess["encoding"] or "utf-8")
+    if guess["confidence"] < LEAST_CONFIDENCE or not _fits(file, chosen):
+        raise _unknown_encoding(name, chosen, is_binary=b"\0" in sample)
+    if chosen not in MARKED_ENCODINGS:
+        notify(f"{name} is not UTF-8, and is read as {chosen}, which is a guess. If it is wrong, give --encoding.")
+    return chosen
+
+
+def _unknown_encoding(name: object, likeliest: str, is_binary: bool) -> RequestError:
+    if is_binary:
+        return RequestError(
             f"{name} is neither text nor a PDF or another document that can be read. "
             "Save it as one of those first, or give --encoding if it is text."
         )
-    return checked_encoding(found)
+    return RequestError(
+        f"{name} is not all UTF-8, and its encoding is not sure. It may be {likeliest.removesuffix('-sig')}. "
+        "Save it as UTF-8, or give --encoding, such as cp1252 for Western Europe or cp1250 for Central Europe."
+    )
+
+
+def _fits(file: BinaryIO, encoding: str) -> bool:
+    """Whether all of a file decodes, to text that has no NUL."""
+    file.seek(0)
+    try:
+        pieces = iter(partial(file.read, PIECE_BYTES), b"")
+        return not any("\0" in text for text in codecs.iterdecode(pieces, encoding))
+    except UnicodeError:
+        return False
+    finally:
+        file.seek(0)
 
 
 def _sample(file: BinaryIO) -> bytes:

@@ -1,4 +1,4 @@
-"""Tells what kind of file an attachment is, from its first bytes and its name."""
+"""Tells what kind a file is, from its first bytes and its name."""
 
 import re
 from pathlib import PurePath
@@ -20,29 +20,55 @@ TEXT_ENDINGS = _endings("txt text md markdown rst adoc org tex csv tsv json json
 ENDINGS = _endings("pdf tif tiff") | OFFICE_ENDINGS | HTML_ENDINGS | MAIL_ENDINGS | TEXT_ENDINGS
 IMAGE_ENDINGS = _endings("jpg jpeg png webp gif bmp avif heic heif hif")
 
-HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"mif1", b"msf1")
-OLE_SIGNATURE = b"\xd0\xcf\x11\xe0"  # of Office files before 2007, and of newer ones with a password
-_IMAGE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0", re.DOTALL)
+PDF = "application/pdf"
+ZIP = "application/zip"
+GZIP = "application/gzip"
+OLE = "application/x-ole-storage"  # Office files before 2007, and newer ones with a password
+PARQUET = "application/vnd.apache.parquet"
+HEIF = "image/heif"
+BEFORE_TEXT = b"\xef\xbb\xbf \t\r\n"  # what an editor may put before a file's first character
+
+# How a file starts, its media type, and the format that it is read as. The first match counts.
+SIGNATURES: list[tuple[bytes, str, Format | None]] = [
+    (rb"[%s]*%%PDF-" % BEFORE_TEXT, PDF, "pdf"),
+    (rb"II[*+]\0|MM\0[*+]", "image/tiff", "tiff"),
+    (rb"\xff\xd8\xff", "image/jpeg", "image"),
+    (rb"\x89PNG", "image/png", "image"),
+    (rb"GIF8[79]a", "image/gif", "image"),
+    (rb"RIFF....WEBP", "image/webp", "image"),
+    (rb"BM....\0\0\0\0", "image/bmp", "image"),
+    (rb"....ftyp(avi[fs]|m[is]f1.{0,16}avif)", "image/avif", "image"),
+    (rb"....ftyp(hei[cxms]|m[is]f1)", HEIF, "image"),
+    (rb"....ftyp", "video/mp4", "video"),
+    (rb"\x1aE\xdf\xa3", "video/webm", "video"),
+    (rb"PK\x03\x04", ZIP, "office"),
+    (rb"\xd0\xcf\x11\xe0", OLE, "office"),
+    (rb"[%s]*\{\\rtf" % BEFORE_TEXT, "application/rtf", "office"),
+    (rb"PAR1", PARQUET, None),
+    (rb"\x1f\x8b", GZIP, None),
+]
 _HTML = re.compile(rb"(<\?xml[^>]*>\s*)?<(!doctype html|html)\b", re.IGNORECASE)
 _MAIL_HEADER = re.compile(rb"^(from|to|subject|received|mime-version|message-id|return-path):", re.I | re.MULTILINE)
+
+
+def media_type(head: bytes) -> str | None:
+    """The media type that a file's first bytes show, if they show one."""
+    return _signature(head)[0]
+
+
+def _signature(head: bytes) -> tuple[str | None, Format | None]:
+    found = ((kind, read_as) for start, kind, read_as in SIGNATURES if re.match(start, head, re.DOTALL))
+    return next(found, (None, None))
 
 
 def format_of(head: bytes, name: str | None) -> Format:
     """A signature decides. HTML and mail have none, so their ending does, or their first lines if there is none."""
     ending = PurePath(name or "").suffix.lower()
-    start = head.lstrip(b"\xef\xbb\xbf \t\r\n")
-    if start.startswith(b"%PDF-") or (ending == ".pdf" and b"%PDF-" in head):
+    start = head.lstrip(BEFORE_TEXT)
+    if ending == ".pdf" and b"%PDF-" in head:
         return "pdf"
-    if head.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
-        return "tiff"
-    if _IMAGE.match(head):
-        return "image"
-    if head[4:8] == b"ftyp":
-        return "image" if head[8:12] in (b"avif", b"avis", *HEIF_BRANDS) else "video"
-    if head.startswith(b"\x1aE\xdf\xa3"):
-        return "video"
-    if head.startswith((b"PK\x03\x04", OLE_SIGNATURE)) or start.startswith(b"{\\rtf"):
-        return "office"
+    if signed := _signature(head)[1]:
+        return signed
     if ending in HTML_ENDINGS:
         return "html"
     if ending in MAIL_ENDINGS:

@@ -9,12 +9,12 @@ from typing import BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from pillow_heif import HeifImageFile
 
 from qwenlet.core.errors import Error, RequestError
 from qwenlet.core.tensors import Bytes
 from qwenlet.core.vision import Picture
-from qwenlet.media.formats import HEIF_BRANDS
-from qwenlet.media.heif import HeifImage
+from qwenlet.media.formats import HEAD_BYTES, HEIF, media_type
 from qwenlet.media.sizing import PictureLimits, fitted
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # and no others: some start programs
@@ -47,10 +47,10 @@ def _too_large(name: str) -> RequestError:
 def open_image(file: BinaryIO) -> Image.Image:
     """Reads an image's header. Its pixels are decoded when they are first used."""
     file.seek(0)
-    head = file.read(32)
+    head = file.read(HEAD_BYTES)
     file.seek(0)
-    if head[4:8] == b"ftyp" and head[8:12] in HEIF_BRANDS and b"avif" not in head:
-        return HeifImage(file)
+    if media_type(head) == HEIF:
+        return HeifImageFile(file)  # not registered with Pillow, which would change it for the caller's program too
     return Image.open(file, formats=FORMATS)
 
 

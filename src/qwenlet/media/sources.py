@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
+from urllib.request import url2pathname
 
 from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import RequestError
@@ -131,8 +132,6 @@ def _open_path(given: str, access: MediaAccess) -> io.BufferedReader:
         raise refusal
     try:
         if given.startswith("file:"):
-            from urllib.request import url2pathname
-
             given = url2pathname(urlsplit(given).path)
         path = Path(given).expanduser().resolve()
         if not access.any_path and not any(path.is_relative_to(folder.resolve()) for folder in access.folders):

@@ -154,8 +154,3 @@ def video_pairs(name: str, limits: PictureLimits, source: BinaryIO, num_skipped:
         raise RequestError(
             f"{name} cannot be read as an MP4, MOV, WebM or GIF video of up to 8K: {reason}. Export it again."
         ) from error
-
-
-def read_video(source: BinaryIO, name: str, limits: PictureLimits) -> list[Picture]:
-    """All of a video's pairs of frames, decoded in this process."""
-    return list(video_pairs(name, limits, source))

@@ -10,10 +10,10 @@ from qwenlet.tables.rows import Row, column_key, is_filled
 HEADER_SEARCH_ROWS = 50
 
 # Each record's number, with its cells or what is wrong with it.
-Grid = Iterator[tuple[int, Sequence[str | None] | str]]
+Grid = Iterator[tuple[int, Sequence[str] | str]]
 
 
-class Fit(NamedTuple):
+class HeaderFit(NamedTuple):
     """How much a row looks like the header. More is better."""
 
     num_likely: int  # of the columns that the command looks for
@@ -22,7 +22,7 @@ class Fit(NamedTuple):
 
 class Header(NamedTuple):
     number: int
-    fit: Fit
+    fit: HeaderFit
 
 
 def find_header(grid: Grid, likely_columns: Collection[str]) -> Header | None:
@@ -32,9 +32,9 @@ def find_header(grid: Grid, likely_columns: Collection[str]) -> Header | None:
     for number, cells in itertools.islice(grid, HEADER_SEARCH_ROWS):
         if isinstance(cells, str):
             continue
-        names = {column_key(cell) for cell in cells if cell and cell.strip()}
+        names = {column_key(cell) for cell in cells if cell.strip()}
         if names:
-            candidates.append(Header(number, Fit(len(likely & names), len(names) > 1)))
+            candidates.append(Header(number, HeaderFit(len(likely & names), len(names) > 1)))
     return max(candidates, key=lambda header: header.fit, default=None)
 
 
@@ -50,7 +50,7 @@ def rows_under(grid: Grid, header: Header, separator: str = "") -> Iterator[Row]
     """Yields the rows below the header, without empty ones and repeats of the header."""
     word = "line" if separator else "row"
     first = next(cells for number, cells in grid if number == header.number)
-    titles = [(cell or "").strip() for cell in first]
+    titles = [cell.strip() for cell in first]
     names = _distinct(titles)
     for number, cells in grid:
         place = f"{word} {number}"
@@ -58,8 +58,8 @@ def rows_under(grid: Grid, header: Header, separator: str = "") -> Iterator[Row]
             yield Row(place, error=cells)
             continue
         if separator and len(titles) == 1:  # with one column, a separator is just text
-            cells = [separator.join(map(str, cells))]
-        values = [(cell or "").strip() for cell in cells]
+            cells = [separator.join(cells)]
+        values = [cell.strip() for cell in cells]
         repeats_header = len(titles) > 1 and values == titles
         if repeats_header or not any(values):
             continue

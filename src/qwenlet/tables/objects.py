@@ -16,19 +16,11 @@ from typing import Any
 
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import require_shallow
+from qwenlet.media.formats import PDF, media_type
 from qwenlet.tables.rows import Row
 from qwenlet.tables.spelling import WrittenFloat
 
 PARQUET_BATCH_ROWS = 64
-MEDIA_TYPES = {
-    rb"\x89PNG": "image/png",
-    rb"\xff\xd8\xff": "image/jpeg",
-    rb"GIF8[79]a": "image/gif",
-    rb"RIFF....WEBP": "image/webp",
-    rb"BM....\x00\x00\x00\x00": "image/bmp",
-    rb"II\*\x00|MM\x00\*": "image/tiff",
-    rb"%PDF-": "application/pdf",
-}
 AS_WRITTEN = datetime.date | datetime.time | datetime.timedelta | decimal.Decimal | uuid.UUID
 BETWEEN_VALUES = re.compile(r"[\s,]*")
 
@@ -110,7 +102,7 @@ def plain(value: Any) -> Any:
 
 
 def _from_bytes(data: bytes) -> str:
-    if _media_type(data) or b"\0" in data:
+    if media_type(data) == PDF or b"\0" in data:
         return _data_url(data)
     try:
         return data.decode()
@@ -129,9 +121,5 @@ def _from_picture(picture: Any) -> str:
     return _data_url(saved.getvalue())
 
 
-def _media_type(data: bytes) -> str | None:
-    return next((kind for start, kind in MEDIA_TYPES.items() if re.match(start, data, re.DOTALL)), None)
-
-
 def _data_url(data: bytes) -> str:
-    return f"data:{_media_type(data) or 'application/octet-stream'};base64,{base64.b64encode(data).decode()}"
+    return f"data:{media_type(data) or 'application/octet-stream'};base64,{base64.b64encode(data).decode()}"

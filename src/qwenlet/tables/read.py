@@ -8,20 +8,25 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from qwenlet.core.errors import Error, RequestError
-from qwenlet.core.report import notice
+from qwenlet.core.report import listed, notice
+from qwenlet.documents.office_package import OfficePackage
 from qwenlet.documents.text import encoding_of, read_file
+from qwenlet.media.formats import GZIP, HEAD_BYTES, OLE, PARQUET, PDF, ZIP, media_type
 from qwenlet.tables import objects
 from qwenlet.tables.delimited import MAX_RECORD_CHARACTERS, SEPARATORS, declared_separator, records
-from qwenlet.tables.excel import open_workbook
 from qwenlet.tables.folders import folder_table, is_document, table_of_files
-from qwenlet.tables.header import Grid, find_header, report_rows_above, rows_under
-from qwenlet.tables.rows import Row, Table
+from qwenlet.tables.header import Grid, Header, find_header, report_rows_above, rows_under
+from qwenlet.tables.rows import Row, Table, is_among
+
+if TYPE_CHECKING:
+    from qwenlet.documents.workbook import Sheet
 
 MAX_LINE_CHARACTERS = 4 * MAX_RECORD_CHARACTERS  # a line of JSON may carry images
+EVERY_SHEET = "all"
 JSON_ENDINGS = (".jsonl", ".ndjson", ".json")
-OTHER_FORMATS = (b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"%PDF")  # old or encrypted Office, gzip and PDF
 
 
 @dataclass(frozen=True)
@@ -55,14 +60,14 @@ class TableSource:
         if path.exists() and not path.is_file():
             raise RequestError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
         with path.open("rb") as file:
-            start = file.read(8)
-            if start.startswith(b"PK\x03\x04"):
-                return open_workbook(path, likely_columns, self.sheets) or [_empty(path)]
+            kind = media_type(file.read(HEAD_BYTES))
+            if kind == ZIP:
+                return _workbook_tables(path, likely_columns, self.sheets) or [_empty(path)]
             if self.sheets:
                 notice("%s is no workbook, so --sheet does not apply to it.", path)
-            if start.startswith(b"PAR1"):
+            if kind == PARQUET:
                 return [Table(str(path), path.parent, lambda: objects.parquet_rows(path), null_padded=True)]
-            if start.startswith(OTHER_FORMATS):
+            if kind in (OLE, GZIP, PDF):
                 raise RequestError(
                     f"{path} is an old or password-protected workbook, a compressed file or a PDF. "
                     "Save it as .xlsx or CSV, unpack it, or name its folder."
@@ -140,3 +145,66 @@ def _delimited_table(
     best = max(headers, key=lambda separator: headers[separator].fit)
     report_rows_above(grid(best), headers[best], str(path))
     return Table(str(path), path.parent, lambda: rows_under(grid(best), headers[best], best), separator=best)
+
+
+@contextmanager
+def _sheets(path: Path) -> Iterator[dict[str, "Sheet"]]:
+    from qwenlet.documents.workbook import xlsx_sheets  # it imports openpyxl, which is slow to load
+
+    with path.open("rb") as file:
+        sheets = xlsx_sheets(OfficePackage(file, str(path)))
+        if sheets is None:
+            raise RequestError(f"{path} is an archive, or a workbook that is no .xlsx. Save it as .xlsx or CSV.")
+        yield {sheet.name: sheet for sheet in sheets}
+
+
+def _workbook_tables(path: Path, likely_columns: Collection[str], wanted: Sequence[str]) -> list[Table]:
+    """Returns the wanted sheets, or else the visible one whose header fits best, and names those left out."""
+    with _sheets(path) as sheets:
+        found = {name: find_header(sheet.rows(()), likely_columns) for name, sheet in sheets.items()}
+        headers = {name: header for name, header in found.items() if header}
+        visible = [name for name in headers if not sheets[name].is_hidden]
+        chosen = _named_sheets(path, wanted, list(headers), visible)
+        if visible and not wanted:
+            chosen = [max(visible, key=lambda name: headers[name].fit)]
+            if others := [name for name in headers if name not in chosen]:
+                notice(
+                    f"{path}: only the sheet {chosen[0]} is read, and not {listed(others, 20)}. "
+                    f"Name others with --sheet, or give --sheet {EVERY_SHEET}."
+                )
+        return [_sheet_table(path, sheets[name], headers[name], len(chosen) > 1) for name in chosen]
+
+
+def _named_sheets(path: Path, wanted: Sequence[str], filled: list[str], visible: list[str]) -> list[str]:
+    chosen = []
+    for asked in wanted:
+        matching = [name for name in filled if is_among(name, [asked])]
+        if not matching and asked.lower() == EVERY_SHEET:
+            matching = visible
+        if not matching:
+            raise RequestError(
+                f"{path} has no sheet {asked!r} with cells in it. It has: {listed(filled, 20)}. "
+                f"Give --sheet one of those, or {EVERY_SHEET}."
+            )
+        chosen += matching
+    return list(dict.fromkeys(chosen))
+
+
+def _sheet_table(path: Path, sheet: "Sheet", header: Header, among_others: bool) -> Table:
+    title = sheet.name
+    name = f"{path}, sheet {title}" if among_others else str(path)
+    layout = sheet.layout()
+    report_rows_above(sheet.rows(()), header, name)
+    for text in layout.notices():
+        notice(f"{name}: {text}")
+    if layout.has_drawings:
+        notice("%s: its pictures and charts are left out. Save them as files, and name those in a column.", name)
+
+    def rows() -> Iterator[Row]:
+        with _sheets(path) as sheets:
+            for row in rows_under(sheets[title].rows(layout.merged), header):
+                if among_others and not row.has("sheet"):
+                    row.values = {"sheet": title} | row.values
+                yield row
+
+    return Table(name, path.parent, rows)

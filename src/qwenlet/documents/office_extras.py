@@ -1,4 +1,4 @@
-"""Finds what anydoc passes over, such as headers, comments and hidden rows, so that it is added or said."""
+"""Finds what anydoc passes over, such as headers, comments and text boxes, so that it is added or said."""
 
 import html
 import re
@@ -8,27 +8,28 @@ from xml.etree.ElementTree import Element
 
 import anydoc
 
-from qwenlet.documents.office_package import PRESENTATION, Package, local
+from qwenlet.documents.office_package import PRESENTATION, OfficePackage, local
 
 OLD_FORMATS = {
     "doc": "Headers, footers, comments and text boxes, if it has any, are left out. Save it as .docx to include them.",
     "ppt": "Its slides are not numbered, and its charts and comments are left out. Save it as .pptx to include them.",
-    "xlsx": "Hidden cells, comments and charts, if it has any, are left out. Save it as .xlsx to be told of them.",
+    "xlsx": "Comments, pictures and charts, if it has any, are left out. Save it as .xlsx to include them.",
 }
+BINARY_WORKBOOK = (
+    "Its numbers are given as displayed, so they may be rounded, or lack a sign that is only a colour. "
+    "Hidden cells, comments and charts, if it has any, are left out. Save it as .xlsx to have all of these."
+)
 CHART = "A chart is given only as its numbers. Export the file as a PDF to show its picture."
 SHAPES = "A diagram is given only as its text. Export the file as a PDF to show its shapes and arrows."
-HIDDEN = "Hidden sheets, rows or columns are left out. Unhide them to include them."
-UNSAVED = "A formula has no saved value, so its cell is empty. Open the file in a spreadsheet program, and save it."
 DELETED = "It has tracked changes, and is read as if they were accepted."
 MEDIA = "Sound or video in it is left out."
 _WORDS = re.compile(r"\w+")
 # Elements whose text is not part of their paragraph's, or is given in another form.
 _UNSHOWN = ("annotation", "tracked-changes", "note", "Fallback", "del", "moveFrom", "instrText", "fld", "rPh", "oMath")
-_HEADER_CODES = re.compile(r'&"[^"]*"|&K\w{6}|&\d+|&[A-Z]')  # fonts, colours, sizes and fields in Excel's headers
 
 
 @dataclass
-class Remainder:
+class OfficeExtras:
     """What belongs on a page, and is not among anydoc's blocks."""
 
     sections: list[str] = field(default_factory=list)
@@ -42,7 +43,7 @@ class Remainder:
             self.sections.append(section)
 
 
-class _Given:
+class _ParsedWords:
     """The words that anydoc gave, against which a part's text is checked."""
 
     def __init__(self, text: str) -> None:
@@ -57,22 +58,22 @@ class _Given:
                 yield text
 
 
-def remainder_of(data: bytes, package: Package | None, given_text: str, num_pages: int) -> list[Remainder]:
+def extras_of(data: bytes, package: OfficePackage | None, given_text: str, num_pages: int) -> list[OfficeExtras]:
     """One for each slide, or one for the whole of any other file."""
-    remainders = [Remainder() for _ in range(num_pages)]
-    given = _Given(given_text)
+    extras_by_page = [OfficeExtras() for _ in range(num_pages)]
+    given = _ParsedWords(given_text)
     if not package:
-        _check_unzipped(data, remainders[0])
+        _check_unzipped(data, extras_by_page[0])
     elif PRESENTATION in package.names:
-        for part, remainder in zip(package.slides(), remainders):
-            _check_slide(package, part, given, remainder)
+        for part, extras in zip(package.slides(), extras_by_page):
+            _check_slide(package, part, given, extras)
     elif "content.xml" in package.names:
-        _check_open_document(package, given, remainders)
+        _check_open_document(package, given, extras_by_page)
     elif any(part.startswith("xl/") for part in package.names):
-        _check_workbook(package, remainders[0])
+        _check_workbook(package, extras_by_page[0])
     elif any(part.startswith("word/") for part in package.names):
-        _check_word(package, given, remainders[0])
-    return remainders
+        _check_word(package, given, extras_by_page[0])
+    return extras_by_page
 
 
 def _text(element: Element) -> str:
@@ -105,108 +106,108 @@ def _has(root: Element, *names: str) -> bool:
     return any(local(element.tag) in names for element in root.iter())
 
 
-def _check_unzipped(data: bytes, remainder: Remainder) -> None:
+def _check_unzipped(data: bytes, extras: OfficeExtras) -> None:
     kind = anydoc.format_from_bytes(data) or "rtf"
     if kind in OLD_FORMATS:
-        remainder.notices.append(OLD_FORMATS[kind])
+        extras.notices.append(OLD_FORMATS[kind])
     elif re.search(rb"\{\\(header[lrf]?|footer[lrf]?|\*\\annotation)\b", data):
-        remainder.notices.append("Its headers, footers and comments are left out. Save it as .docx to include them.")
+        extras.notices.append("Its headers, footers and comments are left out. Save it as .docx to include them.")
 
 
-def _check_word(package: Package, given: _Given, remainder: Remainder) -> None:
+def _check_word(package: OfficePackage, given: _ParsedWords, extras: OfficeExtras) -> None:
     for part in _parts(package.names, r"word/document\d*\.xml"):
         body = package.xml(part)
-        remainder.add("Other text", given.lacking(_paragraphs(body)))
+        extras.add("Other text", given.lacking(_paragraphs(body)))
         if _has(body, "del", "ins"):
-            remainder.notices.append(DELETED)
+            extras.notices.append(DELETED)
         if _has(body, "altChunk"):
-            remainder.notices.append("A file that was pasted into it whole is left out. Open it in Word, and save it.")
+            extras.notices.append("A file that was pasted into it whole is left out. Open it in Word, and save it.")
         if _has(body, "cNvCnPr", "wgp", "relIds"):  # a connector, a group of shapes, SmartArt
-            remainder.notices.append(SHAPES)
+            extras.notices.append(SHAPES)
     for label, pattern in (("Header", r"header\d*"), ("Footer", r"footer\d*"), ("Comment", "comments")):
         parts = _parts(package.names, rf"word/{pattern}\.xml")
-        remainder.add(label, (text for part in parts for text in _paragraphs(package.xml(part))))
+        extras.add(label, (text for part in parts for text in _paragraphs(package.xml(part))))
         for part in parts:
-            remainder.pictures += map(package.read, _parts(package.related(part).values(), ".*/media/.*"))
+            extras.pictures += map(package.read, _parts(package.related(part).values(), ".*/media/.*"))
     if _parts(package.names, r"word/charts/[^/]*\.xml"):
-        remainder.notices.append(CHART)
+        extras.notices.append(CHART)
 
 
-def _check_slide(package: Package, part: str, given: _Given, remainder: Remainder) -> None:
+def _check_slide(package: OfficePackage, part: str, given: _ParsedWords, extras: OfficeExtras) -> None:
     if not part:
-        remainder.notices.append("The slide is missing from the file. Save the file again.")
+        extras.notices.append("The slide is missing from the file. Save the file again.")
         return
     slide = package.xml(part)
     related = package.related(part).values()
-    remainder.add("Other text", given.lacking(_paragraphs(slide)))
+    extras.add("Other text", given.lacking(_paragraphs(slide)))
     for comments in _parts(related, r"ppt/comments/.*\.xml"):
-        remainder.add("Comment", _paragraphs(package.xml(comments), ("p", "text")))
+        extras.add("Comment", _paragraphs(package.xml(comments), ("p", "text")))
     for medium in _parts(related, "ppt/media/.*"):
         if re.search(r"\.(mp[34]|m4[av]|mov|wav|wm[av]|avi)$", medium):
-            remainder.notices.append(MEDIA)
+            extras.notices.append(MEDIA)
         elif not medium.endswith((".svg", ".wdp")):  # each of these comes with a PNG of the same picture
-            remainder.pictures.append(package.read(medium))
+            extras.pictures.append(package.read(medium))
     if _parts(related, r"ppt/charts/.*\.xml"):
-        remainder.notices.append(CHART)
+        extras.notices.append(CHART)
     if _has(slide, "cxnSp", "grpSp", "relIds"):
-        remainder.notices.append(SHAPES)
+        extras.notices.append(SHAPES)
 
 
-def _check_workbook(package: Package, remainder: Remainder) -> None:
+def _check_workbook(package: OfficePackage, extras: OfficeExtras) -> None:
     if "xl/workbook.bin" in package.names:
-        remainder.notices.append(OLD_FORMATS["xlsx"])
-    sheets = package.xml("xl/workbook.xml").iterfind("{*}sheets/{*}sheet")
-    if hidden := [f"{sheet.get('name')!r:.40}" for sheet in sheets if sheet.get("state", "visible") != "visible"]:
-        remainder.notices.append(f"Hidden sheets are left out: {', '.join(hidden)}. Unhide them to include them.")
-    for part in _parts(package.names, r"xl/worksheets/[^/]*\.xml"):
-        sheet = package.read(part)  # it may be large, so it is searched and not parsed
-        if re.search(rb"<(\w+:)?(row|col) [^>]*\bhidden=[\"'](1|true)", sheet):
-            remainder.notices.append(HIDDEN)
-        if re.search(rb"<c (?![^>]*t=\"str\")[^>]*><f[^>]*(/>|>[^<]*</f>)(<v ?/>|<v></v>)?</c>", sheet):
-            remainder.notices.append(UNSAVED)
-        for label, text in re.findall(rb"<(?:odd|even|first)(Header|Footer)>([^<]*)", sheet):
-            words = _HEADER_CODES.sub(" ", html.unescape(text.decode(errors="replace"))).split()
-            if words not in ([], ["Page"]):
-                remainder.add(label.decode(), [" ".join(words)])
+        extras.notices.append(BINARY_WORKBOOK)
+    for part in _parts(package.names, r"xl/drawings/[^/]*\.vml"):
+        if b'"Checkbox"' in (drawing := package.read(part)):
+            extras.add("Check box", _check_boxes(drawing.decode(errors="replace")))
     for part in _parts(package.names, r"xl/comments[^.]*\.xml"):
         for comment in package.xml(part).iterfind("{*}commentList/{*}comment"):
-            remainder.add(f"Comment on {comment.get('ref')}", _paragraphs(comment, ("text",)))
+            extras.add(f"Comment on {comment.get('ref')}", _paragraphs(comment, ("text",)))
     for part in _parts(package.names, r"xl/drawings/[^/]*\.xml"):
-        remainder.add("Text box", _paragraphs(package.xml(part)))
-    remainder.pictures += map(package.read, _parts(package.names, "xl/media/.+"))
+        extras.add("Text box", _paragraphs(package.xml(part)))
+    extras.pictures += map(package.read, _parts(package.names, "xl/media/.+"))
     if _parts(package.names, r"xl/charts/[^/]*\.xml"):
-        remainder.notices.append(CHART)
+        extras.notices.append(CHART)
 
 
-def _check_open_document(package: Package, given: _Given, remainders: list[Remainder]) -> None:
+def _check_boxes(drawing: str) -> Iterator[str]:
+    """A sheet's check boxes, each with its caption and its row. Excel's VML is not always well-formed XML."""
+    for shape in drawing.split("<v:shape "):
+        anchor = re.search(r'"Checkbox".*?<x:Anchor>\s*\d+,\s*\d+,\s*(\d+)', shape, re.DOTALL)
+        if anchor and "visibility:hidden" not in shape:
+            caption = re.sub("<[^>]*>", " ", shape.partition(">")[2].partition("<x:ClientData")[0])
+            mark = "[x]" if "<x:Checked>1" in shape else "[ ]"
+            yield " ".join([mark, *html.unescape(caption).split(), f"(row {int(anchor[1]) + 1})"])
+
+
+def _check_open_document(package: OfficePackage, given: _ParsedWords, extras_by_page: list[OfficeExtras]) -> None:
     content = package.xml("content.xml")
     slides = content.findall("{*}body/{*}presentation/{*}page")
     is_sheet = content.find("{*}body/{*}spreadsheet") is not None
-    for root, remainder in zip(slides or [content], remainders):
-        remainder.add("Other text", given.lacking(_paragraphs(root)))
+    for root, extras in zip(slides or [content], extras_by_page):
+        extras.add("Other text", given.lacking(_paragraphs(root)))
         for comment in root.iterfind(".//{*}annotation"):
-            remainder.add("Comment", _paragraphs(comment))
+            extras.add("Comment", _paragraphs(comment))
         for image in root.iterfind(".//{*}frame/{*}image[1]"):
             address = image.get("{http://www.w3.org/1999/xlink}href", "")
             is_preview = address.startswith(("ObjectReplacements", "Pictures/TablePreview"))
             if address in package.names and not is_preview:
-                remainder.pictures.append(package.read(address))
+                extras.pictures.append(package.read(address))
         if _has(root, "deletion", "insertion"):
-            remainder.notices.append(DELETED)
+            extras.notices.append(DELETED)
         if _has(root, "connector", "g"):
-            remainder.notices.append(SHAPES)
+            extras.notices.append(SHAPES)
         for embedded in root.iterfind(".//{*}frame/{*}object"):
             folder = embedded.get("{http://www.w3.org/1999/xlink}href", "").removeprefix("./").rstrip("/")
             chart = package.xml(f"{folder}/content.xml").find("{*}body/{*}chart")
             if chart is not None:
-                remainder.add("Chart", _chart_lines(chart))
-                remainder.notices.append(CHART)
+                extras.add("Chart", _chart_lines(chart))
+                extras.notices.append(CHART)
     for area in package.xml("styles.xml").iterfind(".//{*}master-page/*"):
         label = local(area.tag).partition("-")[0]  # header, header-left, header-first, ...
         is_shown = "false" not in area.attrib.values()
         is_template = is_sheet and _has(area, "sheet-name", "page-number")  # every spreadsheet has these
         if label in ("header", "footer") and is_shown and not is_template:
-            remainders[0].add(label.capitalize(), _paragraphs(area))
+            extras_by_page[0].add(label.capitalize(), _paragraphs(area))
 
 
 def _chart_lines(chart: Element) -> Iterator[str]:
