@@ -56,7 +56,7 @@ class SheetLayout:
         if not self.unsaved_formulas:
             return []
         return [
-            f"A formula with no saved value is read as empty, in {counted(len(self.unsaved_formulas), 'cell')} "
+            f"It has a formula with no saved value in {counted(len(self.unsaved_formulas), 'cell')}, read as empty "
             f"({listed(self.unsaved_formulas, 5)}). Open the file in a spreadsheet program, and save it."
         ]
 
