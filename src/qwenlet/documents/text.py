@@ -44,7 +44,7 @@ def encoding_of(file: BinaryIO, name: object, encoding: str | None = None, notif
         raise RequestError(f"{name} has no byte order mark. Give --encoding {chosen}-le or -be.")
     if encoding:
         notify(
-            f"{name} is read as {chosen.removesuffix('-sig')}, and the bytes that do not fit that become \ufffd. "
+            f"{name} has NULs, or bytes that do not fit {chosen.removesuffix('-sig')} and so become \ufffd. "
             "Save it again as UTF-8, or give another --encoding."
         )
         return chosen
@@ -63,7 +63,7 @@ def encoding_of(file: BinaryIO, name: object, encoding: str | None = None, notif
 def _unknown_encoding(name: object, likeliest: str, is_binary: bool) -> RequestError:
     if is_binary:
         return RequestError(
-            f"{name} is neither text nor a PDF or another document that can be read. "
+            f"{name} is neither text nor a PDF or another document that can be read: it has NUL bytes. "
             "Save it as one of those first, or give --encoding if it is text."
         )
     return RequestError(

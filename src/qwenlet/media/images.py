@@ -50,7 +50,8 @@ def open_image(file: BinaryIO) -> Image.Image:
     head = file.read(HEAD_BYTES)
     file.seek(0)
     if media_type(head) == HEIF:
-        return HeifImageFile(file)  # not registered with Pillow, which would change it for the caller's program too
+        # The plugin is not registered, since that would change Pillow for the caller's program too.
+        return HeifImageFile(file)  # type: ignore[no-untyped-call]
     return Image.open(file, formats=FORMATS)
 
 
