@@ -1,4 +1,4 @@
-"""Search, rename, export, import, long chats, and what release 0.1.0 stored."""
+"""Search, rename, export, import, and long chats."""
 
 import codecs
 import json
@@ -6,18 +6,7 @@ import json
 from helpers import DATA
 from playwright.sync_api import expect
 
-RELEASED = json.loads((DATA / "released/web/storage.json").read_text(encoding="utf-8"))
 PICTURE = (DATA / "media/red-left.png").read_bytes()
-
-STORE_AS_RELEASED = """async ({ localStorage: items, files }) => {
-  for (const [key, value] of Object.entries(items)) localStorage.setItem(key, value);
-  const opening = indexedDB.open("qwenlet.v1", 1);
-  opening.onupgradeneeded = () => opening.result.createObjectStore("files");
-  await new Promise((resolve) => (opening.onsuccess = resolve));
-  const transaction = opening.result.transaction("files", "readwrite");
-  for (const [id, url] of Object.entries(files)) transaction.objectStore("files").put(url, id);
-  await new Promise((resolve) => (transaction.oncomplete = resolve));
-}"""
 
 
 def archive(texts, **fields):
@@ -34,33 +23,6 @@ def archive(texts, **fields):
     ]
     chat = {"id": "imported", "title": "Imported", "messages": messages} | fields
     return json.dumps({"kind": "qwenlet chats", "version": 2, "chats": [chat]}, ensure_ascii=False).encode()
-
-
-def test_what_the_release_stored_opens_whole(tab, key):
-    tab.page.evaluate(STORE_AS_RELEASED, RELEASED)
-    tab.page.goto("about:blank")
-    tab.open(f"{tab.url}/#1798215883011-fx9d9ixx0t4")
-    expect(tab.page.locator("html")).to_have_attribute("data-theme", "dark")
-    tab.configure(key=key)
-    expect(tab.chats).to_have_text(["What is in the picture?", "What is the capital of France?"])
-    expected = ["What is the capital of France?", "The capital of France is Paris.", "Count to 3.", "1, 2, 3."]
-    expect(tab.texts).to_have_text(expected)
-    tab.page.get_by_text("Reasoning").first.click()
-    expect(tab.page.locator(".thought").first).to_have_text("The user asks about France.")
-    expect(tab.page.locator(".note")).to_have_text(["17 tokens · 408.0 tokens/s", "9 tokens · 575.0 tokens/s"])
-
-    tab.button("What is in the picture?").click()
-    expect(tab.page.locator(".user img")).to_have_js_property("naturalWidth", 128)
-    tab.button("Retry").click()
-    expect(tab.reply.locator(".versions")).to_have_text("2 / 2")
-    tab.wait_for_status("done")
-    expect(tab.texts.last).to_have_text("A red disc at the left.")
-    assert tab.posted("completions")[0].items() >= {"temperature": 0, "enable_thinking": False}.items()
-
-    tab.choose("What is in the picture?", "Delete")
-    expect(tab.chats).to_have_count(1)
-    expect(tab.reload().chats).to_have_text(["What is the capital of France?"])
-    assert "picture" not in tab.page.evaluate("JSON.stringify(localStorage)")
 
 
 def test_chats_are_searched_on_every_branch_and_renamed(tab):

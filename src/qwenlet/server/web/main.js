@@ -2,7 +2,7 @@
 import { openFromAddress } from "./current.js";
 import { complain } from "./events.js";
 import { commitRescued, rescueUnsaved } from "./store/changes.js";
-import { bringOverReleased } from "./store/released.js";
+import { migrateChats } from "./store/migration.js";
 import { startBanner } from "./view/banner.js";
 import { startComposer } from "./view/composer.js";
 import { startFileViewer } from "./view/file-viewer.js";
@@ -41,7 +41,7 @@ startShortcuts();
 
 try {
   await commitRescued();
-  await bringOverReleased();
+  await migrateChats();
 } catch (error) {
   complain(`The browser's storage cannot be used, so chats will not be saved: ${error?.message}`);
 }

@@ -4,7 +4,6 @@ import { changedHeader, dropFailed, save } from "./changes.js";
 import { Chat, titleFor } from "./chat.js";
 import { messagesOf, read, result, write } from "./database.js";
 import { draftOf, dropDraftsOf } from "./drafts.js";
-import { deleteReleased } from "./released.js";
 import { onTabs, tellTabs } from "./tabs.js";
 
 const loaded = new Map(); // one Chat for each id, so a reply goes on while another chat is shown
@@ -100,7 +99,6 @@ export function renameChat(chat, title) {
 }
 
 export async function deleteChat(id) {
-  await deleteReleased(id); // first, or another tab could bring it over again
   await write(async ({ chats, messages, files }) => {
     const stored = await result(messages.getAll(messagesOf(id)));
     for (const holder of [...stored, draftOf(id)]) {
