@@ -174,12 +174,8 @@ def write_context(model: LoadedModel, turns: Sequence[ContextTurn]) -> list[int]
     marks = model.tokenizer.added
     ids = []
     for turn in turns:
-        ids += [
-            marks[TURN_START],
-            *model.encode_text(f"{turn.role}\n{turn.text}"),
-            marks[TURN_END],
-            *model.encode_text("\n"),
-        ]
+        text = model.encode_text(f"{turn.role}\n{turn.text}")
+        ids += [marks[TURN_START], *text, marks[TURN_END], *model.encode_text("\n")]
     return ids
 
 

@@ -137,12 +137,8 @@ class ModelLibrary:
         self.named.append(model)
 
     def _from_downloaded(self, downloaded: LocalModel) -> AvailableModel:
-        return _available_model(
-            downloaded.aliases[0] if downloaded.aliases else downloaded.name,
-            downloaded.path,
-            self._settings,
-            downloaded,
-        )
+        name = downloaded.aliases[0] if downloaded.aliases else downloaded.name
+        return _available_model(name, downloaded.path, self._settings, downloaded)
 
     def _default(self, kind: ModelKind) -> AvailableModel:
         if kind not in self._defaults:

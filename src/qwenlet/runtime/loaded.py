@@ -1,6 +1,9 @@
 """The one owner of a loaded model."""
 
+import threading
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from functools import partial
 
 from qwenlet.chat.content import AttachmentContent
@@ -13,6 +16,7 @@ from qwenlet.chat.reply import Event, Reply
 from qwenlet.chat.scoring import ContinuationScoring, LogitsConsumer, Scoring
 from qwenlet.chat.steering import may_rule_out
 from qwenlet.checkpoint.tokenizer import Tokenizer
+from qwenlet.core.cancellation import Cancelled, cancelled_by
 from qwenlet.core.errors import ClosedError, ContextError, RequestError
 from qwenlet.core.ops import Backend
 from qwenlet.engine.draft_check import DraftCheck, check_drafts
@@ -20,12 +24,65 @@ from qwenlet.engine.pictures import PromptPictures
 from qwenlet.engine.request import Request
 from qwenlet.engine.scheduler import MOST_IDLE
 from qwenlet.media.sources import Attachment, MediaAccess
-from qwenlet.runtime.background import BackgroundQueue
 from qwenlet.runtime.facts import EngineStats
 from qwenlet.runtime.loading import ModelParts, assemble
 from qwenlet.runtime.ownership import PartsOwner
 from qwenlet.runtime.settings import Settings
 from qwenlet.runtime.submission import NO_EVENTS, EventQueue, Submission
+
+
+class BackgroundQueue:
+    """Runs optional tasks, on a thread that exists only while there are some. Safe from any thread.
+
+    When it is full, the oldest is dropped.
+    """
+
+    def __init__(self, most_waiting: int) -> None:
+        self._tasks = deque[Callable[[], object]](maxlen=most_waiting)
+        self._thread: threading.Thread | None = None
+        self._closed = threading.Event()
+        self._lock = threading.Lock()
+
+    @property
+    def busy(self) -> bool:
+        return self._thread is not None
+
+    def add(self, task: Callable[[], object]) -> None:
+        """Queues a task, and returns at once."""
+        with self._lock:
+            if self._closed.is_set():
+                return
+            self._tasks.append(task)
+            if self._thread:
+                return
+            thread = threading.Thread(target=self._serve, name="qwenlet-background", daemon=True)
+            with suppress(RuntimeError):  # the interpreter is exiting
+                thread.start()
+                self._thread = thread
+
+    def close(self) -> None:
+        """Drops the waiting tasks, cancels the one in progress, and waits for that to end."""
+        with self._lock:
+            self._closed.set()
+            self._tasks.clear()
+            thread = self._thread
+        if thread and thread is not threading.current_thread():
+            thread.join()
+
+    def _serve(self) -> None:
+        with cancelled_by(self._closed):
+            while self._run_next():
+                pass
+
+    def _run_next(self) -> bool:
+        with self._lock:
+            if not self._tasks:
+                self._thread = None
+                return False
+            task = self._tasks.popleft()
+        with suppress(Exception, Cancelled):  # a task only saves time, and whoever needs its result meets the error
+            task()
+        return True
 
 
 class LoadedModel(PartsOwner[ModelParts]):

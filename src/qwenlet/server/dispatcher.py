@@ -1,4 +1,4 @@
-"""Every request passes through here: the guard, the queue's limit, its route, errors, and the log."""
+"""Takes every request through the guard, the queue's limit, its route, errors, and the log."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -36,7 +36,7 @@ class RequestDispatcher:
     def __init__(self, access: AccessPolicy, max_queue: int) -> None:
         self._access = access
         self._max_queue = max_queue
-        self._num_queued = 0
+        self._queued: set[HttpCall] = set()
         self._calls: set[HttpCall] = set()
         self._large_bodies = LargeBodyQueue()
         # A thread for each call, so that none waits behind another's slow work. They start only when needed.
@@ -67,13 +67,10 @@ class RequestDispatcher:
             call.log.write()
 
     def _join_queue(self, call: HttpCall) -> None:
-        if self._num_queued >= self._max_queue:
+        if len(self._queued) >= self._max_queue:
             raise HttpError(429, f"{self._max_queue} requests are in progress. Try again soon, or raise --max-queue.")
-        self._num_queued += 1
-        call.resources.callback(self._leave_queue)
-
-    def _leave_queue(self) -> None:
-        self._num_queued -= 1
+        self._queued.add(call)
+        call.resources.callback(self._queued.remove, call)
 
 
 async def _send_failure(call: HttpCall, error: Exception | Cancelled) -> None:

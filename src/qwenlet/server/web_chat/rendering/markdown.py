@@ -1,18 +1,22 @@
-"""Parses Markdown with markdown-it-py, and builds the page's tree from its tokens."""
+"""Parses Markdown with markdown-it-py, and builds the page's tree from its tokens. Pygments highlights its code."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from markdown_it.tree import SyntaxTreeNode
+from pygments.lexer import Lexer
+from pygments.lexers import get_lexer_by_name
+from pygments.token import Comment, Generic, Keyword, Name, Number, Operator, String
+from pygments.util import ClassNotFound
 
 from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.protocols.bodies import Body, Many
-from qwenlet.server.web_chat.rendering.code import code_block
 from qwenlet.server.web_chat.rendering.literal_rules import keep_literals
 from qwenlet.server.web_chat.rendering.maths import find_maths, maths
 from qwenlet.server.web_chat.rendering.tree import Element, Node, as_json, joined
@@ -25,6 +29,30 @@ NUM_OPEN_BLOCKS = 2  # more text can change the last block, and can join it to t
 LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
 LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")
 TASK = re.compile(r"\[([ xX])\] ")
+# Past these, code is shown without colours. Some lexers take quadratic time over a line.
+MAX_CODE_CHARACTERS = 40_000
+MAX_LINE_CHARACTERS = 1_000
+
+# The first that holds a token gives its class in the style sheet.
+CODE_CLASSES = (
+    (Comment.Preproc, "keyword"),
+    (Comment.PreprocFile, "string"),
+    (Comment, "comment"),
+    (Keyword.Constant, "number"),
+    (Keyword, "keyword"),
+    (Operator.Word, "keyword"),
+    (String, "string"),
+    (Number, "number"),
+    (Name.Function, "name"),
+    (Name.Class, "name"),
+    (Name.Decorator, "name"),
+    (Name.Tag, "name"),
+    (Name.Builtin, "builtin"),
+    (Name.Attribute, "builtin"),
+    (Name.Variable, "builtin"),
+    (Generic.Inserted, "inserted"),
+    (Generic.Deleted, "deleted"),
+)
 
 
 @dataclass(frozen=True)
@@ -147,7 +175,7 @@ def _fence(node: SyntaxTreeNode) -> Element:
     label = node.info.strip()
     if label == "math" and node.content.strip():
         return maths(node.content.strip(), display=True)
-    return code_block(node.content, label)
+    return _code_block(node.content, label)
 
 
 def _link(node: SyntaxTreeNode) -> Element:
@@ -177,3 +205,35 @@ def _list_item(node: SyntaxTreeNode) -> Element:
         box = "☐" if task[1] == " " else "☑"
         first.children[0] = f"{box} {text[task.end() :]}"
     return item
+
+
+def _code_block(code: str, label: str) -> Element:
+    """A block of code under its label, which names the language and may go on with the name of a file."""
+    language = label.partition(" ")[0]
+    content = _highlighted(code.removesuffix("\n"), language)
+    return Element("pre", [Element("code", content)], {"data-language": label})
+
+
+def _highlighted(code: str, language: str) -> list[Node]:
+    lexer = _lexer(language.lower())
+    longest_line = max(map(len, code.split("\n")))
+    if lexer is None or len(code) > MAX_CODE_CHARACTERS or longest_line > MAX_LINE_CHARACTERS:
+        return [code]
+    tokens = list(lexer.get_tokens(code + "\n"))  # many rules match only whole lines
+    if "".join(text for _, text in tokens) != code + "\n":  # a few lexers drop or add characters
+        return [code]
+    last_kind, last_text = tokens.pop()
+    tokens.append((last_kind, last_text.removesuffix("\n")))
+    nodes: list[Node] = []
+    for kind, text in tokens:
+        name = next((name for family, name in CODE_CLASSES if kind in family), None)
+        nodes.append(Element("span", [text], {"class": name}) if name and text else text)
+    return joined(nodes)
+
+
+@lru_cache(maxsize=64)
+def _lexer(language: str) -> Lexer | None:
+    try:
+        return get_lexer_by_name(language, stripnl=False)
+    except ClassNotFound:
+        return None
