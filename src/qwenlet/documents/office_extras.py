@@ -115,7 +115,7 @@ def _check_unzipped(data: bytes, extras: OfficeExtras) -> None:
 
 
 def _check_word(package: OfficePackage, given: _ParsedWords, extras: OfficeExtras) -> None:
-    for part in _parts(package.names, r"word/document\d*\.xml"):
+    for part in package.matching(r"word/document\d*\.xml"):
         body = package.xml(part)
         extras.add("Other text", given.lacking(_paragraphs(body)))
         if _has(body, "del", "ins"):
@@ -125,11 +125,11 @@ def _check_word(package: OfficePackage, given: _ParsedWords, extras: OfficeExtra
         if _has(body, "cNvCnPr", "wgp", "relIds"):  # a connector, a group of shapes, SmartArt
             extras.notices.append(SHAPES)
     for label, pattern in (("Header", r"header\d*"), ("Footer", r"footer\d*"), ("Comment", "comments")):
-        parts = _parts(package.names, rf"word/{pattern}\.xml")
+        parts = package.matching(rf"word/{pattern}\.xml")
         extras.add(label, (text for part in parts for text in _paragraphs(package.xml(part))))
         for part in parts:
             extras.pictures += map(package.read, _parts(package.related(part).values(), ".*/media/.*"))
-    if _parts(package.names, r"word/charts/[^/]*\.xml"):
+    if package.matching(r"word/charts/[^/]*\.xml"):
         extras.notices.append(CHART)
 
 
@@ -156,16 +156,16 @@ def _check_slide(package: OfficePackage, part: str, given: _ParsedWords, extras:
 def _check_workbook(package: OfficePackage, extras: OfficeExtras) -> None:
     if "xl/workbook.bin" in package.names:
         extras.notices.append(BINARY_WORKBOOK)
-    for part in _parts(package.names, r"xl/drawings/[^/]*\.vml"):
+    for part in package.matching(r"xl/drawings/[^/]*\.vml"):
         if b'"Checkbox"' in (drawing := package.read(part)):
             extras.add("Check box", _check_boxes(drawing.decode(errors="replace")))
-    for part in _parts(package.names, r"xl/comments[^.]*\.xml"):
+    for part in package.matching(r"xl/comments[^.]*\.xml"):
         for comment in package.xml(part).iterfind("{*}commentList/{*}comment"):
             extras.add(f"Comment on {comment.get('ref')}", _paragraphs(comment, ("text",)))
-    for part in _parts(package.names, r"xl/drawings/[^/]*\.xml"):
+    for part in package.matching(r"xl/drawings/[^/]*\.xml"):
         extras.add("Text box", _paragraphs(package.xml(part)))
-    extras.pictures += map(package.read, _parts(package.names, "xl/media/.+"))
-    if _parts(package.names, r"xl/charts/[^/]*\.xml"):
+    extras.pictures += map(package.read, package.matching("xl/media/.+"))
+    if package.matching(r"xl/charts/[^/]*\.xml"):
         extras.notices.append(CHART)
 
 

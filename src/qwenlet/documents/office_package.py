@@ -84,13 +84,17 @@ class OfficePackage:
                     yield element
                     element.clear()
 
-    def related(self, part: str, kind: str = "") -> dict[str, str]:
-        """The parts that a part refers to, by the ids of the references. `kind` is how their type ends."""
+    def matching(self, pattern: str) -> list[str]:
+        """The parts whose names match a regular expression, in any letter case."""
+        return [part for part in self.names if re.fullmatch(pattern, part, re.IGNORECASE)]
+
+    def related(self, part: str) -> dict[str, str]:
+        """The parts that a part of an Office file refers to, by the ids of the references."""
         folder = posixpath.dirname(part)
         targets = {}
         for relation in self.xml(_relations_of(part)):
             target = posixpath.normpath(posixpath.join(folder, relation.get("Target", ""))).lstrip("/")
-            if target in self.names and relation.get("Type", "").endswith(kind):
+            if target in self.names:
                 targets[relation.get("Id", "")] = target
         return targets
 

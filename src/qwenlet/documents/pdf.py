@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 import pypdfium2 as pdfium
 
 from qwenlet.core.errors import RequestError
+from qwenlet.core.report import listed
 from qwenlet.documents.pages import (
     HIDDEN_TEXT,
     PICTURE_LEFT_OUT,
@@ -67,7 +68,7 @@ def open_pdf(file: BinaryIO, reading: ReadOptions) -> list[LazyPage]:
 def _file_notices(document: Any) -> list[str]:
     notices = []
     if count := document.count_attachments():
-        names = ", ".join(f"{document.get_attachment(index).get_name()!r:.80}" for index in range(min(count, 10)))
+        names = listed([f"{document.get_attachment(index).get_name()!r:.80}" for index in range(count)])
         notices.append(f"The files attached to the PDF are left out ({names}). Save them, and give them separately.")
     if document.get_formtype() == pdfium.raw.FORMTYPE_XFA_FULL:
         notices.append("It is an XFA form, whose content is left out. Print it to a PDF in Adobe Reader.")

@@ -5,7 +5,6 @@ or unsaved formulas.
 """
 
 import io
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -96,8 +95,8 @@ def _fill(cells: list[str], spanning: dict[MergedRange, str]) -> None:
 
 def xlsx_sheets(package: OfficePackage) -> list[Sheet] | None:
     """The sheets of an .xlsx or .xlsm file, or None for another kind of archive."""
-    part = next((part for part in package.related("").values() if re.fullmatch(r"(.*/)?workbook\d*\.xml", part)), None)
-    return _Xlsx(package, part).sheets if part else None
+    parts = package.matching(r"(xl/)?workbook\d*\.xml")
+    return _Xlsx(package, parts[0]).sheets if parts else None
 
 
 class _Xlsx:
@@ -109,10 +108,10 @@ class _Xlsx:
         is_from_1904 = any(entry.get("date1904") in TRUE for entry in book.iterfind("{*}workbookPr"))
         self._epoch = MAC_EPOCH if is_from_1904 else WINDOWS_EPOCH
         self._strings: list[str] = []
-        for strings in package.related(part, "/sharedStrings").values():
+        for strings in package.matching(r"(xl/)?sharedStrings\d*\.xml"):
             self._strings += map(_string, package.stream(strings, "si"))
         self._formats: dict[str, str] = {}
-        for styles in package.related(part, "/styles").values():
+        for styles in package.matching(r"(xl/)?styles\d*\.xml"):
             self._formats = _formats_by_style(package.xml(styles))
         parts = package.related(part)
         self.sheets = [self._sheet(entry, parts) for entry in book.iterfind("{*}sheets/{*}sheet")]
