@@ -80,8 +80,7 @@ class PromptBuilder:
         prompt = replace(prompt, marks=self._marks(prompt, num_replies))
         if text.rstrip().endswith("think>"):
             return replace(prompt, thinking=text.rstrip().endswith("<think>"))
-        # A template that takes `enable_thinking` closes an empty think block unless the model is to reason.
-        opens_thought = bool(self.can_think and self._template and self._template.closes_thought)
+        opens_thought = bool(self.can_think and self._template and self._template.leaves_thought_to_reply(think))
         return replace(prompt, thinking=opens_thought, opens_thought=opens_thought)
 
     def encode(self, text: str) -> list[int]:

@@ -45,7 +45,6 @@ class TemplateFormat:
         self._lists_tools = is_qwen35 or self.call_form == "json"  # any other asks for calls that nothing here reads
         self._writes_calls = self._lists_tools and "tool_calls" in source
         self._has_switches = "/no_think" in source
-        self.closes_thought = "enable_thinking" in self._template.variables and "</think>" in source
         self.arguments = self._template.variables - OUR_VARIABLES  # the names that a request may set
 
     def render(
@@ -68,6 +67,10 @@ class TemplateFormat:
         self._render(messages, tools, think, {})  # raises if the fault is the template's own
         names = ", ".join(arguments)
         raise RequestError(f"The model's chat template fails with these chat_template_kwargs: {names}. Check them.")
+
+    def leaves_thought_to_reply(self, think: bool) -> bool:
+        """Whether a prompt that ends with no think block asks the model to open one."""
+        return "enable_thinking" in self._template.variables and (think or self._has_switches)
 
     @cached_property
     def _shows_later_system_text(self) -> bool:

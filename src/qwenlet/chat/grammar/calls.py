@@ -50,7 +50,7 @@ class CallRules(ABC):
 
     def _argument_ways(self) -> list[str]:
         """The alternatives for the parameters and the ending, or none if the schema cannot be written as rules."""
-        ways = []
+        ways: list[str] = []
         for shape in self._shapes.of(self._shapes.root):
             if not self._shapes.spend(shape.cost):
                 ways.clear()
