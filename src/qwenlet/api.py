@@ -25,7 +25,7 @@ from qwenlet.runtime.settings import LoadKeywords, Settings
 from qwenlet.runtime.submission import ALL_EVENTS
 
 if TYPE_CHECKING:
-    from qwenlet.jobs.batch.in_memory import RowReply
+    from qwenlet.jobs.in_memory import RowReply
 
 
 def load(
@@ -115,7 +115,7 @@ class Model(ClosedByWith):
         **options: Unpack[ChatKeywords],
     ) -> "list[RowReply]":
         """Answers each row of a list of dicts or a data frame, in order. A row that fails has an `error`."""
-        from qwenlet.jobs.batch.in_memory import answer_rows
+        from qwenlet.jobs.in_memory import answer_rows
 
         checked = Options.of({**options, "tools": tools})
         return answer_rows(self._loaded, rows, prompt, checked, system, media, show_schema, progress)
@@ -124,7 +124,7 @@ class Model(ClosedByWith):
         self, messages: Messages, labels: Iterable[str], *, show_labels: bool = True, **options: Unpack[ChatKeywords]
     ) -> dict[str, float]:
         """Returns each label's probability of being the whole answer, the likeliest first."""
-        from qwenlet.jobs.batch.in_memory import classify
+        from qwenlet.jobs.in_memory import classify
 
         return classify(self._loaded, messages, labels, Options.of(options), show_labels)
 

@@ -1,6 +1,6 @@
 """`qwenlet read`, and the files that other commands are given."""
 
-import json
+import os
 import re
 import shutil
 import subprocess
@@ -10,10 +10,13 @@ import pytest
 from helpers import DATA, TINY, cli, prompt_of, wait_for
 from media_files import DOCUMENTS, pdf
 from PIL import Image
+from table_cases import run
 
 import qwenlet
 from qwenlet.cli.inputs import text_or_file
 from qwenlet.documents import read_pages
+from qwenlet.jobs.journal import open_journal
+from qwenlet.jobs.markdown_files import TranscribedPage
 from qwenlet.runtime.ocr import INSTRUCTION, transcribed
 
 OCR = ("--ocr", "-m", TINY, "--threads", 1, "--max-tokens", 6)
@@ -43,18 +46,81 @@ def test_a_folder_becomes_markdown_files_and_a_bad_file_stops_nothing(tmp_path):
     (tmp_path / "song.mp3").write_bytes(b"ID3")
     for _ in range(2):  # its own output, beside the files, is not read the second time
         done = cli("read", tmp_path, "-o", tmp_path)
-        assert done.returncode == 1 and "1 of 3 files could not be read" in done.stderr
+        assert done.returncode == 1 and "1 of 3 files were left out" in done.stderr
         assert "song.mp3" in done.stderr and "broken.pdf cannot be read as a PDF" in done.stderr
     assert "# Supply agreement" in (tmp_path / "contract.docx.md").read_text()
     assert (tmp_path / "2026/chart.pdf.md").read_text().endswith("![](chart.pdf.picture-1.png)\n")
     with Image.open(tmp_path / "2026/chart.pdf.picture-1.png") as picture:
         assert picture.tobytes() == qwenlet.read_document(DOCUMENTS / "chart.pdf").pictures[0].tobytes()
-    assert not list(tmp_path.glob("broken.pdf.*"))
+    assert not list(tmp_path.glob("*broken.pdf.*"))
 
 
 def test_no_input_is_overwritten(tmp_path):
     notes = shutil.copy(DOCUMENTS / "notes.md", tmp_path)
     assert "would overwrite" in cli("read", notes, "-o", notes).stderr
+
+
+def read(*arguments):
+    return run("read", *arguments, model=None)
+
+
+def test_only_what_read_wrote_and_nobody_changed_is_replaced(tmp_path):
+    source = tmp_path / "note.txt"
+    source.write_text("First")
+    (tmp_path / "mine.md").write_text("Mine")
+    with pytest.raises(qwenlet.Error, match=r"mine\.md exists"):
+        read(source, "-o", tmp_path / "mine.md")
+    with pytest.raises(qwenlet.Error, match="another format's ending"):
+        read(source, "-o", tmp_path / "other.docx")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["mine.md", "note.txt"]
+    out = tmp_path / "out.md"
+    read(source, "-o", out)
+    source.write_text("Second")
+    read(source, "-o", out)
+    out.write_text(out.read_text().replace("Second", "Corrected"))
+    with pytest.raises(qwenlet.Error, match="was changed after qwenlet wrote it"):
+        read(source, "-o", out)
+    assert out.read_text() == "[File: note.txt]\nCorrected\n"
+
+
+def test_an_output_with_no_journal_is_taken_up_if_it_is_the_same(tmp_path):
+    source = tmp_path / "note.txt"
+    source.write_text("First")
+    (tmp_path / "out.md").write_text("[File: note.txt]\nFirst\n")
+    read(source, "-o", tmp_path / "out.md")
+    source.write_text("Second")
+    read(source, "-o", tmp_path / "out.md")
+    assert "Second" in (tmp_path / "out.md").read_text()
+
+
+def test_a_corrected_transcription_stays_and_progress_is_private(tmp_path):
+    command = ["read", DATA / "media/red-left.png", "--ocr", "-o", tmp_path / "out.md", "--max-tokens"]
+    run(*command, 2)
+    (tmp_path / "out.md").write_text("Corrected")
+    run(*command, 2)
+    with pytest.raises(qwenlet.Error, match="was changed"):
+        run(*command, 3)
+    assert (tmp_path / "out.md").read_text() == "Corrected"
+    assert os.name == "nt" or (tmp_path / ".out.md.progress").stat().st_mode & 0o777 == 0o600
+
+
+def test_pictures_go_with_their_markdown_and_long_names_fit(tmp_path):
+    folder = tmp_path / "in"
+    folder.mkdir()
+    scan = Image.open(DATA / "media/red-left.png")
+    long = folder / ("é" * 124 + ".pdf")
+    for num_pages in (3, 1):
+        long.write_bytes(pdf(*[scan] * num_pages))
+        read(folder, "-o", folder / f"out-{num_pages}")
+        read(folder, "-o", folder)
+        assert len(list(folder.glob("*.png"))) == num_pages
+    assert len(list(folder.rglob("*.md"))) == 3
+    (picture,) = folder.glob("*.png")
+    picture.write_bytes(b"annotated")
+    long.write_bytes(pdf(scan.rotate(90), scan))
+    with pytest.raises(qwenlet.Error, match="was changed"):
+        read(folder, "-o", folder)
+    assert [path.read_bytes() for path in folder.glob("*.png")] == [b"annotated"]
 
 
 def test_a_piped_document_points_to_the_flag():
@@ -81,13 +147,13 @@ def test_ocr_resumes_after_a_kill_and_redoes_only_what_changed(tmp_path):
     (folder / "long.pdf").write_bytes(pdf(*[scan] * 64))
     arguments = ["read", folder, "-o", tmp_path / "out", *OCR]
     record = tmp_path / "out/.long.pdf.md.progress"
+    log = record.with_name(f"{record.name}-wal")
     with subprocess.Popen([sys.executable, "-m", "qwenlet", *map(str, arguments)]) as process:
-        wait_for(lambda: record.exists() and record.read_text().count("\n") > 2)
+        wait_for(lambda: log.exists() and b'"number": 2' in log.read_bytes())
         process.kill()
     assert not (tmp_path / "out/long.pdf.md").exists()
-    header, first, *others = record.read_text().splitlines()
-    marked = json.dumps(json.loads(first) | {"content": ["Saved before the kill"]})
-    record.write_text("\n".join([header, marked, *others])[:-5])  # and its last line is torn
+    with open_journal(record) as journal:
+        journal.put("pages", "0", TranscribedPage(["Saved before the kill"], 1))
 
     assert "resuming after" in cli(*arguments).stderr
     markdown = (tmp_path / "out/long.pdf.md").read_text()

@@ -181,3 +181,52 @@ def test_a_dry_run_sends_nothing_and_counts_the_tokens_of_the_real_one():
     assert not remote.seen and hosted["rows"] == local["rows"] == 6 and local["seconds"] > 0
     (result,) = run_json("eval", "t.csv", *flags)["models"]
     assert local["prompt_tokens"] == pytest.approx(6 * result["prompt_tokens_per_task"])
+
+
+def graded(tmp_path, rows, *flags):
+    table = write_csv(tmp_path / "t.csv", [{"given": given, "expected": right} for given, right in rows])
+    return run_json("eval", table, "--answers", "given", "-o", tmp_path / "r.html", *flags, model=None)["models"][0]
+
+
+@pytest.mark.parametrize(
+    ("given", "expected", "message"),
+    [
+        ("2026-02-01", "01/02/2026", "--dates"),
+        ("01/02/2026", "2026-02-01", "--dates"),
+        ("2026-03-01", "46082", "cannot be read as a date"),
+        ("2026-03-01", "1. März 2026", "cannot be read as a date"),
+        ("12", "#DIV/0!", "a spreadsheet's error"),
+    ],
+)
+def test_an_answer_that_cannot_be_read_is_named_and_not_scored(given, expected, message, tmp_path):
+    with pytest.raises(qwenlet.Error, match=f"line 2: .*{message}"):
+        graded(tmp_path, [(given, expected)])
+
+
+def test_dates_that_can_be_read_are_scored(tmp_path):
+    rows = [("01/02/2026", "01/02/2026"), ("2026-03-01", "1st March 2026"), ("2026-05-05", "01/02/2026")]
+    assert graded(tmp_path, rows)["correct"] == 2
+    assert graded(tmp_path, [("2026-02-01", "01/02/2026")], "--dates", "dmy")["correct"] == 1
+
+
+@pytest.mark.parametrize(("field", "cell"), [("total float", "EUR"), ("due date", "46082"), ("due date", "soon")])
+def test_a_typed_field_takes_no_other_right_answer(field, cell, tmp_path):
+    table = write_csv(tmp_path / "t.csv", [{"text": "Hi", "id": "a", field.split()[0]: cell}])
+    with pytest.raises(qwenlet.Error, match=f"line 2: Its answer, '{cell}'"):
+        dry_run("eval", table, "--prompt", "{text}", "--schema", f"id, {field}")
+
+
+def test_a_row_of_units_is_named(tmp_path, caplog):
+    table = write_csv(tmp_path / "t.csv", [{"text": "", "mass": "kg"}, {"text": "Oak", "mass": "12.5"}])
+    dry_run("batch", table, "--prompt", "{text} {mass}", "--max-tokens", 1)
+    assert "line 2 looks like units (kg)" in caplog.text
+
+
+def test_a_report_that_was_edited_is_not_replaced(tmp_path):
+    graded(tmp_path, [("a", "a")])
+    graded(tmp_path, [("a", "b")])
+    (tmp_path / "r.html").write_text("With my notes")
+    with pytest.raises(qwenlet.Error, match="was changed"):
+        graded(tmp_path, [("a", "a")])
+    graded(tmp_path, [("a", "a")], "--restart")
+    assert (tmp_path / "r.edited-1.html").read_text() == "With my notes"

@@ -9,7 +9,7 @@ from table_cases import TASKS
 from qwenlet.chat.options import Options
 from qwenlet.engine.sampling import Sampling
 from qwenlet.jobs.answering.endpoint import Endpoint
-from qwenlet.jobs.answering.tasks import Task
+from qwenlet.jobs.tasks import Task
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

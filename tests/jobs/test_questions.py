@@ -7,9 +7,9 @@ from helpers import WEATHER, write_lines
 
 import qwenlet
 from qwenlet.chat.options import Options
+from qwenlet.jobs.labelled import read_labelled
 from qwenlet.jobs.prompts.files import files_in
 from qwenlet.jobs.prompts.format import RowFormat
-from qwenlet.jobs.prompts.labelled import read_labelled
 from qwenlet.tables.read import TableSource
 
 INVOICE = {
@@ -40,7 +40,7 @@ def read(tmp_path):
 
 
 def contents(row):
-    return [message["content"] for message in row.question.messages]
+    return [message["content"] for message in row.task.messages]
 
 
 def test_cells_and_json_examples_stay_text(read):
@@ -82,7 +82,7 @@ def test_a_sentence_that_names_a_file_stays_text(read, tmp_path, caplog):
 def test_files_are_found_after_many_empty_cells_and_a_missing_one_fails_its_row(read, tmp_path):
     (tmp_path / "a.txt").write_text("A")
     table = "id,doc\n" + "1,\n" * 60 + "2,a.txt\n"
-    assert files_in(read(table, prompt="{doc}")[-1].question.messages) == [tmp_path / "a.txt"]
+    assert files_in(read(table, prompt="{doc}")[-1].task.messages) == [tmp_path / "a.txt"]
     with pytest.raises(qwenlet.Error, match=r"line 63: Cannot read 'b\.docx': there is no such file"):
         read(table + "3,b.docx\n", prompt="{doc}")
 
@@ -110,7 +110,7 @@ def test_padding_that_was_exported_to_json_is_removed_and_a_real_null_is_kept(re
     chat = [{"role": "user", "content": "Weather?"}, {"role": "assistant", "tool_calls": [call]}]
     padded = [{"function": {"name": "get_weather", "parameters": {"properties": {"city": {}, "days": None}}}}]
     rows = read([{"messages": chat, "tools": padded}, {"messages": chat, "tools": WEATHER}])
-    arguments = [row.question.replies[0]["tool_calls"][0]["function"]["arguments"] for row in rows]
+    arguments = [row.task.replies[0]["tool_calls"][0]["function"]["arguments"] for row in rows]
     assert arguments == [{"city": "Oslo"}, {"city": "Oslo", "days": None}]
 
 
@@ -124,4 +124,4 @@ def test_a_text_file_is_a_document_unless_it_has_a_header(tmp_path):
     (listing := tmp_path / "list.txt").write_text("file\nnote.txt\n")
     for path in (note, listing):
         (row,) = read_labelled(TableSource([path]), RowFormat("Summarize."), lambda row: row, needs_answers=False)
-        assert files_in(row.question.messages) == [note]
+        assert files_in(row.task.messages) == [note]

@@ -15,9 +15,8 @@ from table_cases import AS_JSON, ASK, csv_rows, dry_run, run, run_json, write_cs
 
 import qwenlet
 from qwenlet.chat.options import Options
-from qwenlet.jobs.batch import resuming
-from qwenlet.jobs.batch.job import Job, open_job
-from qwenlet.jobs.batch.plan import Plan
+from qwenlet.jobs.batch.job import BatchJob, open_job
+from qwenlet.jobs.batch.plan import BatchPlan
 from qwenlet.jobs.keys import model_identity
 from qwenlet.jobs.prompts.format import RowFormat
 from qwenlet.runtime.settings import Settings
@@ -109,7 +108,7 @@ def test_an_edit_is_never_lost_with_its_row_or_by_a_restart(tmp_path, caplog):
     run("batch", countries(tmp_path, "Peru", "Japan"), *ASK, "-o", out)
     out.write_text(out.read_text().replace("Lima", "Cusco").replace("Tokyo", "Kyoto"))
     run("batch", countries(tmp_path, "Japan"), *ASK, "-o", out)
-    assert "1 rows that you edited have left the input" in caplog.text
+    assert "corrections of 1 row whose input has left" in caplog.text
     assert "Cusco" in (tmp_path / "out.edited-1.csv").read_text() and "Kyoto" in out.read_text()
     run("batch", tmp_path / "in.csv", *ASK, "-o", out, "--restart")
     assert "Tokyo" in out.read_text() and "Kyoto" in (tmp_path / "out.edited-2.csv").read_text()
@@ -162,21 +161,25 @@ def test_a_damaged_record_is_answered_again(tmp_path, caplog):
     assert [row["answer"] for row in csv_rows(out)] == expected
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 3])
 def test_no_damage_to_a_progress_file_gives_a_crash(version, tmp_path, monkeypatch):
     folder = shutil.copytree(RELEASED, tmp_path / "job")
     options = Options(schema=json.loads((folder / "schema.json").read_text()), temperature=50.0)
     settings = Settings(model=TINY_GGUF, quant="q8_0", file_template=False)
-    plan = Plan(TableSource([folder / "rows.csv"]), folder / "out.csv", RowFormat(ASK[1], options=options), settings)
+    plan = BatchPlan(
+        TableSource([folder / "rows.csv"]), folder / "out.csv", RowFormat(ASK[1], options=options), settings
+    )
     identity = model_identity(settings)
-    monkeypatch.setattr(resuming, "model_identity", lambda _: identity)
-    monkeypatch.setattr(Job, "_outcomes", lambda _: iter(()))  # a lost answer then stays a failed row
+    monkeypatch.setattr("qwenlet.jobs.batch.plan.model_identity", lambda _: identity)
+    monkeypatch.setattr(
+        BatchJob, "_answering", lambda *_: (pair for pair in ())
+    )  # a lost answer then stays a failed row
 
     def resume():
         with open_job(plan) as job:
             return job.run()
 
-    if version == 2:
+    if version == 3:
         assert resume().kept == 3
     whole = (folder / "out.csv.progress").read_bytes()
     output = plan.output.read_bytes()

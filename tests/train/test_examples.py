@@ -14,10 +14,10 @@ from helpers import (
 )
 from training_cases import LOOKING, LOOP, SEEN, chat
 
+from qwenlet.jobs.labelled import read_labelled
 from qwenlet.jobs.prompts.format import RowFormat
-from qwenlet.jobs.prompts.labelled import read_labelled
 from qwenlet.tables.read import TableSource
-from qwenlet.train.conversations import Conversation, Replies
+from qwenlet.train.conversations import Conversation, ReplyWriter
 from qwenlet.train.examples import ExampleEncoder
 
 
@@ -56,7 +56,7 @@ def test_replies_are_learned_as_they_look_when_generated():
 def test_the_shapes_of_data_mean_the_same(row, tmp_path):
     shutil.copytree(DATA / "media", tmp_path / "media")
     source = TableSource([write_lines(tmp_path / "rows.jsonl", [row])])
-    (conversation,) = read_labelled(source, RowFormat(), Replies(RowFormat()).conversation)
+    (conversation,) = read_labelled(source, RowFormat(), ReplyWriter(RowFormat()).conversation)
     encoder = ExampleEncoder(TINY, None, 4096)
     (example,) = encoder.examples(conversation)
     (expected,) = encoder.examples(Conversation("", chat(LOOKING, SEEN)))

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from qwenlet.cli.options import AsJson, default_flags, engine_flags, model_flags, reply_flags, stream_flags, with_flags
 from qwenlet.cli.rows import ROWS, DryRun, Prompt, Restart, format_of, print_previews, resumable, row_flags, source_of
-from qwenlet.core.report import notice
+from qwenlet.core.report import counted, notice
 
 if TYPE_CHECKING:
     from qwenlet.jobs.batch.job import Totals
@@ -64,8 +64,9 @@ def batch(
     as_json: AsJson = False,
 ) -> None:
     """Run one prompt over many rows or files. Run it again to go on after an interruption."""
+    from qwenlet.jobs.answering.cluster import Cluster
     from qwenlet.jobs.batch.job import open_job
-    from qwenlet.jobs.batch.plan import Cluster, Plan
+    from qwenlet.jobs.batch.plan import BatchPlan
     from qwenlet.runtime.settings import Settings
 
     if not (output or dry_run):
@@ -75,7 +76,7 @@ def batch(
         from qwenlet.jobs.answering.endpoint import Endpoint
 
         endpoint = Endpoint.of(escalate)
-    plan = Plan(
+    plan = BatchPlan(
         source=source_of(input, rows, options),
         output=output or Path(".dry-run.csv"),
         format=format_of(prompt, rows, options),
@@ -101,6 +102,10 @@ def batch(
 def _summary(totals: "Totals", output: Path, escalates: bool) -> str:
     summary = f"Wrote {totals.rows:,} rows to {output}: {totals.new:,} new, {totals.kept:,} kept from before"
     summary += f" and {totals.failed:,} failed."
+    if totals.cut_off:
+        summary += f" {counted(totals.cut_off, 'answer')} got cut off: see finish_reason, or raise --max-tokens."
+    if totals.archived:
+        summary += f" {totals.archived:,} stay from input that this run did not read."
     if escalates:
         summary += f" {totals.escalated:,} were escalated."
     if totals.edited:

@@ -81,8 +81,8 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Compare models, prompts and endpoints on your own tasks: quality, speed and cost."""
+    from qwenlet.evals.candidates import Candidate
     from qwenlet.evals.compare import Evaluation
-    from qwenlet.evals.contenders import Candidate
     from qwenlet.evals.cost import Machine, Prices
     from qwenlet.evals.tasks import Grading
 
@@ -91,7 +91,7 @@ def evaluate(
         source=source_of(tasks, rows, options),
         formats=[format_of(one, rows, options) for one in prompt or [None]],  # type: ignore[list-item]
         grading=Grading(grader, tolerance),
-        contenders=[Candidate.of(spec, settings) for spec in model or default_models],
+        candidates=[Candidate.of(spec, settings) for spec in model or default_models],
         stored=answers or (),
         output=output,
         machine=Machine.of(costs),

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -121,12 +122,22 @@ def _one_of(meanings: dict[str, Value], given: str | None, flag: str) -> Value |
 
 @contextmanager
 def resumable(hint: str = "The same command goes on from here.") -> Iterator[None]:
-    """Ends the command at Ctrl-C, and says that its work is not lost."""
+    """Ends the command in good order at Ctrl-C or SIGTERM, and says that its work is not lost."""
+    status = 128 + signal.SIGINT
+
+    def terminate(*_: object) -> None:
+        nonlocal status
+        status = 128 + signal.SIGTERM
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGTERM, terminate)
     try:
         yield
     except KeyboardInterrupt:
         notice("Stopped. %s", hint)
-        sys.exit(130)
+        sys.exit(status)
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def print_previews(previews: Sequence["DryRunReport"], as_json: bool) -> None:

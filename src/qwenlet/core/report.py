@@ -59,8 +59,8 @@ def progress(label: str, total: int, counted: bool = False) -> Iterator[ShowProg
 
     Away from a terminal the label is printed instead, and if the work is `counted`, a line now and then.
     """
-    if sys.stderr and sys.stderr.isatty():
-        with _bar(label, total, counted) as show:
+    if _can_redraw():
+        with progress_bar(label, total, counted) as show:
             yield show
     else:
         notice("%s ...", label)
@@ -87,8 +87,14 @@ class _ProgressLog:
         self._last_done = done
 
 
+def _can_redraw() -> bool:
+    """Whether stderr is a terminal, or a notebook's cell."""
+    return "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+
+
 @contextmanager
-def _bar(label: str, total: int, counted: bool) -> Iterator[ShowProgress]:
+def progress_bar(label: str, total: int, counted: bool = False, shown: bool | None = None) -> Iterator[ShowProgress]:
+    """Yields the function that moves a bar. Unless `shown` says otherwise, it shows only where it can be redrawn."""
     from rich.console import Console
     from rich.markup import escape
     from rich.progress import MofNCompleteColumn, Progress
@@ -96,7 +102,10 @@ def _bar(label: str, total: int, counted: bool) -> Iterator[ShowProgress]:
     columns = list(Progress.get_default_columns())
     if counted:
         columns.append(MofNCompleteColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+    is_live = _can_redraw()
+    console = Console(stderr=True, force_terminal=is_live, force_jupyter=False)  # a notebook then needs no widgets
+    is_hidden = not (is_live if shown is None else shown)
+    with Progress(*columns, console=console, transient=is_live, redirect_stdout=False, disable=is_hidden) as bar:
         task = bar.add_task(escape(printable(label)), total=total)
 
         def show(done: int, remark: str = "", /) -> None:

@@ -20,7 +20,7 @@ from qwenlet.core.errors import RequestError, ResourceError
 from qwenlet.core.files import writing_to
 
 OTHER_OUTPUT = "choose another -o"
-MAX_NAME_BYTES = 240  # file systems allow 255, and SQLite adds an ending of its own
+MAX_NAME_BYTES = 247  # file systems allow 255, and SQLite adds "-journal"
 PIECE_BYTES = 1 << 20
 SCRATCH = re.compile(r"\.qwenlet-(?P<process>\d+)-[0-9a-f]{8}\.tmp")
 SCRATCH_MODE = 0o777 if os.name == "nt" else 0o700  # there, a file would take a private folder's rights with it
@@ -82,7 +82,7 @@ def writing_output(
             require_replaceable(path, written, fix)
         elif path.exists() and not path.is_file():
             raise RequestError(f"{path} is not an ordinary file, so it cannot be replaced. Choose another -o.")
-        with _temporary(path) as temporary:
+        with temporary_beside(path) as temporary:
             yield temporary
             with temporary.open("rb+") as file:
                 os.fsync(file.fileno())
@@ -96,7 +96,7 @@ def writing_output(
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a path to write to, whose file takes the place and the mode of `path` if the block succeeds."""
-    with _temporary(path) as temporary:
+    with temporary_beside(path) as temporary:
         yield temporary
         _replace(temporary, path)
 
@@ -108,7 +108,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 @contextmanager
-def _temporary(path: Path) -> Iterator[Path]:
+def temporary_beside(path: Path) -> Iterator[Path]:
     """Yields a path of the same name in a private folder beside it. A writer may keep other files there too."""
     folder = path.resolve().parent
     _remove_leftovers(folder)

@@ -11,8 +11,8 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.evals.matching import affirmed, chosen_letter, final_number, numbers_in, parsed
 from qwenlet.evals.values import ValueComparison, is_code
-from qwenlet.jobs.answering.tasks import Answer
 from qwenlet.jobs.prompts.choices import normal, right_letter
+from qwenlet.jobs.tasks import Answer
 from qwenlet.tables.rows import as_text, column_key
 from qwenlet.tables.spelling import WrittenFloat
 
@@ -68,6 +68,8 @@ def _choice(answer: Answer, key: AnswerKey) -> bool:
 
 def _numeric(answer: Answer, key: AnswerKey) -> bool:
     comparison = key.comparison
+    if comparison.same_text(answer.content, as_text(key.expected)):
+        return True
     given = final_number(answer.content, comparison.spelling.decimal_mark)
     return any(comparison.same_number(given, comparison.expected_number(option)) for option in accepted(key.expected))
 

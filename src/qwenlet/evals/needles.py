@@ -9,7 +9,8 @@ from qwenlet.chat.options import Options
 from qwenlet.core.errors import RequestError
 from qwenlet.evals.graders import AnswerKey
 from qwenlet.evals.tasks import LabelledTask
-from qwenlet.jobs.answering.tasks import Task
+from qwenlet.jobs.tasks import Task
+from qwenlet.tables.rows import Row
 
 HAY = (
     "The grass is tall.",
@@ -52,8 +53,8 @@ def needle_tasks(lengths: Sequence[int], count_tokens: Callable[[str], int], opt
         for depth, word in zip(DEPTHS, chance.sample(NEEDLES, len(DEPTHS))):
             place = round(depth * len(hay))
             text = " ".join([*hay[:place], f"The password is {word}.", *hay[place:], "What is the password?"])
-            task = Task([{"role": "user", "content": text}], options)
-            tasks.append(LabelledTask(f"{length:,} tokens, {depth:.0%} deep", task, AnswerKey("contains", word)))
+            task = Task([{"role": "user", "content": text}], options, row=Row(f"{length:,} tokens, {depth:.0%} deep"))
+            tasks.append(LabelledTask(task, AnswerKey("contains", word)))
     return tasks
 
 

@@ -1,25 +1,27 @@
-"""Grades a contender's answers. The records' fields are the keys of the report's JSON."""
+"""Grades a candidate's answers. The records' fields are the keys of the report's JSON."""
 
 import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice
 from qwenlet.evals.graders import MISSING, expected_fields, field_verdicts, given_field, verdict
 from qwenlet.evals.labels import OTHER, Confusion, confusion_matrix, distinct_labels, picked_label
 from qwenlet.evals.matching import chosen_letter
-from qwenlet.evals.statistics import SIGNIFICANCE, mcnemar_p_value, wilson_interval
 from qwenlet.evals.tasks import LabelledTask
-from qwenlet.jobs.answering.checks import AnswerCheck
-from qwenlet.jobs.answering.tasks import Answer
 from qwenlet.jobs.prompts.choices import letters_for, right_letter
 from qwenlet.jobs.prompts.files import file_label, named_file, parts_in
+from qwenlet.jobs.tasks import Answer, AnswerCheck
 from qwenlet.tables.rows import as_text
 
 REPORT_VERSION = 1
 MAX_QUESTION_CHARACTERS = 1000
+Z_95 = 1.959964
+SIGNIFICANCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class FieldResult:
 
 @dataclass(frozen=True)
 class TimeAndCost:
-    """What a contender's answers took. None means that it is not known."""
+    """What a candidate's answers took. None means that it is not known."""
 
     local: bool = False
     seconds: float | None = None
@@ -57,7 +59,7 @@ class TimeAndCost:
 
 @dataclass(frozen=True)
 class Result:
-    """How one contender did with one prompt."""
+    """How one candidate did with one prompt."""
 
     model: str
     local: bool
@@ -161,15 +163,20 @@ def _each(total: float | None, count: float) -> float | None:
 def _graded(task: LabelledTask, answer: Answer) -> GradedAnswer:
     messages = task.task.messages
     calls = as_text(answer.tool_calls) if answer.tool_calls else ""
+    try:
+        fields = field_verdicts(answer, task.key)
+        outcome = verdict(answer, task.key)
+    except RequestError as error:
+        raise RequestError(f"{task.place}: {error} The answers so far are kept.") from error
     return GradedAnswer(
         task=task.place,
-        verdict=verdict(answer, task.key),
+        verdict=outcome,
         question=question_text(messages),
         expected=as_text(task.key.expected),
         answer=answer.error or answer.content + calls,
         finish_reason=answer.finish_reason,
         files=[file_label(part) for part in parts_in(messages) if named_file(part)],
-        fields=field_verdicts(answer, task.key),
+        fields=fields,
     )
 
 
@@ -240,6 +247,8 @@ def _report_faults(
     errors = [answer.error for answer in answers if answer.error]
     if errors:
         notice("%s failed on %d tasks. The first: %s", label, len(errors), errors[0])
+    if num_cut := sum(answer.is_cut_off for answer in answers):
+        notice("%d of %s's answers were cut off. Raise --max-tokens.", num_cut, label)
     check = AnswerCheck(tasks[0].task.options)
     misfits = [reason for answer in answers if not answer.error and (reason := check.why_not(answer))]
     if misfits:
@@ -250,3 +259,23 @@ def _report_faults(
             num_wordy += verdict(answer, replace(task.key, grader="contains")) == "correct"
     if num_wordy:
         notice("%d of %s's wrong answers would pass with --grader contains.", num_wordy, label)
+
+
+def wilson_interval(num_correct: int, count: int) -> tuple[float, float]:
+    """Returns Wilson's 95% interval for a share."""
+    share = num_correct / count
+    middle = share + Z_95**2 / (2 * count)
+    reach = Z_95 * math.sqrt(share * (1 - share) / count + (Z_95 / (2 * count)) ** 2)
+    scale = 1 + Z_95**2 / count
+    return max(0.0, (middle - reach) / scale), min(1.0, (middle + reach) / scale)
+
+
+def mcnemar_p_value(only_first: int, only_second: int) -> float:
+    """Returns the two-sided p-value of McNemar's exact test, from the tasks that only one of two models got right."""
+    count = only_first + only_second
+
+    def chance(wins: int) -> float:
+        log_ways = math.lgamma(count + 1) - math.lgamma(wins + 1) - math.lgamma(count - wins + 1)
+        return math.exp(log_ways - count * math.log(2))
+
+    return min(1.0, 2 * sum(map(chance, range(min(only_first, only_second) + 1))))

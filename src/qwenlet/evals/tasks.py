@@ -1,33 +1,43 @@
-"""Labelled tasks from the user's tables."""
+"""Labelled tasks from the user's tables, and the answers that a batch job has given to them."""
 
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice
-from qwenlet.evals.graders import AnswerKey, check_key, expected_fields, suited_grader
+from qwenlet.evals.graders import AnswerKey, check_key, suited_grader
 from qwenlet.evals.labels import distinct_labels
-from qwenlet.evals.matching import affirmed
+from qwenlet.evals.matching import affirmed, parsed
 from qwenlet.evals.values import ValueComparison
-from qwenlet.jobs.answering.tasks import Task
+from qwenlet.jobs.keys import task_key
+from qwenlet.jobs.labelled import LabelledRow, is_marked, read_labelled
 from qwenlet.jobs.prompts.choices import CHOICE_COLUMNS, normal, read_choices
 from qwenlet.jobs.prompts.format import RowFormat
-from qwenlet.jobs.prompts.labelled import LabelledRow, read_labelled
+from qwenlet.jobs.tasks import Answer, Task
 from qwenlet.tables.read import TableSource
+from qwenlet.tables.results import ANSWER_COLUMN, TOKEN_COLUMNS
 from qwenlet.tables.rows import Row, as_text
+
+NOT_FOUND = "No row there asks the same. Give the --prompt and the files that batch was given."
 
 
 @dataclass(frozen=True)
 class LabelledTask:
     """A task with what it expects."""
 
-    place: str
     task: Task
     key: AnswerKey
-    row: Row = field(default_factory=lambda: Row(""))
+    is_unchecked: bool = False  # what it expects is only a job's answer
+
+    @property
+    def place(self) -> str:
+        """Where it stands in the tables."""
+        return self.task.row.place
 
 
 @dataclass(frozen=True)
@@ -49,30 +59,29 @@ def read_tasks(
         skip_bad_rows=skip_bad_rows,
         also_used=[*also_used, *CHOICE_COLUMNS],
     )
-    _report_ambiguous_dates(tasks)
     labels = _labels(tasks, given)
     return [replace(task, key=replace(task.key, labels=labels)) for task in tasks]
 
 
 def _labelled(read: LabelledRow, given: RowFormat, grading: Grading) -> LabelledTask:
-    question = read.question
-    choices = question.choices
+    task = read.task
+    choices = task.choices
     if given.prompt is not None:  # the prompt lists them in its own way, if at all
         with suppress(RequestError):
-            choices = read_choices(read.row)
+            choices = read_choices(task.row)
     expected = read.expected
-    if expected is None and question.replies:
-        expected = _said(question.replies[0])
+    if expected is None and task.replies:
+        expected = _said(task.replies[0])
     comparison = ValueComparison(grading.tolerance, read.spelling)
-    grader = as_text(read.row.get("grader")).lower() or grading.grader
+    grader = as_text(task.row.get("grader")).lower() or grading.grader
     if not grader and given.options.choices is not None:
         grader = "exact"
-    grader = grader or suited_grader(expected, len(choices) > 1, bool(question.tools), comparison)
+    grader = grader or suited_grader(expected, len(choices) > 1, bool(task.tools), comparison)
     key = AnswerKey(grader, expected, choices, comparison=comparison)
     check_key(key)
     if given.options.choices is not None and isinstance(expected, str) and not expected.startswith("["):
         _require_label(expected, given.options.choices)
-    return LabelledTask(read.place, Task.of(question, given.options), key, read.row)
+    return LabelledTask(task, key, read.is_unchecked)
 
 
 def _said(reply: Json) -> Any:
@@ -100,11 +109,64 @@ def _labels(tasks: Sequence[LabelledTask], given: RowFormat) -> list[str]:
     return labels if len(named) == len(labels) or 2 * len(labels) <= len(tasks) else []
 
 
-def _report_ambiguous_dates(tasks: Sequence[LabelledTask]) -> None:
+def checked_tasks(tasks: list[LabelledTask], is_self_graded: bool) -> list[LabelledTask]:
+    """Returns the tasks whose right answers somebody stands behind. A job's answers are no measure of themselves."""
+    checked = [task for task in tasks if not task.is_unchecked]
+    if not checked and is_self_graded:
+        raise RequestError(
+            "Nobody has checked these answers, so they would be graded against themselves. Correct the wrong ones, "
+            "mark the right ones in a column named checked, or name a column of right answers with --expected."
+        )
+    if not checked:
+        notice("Nobody has checked these answers, so this measures only how far a model agrees with that job.")
+    elif len(checked) < len(tasks) and any(is_marked(task.task.row) for task in tasks):
+        notice("Only the %d of %d rows that are corrected or marked as checked are graded.", len(checked), len(tasks))
+        return checked
+    return tasks
+
+
+def is_file_of_answers(name: str) -> bool:
+    """Whether `--answers` names a file, as opposed to a column of the tasks."""
+    return Path(name).is_file()
+
+
+def stored_answers(name: str, tasks: Sequence[LabelledTask], given: RowFormat) -> list[Answer]:
+    """Returns each task's answer: from its own row, or from the row of a file that has the same messages."""
+    if not is_file_of_answers(name):
+        if not any(task.task.row.has(name) for task in tasks):
+            columns = ", ".join(tasks[0].task.row.values)
+            raise RequestError(f"--answers {name} is neither a file nor a column. The tasks have: {columns:.400}.")
+        return [_answer_in(task.task.row, name) for task in tasks]
+    rows = read_labelled(
+        TableSource([Path(name)]), replace(given, expected=()), lambda row: row, skip_bad_rows=True, needs_answers=False
+    )
+    if not rows[0].task.row.has(ANSWER_COLUMN):
+        raise RequestError(f"{name} has no column {ANSWER_COLUMN}. Give --answers an output of qwenlet batch.")
+    by_messages = defaultdict[str, deque[Answer]](deque)
+    for row in rows:
+        by_messages[_key(row.task)].append(_answer_in(row.task.row, ANSWER_COLUMN))
+    answers = []
     for task in tasks:
-        for value in (task.key.expected, *expected_fields(task.key).values()):
-            try:
-                task.key.comparison.spelling.date(as_text(value))
-            except RequestError as error:
-                notice("%s: %s Until then, such dates are compared as text.", task.place, error)
-                return
+        same = by_messages[_key(task.task)]
+        answers.append(same.popleft() if same else Answer(error=NOT_FOUND))
+    return answers
+
+
+def _key(task: Task) -> str:
+    return task_key(Task(task.messages))
+
+
+def _answer_in(row: Row, column: str) -> Answer:
+    """Returns a cell as an answer, with what `batch` wrote beside it."""
+    answer = Answer(as_text(row.get(column)))
+    if column != ANSWER_COLUMN:
+        return answer
+    counts = {name: int(text) for name in TOKEN_COLUMNS if (text := as_text(row.get(name))).isdecimal()}
+    calls = parsed(row.get("tool_calls"))
+    return replace(
+        answer,
+        tool_calls=[call for call in calls if isinstance(call, dict) and "name" in call] if calls else [],
+        finish_reason=as_text(row.get("finish_reason")) or None,
+        error=as_text(row.get("error")) or None,
+        **counts,  # type: ignore[arg-type]
+    )

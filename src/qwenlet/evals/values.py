@@ -1,8 +1,8 @@
 """Compares a value that a model gave with the right one."""
 
+import datetime
 import math
 import re
-from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
@@ -10,10 +10,12 @@ from typing import Any
 from qwenlet.core.errors import RequestError
 from qwenlet.evals.matching import answered_number, parsed
 from qwenlet.jobs.prompts.choices import normal
-from qwenlet.jobs.prompts.expected import TRUTHS
-from qwenlet.tables.spelling import Spelling, WrittenFloat, read_date
+from qwenlet.tables.rows import as_text
+from qwenlet.tables.spelling import TRUTHS, Spelling, WrittenFloat, read_date
 
 FEWEST_DECIMALS = 2  # of a float, since whatever wrote it may have dropped its trailing zeros
+EXCEL_EPOCH = datetime.date(1899, 12, 30)  # from which a spreadsheet counts days
+LONGEST_DATE = 40  # characters
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,21 @@ class ValueComparison:
             return True
         if not (isinstance(given, str) and isinstance(expected, str)):
             return False
-        with suppress(RequestError):  # an ambiguous date is only text
+        return self._same_date(given.strip(' \n".'), expected)
+
+    def _same_date(self, given: str, expected: str) -> bool:
+        """Raises where a date that cannot be read for certain might be the same, since that is not a wrong answer."""
+        orders = (True, False) if self.spelling.day_first is None else (self.spelling.day_first,)
+        answered = {date for order in orders if (date := read_date(given, order))}
+        answered = answered or {date for order in (True, False) if (date := read_date(given, order))}
+        right = {date for order in (True, False) if (date := read_date(expected, order))}
+        if answered & right:
             date = self.spelling.date(expected)
-            return date is not None and read_date(given.strip(' \n".'), bool(self.spelling.day_first)) == date
+            return date == read_date(given, bool(self.spelling.day_first)) or date == self.spelling.date(given)
+        numbers = set(map(int, re.findall("[0-9]{1,5}", expected))) if len(expected) <= LONGEST_DATE else set()
+        for date in () if right else answered:
+            if {date.day, date.year} <= numbers or expected == str((date - EXCEL_EPOCH).days):
+                raise RequestError(f"Its answer, {expected!r}, cannot be read as a date. Write it as in 2026-03-31.")
         return False
 
     def same(self, given: Any, expected: Any, more_fields: bool) -> bool:
@@ -71,7 +85,7 @@ class ValueComparison:
             return all(self.same(one, other, more_fields) for one, other in zip(given, expected))
         if isinstance(given, bool) and isinstance(expected, str):
             return TRUTHS.get(expected.lower()) is given
-        if isinstance(expected, str) and self.same_text(given, expected):
+        if isinstance(expected, str | int) and self.same_text(given, as_text(expected)):
             return True
         number = None if is_code(expected) else self.expected_number(expected)
         if number is None:

@@ -1,30 +1,37 @@
-"""Keeps each answer as it comes, so that a job goes on after a kill. docs/batch.md gives the format."""
+"""The one journal, which keeps each answer so that a job goes on after a kill. docs/batch.md has the format."""
 
 import dataclasses
 import json
 import sqlite3
-from collections.abc import Generator, Iterator
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-import xxhash
 from pydantic import TypeAdapter
 
 from qwenlet.core.errors import RequestError, ResourceError
-from qwenlet.core.report import notice
+from qwenlet.core.report import notice, progress
+from qwenlet.core.writer import fitting_name
+from qwenlet.jobs.keys import checksum
+from qwenlet.jobs.migrations import upgrade_from_version_2
+from qwenlet.jobs.tasks import Answer, Task
 
-FORMAT_VERSION = 2
-TABLES = "CREATE TABLE IF NOT EXISTS records (run TEXT, key TEXT, value TEXT, checksum TEXT, PRIMARY KEY (run, key));"
+FORMAT_VERSION = 3
+TABLE = "CREATE TABLE IF NOT EXISTS records (run TEXT, key TEXT, value TEXT, checksum TEXT, PRIMARY KEY (run, key))"
+UPSERT = """INSERT INTO records VALUES (?, ?, ?, ?) ON CONFLICT (run, key)
+    DO UPDATE SET value = excluded.value, checksum = excluded.checksum"""
 ROOM_ERRORS = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY", "SQLITE_CANTOPEN")
 
 Kind = TypeVar("Kind")
+Answering = Callable[[Iterator[Task]], Generator[tuple[Task, Answer], None, None]]
 
 
 def journal_path(output: Path) -> Path:
     """Returns where the progress towards an output is kept."""
-    return output.with_name(f"{output.name}.progress")
+    return output.with_name(fitting_name(output.name, ".progress"))
 
 
 class Journal:
@@ -32,71 +39,45 @@ class Journal:
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self.num_damaged = 0
-        self._database = database
+        self.database = database
 
     def get(self, run: str, key: str, kind: type[Kind]) -> Kind | None:
         """Returns a record, which is a dataclass."""
         query = "SELECT value, checksum FROM records WHERE run = ? AND key = ?"
-        found = self._database.execute(query, [run, key]).fetchone()
+        found = self.database.execute(query, [run, key]).fetchone()
         return self._read(found[0], found[1], kind) if found else None
 
     def put(self, run: str, key: str, record: Any) -> None:
-        """Stores a dataclass."""
+        """Stores a dataclass. One that takes the place of another keeps its place in the order."""
         value = json.dumps(dataclasses.asdict(record))
-        row = [run, key, value, xxhash.xxh3_64_hexdigest(value.encode())]
-        self._database.execute("REPLACE INTO records VALUES (?, ?, ?, ?)", row)
+        self.database.execute(UPSERT, [run, key, value, checksum(value)])
 
     def records(self, run: str, kind: type[Kind]) -> Generator[Kind, None, None]:
         """Yields a run's records, in the order in which they were stored."""
         query = "SELECT value, checksum FROM records WHERE run = ? ORDER BY rowid"
-        for value, checksum in self._database.execute(query, [run]):
-            if record := self._read(value, checksum, kind):
+        for value, stored_checksum in self.database.execute(query, [run]):
+            if record := self._read(value, stored_checksum, kind):
                 yield record
+
+    def is_empty(self) -> bool:
+        """Whether it has no record."""
+        return not self.database.execute("SELECT 1 FROM records").fetchone()
 
     def forget(self, run: str) -> None:
         """Deletes a run's records."""
-        self._database.execute("DELETE FROM records WHERE run = ?", [run])
+        self.database.execute("DELETE FROM records WHERE run = ?", [run])
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """Stores all that the block puts, or nothing."""
-        self._database.execute("BEGIN")
-        with self._database:
+        """Stores all that the block puts, or nothing. Unlike a single record, that outlasts a power cut."""
+        self.database.execute("PRAGMA synchronous = FULL")
+        self.database.execute("BEGIN")
+        with self.database:
             yield
+        self.database.execute("PRAGMA synchronous = NORMAL")
 
-    @property
-    def began_as_version_1(self) -> bool:
-        """Whether release 0.1.0 made the file."""
-        return bool(self._database.execute("SELECT 1 FROM sqlite_master WHERE name = 'rows'").fetchone())
-
-    def version_1_settings(self, run: str) -> dict[str, Any] | None:
-        """Returns the settings that release 0.1.0 stored for a run."""
-        if not self.began_as_version_1:
-            return None
-        found = self._database.execute("SELECT value FROM settings WHERE run = ?", [run]).fetchone()
-        return self._parsed(found[0], dict[str, Any]) if found else None
-
-    def version_1_records(self, run: str, kind: type[Kind]) -> Generator[tuple[int, str, Kind], None, None]:
-        """Yields the positions, keys and records that release 0.1.0 stored for a run."""
-        if not self.began_as_version_1:
-            return
-        query = "SELECT position, key, value FROM rows WHERE run = ? AND typeof(position) = 'integer' ORDER BY position"
-        for position, key, value in self._database.execute(query, [run]):
-            if record := self._parsed(value, kind):
-                yield position, key, record
-
-    def drop_version_1(self) -> None:
-        """Deletes all that release 0.1.0 stored."""
-        self._database.execute("DROP TABLE IF EXISTS rows")
-        self._database.execute("DROP TABLE IF EXISTS settings")
-
-    def _read(self, value: object, checksum: object, kind: type[Kind]) -> Kind | None:
-        if isinstance(value, str) and xxhash.xxh3_64_hexdigest(value.encode()) == checksum:
-            return self._parsed(value, kind)
-        self.num_damaged += 1
-        return None
-
-    def _parsed(self, value: Any, kind: type[Kind]) -> Kind | None:
+    def parsed(self, value: Any, kind: type[Kind]) -> Kind | None:
+        """Returns the record in some JSON, or counts it as damaged."""
         try:
             record: Kind = _adapter(kind).validate_python(json.loads(value))  # type: ignore[arg-type]
         except (ValueError, TypeError, RecursionError):
@@ -104,10 +85,60 @@ class Journal:
             return None
         return record
 
+    def _read(self, value: object, stored_checksum: object, kind: type[Kind]) -> Kind | None:
+        if isinstance(value, str) and checksum(value) == stored_checksum:
+            return self.parsed(value, kind)
+        self.num_damaged += 1
+        return None
+
 
 @cache
 def _adapter(kind: type) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
+
+
+class SavedAnswers:
+    """One model's answers to some tasks, which have their keys. Only those that the journal lacks are asked for."""
+
+    def __init__(self, journal: Journal, run: str, tasks: Iterable[Task]) -> None:
+        """The tasks are gone through more than once."""
+        self._journal = journal
+        self._run = run
+        self._tasks = tasks
+
+    def of(self, task: Task) -> Answer:
+        """Returns a task's answer, which has an error if there is none."""
+        if task.row.error:
+            return Answer(error=task.row.error)
+        missing = "Its answer is missing from the progress file. Run the command again."
+        return self._journal.get(self._run, task.key, Answer) or Answer(error=missing)
+
+    def save(self, task: Task, answer: Answer) -> None:
+        """Stores a task's answer."""
+        self._journal.put(self._run, task.key, answer)
+
+    def pending(self) -> Iterator[Task]:
+        """Yields the tasks that can be asked and have no answer, or one that failed."""
+        return (task for task in self._tasks if not task.row.error and self.of(task).error)
+
+    def complete(self, answering: Answering, label: str) -> None:
+        """Gets and stores the answers that are missing. If none is, `answering` is not called, and loads no model."""
+        num_pending = sum(1 for _ in self.pending())
+        if not num_pending:
+            return
+        last = time.perf_counter()
+
+        def timed_tasks() -> Iterator[Task]:
+            nonlocal last
+            last = time.perf_counter()  # the model has been loaded
+            yield from self.pending()
+
+        with progress(label, num_pending, counted=True) as show, closing(answering(timed_tasks())) as answers:
+            for num_done, (task, answer) in enumerate(answers, 1):
+                now = time.perf_counter()
+                self.save(task, dataclasses.replace(answer, seconds=now - last))
+                last = now
+                show(num_done)
 
 
 @contextmanager
@@ -116,10 +147,15 @@ def open_journal(path: Path, dry_run: bool = False) -> Iterator[Journal]:
     try:
         with closing(_copy_of(path) if dry_run else _connect(path)) as database:
             database.text_factory = lambda data: data.decode(errors="replace")
-            if database.execute("PRAGMA user_version").fetchone()[0] > FORMAT_VERSION:
+            (version,) = database.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT_VERSION:
                 raise RequestError(f"{path} was written by a later qwenlet. Upgrade, or choose another -o.")
-            database.executescript(f"{TABLES} PRAGMA user_version = {FORMAT_VERSION}")
             journal = Journal(database)
+            if version < FORMAT_VERSION:
+                with journal.transaction():
+                    database.execute(TABLE)
+                    upgrade_from_version_2(database)
+                    database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
             yield journal
     except sqlite3.Error as error:
         name = getattr(error, "sqlite_errorname", "")

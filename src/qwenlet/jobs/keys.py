@@ -2,6 +2,8 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -12,8 +14,8 @@ from qwenlet.checkpoint.adapter import open_adapter
 from qwenlet.core.json import Json
 from qwenlet.core.writer import file_digest
 from qwenlet.hub.locate import locate, open_checkpoint
-from qwenlet.jobs.answering.tasks import Task, given_options
 from qwenlet.jobs.prompts.files import named_file
+from qwenlet.jobs.tasks import Task, given_options
 from qwenlet.runtime.settings import Settings
 
 DECIDING_SETTINGS = ("quant", "context", "kv_cache", "source", "file_template", "adapter", "mmproj")
@@ -24,22 +26,38 @@ def key_of(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, default=str).encode())
 
 
-class Repeats:
-    """Tells equal keys apart by counting them, since a row that is repeated is sampled again."""
+def checksum(value: str) -> str:
+    """Returns what a journal stores beside a record's JSON."""
+    return xxhash.xxh3_64_hexdigest(value.encode())
 
-    def __init__(self) -> None:
+
+class KeyCounter:
+    """Tells equal keys apart by numbering them, since a row that is repeated is sampled again."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
         self._seen = Counter[str]()
+        self._taken = set(taken)
 
     def numbered(self, key: str) -> str:
-        """Returns a key with the number of times that it has come."""
-        self._seen[key] += 1
-        return f"{key}-{self._seen[key]}"
+        """Returns a key with the next number that is not taken."""
+        while True:
+            self._seen[key] += 1
+            if (numbered := f"{key}-{self._seen[key]}") not in self._taken:
+                return numbered
+
+
+def with_keys(tasks: Iterable[Task]) -> list[Task]:
+    """Returns the tasks, each with its key."""
+    counter = KeyCounter()
+    return [replace(task, key=counter.numbered(task_key(task))) for task in tasks]
 
 
 def task_key(task: Task) -> str:
     """Returns a hash of a task and of its files' contents, which stays the same when they are moved or touched."""
+    if task.row.error:
+        return key_of([task.row.values, task.row.error])
     messages = []
-    for message in task.messages:
+    for message in task.prompt:
         content = message.get("content")
         if isinstance(content, list):
             message = message | {"content": list(map(_by_content, content))}
@@ -50,14 +68,19 @@ def task_key(task: Task) -> str:
 
 def _by_content(part: Any) -> Any:
     path = named_file(part)
-    if not path:
-        return part
-    try:
-        status = path.stat()
-        digest = _digest(path, status.st_size, status.st_mtime_ns)
-    except OSError:  # answering will say what is wrong with it
+    digest = content_digest(path) if path else None
+    if not (path and digest):
         return part
     return part | {part["type"]: digest + path.suffix.lower()}
+
+
+def content_digest(path: Path) -> str | None:
+    """Returns a hash of a file's bytes, or None if it cannot be read. Answering then says what is wrong with it."""
+    try:
+        status = path.stat()
+        return _digest(path, status.st_size, status.st_mtime_ns)
+    except OSError:
+        return None
 
 
 @lru_cache(64)

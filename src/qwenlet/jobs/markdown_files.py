@@ -1,131 +1,162 @@
-"""Writes documents as Markdown files. A transcription is saved page by page, and goes on where a killed run stopped."""
+"""Writes a document as a Markdown file with its pictures. A transcription goes on where a killed run stopped."""
 
-import json
-import os
+import re
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote
 
-from qwenlet.core.errors import RequestError
 from qwenlet.core.files import writing_to
-from qwenlet.core.writer import replacing, write_text
-from qwenlet.documents import ENDINGS, IMAGE_ENDINGS, Page
-from qwenlet.documents.pages import Figure, page_in_prompt
+from qwenlet.core.writer import (
+    OTHER_OUTPUT,
+    file_digest,
+    fitting_name,
+    replacing,
+    temporary_beside,
+)
+from qwenlet.documents.pages import Figure, Page, page_in_prompt
+from qwenlet.jobs.journal import Journal, journal_path, open_journal
+from qwenlet.jobs.outputs import OutputFiles
 
-PROGRESS_VERSION = 1
-OTHER_FOLDER = "choose another place with -o"
+PAGES_RUN = "pages"
+TRANSCRIPTION_RUN = "transcription"
+PICTURE = re.compile(r"(?P<stem>.*)\.picture-\d+\.png", re.DOTALL)
+SHORTENED = re.compile(r"~[0-9a-f]{8}$")  # by `fitting_name`
 
 
 @dataclass(frozen=True)
-class Source:
-    """A file to read."""
+class Transcription:
+    """Which transcription a journal's pages belong to."""
 
-    path: str  # or a URL
-    pages: str | None
-    output_name: Path  # within the output folder
-
-
-def files_in(folder: Path, output: Path | None) -> tuple[list[Path], list[Path]]:
-    """Returns a folder's readable files at any depth, and the others. Hidden files and earlier output are neither."""
-    output = output.resolve() if output else None
-    found = []
-    for parent, folders, names in os.walk(folder, onerror=_refuse_folder):
-        folders[:] = sorted(name for name in folders if _is_shown(name) and Path(parent, name).resolve() != output)
-        beside_its_source = set(names) if output == folder.resolve() else set()
-        for name in sorted(filter(_is_shown, names)):
-            if not _is_output_of(name, beside_its_source):
-                found.append(Path(parent, name))
-        found += [Path(parent, name) for name in folders if Path(parent, name).is_symlink()]  # not followed
-    is_readable = {path: path.suffix.lower() in ENDINGS | IMAGE_ENDINGS and not path.is_dir() for path in found}
-    return [path for path in found if is_readable[path]], [path for path in found if not is_readable[path]]
+    identity: str  # differs whenever the pages would
+    is_written: bool = False
 
 
-def _refuse_folder(error: OSError) -> None:
-    raise RequestError(f"Cannot list {error.filename}: {error.strerror}. Check its permissions.") from error
+@dataclass(frozen=True)
+class TranscribedPage:
+    """A `Page` that is all text, as a journal keeps it."""
+
+    content: list[str]
+    number: int | None = None
+    notices: list[str] = field(default_factory=list)
+    needs_picture: bool = False
+    attachment: str | None = None
 
 
-def _is_shown(name: str) -> bool:
-    return not name.startswith((".", "~$"))  # ~$ marks Office's lock files
+def progress_path(target: Path) -> Path:
+    """Returns the hidden journal of a Markdown file."""
+    return journal_path(target.with_name(f".{target.name}"))
 
 
-def _is_output_of(name: str, sources: set[str]) -> bool:
-    if name.endswith(".md"):
-        return name.removesuffix(".md") in sources
-    return name.rpartition(".picture-")[0] in sources
+def is_markdown_output(path: Path) -> bool:
+    """Whether `qwenlet read` wrote a file: it has a journal, or is named as an output of a file beside it."""
+    picture = PICTURE.fullmatch(path.name)
+    if picture and SHORTENED.search(picture["stem"]):
+        return True
+    if not (picture or path.suffix == ".md"):
+        return False
+    stem = picture["stem"] if picture else path.stem
+    return progress_path(path.with_name(f"{stem}.md")).exists() or ("." in stem[1:] and path.with_name(stem).is_file())
 
 
-def write_markdown(target: Path, name: str | None, pages: Iterable[Page]) -> None:
-    """Writes a file whole or not at all. Its pictures are saved beside it, and linked from their places."""
-    num_pictures = 0
+class MarkdownFile:
+    """One output of `qwenlet read`, with its journal."""
+
+    def __init__(self, target: Path, journal: Journal) -> None:
+        self._target = target
+        self._journal = journal
+        self._files = OutputFiles(journal)
+
+    def is_transcribed(self, identity: str) -> bool:
+        """Whether this transcription has been written."""
+        return self._transcription() == Transcription(identity, is_written=True) and self._target.is_file()
+
+    def saved_pages(self, identity: str) -> list[Page]:
+        """Begins a transcription or goes on with it, if it could be written. Returns the pages that it has so far."""
+        self._files.require_replaceable(self._target)
+        if self._transcription() != Transcription(identity):
+            self.set_transcription(Transcription(identity))
+        pages: list[Page] = []
+        while saved := self._journal.get(PAGES_RUN, str(len(pages)), TranscribedPage):
+            pages.append(Page(**vars(saved)))
+        return pages
+
+    def save_page(self, index: int, page: Page) -> None:
+        """Keeps a transcribed page."""
+        content = [part for part in page.content if isinstance(part, str)]
+        saved = TranscribedPage(content, page.number, list(page.notices), page.needs_picture, page.attachment)
+        self._journal.put(PAGES_RUN, str(index), saved)
+
+    def set_transcription(self, transcription: Transcription) -> None:
+        """Says what the file holds or is to hold, and forgets the saved pages."""
+        with self._journal.transaction():
+            self._journal.forget(PAGES_RUN)
+            self._journal.put(TRANSCRIPTION_RUN, "", transcription)
+
+    def write(self, name: str | None, pages: Iterable[Page], identity: str = "") -> None:
+        """Writes the Markdown and its pictures, or none of them, and removes the pictures that it no longer has."""
+        with writing_to(self._target.parent, OTHER_OUTPUT), temporary_beside(self._target) as draft:
+            drafts = {self._target.with_name(path.name): path for path in [*_draft(draft, name, pages), draft]}
+            digests = {path: file_digest(draft) for path, draft in drafts.items()}
+            same = [path for path in drafts if path.is_file() and file_digest(path) == digests[path]]
+            for path in drafts.keys() - same:
+                self._files.require_replaceable(path)
+            for path in drafts:
+                if path in same:
+                    self._files.record(path, digests[path])
+                else:
+                    with self._files.writing(path) as temporary:
+                        drafts[path].replace(temporary)
+            for path in map(self._target.with_name, self._files.names()):
+                if PICTURE.fullmatch(path.name) and path not in drafts and self._files.is_unchanged(path):
+                    path.unlink()
+        self.set_transcription(Transcription(identity, is_written=True))
+
+    def _transcription(self) -> Transcription | None:
+        return self._journal.get(TRANSCRIPTION_RUN, "", Transcription)
+
+
+@contextmanager
+def open_markdown(target: Path) -> Iterator[MarkdownFile]:
+    """Opens an output's journal. One that is new is removed again if it comes to hold nothing."""
+    path = progress_path(target)
+    is_empty = False
+    try:
+        with open_journal(path) as journal:
+            try:
+                yield MarkdownFile(target, journal)
+            finally:
+                is_empty = journal.is_empty()
+    finally:
+        if is_empty:
+            path.unlink()
+
+
+def convert_progress(target: Path, transcription: Transcription, pages: Iterable[Page]) -> None:
+    """Replaces an output's progress file by a journal with these pages."""
+    path = progress_path(target)
+    with writing_to(path.parent, OTHER_OUTPUT):
+        path.chmod(0o600)
+        with replacing(path) as temporary, open_journal(temporary) as journal:
+            file = MarkdownFile(target, journal)
+            file.set_transcription(transcription)
+            for index, page in enumerate(pages):
+                file.save_page(index, page)
+
+
+def _draft(path: Path, name: str | None, pages: Iterable[Page]) -> list[Path]:
+    """Writes the Markdown, and returns the pictures that it links to, which are saved beside it."""
+    pictures: list[Path] = []
     previous = None
-    with (
-        writing_to(target.parent, OTHER_FOLDER),
-        replacing(target) as temporary,
-        temporary.open("w", encoding="utf-8", errors="replace") as file,
-    ):
+    with path.open("w", encoding="utf-8", errors="replace") as file:
         for page in pages:
             for part in page_in_prompt(page, previous, name):
                 if isinstance(part, Figure):
-                    num_pictures += 1
-                    file.write(_saved(part, target.with_name(f"{target.stem}.picture-{num_pictures}.png")))
-                else:
-                    file.write(part)
+                    pictures.append(path.with_name(fitting_name(path.stem, f".picture-{len(pictures) + 1}.png")))
+                    part.image().save(pictures[-1], "PNG")
+                    part = f"![]({quote(pictures[-1].name, errors='replace')})"
+                file.write(part)
             previous = page
         file.write("\n")
-
-
-def _saved(figure: Figure, path: Path) -> str:
-    with replacing(path) as temporary:
-        figure.image().save(temporary, "PNG")
-    return f"![]({quote(path.name, errors='replace')})"
-
-
-class Progress:
-    """The transcribed pages of one file, in JSON Lines beside its output.
-
-    The first line identifies the work. Each further line is a page, and the last says that the output is written.
-    """
-
-    def __init__(self, target: Path, identity: str) -> None:
-        """What was saved for another `identity`, such as an older version of the file, is not used."""
-        self._path = target.with_name(f".{target.name}.progress")
-        self._target = target
-        self._header = json.dumps({"version": PROGRESS_VERSION, "identity": identity})
-        self.pages: list[Page] = []
-        self.is_done = False
-        self._load()
-
-    def _load(self) -> None:
-        if not self._path.is_file():
-            return
-        header, *lines = self._path.read_text(encoding="utf-8", errors="replace").split("\n")
-        if header != self._header:
-            return
-        for line in lines:
-            try:
-                record = json.loads(line)
-                if record == "done":
-                    self.is_done = self._target.is_file()
-                    return
-                self.pages.append(Page(**record))
-            except (ValueError, TypeError):  # a line that a kill cut short
-                return
-
-    def saving(self, pages: Iterable[Page]) -> Iterator[Page]:
-        """Yields the pages that were saved before, and then these, each once it is saved."""
-        with writing_to(self._path.parent, OTHER_FOLDER):
-            write_text(self._path, "".join(f"{line}\n" for line in [self._header, *map(_line, self.pages)]))
-        yield from self.pages
-        with self._path.open("a", encoding="utf-8") as file:
-            for page in pages:
-                print(_line(page), file=file, flush=True)
-                yield page
-
-    def finish(self) -> None:
-        """Records that the output is written, and forgets the pages, which it holds."""
-        write_text(self._path, f'{self._header}\n"done"\n')
-
-
-def _line(page: Page) -> str:
-    return json.dumps(asdict(page))
+    return pictures

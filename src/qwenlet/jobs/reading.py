@@ -1,11 +1,10 @@
-"""The work of `qwenlet read`: each file is read, perhaps transcribed, counted, and printed or written."""
+"""The job behind `qwenlet read`: each file is read, perhaps transcribed, counted, and printed or written."""
 
-import hashlib
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Self
@@ -15,13 +14,25 @@ from qwenlet.checkpoint.base import Checkpoint
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.checkpoint.vision import NoVisionTower, open_vision
 from qwenlet.core.errors import RequestError
-from qwenlet.core.report import ShowProgress, notice, printable, progress
-from qwenlet.documents import Page, notices_of
+from qwenlet.core.report import ShowProgress, counted, notice, printable, progress
+from qwenlet.core.writer import fitting_name
+from qwenlet.documents import ENDINGS, IMAGE_ENDINGS, Page, notices_of, split_pages
+from qwenlet.documents.folders import list_folder
 from qwenlet.documents.pages import Figure, ReadOptions, page_in_prompt
 from qwenlet.documents.reader import pages_of
 from qwenlet.hub.catalog import find_local
 from qwenlet.hub.locate import locate, open_checkpoint
-from qwenlet.jobs.markdown_files import Progress, Source, write_markdown
+from qwenlet.jobs.keys import key_of
+from qwenlet.jobs.markdown_files import (
+    MarkdownFile,
+    Transcription,
+    convert_progress,
+    is_markdown_output,
+    open_markdown,
+    progress_path,
+)
+from qwenlet.jobs.migrations import version_1_ocr
+from qwenlet.media.formats import TEXT_ENDINGS
 from qwenlet.media.sizing import PictureLimits, default_image_pixels, fitted, fitted_tokens
 from qwenlet.media.sources import OWN_MESSAGES, Attachment, OpenFile, file_name, opened
 from qwenlet.runtime.loaded import LoadedModel
@@ -31,6 +42,62 @@ from qwenlet.runtime.settings import Settings
 BYTES_PER_TOKEN = 4  # for an estimate, when no model is here
 PICTURE_FRAME_TOKENS = 2  # <|vision_start|> and <|vision_end|>
 COUNTED_CHARACTERS = 1 << 20  # at a time, since tokenizing takes many times a text's size
+
+
+@dataclass(frozen=True)
+class FileToRead:
+    """A document, and where its Markdown goes."""
+
+    path: str  # or a URL
+    pages: str | None
+    target: Path | None  # None is stdout
+
+
+def files_to_read(given: Sequence[str], output: Path | None) -> list[FileToRead]:
+    """Returns the documents that some files, folders and URLs name. Raises if `output` cannot take them."""
+    sources = [source for item in given for source in _named_by(item, output, several=len(given) > 1)]
+    if not output:
+        return sources
+    if len(given) == 1 and not Path(given[0]).is_dir() and output.suffix and not output.is_dir():
+        if output.suffix.lower() in (ENDINGS | IMAGE_ENDINGS) - TEXT_ENDINGS:
+            raise RequestError(f"{output} would hold Markdown under another format's ending. Give -o a .md file.")
+        sources = [replace(sources[0], target=output)]
+    elif output.is_file() or (output.suffix == ".md" and not output.is_dir()):
+        raise RequestError(f"{output} is one file, and each document needs its own. Give -o a folder.")
+    taken = {Path(source.path).expanduser().resolve() for source in sources}
+    for target in filter(None, (source.target for source in sources)):
+        if target.resolve() in taken:
+            raise RequestError(
+                f"{target} would overwrite a file that is read, or another's Markdown. Choose another place with -o, "
+                "or read files of the same name separately."
+            )
+        taken.add(target.resolve())
+    return sources
+
+
+def _named_by(given: str, output: Path | None, several: bool) -> list[FileToRead]:
+    def target(*parts: str) -> Path | None:
+        return output and output.joinpath(*parts[:-1], fitting_name(parts[-1], ".md"))
+
+    def is_output(path: Path) -> bool:
+        return is_markdown_output(path) or (path.is_dir() and path.resolve() == (output and output.resolve()))
+
+    name, pages = split_pages(given)
+    folder = Path(name).expanduser()
+    if "://" not in name and not folder.exists():
+        raise RequestError(f"There is no file or folder {name}. Check the path.")
+    if not folder.is_dir():
+        shown = file_name(Attachment("file", name)) or "document"
+        return [FileToRead(name, pages, target(f"{shown}.{pages}" if pages and several else shown))]
+    if pages:
+        raise RequestError(f"{name} is a folder, which has no pages. Leave out #{pages}.")
+    listing = list_folder(folder, ENDINGS | IMAGE_ENDINGS, is_output if output else None)
+    for text in listing.notices:
+        notice(text)
+    if not listing.files:
+        raise RequestError(f"There are no documents in {name}. Name a folder with PDF, Office, image or text files.")
+    top = folder.resolve().name if several else ""
+    return [FileToRead(file.path, None, target(top, *file.name.split("/"))) for file in listing.files]
 
 
 @dataclass
@@ -89,58 +156,68 @@ class ReadJob:
     def _model(self) -> LoadedModel:
         return self._closing.enter_context(LoadedModel(self._settings, OWN_MESSAGES))
 
-    def run(self, sources: Sequence[Source], targets: Sequence[Path | None]) -> None:
+    def run(self, sources: Sequence[FileToRead]) -> None:
         """Reads every file. One that fails is reported, and the rest go on."""
         is_long = self._ocr or len(sources) > 1
-        shown = progress("ReadOptions", len(sources), counted=True) if targets[0] and is_long else nullcontext(None)
+        shown = progress("Reading", len(sources), counted=True) if sources[0].target and is_long else nullcontext(None)
         num_failed = 0
         with shown as show:
-            for index, (source, target) in enumerate(zip(sources, targets)):
+            for index, source in enumerate(sources):
                 try:
-                    self._read(source, target, index, show)
+                    self._read(source, index, show)
                 except RequestError as error:
                     if len(sources) == 1:
                         raise
                     notice(f"Left out {source.path}: {error}")
                     num_failed += 1
         if num_failed:
-            raise RequestError(f"{num_failed:,} of {len(sources):,} files could not be read. See the reasons above.")
+            raise RequestError(f"{num_failed:,} of {len(sources):,} files were left out. See the reasons above.")
 
-    def _read(self, source: Source, target: Path | None, index: int, show: ShowProgress | None) -> None:
+    def _read(self, source: FileToRead, index: int, show: ShowProgress | None) -> None:
         attachment = Attachment("file", source.path, source.pages)
         name = file_name(attachment)
         mode = "text" if self._blindness else self._options.document_mode
-        drawn = self._pixels if target or self._ocr else None
+        drawn = self._pixels if source.target or self._ocr else None
         reading = ReadOptions(name, source.pages, mode, self._options.encoding, drawn)
         count = _Count()
+        counting = partial(self._counting, name=name, count=count, index=index, show=show)
         with opened(attachment, OWN_MESSAGES) as file:
-            pages: Iterable[Page] = pages_of(file.content, reading)
-            saved = Progress(target, self._identity(file, reading)) if target and self._ocr else None
-            if saved and saved.is_done:
-                notice(f"{name}: done before.")
-                return
-            if saved:
-                if saved.pages:
-                    notice(f"{name}: resuming after {_counted(len(saved.pages), 'page')}.")
-                pages = saved.saving(self._transcribed(islice(pages, len(saved.pages), None)))
-            elif self._ocr:
-                pages = self._transcribed(pages)
-            pages = self._counting(pages, name, count, index, show)
-            if saved:
-                pages = list(pages)  # so that a kill leaves no half-written file
-            if target:
-                write_markdown(target, name, pages)
+            pages = pages_of(file.content, reading)
+            if not source.target:
+                self._print(name, counting(self._transcribed(pages) if self._ocr else pages), after_another=index > 0)
             else:
-                self._print(name, pages, after_another=index > 0)
-            if saved:
-                saved.finish()
+                identity = self._take_up_progress(source.target, file, reading)
+                with open_markdown(source.target) as output:
+                    if not self._ocr:
+                        output.write(name, counting(pages))
+                    elif output.is_transcribed(identity):
+                        notice(f"{name}: done before.")
+                        return
+                    else:
+                        output.write(name, list(counting(self._resumed(output, identity, name, pages))), identity)
         self._report(name, count)
 
-    def _identity(self, file: OpenFile, reading: ReadOptions) -> str:
-        """Differs whenever the transcription would."""
+    def _take_up_progress(self, target: Path, file: OpenFile, reading: ReadOptions) -> str:
+        """Returns a hash that differs whenever the transcription would, and upgrades a progress file of version 1."""
         settings = self._settings
         model = (self._path, settings.quant, settings.adapter, settings.mmproj)
-        return hashlib.sha256(repr((file.identity, reading, model, self._options.max_tokens)).encode()).hexdigest()
+        max_tokens = self._options.max_tokens
+        identity = key_of([file.identity, reading.name, reading.pages, reading.mode, reading.encoding, reading.pixels])
+        identity += key_of([model, max_tokens])
+        if stored := version_1_ocr(progress_path(target), file.identity, reading, model, max_tokens):
+            pages, is_written = stored
+            convert_progress(target, Transcription(identity, is_written), pages)
+        return identity
+
+    def _resumed(self, output: MarkdownFile, identity: str, name: str | None, pages: Iterable[Page]) -> Iterator[Page]:
+        """Yields the transcribed pages: those that were saved before, and then the others, each once it is saved."""
+        saved = output.saved_pages(identity)
+        if saved:
+            notice(f"{name}: resuming after {counted(len(saved), 'page')}.")
+        yield from saved
+        for index, page in enumerate(self._transcribed(islice(pages, len(saved), None)), len(saved)):
+            output.save_page(index, page)
+            yield page
 
     def _transcribed(self, pages: Iterable[Page]) -> Iterator[Page]:
         remaining = iter(pages)
@@ -199,13 +276,9 @@ class ReadJob:
             notice(str(self._blindness))
         facts = []
         if num_pages := sum(1 for page in count.pages if page.number):
-            facts.append(_counted(num_pages, "page"))
+            facts.append(counted(num_pages, "page"))
         if count.num_pictures:
-            facts.append(_counted(count.num_pictures, "picture"))
-        tokens = _counted(count.num_tokens, "token")
+            facts.append(counted(count.num_pictures, "picture"))
+        tokens = counted(count.num_tokens, "token")
         facts.append(tokens if self._tokenizer else f"about {tokens} (-m names a model that counts them exactly)")
         notice(f"{name}: {', '.join(facts)}.")
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"

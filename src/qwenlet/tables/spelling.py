@@ -18,10 +18,13 @@ AMOUNT = re.compile(
     re.IGNORECASE | re.ASCII,
 )
 MAX_NUMBER_CHARACTERS = 100
+TRUTHS = dict.fromkeys(("true", "yes", "y", "1", "wahr", "vrai", "verdadero"), True)
+TRUTHS |= dict.fromkeys(("false", "no", "n", "0", "falsch", "faux", "falso"), False)
 NUMERIC_DATE = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2(\d{4}|\d{2})(?: 0?0:00(?::00)?)?", re.ASCII)
 DATE_FORMATS = (
     *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y-%m-%d 00:00:00", "%Y-%m-%dT00:00:00"),
     *("%d %B %Y", "%d %b %Y", "%B %d, %Y", "%b %d, %Y", "%d-%b-%Y", "%d-%b-%y"),
+    *("%B %d %Y", "%b %d %Y", "%d. %B %Y", "%d %b %y", "%A, %B %d, %Y", "%A, %d %B %Y"),
 )
 
 
@@ -58,6 +61,7 @@ def read_date(text: str, day_first: bool) -> datetime.date | None:
     """Returns the date that a whole text is. `day_first` decides for one that is all digits and ends in its year."""
     if not (6 <= len(text) <= 30 and re.search(r"\d\d", text)):
         return None
+    text = re.sub(r"(?<=\d)(st|nd|rd|th)( of)?\b", "", text)
     formats: Iterable[str] = DATE_FORMATS
     if match := NUMERIC_DATE.fullmatch(text):
         first, separator, second, year = match.groups()

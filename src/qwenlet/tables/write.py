@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -32,8 +33,9 @@ def check_output(path: Path, num_rows: int = 0) -> None:
         raise RequestError(f"A sheet holds {EXCEL_MAX_ROWS:,} rows, and there are {num_rows:,}. Write CSV or Parquet.")
 
 
-def write_records(path: Path, ending: str, records: Callable[[], Iterator[Json]]) -> None:
-    """Writes the format that has this ending. Tables take two passes: the first finds the columns and their types."""
+def write_records(path: Path, records: Callable[[], Iterator[Json]]) -> None:
+    """Writes the format of the path's ending. Tables take two passes: the first finds the columns and their types."""
+    ending = path.suffix.lower()
     if ending == ".jsonl":
         with path.open("w", encoding="utf-8", newline="") as file:
             file.writelines(valid_text(json.dumps(record, ensure_ascii=False)) + "\n" for record in records())
@@ -107,7 +109,12 @@ def _write_excel(path: Path, columns: Columns, records: Iterator[Json]) -> None:
         num_changed += made.value != text
         return made
 
-    sheet.append([cell(name) for name in columns])
+    usual_folder = tempfile.tempdir
+    tempfile.tempdir = str(path.parent)  # openpyxl now opens a file for the rows, which a kill must not leave elsewhere
+    try:
+        sheet.append([cell(name) for name in columns])
+    finally:
+        tempfile.tempdir = usual_folder
     for record in records:
         sheet.append([cell(record.get(name)) for name in columns])
     book.save(path)

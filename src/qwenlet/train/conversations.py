@@ -6,11 +6,10 @@ from typing import Any
 
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
-from qwenlet.jobs.answering.checks import AnswerCheck
-from qwenlet.jobs.answering.tasks import Answer
+from qwenlet.jobs.labelled import LabelledRow
 from qwenlet.jobs.prompts.choices import normal, right_letter
 from qwenlet.jobs.prompts.format import RowFormat
-from qwenlet.jobs.prompts.labelled import LabelledRow
+from qwenlet.jobs.tasks import Answer, AnswerCheck
 from qwenlet.tables.rows import as_text, structured
 
 REASONING_COLUMNS = ("reasoning", "reasoning_content", "thinking")
@@ -25,7 +24,7 @@ class Conversation:
     tools: list[Json] = field(default_factory=list)
 
 
-class Replies:
+class ReplyWriter:
     """Writes each row's right answer as the model should."""
 
     def __init__(self, given: RowFormat) -> None:
@@ -35,31 +34,31 @@ class Replies:
 
     def conversation(self, read: LabelledRow) -> Conversation:
         """Returns a row's question with its reply. The reply in its own chat counts unless `--expected` is given."""
-        question = read.question
-        replies = question.replies
+        task = read.task
+        replies = task.replies
         if read.expected is not None and (self._given.expected or not replies):
             replies = self._replies(read)
         elif self._given.expected:
             raise RequestError("It has no answer to learn. Fill that in, or remove the row.")
-        return Conversation(read.place, [*question.messages, *replies], question.tools)
+        return Conversation(task.row.place, [*task.messages, *replies], task.tools)
 
     def _replies(self, read: LabelledRow) -> list[Json]:
         expected = read.expected
         if _is_list_of(expected, "role"):  # trl's completion
             return list(expected)
         reply: Json = {"role": "assistant", "content": ""}
-        if read.question.tools and (calls := _calls(expected)):
+        if read.task.tools and (calls := _calls(expected)):
             reply["tool_calls"] = calls
         else:
             reply["content"] = self._text(read)
-        if reasoning := read.row.first_filled(REASONING_COLUMNS):
-            reply["reasoning_content"] = as_text(read.row.get(reasoning))
+        if reasoning := read.task.row.first_filled(REASONING_COLUMNS):
+            reply["reasoning_content"] = as_text(read.task.row.get(reasoning))
         return [reply]
 
     def _text(self, read: LabelledRow) -> str:
         expected = read.expected
-        if read.question.choices:
-            return right_letter(expected, read.question.choices) or as_text(expected)
+        if read.task.choices:
+            return right_letter(expected, read.task.choices) or as_text(expected)
         text = as_text(expected)
         if self._given.options.answer_schema is not None:
             text = json.dumps(expected, ensure_ascii=False)

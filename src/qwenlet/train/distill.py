@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +10,11 @@ from qwenlet.chat.options import Options
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice
-from qwenlet.jobs.answering.checks import AnswerCheck
+from qwenlet.jobs.answering.endpoint import is_url
 from qwenlet.jobs.answering.local import LocalAnswerer
 from qwenlet.jobs.answering.preview import NUM_SHOWN, DryRunReport, preview_tasks, readable
-from qwenlet.jobs.answering.specs import is_url
-from qwenlet.jobs.answering.tasks import Answer, Answerer, Task
-from qwenlet.jobs.prompts.labelled import LabelledRow
+from qwenlet.jobs.labelled import LabelledRow
+from qwenlet.jobs.tasks import Answer, AnswerCheck, Answerer, Task
 from qwenlet.train.conversations import Conversation
 from qwenlet.train.examples import Example
 from qwenlet.train.finetune import SAMPLE_SIZE
@@ -87,7 +86,7 @@ class Distillation:
         preview = DryRunReport(session.model if is_url(self.teacher) else self.teacher)
         with NamedTeacher(self.teacher, session.recipe.source, session.threads).open() as answerer:
             if isinstance(answerer, LocalAnswerer):
-                preview_tasks(answerer, ((one.conversation.place, one.task) for one in asked), preview)
+                preview_tasks(answerer, (one.task for one in asked), preview)
                 preview.at_least = True  # the training comes on top
                 return preview
         prompts = [session.encoder.prompt(one.conversation, self.think).ids for one in asked]
@@ -109,9 +108,9 @@ class Distillation:
 
     def _asked(self, row: LabelledRow) -> PromptPair:
         """Returns a row without its answer, if it has one. Earlier replies are only context."""
-        question = row.question
-        messages = [message | {"weight": 0} for message in question.messages]
-        conversation = Conversation(row.place, messages, question.tools)
+        task = row.task
+        messages = [message | {"weight": 0} for message in task.messages]
+        conversation = Conversation(task.row.place, messages, task.tools)
         encoder = self.session.encoder
         length = len(encoder.prompt(conversation, self.think).ids)
         if length >= encoder.max_length:
@@ -119,7 +118,7 @@ class Distillation:
         own: Json = {"temperature": 0, "max_tokens": self.max_tokens or encoder.max_length // 2}
         if self.think or not is_url(self.teacher):
             own["think"] = self.think
-        return PromptPair(conversation, Task.of(question, Options.of(own).over(self.session.format.options)))
+        return PromptPair(conversation, replace(task, options=Options.of(own).over(task.options)))
 
     def _answers(
         self, accelerator: Any, named: NamedTeacher, answerer: Answerer, asked: Sequence[PromptPair]

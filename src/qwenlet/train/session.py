@@ -21,7 +21,7 @@ from qwenlet.core.writer import OTHER_OUTPUT
 from qwenlet.hub.adapter_base import base_model
 from qwenlet.hub.locate import DEFAULT_MODEL, locate_original, original_name
 from qwenlet.jobs.prompts.format import RowFormat
-from qwenlet.jobs.prompts.labelled import LabelledRow, read_labelled
+from qwenlet.jobs.labelled import LabelledRow, read_labelled
 from qwenlet.quantize.export import release_names
 from qwenlet.quantize.output import CONFIG, DIGESTS, OutputFolder
 from qwenlet.quantize.writing import size_of
@@ -80,7 +80,7 @@ class TrainingRun:
         """Returns what `make` gives for the rows to train on, and for those held out. Bad rows are reported first."""
 
         def placed(row: LabelledRow) -> tuple[str, Item]:
-            return row.place, make(row)
+            return row.task.row.place, make(row)
 
         def from_source(source: TableSource) -> list[tuple[str, Item]]:
             skip = self.recipe.skip_bad_rows

@@ -1,28 +1,25 @@
 """The model that `qwenlet distill` learns from: its answers, and its logits along them."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing
+from functools import partial
 from pathlib import Path
 
 from qwenlet.chat.prompt import Prompt
 from qwenlet.core.errors import RequestError
-from qwenlet.core.json import Json
 from qwenlet.core.tensors import Floats
 from qwenlet.hub.locate import locate, open_checkpoint
-from qwenlet.jobs.answering.endpoint import Endpoint
-from qwenlet.jobs.answering.kept import KeptAnswers, TimedAnswer
+from qwenlet.jobs.answering.endpoint import Endpoint, is_url, split_spec
 from qwenlet.jobs.answering.local import LocalAnswerer, load_local
-from qwenlet.jobs.answering.specs import is_url, split_spec
-from qwenlet.jobs.answering.tasks import Answer, Answerer, Task
-from qwenlet.jobs.journal import open_journal
-from qwenlet.jobs.keys import key_of, model_identity
-from qwenlet.jobs.migrations import version_1_key
+from qwenlet.jobs.journal import SavedAnswers, open_journal
+from qwenlet.jobs.keys import key_of, model_identity, with_keys
+from qwenlet.jobs.migrations import take_over_teacher
+from qwenlet.jobs.tasks import Answer, Answerer, Task, answer_all
 from qwenlet.runtime.loaded import LoadedModel
 from qwenlet.runtime.settings import Settings
 from qwenlet.train.examples import Example, ExampleEncoder
 
 OWN_SETTINGS = ("quant", "adapter", "mmproj", "device")
-VERSION_1_RUN = "answers"
 
 
 class EngineTeacher:
@@ -94,19 +91,8 @@ class NamedTeacher:
         """Returns its answers, of which it gives only those that the progress file lacks."""
         identity = self.identity()
         with open_journal(progress_file) as journal:
-            kept = KeptAnswers(journal, key_of(identity), tasks)
-            old = {key: answer for _, key, answer in journal.version_1_records(VERSION_1_RUN, Answer)}
-            for index in kept.pending if old else ():
-                key = version_1_key(tasks[index], _version_1_options(tasks[index]), [identity])
-                if key in old:
-                    kept.keep(index, TimedAnswer(old[key]))
-            return [timed.answer for timed in kept.complete(lambda: nullcontext(answerer), "the teacher")]
-
-
-def _version_1_options(task: Task) -> Json:
-    options = task.options
-    hashed: Json = {"temperature": 0, "max_tokens": options.max_tokens, "image_tokens": options.image_tokens}
-    if options.think is not None:
-        hashed["think"] = options.think
-    hashed["tools"] = options.tools
-    return hashed
+            keyed = with_keys(tasks)
+            saved = SavedAnswers(journal, key_of(identity), keyed)
+            take_over_teacher(journal, saved, identity)
+            saved.complete(partial(answer_all, answerer), "Asking the teacher")
+            return list(map(saved.of, keyed))

@@ -14,9 +14,9 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.documents import read_document
 from qwenlet.engine.sampling import Sampling
-from qwenlet.jobs.answering.tasks import Answer, Task, given_options
 from qwenlet.jobs.prompts.choices import normal
 from qwenlet.jobs.prompts.files import named_file
+from qwenlet.jobs.tasks import Answer, Task, given_options
 from qwenlet.tables.folders import PART_KINDS
 
 MAX_FILE_BYTES = 64 << 20
@@ -34,7 +34,7 @@ def request_body(task: Task, notices: list[str]) -> Json:
     """Returns the body for a task, with its files inside. What is left out of them is added to `notices`."""
     options = task.options
     messages = []
-    for message in task.messages:
+    for message in task.prompt:
         content = message.get("content")
         if isinstance(content, list):
             message = message | {"content": [sent for part in content for sent in _inline(part, options, notices)]}

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import threading
+from collections.abc import Collection
 from contextlib import suppress
 
 import httpx
@@ -14,8 +15,7 @@ from qwenlet.core.network import RetryPolicy, http_client, send
 from qwenlet.core.report import notice
 from qwenlet.engine.sampling import Sampling
 from qwenlet.jobs.answering.completions import read_response, request_body, unsent_options
-from qwenlet.jobs.answering.specs import is_url, split_spec
-from qwenlet.jobs.answering.tasks import GREEDY, Answer, Task
+from qwenlet.jobs.tasks import GREEDY, Answer, Task
 
 SETTINGS = ("model", "key", "parallel")
 KEY_VARIABLE = "QWENLET_ENDPOINT_KEY"
@@ -24,6 +24,26 @@ SHORTEST_SECRET = 4
 RETRIES = RetryPolicy(attempts=7)
 UNKNOWN_FIELD = re.compile(r"unsupported|not supported|unknown|unrecognized|not permitted|not allowed", re.IGNORECASE)
 OTHER_NAMES = {"max_tokens": "max_completion_tokens"}  # as OpenAI's reasoning models have it
+
+
+def is_url(name: str) -> bool:
+    """Whether a name is an endpoint's address, as opposed to a model's name or its page on the Hub."""
+    if re.match(r"https?://(www\.)?(huggingface\.co|hf\.co)/", name, re.IGNORECASE):
+        return False
+    return name.lower().startswith(("http://", "https://"))
+
+
+def split_spec(spec: str, allowed: Collection[str]) -> tuple[str, dict[str, str]]:
+    """Returns the name, and the settings that follow it."""
+    name, *pairs = re.split(r",\s*(?=[\w-]+=)", spec)
+    settings = {}
+    for pair in pairs:
+        key, _, value = pair.partition("=")
+        key = key.replace("-", "_").lower()
+        if key not in allowed:
+            raise RequestError(f"{key}= cannot follow this model's name. These can: {', '.join(allowed)}.")
+        settings[key] = value
+    return name, settings
 
 
 class EndpointError(Error):

@@ -7,7 +7,7 @@ from qwenlet.chat.messages import Messages
 from qwenlet.chat.options import Options
 from qwenlet.checkpoint.tokenizer import valid_text
 from qwenlet.core.errors import RequestError
-from qwenlet.jobs.answering.tasks import Answer
+from qwenlet.jobs.tasks import Answer
 from qwenlet.runtime.loaded import LoadedModel
 
 MAX_LABELS = 1000

@@ -1,26 +1,38 @@
 """Answers many tasks at once with a model on this machine."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from pydantic import ValidationError
+
+from qwenlet.chat.options import Options
+from qwenlet.core.errors import RequestError
+from qwenlet.core.validation import explain
+from qwenlet.jobs.tasks import ApiRequest
+from qwenlet.runtime.loaded import LoadedModel
+
+if TYPE_CHECKING:
+    from qwenlet.protocols.exchange import Exchange
+
 import math
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from qwenlet.cache.prefix import common_length
-from qwenlet.chat.options import Options
 from qwenlet.chat.prepared import PreparedRequest
 from qwenlet.chat.reply import Reply
 from qwenlet.core.errors import ClosedError, Error
 from qwenlet.core.tensors import Ints
 from qwenlet.engine.reuse import WORTH_A_SNAPSHOT
 from qwenlet.jobs.answering.labels import score_labels
-from qwenlet.jobs.answering.requests import exchange_for
-from qwenlet.jobs.answering.tasks import Answer, ApiRequest, Task
+from qwenlet.jobs.tasks import Answer, Task
 from qwenlet.media.sources import MediaAccess
-from qwenlet.runtime.loaded import LoadedModel
 from qwenlet.runtime.settings import Settings
 from qwenlet.runtime.submission import Submission
 
@@ -31,7 +43,7 @@ SPARE_TASKS = 4  # that are being prepared while every stream is busy
 OWN_FILES = MediaAccess(any_path=True, fix="Name a file instead.")
 
 
-class SharedStart:
+class SharedPrefix:
     """Follows the tokens that every prompt so far begins with."""
 
     def __init__(self) -> None:
@@ -57,7 +69,7 @@ class LocalAnswerer:
         self.model = model
         self.width = max_streams + SPARE_TASKS
         self._name = name
-        self._shared = SharedStart()
+        self._shared = SharedPrefix()
         self._running: set[Submission] = set()
         self._closed = False
 
@@ -77,7 +89,7 @@ class LocalAnswerer:
             if task.request:
                 return self._respond(task.request, task.options)
             if task.options.choices is not None:
-                return score_labels(self.model, task.messages, task.options.choices, task.options)
+                return score_labels(self.model, task.prompt, task.options.choices, task.options)
             return self.described(self.reply(task))
         except Error as error:
             return Answer(error=str(error))
@@ -88,7 +100,7 @@ class LocalAnswerer:
         """Returns the reply to a task's messages, or raises its error."""
         most = MAX_TOKENS_THINKING if self.model.thinks(task.options) else MAX_TOKENS
         options = task.options.over(TASK_SAMPLING).over(Options(max_tokens=most))
-        return self._generate([self.model.prepare_chat(task.messages, options)])[0]
+        return self._generate([self.model.prepare_chat(task.prompt, options)])[0]
 
     def described(self, reply: Reply) -> Answer:
         """Returns a reply as an answer."""
@@ -155,3 +167,18 @@ def load_local(settings: Settings, access: MediaAccess = OWN_FILES) -> Iterator[
         closing(LocalAnswerer(model, Path(settings.model).name, settings.max_streams)) as local,
     ):
         yield local
+
+
+@contextmanager
+def exchange_for(request: ApiRequest, name: str, model: LoadedModel, defaults: Options) -> Iterator["Exchange"]:
+    """Yields the exchange of a request's route. A body that the route refuses raises RequestError."""
+    from qwenlet.protocols.exchange import ServedModel
+    from qwenlet.protocols.routes import GENERATING
+
+    routes = [route for route in GENERATING if route.startswith("/v1/")]
+    if request.route not in routes:
+        raise RequestError(f"Its url is {request.route!r:.60}. Use one of {', '.join(routes)}.")
+    try:
+        yield GENERATING[request.route](ServedModel(name, model, defaults), request.body | {"stream": False})
+    except ValidationError as error:
+        raise RequestError(explain(error)) from None

@@ -7,10 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.errors import Error
-from qwenlet.core.parallel import in_parallel
-from qwenlet.jobs.answering.local import LocalAnswerer, SharedStart
-from qwenlet.jobs.answering.requests import exchange_for
-from qwenlet.jobs.answering.tasks import Answer, Task
+from qwenlet.jobs.answering.local import LocalAnswerer, SharedPrefix, exchange_for
+from qwenlet.jobs.tasks import Answer, Task, answer_all
 
 NUM_SHOWN = 5
 NUM_TIMED = 8
@@ -47,18 +45,18 @@ def readable(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
     return re.sub(r"(<\|(image|video)_pad\|>)+", lambda run: f"[{run[0].count('<')} {run[2]} tokens]", text)
 
 
-def preview_tasks(local: LocalAnswerer, tasks: Iterable[tuple[str, Task]], preview: DryRunReport) -> None:
-    """Adds tasks, each with its place, to a preview. It tokenizes all, and times the model on the first few."""
-    shared = SharedStart()
+def preview_tasks(local: LocalAnswerer, tasks: Iterable[Task], preview: DryRunReport) -> None:
+    """Adds tasks to a preview. It tokenizes all, and times the model on the first few."""
+    shared = SharedPrefix()
     timed: list[Task] = []
     num_tokens = 0
     num_uncached = 0
     num_uncached_timed = 0
-    for place, task in tasks:
+    for task in tasks:
         try:
             ids = _prompt_ids(local, task)
         except Error as error:
-            preview.add_error(f"{place}: {error}")
+            preview.add_error(f"{task.row.place}: {error}")
             continue
         preview.rows += 1
         num_tokens += len(ids)
@@ -88,13 +86,13 @@ def _prompt_ids(local: LocalAnswerer, task: Task) -> list[int]:
     options = task.options
     if options.choices is not None:
         options = options.model_copy(update={"think": False})
-    return local.model.prepare_chat(task.messages, options).prompt.ids
+    return local.model.prepare_chat(task.prompt, options).prompt.ids
 
 
 def _timed(local: LocalAnswerer, tasks: Sequence[Task], max_tokens: int) -> tuple[float, list[Answer]]:
     start = time.perf_counter()
     shortened = [_shortened(task, max_tokens) for task in tasks]
-    answers = [answer for _, answer in in_parallel(local.answer, shortened, local.width)]
+    answers = [answer for _, answer in answer_all(local, shortened)]
     return time.perf_counter() - start, answers
 
 

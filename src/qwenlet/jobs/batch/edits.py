@@ -2,27 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
-from qwenlet.tables.read import TableSource
+from qwenlet.jobs.batch.records import OutputRow
+from qwenlet.tables.resaved import Resaving, comparable
 from qwenlet.tables.results import NUMBER_COLUMN, TOKEN_COLUMNS, without_apostrophes
-from qwenlet.tables.rows import Row, as_text, is_filled
+from qwenlet.tables.rows import Row, Table, as_text
 
 BOOKKEEPING = (NUMBER_COLUMN, "finish_reason", *TOKEN_COLUMNS)  # never taken for edits
-
-
-@dataclass(frozen=True)
-class Written:
-    """A record of the output, as the model's answer gave it."""
-
-    key: str  # of the row's work
-    record: Json
-    inputs: list[str]  # the columns that came from the input
 
 
 @dataclass
@@ -33,90 +22,75 @@ class Edits:
     deleted_rows: set[str] = field(default_factory=set)
     deleted_columns: set[str] = field(default_factory=set)
     added_rows: list[Json] = field(default_factory=list)
+    origins: dict[str, OutputRow] = field(default_factory=dict)  # what was written, by its place in the file now
 
-    def applied(self, written: Written) -> Json | None:
+    def __len__(self) -> int:
+        return len(self.cells) + len(self.deleted_rows) + len(self.deleted_columns) + len(self.added_rows)
+
+    def applied(self, row: OutputRow) -> Json | None:
         """Returns a record with its edits, or None if the user deleted it."""
-        if written.key in self.deleted_rows:
+        if row.key in self.deleted_rows:
             return None
-        kept = {name: value for name, value in written.record.items() if name not in self.deleted_columns}
-        return kept | self.cells.get(written.key, {})
+        kept = {name: value for name, value in row.record.items() if name not in self.deleted_columns}
+        return kept | self.cells.get(row.key, {})
 
 
-def find_edits(path: Path, written: Sequence[Written]) -> Edits:
+def find_edits(table: Table, written: Sequence[OutputRow]) -> Edits:
     """Returns what was changed. A row is known by its input's cells if they are its own, and else by its number."""
-    rows = _read(path, written)
+    rows = _readable_rows(table)
     present = {name for row in rows for name in row.values}
-    edits = Edits(deleted_rows={entry.key for entry in written})
-    edits.deleted_columns = {name for entry in written for name in entry.record if name.strip() not in present}
     inputs = list(dict.fromkeys(name for entry in written for name in entry.inputs if name in present))
-    by_number = {as_text(entry.record.get(NUMBER_COLUMN)): entry for entry in written}
-    by_inputs = defaultdict(list)
-    for entry in written:
-        by_inputs[_texts(entry.record, inputs)].append(entry)
     if NUMBER_COLUMN not in present and not inputs:
         raise RequestError("it has neither the column row nor the input's columns")
-    unknown = []
-    for row in rows:
-        same = by_inputs.get(_texts(row.values, inputs), [])
-        if not (len(same) == 1 and _claim(edits, same[0], row)):
-            unknown.append(row)
-    for row in unknown:
-        numbered = by_number.get(as_text(row.values.get(NUMBER_COLUMN)))
-        if not (numbered and _claim(edits, numbered, row)):
-            edits.added_rows.append(row.values)
+    edits = Edits(origins=_origins(rows, written, inputs))
+    edits.deleted_rows = {entry.key for entry in written} - {entry.key for entry in edits.origins.values()}
+    edits.deleted_columns = {name for entry in written for name in entry.record if name.strip() not in present}
+    edits.added_rows = [row.values for row in rows if row.place not in edits.origins]
+    known = [(edits.origins[row.place], row) for row in rows if row.place in edits.origins]
+    pairs = ((entry.record.get(name), cell) for entry, row in known for name, cell in row.values.items())
+    resaving = Resaving.of(table.separator, pairs)
+    for entry, row in known:
+        if corrections := _corrections(entry, row, resaving):
+            edits.cells[entry.key] = corrections
     return edits
 
 
-def _claim(edits: Edits, entry: Written, row: Row) -> bool:
-    """Takes a row of the file for a written record, unless another row is that record."""
-    if entry.key not in edits.deleted_rows:
-        return False
-    edits.deleted_rows.remove(entry.key)
-    changed = {}
-    for name, cell in row.values.items():
-        original = entry.record.get(name)
-        value = _like(original, cell)
-        if name not in BOOKKEEPING and _text(value) != _text(original):
-            changed[name] = value
-    if changed:
-        edits.cells[entry.key] = changed
-    return True
-
-
-def _read(path: Path, written: Sequence[Written]) -> list[Row]:
+def _readable_rows(table: Table) -> list[Row]:
     rows = []
-    for table in TableSource([path]).open(list(written[0].record)):
-        for row in table.rows():
-            if row.error:
-                raise RequestError(f"{row.place}: {row.error.rstrip('.')}")
-            rows.append(Row(row.place, without_apostrophes(row.values) if table.separator else row.values))
+    for row in table.rows():
+        if row.error:
+            raise RequestError(f"{row.place}: {row.error.rstrip('.')}")
+        rows.append(Row(row.place, without_apostrophes(row.values) if table.separator else row.values))
     return rows
 
 
+def _origins(rows: Sequence[Row], written: Sequence[OutputRow], inputs: Sequence[str]) -> dict[str, OutputRow]:
+    """Pairs the file's rows, by their places, with the written ones. No two are the same written row."""
+    by_number = {as_text(entry.record.get(NUMBER_COLUMN)): [entry] for entry in written}
+    by_inputs = defaultdict(list)
+    for entry in written:
+        by_inputs[_texts(entry.record, inputs)].append(entry)
+    guesses = [(row, by_inputs.get(_texts(row.values, inputs), [])) for row in rows]
+    guesses += [(row, by_number.get(as_text(row.values.get(NUMBER_COLUMN)), [])) for row in rows]
+    origins = {}
+    claimed = set()
+    for row, same in guesses:
+        if len(same) == 1 and row.place not in origins and same[0].key not in claimed:
+            origins[row.place] = same[0]
+            claimed.add(same[0].key)
+    return origins
+
+
 def _texts(record: Json, columns: Iterable[str]) -> tuple[str, ...]:
-    return tuple(_text(record.get(name)) for name in columns)
+    return tuple(comparable(record.get(name)) for name in columns)
 
 
-def _text(value: Any) -> str:
-    """Returns a cell as any format gives it back."""
-    return as_text(value).replace("\r\n", "\n").replace("\r", "\n").strip()
-
-
-def _like(original: Any, cell: Any) -> Any:
-    """Returns a cell's text with the type that the cell was written with, if it still reads as that."""
-    if not isinstance(cell, str) or isinstance(original, str):
-        return cell
-    if not is_filled(cell):
-        return None
-    if isinstance(original, bool):
-        return {"true": True, "false": False}.get(cell.lower(), cell)
-    if isinstance(original, int | float):
-        with suppress(ValueError, OverflowError):
-            number = float(cell)
-            if number == original:
-                return original
-            if str(int(number)) == cell:
-                return int(number)
-            if str(number) == cell:
-                return number
-    return cell
+def _corrections(entry: OutputRow, row: Row, resaving: Resaving) -> Json:
+    """Returns the cells that differ from the model's. A spreadsheet may have saved an earlier correction again, too."""
+    corrections = {}
+    for name, cell in row.values.items():
+        original = entry.record.get(name)
+        value = resaving.restored(entry.corrections.get(name, original), cell)
+        if name not in BOOKKEEPING and comparable(value) != comparable(original):
+            corrections[name] = value
+    return corrections

@@ -1,35 +1,39 @@
-"""Turns the rows of a batch job's input into work."""
+"""Turns the rows of a batch job's input into tasks."""
 
 import itertools
 import os
+import pickle
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from qwenlet.core.errors import RequestError
-from qwenlet.core.json import Json
-from qwenlet.jobs.answering.tasks import ApiRequest, Task
-from qwenlet.jobs.batch.pages import page_rows, with_page_column
-from qwenlet.jobs.batch.plan import Plan
-from qwenlet.jobs.batch.work import Work
-from qwenlet.jobs.keys import Repeats, key_of, task_key
-from qwenlet.jobs.prompts.files import files_in
-from qwenlet.jobs.prompts.questions import QuestionReader
+from qwenlet.documents import count_pages
+from qwenlet.documents.ranges import page_numbers
+from qwenlet.jobs.batch.ledger import RowIdentity
+from qwenlet.jobs.batch.records import FileVersion
+from qwenlet.jobs.keys import content_digest, key_of, task_key
+from qwenlet.jobs.prompts.files import exists, files_in, locate
+from qwenlet.jobs.prompts.format import RowFormat
+from qwenlet.jobs.prompts.questions import PAGE_COLUMN, QuestionReader
+from qwenlet.jobs.tasks import ApiRequest, Task
+from qwenlet.tables.folders import DATA_URL, FILE_COLUMN
 from qwenlet.tables.results import FOLDER_COLUMN, files_folder
-from qwenlet.tables.rows import Row, Table
+from qwenlet.tables.rows import Row, Table, is_among, is_filled
 
 SOURCE_COLUMN = "source"
 
 
-def holds_requests(plan: Plan, tables: Sequence[Table]) -> bool:
+def holds_requests(tables: Sequence[Table], given: RowFormat, per_page: bool) -> bool:
     """Whether the input is OpenAI Batch files."""
     found = [table.has("custom_id") and table.has("body") for table in tables]
-    if plan.format.prompt is not None or not any(found):
+    if given.prompt is not None or not any(found):
         return False
     if not all(found):
         raise RequestError("Only some of the inputs are OpenAI Batch files. Run those apart from the others.")
-    if plan.format.system or plan.format.media or plan.options.choices or plan.per_page:
+    if given.system or given.media or given.options.choices or per_page:
         raise RequestError(
             "The lines of an OpenAI Batch file carry their messages. "
             "Leave out --system, --media, --choices and --per-page."
@@ -40,80 +44,153 @@ def holds_requests(plan: Plan, tables: Sequence[Table]) -> bool:
 class TableTasks:
     """Makes the tasks for one table's rows."""
 
-    def __init__(self, plan: Plan, table: Table, of_requests: bool) -> None:
-        table.require(plan.format.expected)
-        if plan.per_page:
-            table = with_page_column(table)
-        self.table = table
-        self.reader = None if of_requests else QuestionReader(table, plan.format)
-        self._plan = plan
-
-    def report_unused(self) -> None:
-        """Names the columns that look meant for the model, and that it does not get."""
-        if self.reader:
-            self.reader.report_unused()
+    def __init__(self, table: Table, given: RowFormat, of_requests: bool, per_page: bool, confidence: bool) -> None:
+        """With `confidence`, each task asks for what that is reckoned from."""
+        table.require(given.expected)
+        self.table = _with_page_column(table) if per_page else table
+        self.reader = None if of_requests else QuestionReader(self.table, given)
+        self._options = given.options
+        self._per_page = per_page
+        self._confidence = confidence
 
     def rows(self) -> Iterator[Row]:
         """Yields the table's rows, or one for each page of their documents."""
         for row in self.table.rows():
             if not self.reader:
                 yield row
-            elif self._plan.per_page:
-                yield from page_rows(self.reader, self.reader.cleaned(row))
+            elif self._per_page:
+                yield from _page_rows(self.reader, self.reader.cleaned(row))
             else:
                 yield self.reader.cleaned(row)
 
     def task(self, row: Row) -> Task:
-        """Returns a row's task, or raises RequestError with what is wrong with the row."""
-        wants_confidence = self._plan.min_confidence is not None
-        options = self._plan.options
+        """Returns a row's task, whose row has an error if it cannot be asked. Its key has no number yet."""
+        try:
+            task = self._question(self.reader, row) if self.reader else self._request(row)
+        except RequestError as error:
+            task = Task([], row=replace(row, error=str(error)))
+        task = replace(task, key=task_key(task))
         if self.reader:
-            if wants_confidence and options.choices is None:
-                options = options.model_copy(update={"logprobs": 0})
-            return Task.of(self.reader.read(row), options)
+            return task
+        return replace(task, row=replace(task.row, values={"custom_id": row.get("custom_id")}))
+
+    def _question(self, reader: QuestionReader, row: Row) -> Task:
+        task = reader.read(row)
+        if self._confidence and task.options.choices is None:
+            return replace(task, options=task.options.model_copy(update={"logprobs": 0}))
+        return task
+
+    def _request(self, row: Row) -> Task:
         body = row.get("body")
         if row.error or not isinstance(body, dict):
             raise RequestError(row.error or "It has no body. Give it the request as an object.")
-        if wants_confidence and "messages" in body:
+        if self._confidence and "messages" in body:
             body = body | {"logprobs": True}
-        return Task([], options, ApiRequest(str(row.get("url") or "/v1/chat/completions"), body))
+        return Task([], self._options, ApiRequest(str(row.get("url") or "/v1/chat/completions"), body), row)
 
 
-def read_work(plan: Plan, makers: Sequence[TableTasks]) -> Iterator[Work]:
-    """Yields the work for each row of the input, up to the plan's limit."""
-    repeats = Repeats()
-    rows = ((maker, row) for maker in makers for row in maker.rows())
-    for maker, row in itertools.islice(rows, plan.limit):
-        place = f"{maker.table.name}, {row.place}" if len(makers) > 1 else row.place
-        values = row.values
-        if len(makers) > 1:
-            values = _with_source(values, maker.table)
-        try:
+class TaskSpool:
+    """Holds a job's tasks in a private file with no name, so that the input is read once and memory stays small."""
+
+    def __init__(self) -> None:
+        self.identities: list[RowIdentity] = []
+        self.keys: list[str] = []  # that the tasks are given as they are read back
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115  (`close` closes it)
+
+    def close(self) -> None:
+        """Deletes the file."""
+        self._file.close()
+
+    def fill(self, makers: Sequence[TableTasks], limit: int | None, output_folder: Path) -> None:
+        """Stores the task of each row, up to the limit, with the cells that go into the output."""
+        rows = ((maker, row) for maker in makers for row in maker.rows())
+        for maker, row in itertools.islice(rows, limit):
+            table = maker.table
             task = maker.task(row)
-        except RequestError as error:
-            key = repeats.numbered(key_of([row.values, str(error)]))
-            sentence = place.capitalize() if place.startswith(("line ", "row ", "item ")) else place
-            yield Work(key, place, values, Task([]), f"{sentence}: {error}")
-            continue
-        work = Work(repeats.numbered(task_key(task)), place, values, task)
-        if files_in(task.messages):
-            work = _with_folder(work, files_folder(maker.table, row), plan.output.parent)
-        yield work
+            shown = _in_table(task.row, table) if len(makers) > 1 else task.row
+            if shown.error:
+                is_numbered = shown.place.startswith(("line ", "row ", "item "))
+                shown = replace(
+                    shown, error=f"{shown.place.capitalize() if is_numbered else shown.place}: {shown.error}"
+                )
+            elif files_in(task.messages):
+                shown = _with_folder(shown, _seen_from(output_folder, files_folder(table, row)))
+            file = _file_of(table, row, output_folder) if table.lists_files else None
+            self.identities.append(RowIdentity(task.key, key_of(list(shown.values.values())), file))
+            pickle.dump(replace(task, row=shown), self._file)
+
+    def __iter__(self) -> Iterator[Task]:
+        position = 0
+        for key in self.keys:
+            self._file.seek(position)
+            task = pickle.load(self._file)
+            position = self._file.tell()
+            yield replace(task, key=key)
 
 
-def _with_source(values: Json, table: Table) -> Json:
+def _in_table(row: Row, table: Table) -> Row:
+    """Says which of several inputs a row is from."""
     name = SOURCE_COLUMN
-    while name in values:
+    while name in row.values:
         name += "_table"
-    return {name: table.name} | values
+    return replace(row, place=f"{table.name}, {row.place}", values={name: table.name} | row.values)
 
 
-def _with_folder(work: Work, folder: Path, output_folder: Path) -> Work:
-    """Says where the row's files are, so that the output can be read as input."""
-    seen_from_output = folder.resolve()
+def _seen_from(output_folder: Path, folder: Path) -> Path:
     with suppress(ValueError):  # they are on different drives
-        seen_from_output = Path(os.path.relpath(seen_from_output, output_folder.resolve()))
-    values = {name: value for name, value in work.values.items() if name != FOLDER_COLUMN}
-    if seen_from_output != Path():
-        values[FOLDER_COLUMN] = seen_from_output.as_posix()
-    return replace(work, values=values)
+        return Path(os.path.relpath(folder.resolve(), output_folder.resolve()))
+    return folder.resolve()
+
+
+def _with_folder(row: Row, folder: Path) -> Row:
+    """Says where the row's files are, so that the output can be read as input."""
+    values = {name: value for name, value in row.values.items() if name != FOLDER_COLUMN}
+    if folder != Path():
+        values[FOLDER_COLUMN] = folder.as_posix()
+    return replace(row, values=values)
+
+
+def _file_of(table: Table, row: Row, output_folder: Path) -> FileVersion:
+    path, _ = locate(table.folder, row.get(FILE_COLUMN))
+    return FileVersion((_seen_from(output_folder, path.parent) / path.name).as_posix(), content_digest(path.absolute()))
+
+
+def _with_page_column(table: Table) -> Table:
+    """Returns the table with an empty column for the page, so that a prompt may place it."""
+
+    def rows() -> Iterator[Row]:
+        for row in table.rows():
+            values = dict(row.values)
+            if is_filled(values.get(PAGE_COLUMN)):
+                values[f"{PAGE_COLUMN}_in_input"] = values[PAGE_COLUMN]
+            yield replace(row, values=values | {PAGE_COLUMN: None})
+
+    return replace(table, rows=rows)
+
+
+def _page_rows(reader: QuestionReader, row: Row) -> Iterator[Row]:
+    """Yields the row once for each page, with a cell such as `a.pdf#2`. A file that has no pages stays whole."""
+    columns = [name for name in row.values if is_among(name, reader.files.names)]
+    if not row.error and len(reader.files.names) != 1:
+        raise RequestError("--per-page needs exactly one column of files. Name it with --media.")
+    cell = row.get(columns[0]) if columns else None
+    folder = files_folder(reader.table, row)
+    if row.error or not isinstance(cell, str) or DATA_URL.match(cell) or not exists(folder, cell):
+        yield row
+        return
+    path, pages = locate(folder, cell)
+    try:
+        numbers = _page_numbers(path, pages)
+    except RequestError as error:
+        yield replace(row, error=str(error))
+        return
+    if not numbers:
+        yield row
+    name = cell.rpartition("#")[0] if pages else cell
+    for number in numbers:
+        yield Row(f"{row.place}, page {number}", row.values | {columns[0]: f"{name}#{number}", PAGE_COLUMN: number})
+
+
+def _page_numbers(path: Path, pages: str | None) -> list[int]:
+    count = count_pages(path)
+    return page_numbers(pages, count, path.name) if count else []

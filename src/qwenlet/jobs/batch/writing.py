@@ -1,42 +1,42 @@
-"""Writes a batch job's output whole or not at all, and keeps what its user has edited in it."""
+"""Writes a batch job's output together with its journal, and keeps what its user has edited in it."""
 
-import itertools
-import re
-import shutil
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import xxhash
 
-from qwenlet.core.errors import RequestError, ResourceError
+from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
-from qwenlet.core.report import notice
-from qwenlet.core.writer import file_digest, replacing
-from qwenlet.jobs.batch.edits import Edits, Written, find_edits
+from qwenlet.core.report import counted, notice
+from qwenlet.core.writer import OutputChanged, file_digest, writing_output
+from qwenlet.jobs.batch.edits import Edits, find_edits
+from qwenlet.jobs.batch.records import OutputRow
 from qwenlet.jobs.journal import Journal
 from qwenlet.jobs.keys import key_of
+from qwenlet.jobs.outputs import keep_copy
+from qwenlet.tables.read import TableSource
 from qwenlet.tables.results import NUMBER_COLUMN
 from qwenlet.tables.write import write_records
 
-WRITTEN_RUN = "written"
 OUTPUT_RUN = "output"
+STAGED_RUN = "staged"  # a version that is about to take the output's place
+ROW_RUNS = ("written", "written-2")  # which take turns
+NUM_RETRIES = 3  # of a write during which the user saved the file
+
+Rows = Callable[[], Iterator[OutputRow]]
 
 
 @dataclass(frozen=True)
-class LastOutput:
-    """Hashes of the output as it was last written."""
+class OutputVersion:
+    """What was written at one time."""
 
-    file: str = ""  # of its bytes
-    records: str = ""  # of the model's records, without any edits
+    file: str = ""  # a hash of its bytes
+    records: str = ""  # a hash of the model's records, without any edits
     has_edits: bool = False
     complete: bool = True  # whether a record that is not in the file must have been deleted from it
-
-
-def is_own_file(output: Path, path: Path) -> bool:
-    """Whether a file is a job's output, its progress file or a copy of its edits, none of which is input."""
-    own = rf"{re.escape(output.name)}(\.progress.*|\.\w+\.tmp)?|{re.escape(output.stem)}\.edited-\d+\.\w+"
-    return bool(re.fullmatch(own, path.name)) and path.parent.resolve() == output.parent.resolve()
+    run: str = ROW_RUNS[0]  # that holds its rows
 
 
 class OutputFile:
@@ -45,104 +45,149 @@ class OutputFile:
     def __init__(self, path: Path, journal: Journal) -> None:
         self._path = path
         self._journal = journal
+        self._version = journal.get(OUTPUT_RUN, "", OutputVersion)
+        if staged := journal.get(STAGED_RUN, "", OutputVersion):
+            self._recover(staged)
 
-    def remember(self, written: Iterator[Written], last: LastOutput) -> None:
+    def rows(self) -> Iterator[OutputRow]:
+        """Yields the rows that were last written."""
+        if self._version:
+            yield from self._journal.records(self._version.run, OutputRow)
+
+    def row(self, key: str) -> OutputRow | None:
+        """Returns one of those."""
+        return self._journal.get(self._version.run, key, OutputRow) if self._version else None
+
+    def remember(self, rows: Iterable[OutputRow], version: OutputVersion) -> None:
         """Stores what the file is compared with from now on."""
-        self._journal.forget(WRITTEN_RUN)
-        for entry in written:
-            self._journal.put(WRITTEN_RUN, entry.key, entry)
-        self._journal.put(OUTPUT_RUN, "", last)
+        self._stage(rows, version)
+        self._adopt(version)
 
     def give_up(self) -> None:
-        """Lets the file be replaced, as `--restart` asks. If it is not just what the job wrote, a copy is kept."""
-        last = self._last()
-        if not self._path.exists():
-            return
-        digest = file_digest(self._path)
-        if last and (last.has_edits or last.file != digest):
-            notice("%s may have edits of yours, so it is kept as %s.", self._path, self._copy())
-        self.remember(iter(()), LastOutput(digest))
+        """Lets the file be replaced, as `--restart` asks. If it holds what no run could give again, a copy is kept."""
+        digest = self._digest()
+        has_archived = any(row.file and not (self._path.parent / row.file.path).exists() for row in self.rows())
+        if digest and (has_archived or not self._is_as_answered(self._version, digest)):
+            notice("%s has more than this job can give again, so it is kept as %s.", self._path, keep_copy(self._path))
+        self.remember((), OutputVersion(digest or ""))
 
-    def edits(self) -> Edits | None:
+    def edits(self) -> Edits:
         """Returns the user's edits, or raises if the file holds something that could not be kept."""
-        if not self._path.exists():
-            return None
-        last = self._last()
-        if last and not last.has_edits and last.file == file_digest(self._path):
-            return None
-        written = list(self._journal.records(WRITTEN_RUN, Written))
-        if not (last and written):
+        return self._edits_since(self._version)
+
+    def compared(self) -> Edits:
+        """The same, with the origin of each row even if the file is untouched."""
+        return self._compared_with(self._version)
+
+    def write(self, rows: Rows) -> int:
+        """Writes the rows with the user's edits, unless they are those of last time. Returns how many are edited."""
+        for _ in range(NUM_RETRIES):
+            with suppress(OutputChanged):
+                return self._write(rows)
+        return self._write(rows)
+
+    def _write(self, rows: Rows) -> int:
+        digest = self._digest()
+        edits = self.edits()
+        last = self._version or OutputVersion()
+        records = xxhash.xxh3_128()
+        keys = set()
+        for row in rows():
+            records.update(key_of(row.record).encode())
+            keys.add(row.key)
+        corrected = (replace(row, corrections=edits.cells.get(row.key, {})) for row in rows())
+        version = OutputVersion(last.file, records.hexdigest(), bool(edits), run=ROW_RUNS[last.run == ROW_RUNS[0]])
+        if digest and last.records == version.records:
+            with self._journal.transaction():
+                self.remember(corrected, replace(version, has_edits=last.has_edits))
+            return len(edits.cells)
+        num_gone = len(edits.cells.keys() - keys)
+        copy = None
+
+        def stage(new_digest: str) -> None:
+            nonlocal version, copy
+            version = replace(version, file=new_digest)
+            with self._journal.transaction():
+                self._stage(corrected, version)
+            if digest and digest == self._digest() and (num_gone or digest != last.file):
+                copy = keep_copy(self._path)
+
+        with writing_output(self._path, [digest] if digest else (), record=stage) as temporary:
+            write_records(temporary, lambda: _edited(rows(), edits))
+        if copy:
+            self._report(edits, num_gone, copy)
+        with self._journal.transaction():
+            self._adopt(version)
+        return len(edits.cells) - num_gone
+
+    def _digest(self) -> str | None:
+        return file_digest(self._path) if self._path.exists() else None
+
+    @staticmethod
+    def _is_as_answered(version: OutputVersion | None, digest: str) -> bool:
+        return version is not None and version.file == digest and not version.has_edits
+
+    def _edits_since(self, version: OutputVersion | None) -> Edits:
+        digest = self._digest()
+        if not digest or self._is_as_answered(version, digest):
+            return Edits()
+        return self._compared_with(version)
+
+    def _compared_with(self, version: OutputVersion | None) -> Edits:
+        written = list(self._journal.records(version.run, OutputRow)) if version else []
+        if not (version and written):
             raise RequestError(f"{self._path} is not what this job wrote. Move it away, and run the command again.")
         try:
-            edits = find_edits(self._path, written)
+            table = TableSource([self._path]).open(list(written[0].record))[0]
+            edits = find_edits(table, written)
         except RequestError as error:
             raise RequestError(
                 f"{self._path} was edited, and the edits cannot be kept ({error}). Fix it or move it away, "
                 "and run the command again. The answers so far are kept."
             ) from error
-        if not last.complete:
-            return _only_certain(edits, written)
+        if not version.complete:  # the file may be older than the answers, and a row that failed then is no edit
+            cells = {key: changed for key, changed in edits.cells.items() if not changed.get("error")}
+            return Edits(cells, added_rows=edits.added_rows, origins=edits.origins)
         return edits
 
-    def write(self, records: Callable[[], Iterator[Written]]) -> int:
-        """Writes the records with the user's edits, unless they are those of last time. Returns the rows edited."""
-        digest = xxhash.xxh3_128()
-        for entry in records():
-            digest.update(key_of(entry.record).encode())
-        edits = self.edits()
-        last = self._last()
-        num_edited = len(edits.cells) if edits else 0
-        if last and last.records == digest.hexdigest() and self._path.exists():
-            return num_edited
-        if edits == Edits() and last and not last.complete:
-            edits = None
-        try:
-            if edits:
-                self._report(edits, {entry.key for entry in records()}, self._copy())
-            with self._journal.transaction(), replacing(self._path) as temporary:
-                write_records(temporary, self._path.suffix.lower(), lambda: _edited(records(), edits))
-                self.remember(records(), LastOutput(file_digest(temporary), digest.hexdigest(), bool(edits)))
-        except OSError as error:
-            raise ResourceError(
-                f"Cannot write {self._path}: {error.strerror}. Close it or free some space, and run the command again."
-            ) from error
-        return num_edited
+    def _stage(self, rows: Iterable[OutputRow], version: OutputVersion) -> None:
+        self._journal.forget(version.run)
+        for row in rows:
+            self._journal.put(version.run, row.key, row)
+        self._journal.put(STAGED_RUN, "", version)
 
-    def _last(self) -> LastOutput | None:
-        return self._journal.get(OUTPUT_RUN, "", LastOutput)
+    def _adopt(self, version: OutputVersion) -> None:
+        self._journal.put(OUTPUT_RUN, "", version)
+        self._journal.forget(STAGED_RUN)
+        self._journal.forget(ROW_RUNS[version.run == ROW_RUNS[0]])
+        self._version = version
 
-    def _copy(self) -> Path:
-        names = (f"{self._path.stem}.edited-{number}{self._path.suffix}" for number in itertools.count(1))
-        copy = next(path for path in map(self._path.with_name, names) if not path.exists())
-        with replacing(copy) as temporary:
-            shutil.copy2(self._path, temporary)
-        return copy
+    def _recover(self, staged: OutputVersion) -> None:
+        """After a write that was cut short, the file is the version that it differs from least."""
+        digest = self._digest()
+        distances = {}
+        for version in filter(None, [digest and self._version, staged]):
+            with suppress(RequestError):
+                distances[version] = -1 if version.file == digest else len(self._edits_since(version))
+        if distances:
+            with self._journal.transaction():
+                self._adopt(min(distances, key=distances.__getitem__))
 
-    def _report(self, edits: Edits, keys: set[str], copy: Path) -> None:
+    def _report(self, edits: Edits, num_gone: int, copy: Path) -> None:
         notice(
             "Your edits of %s are carried over: %d changed, %d added and %d deleted rows. The file as you left it, "
             "with its order, formulas and formatting, is kept as %s.",
-            *(self._path, len(edits.cells.keys() & keys), len(edits.added_rows), len(edits.deleted_rows), copy),
+            *(self._path, len(edits.cells) - num_gone, len(edits.added_rows), len(edits.deleted_rows), copy),
         )
-        if num_gone := len(edits.cells.keys() - keys):
-            notice("%d rows that you edited have left the input or changed in it, and are only in %s.", num_gone, copy)
+        if num_gone:
+            gone = counted(num_gone, "row")
+            notice("Your corrections of %s whose input has left or changed are now only in %s.", gone, copy)
 
 
-def _only_certain(edits: Edits, written: list[Written]) -> Edits:
-    """Release 0.1.0 kept no record of its output, which may be older than its answers."""
-    edits.deleted_rows.clear()
-    edits.deleted_columns.clear()
-    for entry in written:
-        cells = edits.cells.get(entry.key, {})
-        if cells.get("error"):  # the row failed then, and has been answered since
-            del edits.cells[entry.key]
-    return edits
-
-
-def _edited(records: Iterator[Written], edits: Edits | None) -> Iterator[Json]:
-    for entry in records:
-        record = edits.applied(entry) if edits else entry.record
+def _edited(rows: Iterator[OutputRow], edits: Edits) -> Iterator[Json]:
+    for row in rows:
+        record = edits.applied(row)
         if record is not None:
             yield record
-    for added in edits.added_rows if edits else ():
+    for added in edits.added_rows:
         yield added | {NUMBER_COLUMN: None} if NUMBER_COLUMN in added else added  # its number may be another's by now

@@ -1,23 +1,24 @@
 """Reads a row's right answer from one column or from several, with the types that the schema gives them."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.jobs.prompts.choices import normal
 from qwenlet.jobs.prompts.format import RowFormat
 from qwenlet.tables.results import ANSWER_COLUMN, INPUT_PREFIX, answered_fields, field_column, is_batch_output
 from qwenlet.tables.rows import Row, Table, as_text, column_key, is_among, is_filled
-from qwenlet.tables.spelling import Spelling, WrittenFloat
+from qwenlet.tables.spelling import TRUTHS, Spelling, WrittenFloat
 
 EXPECTED_COLUMN = "expected"
 ANSWER_COLUMNS = (EXPECTED_COLUMN, "answer", "response", "completion", "output", "assistant", "label", "target")
-TRUTHS = dict.fromkeys(("true", "yes", "y", "1", "wahr", "vrai", "verdadero"), True)
-TRUTHS |= dict.fromkeys(("false", "no", "n", "0", "falsch", "faux", "falso"), False)
+SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|#{4,})")
 JSON_TYPES = {
     bool: "boolean",
     int: "number",
@@ -29,7 +30,7 @@ JSON_TYPES = {
 }
 
 
-class Expectations:
+class AnswerColumns:
     """Finds the right answers in one table."""
 
     def __init__(self, table: Table, given: RowFormat, taken: Sequence[str]) -> None:
@@ -146,23 +147,34 @@ class Expectations:
         return types
 
     def _typed(self, cell: Any, schema: Any) -> Any:
-        """Returns a cell's text as the value that its schema asks for, or as it is if it is no such value."""
-        if not isinstance(cell, str):
-            return cell
+        """Returns a cell's text as the value that its schema asks for. Raises for a bad number or date."""
         types = self._types(schema)
+        if SPREADSHEET_ERROR.fullmatch(as_text(cell)):
+            raise RequestError(f"Its answer, {cell!r:.80}, is a spreadsheet's error. Put the value in its place.")
+        is_date = any(alternative.get("format") == "date" for alternative in self._alternatives(schema))
+        if not isinstance(cell, str) and not (is_date and isinstance(cell, int | float)):
+            return cell
+        cell = as_text(cell)
         for alternative in self._alternatives(schema):
             allowed = _allowed_values(alternative)
             if cell in allowed:
                 return cell
             if same := [value for value in allowed if normal(value) == normal(cell)]:
                 return same[0]
-            if alternative.get("format") == "date" and (date := self.spelling.date(cell)):
-                return date.isoformat()
+        if is_date and not cell.startswith(('"', "[")):
+            date = self.spelling.date(cell)
+            if not date:
+                raise RequestError(f"Its answer, {cell!r:.80}, cannot be read as a date. Write it as in 2026-03-31.")
+            return date.isoformat()
         if types & {"array", "object", "string"}:
             return _json_or_text(cell, types, is_whole=schema is self._schema)
         if "boolean" in types and cell.lower() in TRUTHS:
             return TRUTHS[cell.lower()]
-        number = self.spelling.number(cell) if types & {"number", "integer"} else None
+        if not types & {"number", "integer"}:
+            return cell
+        number = self.spelling.number(cell)
+        if number is None and not cell.startswith("["):
+            raise RequestError(f"Its answer, {cell!r:.80}, is not a number. Write it as in 1234.5.")
         if number is None:
             return cell
         written = f"{number:f}"

@@ -8,7 +8,7 @@ from typing import Any
 from qwenlet.core.errors import RequestError
 from qwenlet.core.report import notice
 from qwenlet.jobs.prompts.files import URL, exists, file_part, looks_like_file
-from qwenlet.jobs.prompts.template import Piece
+from qwenlet.jobs.prompts.format import Piece
 from qwenlet.tables.folders import FILE_COLUMN, kind_of
 from qwenlet.tables.results import files_folder
 from qwenlet.tables.rows import SAMPLE_ROWS, Row, Table, as_text, is_among, is_filled, structured

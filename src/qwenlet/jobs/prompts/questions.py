@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from qwenlet.chat.messages import read_messages, read_tools
@@ -14,11 +14,12 @@ from qwenlet.jobs.prompts.choices import CHOICE_COLUMNS, listed_choices, read_ch
 from qwenlet.jobs.prompts.expected import ANSWER_COLUMNS, properties_of
 from qwenlet.jobs.prompts.file_columns import MEDIA_COLUMNS, FileColumns, entries
 from qwenlet.jobs.prompts.files import exists, with_files_from
-from qwenlet.jobs.prompts.format import RowFormat
-from qwenlet.jobs.prompts.template import Piece, columns_in, content_of, filled
+from qwenlet.jobs.prompts.format import Piece, RowFormat, columns_in, content_of, filled
+from qwenlet.jobs.tasks import Task
 from qwenlet.tables.folders import kind_of
 from qwenlet.tables.results import files_folder, input_column, is_batch_output, without_apostrophes
 from qwenlet.tables.rows import Row, Table, as_text, is_among, is_filled, structured
+from qwenlet.tables.spelling import read_number
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")
 QUESTION_COLUMNS = ("prompt", "question", "instruction", "input", "query", "user", "problem", "text")
@@ -33,16 +34,6 @@ MEANT_FOR_THE_MODEL = (
 )
 PAGE_COLUMN = "page"
 TOTAL = re.compile(r"(grand |sub)?totals?:?|(sum|summe|gesamt):?", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Question:
-    """What one row asks of a model."""
-
-    messages: list[Json]  # up to the reply
-    tools: list[Json] = field(default_factory=list)
-    choices: Sequence[str] = ()  # of a multiple-choice row
-    replies: list[Json] = field(default_factory=list)  # the assistant's messages that the row's own chat ends with
 
 
 def likely_columns(given: RowFormat, with_answers: bool = True) -> list[str]:
@@ -94,7 +85,8 @@ class QuestionReader:
         return used
 
     def report_unused(self, also_used: Sequence[str] = (), also_meant: Sequence[str] = ()) -> None:
-        """Names the columns that look meant for the model, and that it does not get."""
+        """Names the columns that look meant for the model, and that it does not get, and a row of units."""
+        self._report_units()
         used = [*self.columns, *also_used]
         unused = [name for name in self.table.columns if not is_among(name, used)]
         meant = [name for name in unused if self._looks_meant(name, (*MEANT_FOR_THE_MODEL, *also_meant))]
@@ -111,11 +103,12 @@ class QuestionReader:
             return replace(row, values=without_apostrophes(row.values))
         return row
 
-    def read(self, row: Row) -> Question:
-        """Returns a cleaned row's question, or raises RequestError with what is wrong with the row."""
+    def read(self, row: Row) -> Task:
+        """Returns a cleaned row's task, or raises RequestError with what is wrong with the row."""
         if row.error:
             raise RequestError(row.error)
         self._report_if_total(row)
+        original = row
         if self.table.null_padded or chats.has_null_parameters(row.get("tools")):
             row = self._unpadded(row)
         system = content_of(list(filled(self._system, lambda name: [as_text(row.get(self._present(row, name)))])))
@@ -130,7 +123,21 @@ class QuestionReader:
         replies: list[Json] = []
         while len(messages) > 1 and messages[-1].get("role") == "assistant":
             replies.insert(0, messages.pop())
-        return Question(messages, self._tools(row), choices, replies)
+        options = self._given.options
+        if tools := self._tools(row):
+            options = options.model_copy(update={"tools": tools})
+        return Task(messages, options, row=original, choices=choices, replies=replies)
+
+    def _report_units(self) -> None:
+        """Names a first row that has words wherever the next rows have numbers."""
+        first, *others = self.table.sample
+        numeric = [name for name in first.values if others and all(_is_number(row.get(name)) for row in others)]
+        cells = [first.get(name) for name in numeric if is_filled(first.get(name))]
+        if cells and not any(map(_is_number, cells)):
+            notice(
+                "%s, %s looks like units (%.80s), and is read as a row. Delete it if it is none.",
+                *(self.table.name, first.place, ", ".join(map(as_text, cells))),
+            )
 
     def _report_if_total(self, row: Row) -> None:
         first = next((cell for cell in row.values.values() if is_filled(cell)), None)
@@ -244,3 +251,7 @@ class QuestionReader:
         if self._offers_tools(row):
             return read_tools(structured(row.get("tools"), "tools"))
         return read_tools(self._given.options.tools)
+
+
+def _is_number(cell: Any) -> bool:
+    return any(read_number(as_text(cell), mark) is not None for mark in ".,")

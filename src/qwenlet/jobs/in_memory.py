@@ -1,7 +1,6 @@
 """What `Model.batch` and `Model.classify` do."""
 
 import dataclasses
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -13,14 +12,13 @@ from qwenlet.chat.options import Options
 from qwenlet.chat.reply import Reply, Usage
 from qwenlet.core.errors import ClosedError, Error, RequestError
 from qwenlet.core.parallel import in_parallel
-from qwenlet.jobs.answering.checks import AnswerCheck
+from qwenlet.core.report import progress_bar
 from qwenlet.jobs.answering.labels import checked_labels, score_labels
 from qwenlet.jobs.answering.local import LocalAnswerer
-from qwenlet.jobs.answering.tasks import Task
 from qwenlet.jobs.prompts.chats import with_system
-from qwenlet.jobs.prompts.format import RowFormat
+from qwenlet.jobs.prompts.format import RowFormat, columns_in
 from qwenlet.jobs.prompts.questions import QuestionReader
-from qwenlet.jobs.prompts.template import columns_in
+from qwenlet.jobs.tasks import AnswerCheck
 from qwenlet.runtime.loaded import LoadedModel
 from qwenlet.schema import read_schema
 from qwenlet.tables.objects import object_row
@@ -61,7 +59,10 @@ def answer_rows(
     reader.report_unused()
     check = AnswerCheck(options)
     replies: dict[int, RowReply] = {}
-    with closing(LocalAnswerer(model)) as local, _progress_bar(len(read), progress) as bar:
+    with (
+        closing(LocalAnswerer(model)) as local,
+        progress_bar("Answering", len(read), counted=True, shown=progress) as show,
+    ):
         local.check(options)
 
         def answer(index: int) -> RowReply:
@@ -69,7 +70,7 @@ def answer_rows(
 
         for index, reply in in_parallel(answer, range(len(read)), local.width):
             replies[index] = reply
-            bar.update()
+            show(len(replies))
     return [replies[index] for index in range(len(read))]
 
 
@@ -116,9 +117,12 @@ def _read_rows(rows: Any, prompt: str | None) -> list[Row]:
 
 def _answer(local: LocalAnswerer, reader: QuestionReader, check: AnswerCheck, row: Row, options: Options) -> RowReply:
     try:
-        task = Task.of(reader.read(reader.cleaned(row)), options)
+        task = reader.read(reader.cleaned(row))
+        task = dataclasses.replace(
+            task, options=task.options.model_copy(update={"answer_schema": options.answer_schema})
+        )
         if options.choices is not None:
-            scored = score_labels(local.model, task.messages, options.choices, task.options)
+            scored = score_labels(local.model, task.prompt, options.choices, task.options)
             usage = Usage(scored.prompt_tokens, scored.completion_tokens)
             return RowReply(scored.content, usage=usage, probabilities=scored.probabilities)
         reply = local.reply(task)
@@ -132,13 +136,3 @@ def _answer(local: LocalAnswerer, reader: QuestionReader, check: AnswerCheck, ro
     if not answered.error and reply.parsed is None:
         answered.error = check.why_not(local.described(reply))
     return answered
-
-
-def _progress_bar(total: int, wanted: bool | None) -> Any:
-    """Returns a bar that by default shows in a terminal and in a notebook, and nowhere else."""
-    in_notebook = "ipykernel" in sys.modules
-    if wanted is None:
-        wanted = in_notebook or bool(sys.stderr and sys.stderr.isatty())
-    from tqdm import tqdm  # its text bar needs no widgets, and a notebook redraws it as a terminal does
-
-    return tqdm(total=total, unit="row", disable=not wanted)

@@ -9,16 +9,14 @@ import site
 import tempfile
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from qwenlet.core.errors import Error, RequestError, require_extra
-from qwenlet.core.parallel import in_parallel
 from qwenlet.core.system import default_threads
 from qwenlet.jobs.answering.local import LocalAnswerer
-from qwenlet.jobs.answering.tasks import Answer
-from qwenlet.jobs.batch.plan import Cluster
-from qwenlet.jobs.batch.work import Work
+from qwenlet.jobs.tasks import Answer, Task, answer_all
 from qwenlet.media.sources import MediaAccess
 from qwenlet.runtime.loaded import LoadedModel
 from qwenlet.runtime.settings import Settings
@@ -26,8 +24,16 @@ from qwenlet.runtime.settings import Settings
 BLOCK_ROWS = 64  # what a worker takes at once, and what is done again if it dies
 
 
+@dataclass(frozen=True)
+class Cluster:
+    """Where on Ray a job runs."""
+
+    address: str = "local"  # which starts a cluster on loopback
+    num_workers: int | None = None  # by default one for each node
+
+
 class Worker:
-    """Answers blocks of pickled work in one of Ray's processes."""
+    """Answers blocks of pickled tasks in one of Ray's processes."""
 
     def __init__(self, settings: Settings, access: MediaAccess) -> None:
         self._local: LocalAnswerer | Error
@@ -40,15 +46,15 @@ class Worker:
         local = self._local
         if isinstance(local, Error):
             return {"block": [pickle.dumps(local)]}
-        works = [work for block in batch["block"].to_pylist() for work in pickle.loads(block)]
-        answered = list(in_parallel(lambda work: local.answer(work.task), works, local.width))
+        tasks = [task for block in batch["block"].to_pylist() for task in pickle.loads(block)]
+        answered = list(answer_all(local, tasks))
         return {"block": [pickle.dumps(answered)]}
 
 
 def answer_on_ray(
-    works: Iterator[Work], settings: Settings, access: MediaAccess, cluster: Cluster
-) -> Generator[tuple[Work, Answer], None, None]:
-    """Yields each row with its answer, in any order."""
+    tasks: Iterator[Task], settings: Settings, access: MediaAccess, cluster: Cluster
+) -> Generator[tuple[Task, Answer], None, None]:
+    """Yields each task with its answer, in any order."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if cluster.address == "local":
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system, this keeps Ray on loopback
@@ -59,7 +65,7 @@ def answer_on_ray(
     with tempfile.TemporaryDirectory() as scratch:
         try:
             _start(ray, cluster.address, num_cpus, scratch)
-            yield from _answered(ray, works, _with_whole_paths(settings), access, cluster)
+            yield from _answered(ray, tasks, _with_whole_paths(settings), access, cluster)
         except ray.exceptions.RayError as error:
             reason = str(error).strip().splitlines()[-1]
             raise Error(f"Ray failed: {reason:.300}. Check that every node has qwenlet, and run it again.") from error
@@ -118,8 +124,8 @@ def _workers_and_threads(ray: Any, cluster: Cluster, threads: int | None) -> tup
 
 
 def _answered(
-    ray: Any, works: Iterator[Work], settings: Settings, access: MediaAccess, cluster: Cluster
-) -> Iterator[tuple[Work, Answer]]:
+    ray: Any, tasks: Iterator[Task], settings: Settings, access: MediaAccess, cluster: Cluster
+) -> Iterator[tuple[Task, Answer]]:
     import pyarrow
 
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
@@ -128,7 +134,7 @@ def _answered(
     context.print_on_execution_start = False
     num_workers, threads = _workers_and_threads(ray, cluster, settings.threads)
     blocks = []  # in Ray's object store, which spills to disk
-    while block := list(itertools.islice(works, BLOCK_ROWS)):
+    while block := list(itertools.islice(tasks, BLOCK_ROWS)):
         blocks.append(ray.put(pyarrow.table({"block": [pickle.dumps(block)]})))
     answered = ray.data.from_arrow_refs(blocks).map_batches(
         Worker,

@@ -1,8 +1,7 @@
 """A model or an endpoint in an evaluation, with its own settings."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,11 +12,12 @@ from qwenlet.engine.sampling import Sampling
 from qwenlet.evals.cost import Price
 from qwenlet.hub.locate import locate, open_checkpoint
 from qwenlet.jobs.answering import endpoint
-from qwenlet.jobs.answering.endpoint import Endpoint
+from qwenlet.jobs.answering.endpoint import Endpoint, is_url, split_spec
 from qwenlet.jobs.answering.local import load_local
-from qwenlet.jobs.answering.specs import is_url, split_spec
-from qwenlet.jobs.answering.tasks import GREEDY, Answerer, Task
-from qwenlet.jobs.keys import DECIDING_SETTINGS, key_of, model_identity
+from qwenlet.jobs.journal import Journal, SavedAnswers
+from qwenlet.jobs.keys import key_of, model_identity, with_keys
+from qwenlet.jobs.migrations import take_over_eval, version_1_eval_run
+from qwenlet.jobs.tasks import GREEDY, Answer, Task, answer_all
 from qwenlet.runtime.settings import Settings
 
 SWITCH = {"on": True, "true": True, "yes": True, "off": False, "false": False, "no": False}
@@ -66,31 +66,22 @@ class Candidate:
             return [self.model.label, self.model.model]
         return model_identity(self.model)
 
-    @property
-    def version_1_options(self) -> Json:
-        """Its own options, as release 0.1.0 hashed them."""
-        return {name: getattr(self.options, name) for name in PER_REPLY if name in self.own}
+    def saved_answers(self, journal: Journal, tasks: Sequence[Task]) -> tuple[SavedAnswers, list[Task]]:
+        """Returns what a journal has of its answers, and the tasks with its own options."""
+        asked = with_keys(replace(task, options=self.options.over(task.options).over(GREEDY)) for task in tasks)
+        saved = SavedAnswers(journal, key_of(self.identity), asked)
+        own = {name: getattr(self.options, name) for name in PER_REPLY if name in self.own}
+        run = version_1_eval_run(self.identity, self.flagged, self.own, own)
+        take_over_eval(journal, saved, run, zip(tasks, asked), own)
+        return saved, asked
 
-    @property
-    def version_1_run(self) -> str:
-        """The name under which release 0.1.0 stored its answers."""
-        identity = self.identity
-        if isinstance(identity, dict):
-            order = ["model", *(name for name in DECIDING_SETTINGS if name in self.flagged), *PER_MODEL]
-            order.append("exact_vision")  # which that release lacked, so none of its runs has this name
-            as_written = {name: self.own[name] for name in ("quant", "kv_cache", "mmproj") if name in self.own}
-            identity = {name: identity[name] for name in order if name in identity} | as_written
-        return key_of([identity, self.version_1_options])
-
-    def asked(self, task: Task) -> Task:
-        """Returns a task with this contender's own options."""
-        return Task(task.messages, self.options.over(task.options).over(GREEDY))
-
-    def open(self) -> AbstractContextManager[Answerer]:
-        """Loads the model, if it is local."""
+    def answering(self, tasks: Iterator[Task]) -> Generator[tuple[Task, Answer], None, None]:
+        """Loads the model, if it is local, and yields each task with its answer."""
         if isinstance(self.model, Endpoint):
-            return nullcontext(self.model)
-        return load_local(self.model)
+            yield from answer_all(self.model, tasks)
+        else:
+            with load_local(self.model) as local:
+                yield from answer_all(local, tasks)
 
     def token_counter(self) -> Callable[[str], int]:
         """Returns a function that counts a text's tokens, without loading the model."""
