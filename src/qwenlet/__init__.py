@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from qwenlet.media.images import box_to_pixels
     from qwenlet.runtime.embedder import Embedder, load_embedder
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "Embedder",
     "Error",

@@ -17,7 +17,7 @@ from qwenlet.core.report import counted, notice, printable
 
 if TYPE_CHECKING:
     from qwenlet.evals.cost import Machine
-    from qwenlet.evals.monthly import Month, Throughput, Volume
+    from qwenlet.evals.monthly import Month, Throughput
 
 PriceFile = Annotated[Path | None, Option("--prices", help="A TOML file of prices to add or replace.")]
 
@@ -69,12 +69,12 @@ def cost(
 ) -> None:
     """Show the monthly cost of a volume of tokens, on hosted models and on your own machines."""
     from qwenlet.evals.cost import Machine, Prices
-    from qwenlet.evals.monthly import Throughput, measured_volumes, monthly
+    from qwenlet.evals.monthly import Throughput, measured_volumes, monthly, preset_volumes
 
     machine = Machine.of(costs)
     known = Prices.read(prices)
     if report is None and documents is None:
-        volumes = _volumes(preset, input_tokens, output_tokens)
+        volumes = preset_volumes(preset, input_tokens, output_tokens)
     elif report is None or documents is None or (preset, input_tokens, output_tokens) != (None, None, None):
         raise RequestError("Give both --from-eval and --documents, and then no preset or count of tokens.")
     else:
@@ -102,21 +102,6 @@ def cost(
     hint = "" if report else "; with thinking, try --verbosity 3"
     print(f"Prices from {known.date}. Qwen3.5's output counts {verbosity:g} times{hint}.")
     print(_local_basis(speed, machine, any(month.local for month in months.values())))
-
-
-def _volumes(preset: str | None, input_tokens: float | None, output_tokens: float | None) -> dict[str, "Volume"]:
-    from qwenlet.evals.monthly import PRESETS, Volume
-
-    if preset and preset.lower() not in PRESETS:
-        raise RequestError(f"There is no preset {preset!r}. Use one of {', '.join(PRESETS)}.")
-    if input_tokens is None and output_tokens is None:
-        return {preset.lower(): PRESETS[preset.lower()]} if preset else PRESETS
-    base = PRESETS[preset.lower()] if preset else Volume(0.0, 0.0)
-    custom = Volume(
-        base.input_tokens if input_tokens is None else input_tokens,
-        base.output_tokens if output_tokens is None else output_tokens,
-    )
-    return {"custom": custom}
 
 
 def _measure(settings: dict[str, Any], streams: int) -> "Throughput":

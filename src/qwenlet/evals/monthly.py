@@ -82,6 +82,20 @@ class _MeasuredReport(BaseModel):
     models: list[_MeasuredResult]
 
 
+def preset_volumes(preset: str | None, input_tokens: float | None, output_tokens: float | None) -> dict[str, Volume]:
+    """Returns the volumes by name: every preset, the named one, or one with these counts in place of its own."""
+    if preset and preset.lower() not in PRESETS:
+        raise RequestError(f"There is no preset {preset!r}. Use one of {', '.join(PRESETS)}.")
+    if input_tokens is None and output_tokens is None:
+        return {preset.lower(): PRESETS[preset.lower()]} if preset else PRESETS
+    base = PRESETS[preset.lower()] if preset else Volume(0.0, 0.0)
+    custom = Volume(
+        base.input_tokens if input_tokens is None else input_tokens,
+        base.output_tokens if output_tokens is None else output_tokens,
+    )
+    return {"custom": custom}
+
+
 def measured_volumes(report: Path, num_documents: float) -> dict[str, Volume]:
     """Returns the volume that this many tasks a month make for each model in an evaluation's report."""
     path = report.with_suffix(".json") if report.suffix.lower() == ".html" else report
