@@ -48,15 +48,20 @@ def test_currencies_can_be_told_apart():
     assert asked("currency-format.xlsx", "{amount}") == ["€1,200.50", "$1,200.50"]
 
 
-def test_legacy_encodings(caplog):
-    assert asked("polish-cp1250.csv", "{text}")[0] == "Zapłacono fakturę za usługę"
-    assert asked("turkish-cp1254.csv", "{text}")[1] == "İstanbul şubesi değişti"
-    assert "--encoding" in caplog.text
+@pytest.mark.parametrize("name", ["polish-cp1250.csv", "turkish-cp1254.csv", "utf8-with-one-cp1252-row.csv"])
+def test_an_encoding_that_is_not_sure_is_not_guessed(name):
+    with pytest.raises(qwenlet.Error, match="--encoding"):
+        asked(name, "{text}")
+
+
+def test_legacy_encodings():
+    assert asked("polish-cp1250.csv", "{text}", "--encoding", "cp1250")[0] == "Zapłacono fakturę za usługę"
+    assert asked("turkish-cp1254.csv", "{text}", "--encoding", "cp1254")[1] == "İstanbul şubesi değişti"
     assert asked("turkish-cp1254.csv", "{text}", "--encoding", "cp1252")[1] == "Ýstanbul þubesi deðiþti"
 
 
 def test_one_row_in_another_encoding_does_not_garble_the_rest(caplog):
-    assert asked("utf8-with-one-cp1252-row.csv", "{text}")[0] == "Café für März"
+    assert asked("utf8-with-one-cp1252-row.csv", "{text}", "--encoding", "utf-8")[0] == "Café für März"
     assert "--encoding" in caplog.text
 
 
@@ -82,5 +87,5 @@ def test_a_row_for_each_page_and_several_inputs(tmp_path):
         third,
     ]
     tables = [TABLES / "polish-cp1250.csv", TABLES / "three-sheets.xlsx"]
-    run("batch", *tables, "--prompt", "{text}", "--max-tokens", 1, "-o", tmp_path / "both.csv")
+    run("batch", *tables, "--encoding", "cp1250", "--prompt", "{text}", "--max-tokens", 1, "-o", tmp_path / "both.csv")
     assert [row["source"] for row in csv_rows(tmp_path / "both.csv")] == list(map(str, [tables[0], *tables]))

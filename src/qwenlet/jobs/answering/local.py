@@ -1,5 +1,6 @@
 """Answers many tasks at once with a model on this machine."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -173,12 +174,14 @@ def load_local(settings: Settings, access: MediaAccess = OWN_FILES) -> Iterator[
 def exchange_for(request: ApiRequest, name: str, model: LoadedModel, defaults: Options) -> Iterator["Exchange"]:
     """Yields the exchange of a request's route. A body that the route refuses raises RequestError."""
     from qwenlet.protocols.exchange import ServedModel
+    from qwenlet.protocols.limits import parse_body
     from qwenlet.protocols.routes import GENERATING
 
     routes = [route for route in GENERATING if route.startswith("/v1/")]
     if request.route not in routes:
         raise RequestError(f"Its url is {request.route!r:.60}. Use one of {', '.join(routes)}.")
     try:
-        yield GENERATING[request.route](ServedModel(name, model, defaults), request.body | {"stream": False})
+        body = parse_body(bytearray(json.dumps(request.body), "utf-8"))
+        yield GENERATING[request.route](ServedModel(name, model, defaults), body | {"stream": False})
     except ValidationError as error:
         raise RequestError(explain(error)) from None
