@@ -60,7 +60,7 @@ def main() -> None:
     folder, file, threads = args.models / "experts", args.models / "experts-Q4_K_M.gguf", os.cpu_count()
     if not file.exists():
         write_model(folder)
-        _, peak = run(*QWENLET, "quantize", folder, "--quant", "q4_k_m", "-o", file)
+        _, peak = run(*QWENLET, "quantize", "-m", folder, "--quant", "q4_k_m", "-o", file)
         print(f"Quantizing to {file.stat().st_size / 1e9:.2f} GB took {peak / 1e6:.0f} MB of memory", flush=True)
         print(run(*QWENLET, "info", folder, "--verify")[0], flush=True)
     for work in (Work("35B-A3B", "Q4_K_M"), Work("35B-A3B", "Q4_K_M", 32)):

@@ -56,7 +56,7 @@ def main() -> None:
     peer("llama-imatrix", "-m", args.f16, "-f", other, "-o", imatrix)
     print("| Recipe | qwenlet: MB | KL | llama-quantize: MB | KL |\n| --- | --- | --- | --- | --- |")
     for recipe, calibrated in [(r, c) for r in args.recipes for c in (False, True) if "4" in r or not c]:
-        export_gguf(backend, args.f16, file, recipe, calibration=other if calibrated else None)
+        export_gguf(backend, args.f16, file, recipe, calibration=other if calibrated else None, force=True)
         ours = cells()
         peer("llama-quantize", *["--imatrix", imatrix] * calibrated, args.f16, file, recipe)
         print(f"| `{recipe}`{', calibrated' * calibrated} | {ours} | {cells()} |", flush=True)

@@ -18,7 +18,8 @@ from pathlib import Path
 
 import numpy as np
 
-from qwenlet.runtime.embedder import DEFAULT_EMBEDDER, LoadedEmbedder
+from qwenlet.checkpoint.embedder import DEFAULT_EMBEDDER
+from qwenlet.runtime.embedder import LoadedEmbedder
 from qwenlet.search.index import Index, open_index
 
 TOP = 5

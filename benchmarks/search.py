@@ -20,7 +20,8 @@ from pathlib import Path
 import psutil
 from embeddings import passages
 
-from qwenlet.runtime.embedder import DEFAULT_EMBEDDER, LoadedEmbedder
+from qwenlet.checkpoint.embedder import DEFAULT_EMBEDDER
+from qwenlet.runtime.embedder import LoadedEmbedder
 from qwenlet.search.catalog import list_indexes
 from qwenlet.search.passages import Splitter
 

@@ -23,8 +23,8 @@ from safetensors.numpy import load_file
 
 from qwenlet.backends.native import NativeBackend
 from qwenlet.backends.native.quantizer import quantize_rows
-from qwenlet.checkpoint.vision import open_vision
 from qwenlet.core.vision import Picture, VisionCheckpoint
+from qwenlet.hub.locate import open_vision
 from qwenlet.model.vision import TABLE_SIDE, VisionTower
 
 VIT_NAMES = {

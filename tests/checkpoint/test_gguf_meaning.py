@@ -8,8 +8,7 @@ import pytest
 from helpers import MMPROJ, TINY_GGUF, rewrite_gguf
 
 import qwenlet
-from qwenlet.checkpoint.vision import open_vision
-from qwenlet.hub.locate import open_checkpoint
+from qwenlet.hub.locate import open_checkpoint, open_vision
 
 
 def adding(name):

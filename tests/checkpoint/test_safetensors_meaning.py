@@ -12,8 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import qwenlet
 from qwenlet.checkpoint.safetensors_model import read_folder_config
-from qwenlet.checkpoint.vision import open_vision
-from qwenlet.hub.locate import locate, open_checkpoint
+from qwenlet.hub.locate import locate, open_checkpoint, open_vision
 
 TEXT = "model.language_model."
 

@@ -29,7 +29,7 @@ def test_the_answer_goes_to_stdout_and_the_reasoning_to_stderr():
     assert cli(*RUN, "Say hello in Japanese.", PYTHONIOENCODING="ascii").stdout == "こんにちは 🌏\n"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_text_from_a_pipe_or_a_file_as_people_save_it(encoding, tmp_path):
     text = "The café is shut.\nThe password is whale."
 

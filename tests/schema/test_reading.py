@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 import qwenlet
-from qwenlet.cli.schema_flag import schema_from_flag
+from qwenlet.cli.inputs import schema_from_flag
 from qwenlet.schema import read_schema
 
 INVOICE = {

@@ -7,9 +7,9 @@ from qwenlet.chat.content import AttachmentBudget, AttachmentContent, FileDecode
 from qwenlet.chat.messages import Message
 from qwenlet.chat.options import Options
 from qwenlet.core.cancellation import raise_if_cancelled
-from qwenlet.core.gate import FairSemaphore
-from qwenlet.core.recent import LruCache
+from qwenlet.core.lru_cache import LruCache
 from qwenlet.core.report import notice
+from qwenlet.core.semaphore import FairSemaphore
 from qwenlet.core.vision import VisionCheckpoint
 from qwenlet.documents.pages import ReadOptions
 from qwenlet.documents.text import checked_encoding

@@ -8,7 +8,7 @@ from typing import BinaryIO
 from qwenlet.chat.size import PromptSize
 from qwenlet.checkpoint.vision import NoVisionTower
 from qwenlet.core.errors import DownloadError, RequestError
-from qwenlet.core.gate import FairSemaphore
+from qwenlet.core.semaphore import FairSemaphore
 from qwenlet.core.vision import Picture
 from qwenlet.documents.pages import Document, Figure, Page, ReadOptions
 from qwenlet.documents.reader import pages_of

@@ -13,7 +13,7 @@ from qwenlet.chat.qwen_format import last_query
 from qwenlet.chat.size import PromptSize
 from qwenlet.core.config import ModelConfig
 from qwenlet.core.json import Json
-from qwenlet.core.recent import LruCache
+from qwenlet.core.lru_cache import LruCache
 from qwenlet.core.report import listed, notice
 from qwenlet.engine.request import Request
 

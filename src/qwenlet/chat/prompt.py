@@ -13,8 +13,8 @@ from qwenlet.checkpoint.tokenizer import Tokenizer, valid_text
 from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.config import ModelConfig
 from qwenlet.core.errors import ContextError, ModelError
-from qwenlet.core.gate import FairSemaphore
 from qwenlet.core.json import Json, require_shallow
+from qwenlet.core.semaphore import FairSemaphore
 from qwenlet.core.vision import Picture
 
 SMALLEST_THINKER = 2560  # the 4B's width: it and the 9B think unless told not to

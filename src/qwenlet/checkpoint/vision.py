@@ -16,7 +16,6 @@ from qwenlet.checkpoint.unsupported import Assumptions, refuse_tensors, require_
 from qwenlet.core.errors import ModelError, RequestError
 from qwenlet.core.tensors import Floats, StoredTensor
 from qwenlet.core.vision import PATCH, VisionCheckpoint
-from qwenlet.hub.repo import fetch_mmproj, has_mmproj
 
 RENAMED = {  # the release's and Ollama's words, to llama.cpp's
     "blocks.": "blk.",
@@ -218,11 +217,3 @@ def _read(source: Path, stored: Mapping[str, StoredTensor], name: str, shape: Sh
         whole = require_shape(source, fused, stored.get(fused), (3 * shape[0], *shape[1:])).floats()
         return np.split(whole, 3)["qkv".index(module[-1])]
     return require_shape(source, name, stored.get(name), shape).floats()
-
-
-def open_vision(model: Path, mmproj: Path | None, text_width: int) -> VisionCheckpoint:
-    return read_vision(model, mmproj, text_width, fetch_mmproj)
-
-
-def has_vision(model: Path, mmproj: Path | None) -> bool:
-    return bool(mmproj) or holds_vision(model) or has_mmproj(model)

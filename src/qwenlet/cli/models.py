@@ -23,7 +23,7 @@ def pull(
     from qwenlet.backends.native import NativeBackend
     from qwenlet.checkpoint.embedder import holds_embedder
     from qwenlet.hub.locate import DownloadOptions, locate, open_vision
-    from qwenlet.runtime.room import MemoryBudget
+    from qwenlet.runtime.budget import MemoryBudget
     from qwenlet.runtime.settings import Settings
     from qwenlet.runtime.weights import runnable_checkpoint
 

@@ -79,7 +79,7 @@ def format_of(prompt: str | None, rows: dict[str, Any], options: dict[str, Any])
     """Returns the format that the flags give, and raises for a bad one before any download."""
     from qwenlet.chat.messages import read_tools
     from qwenlet.chat.options import Options
-    from qwenlet.cli.schema_flag import schema_from_flag
+    from qwenlet.cli.inputs import schema_from_flag
     from qwenlet.jobs.answering.labels import checked_labels
     from qwenlet.jobs.prompts.format import RowFormat
 

@@ -26,7 +26,7 @@ from qwenlet.core.json import Json
 from qwenlet.core.report import notice
 
 if TYPE_CHECKING:
-    from qwenlet.train.session import TrainingRun
+    from qwenlet.train.run import TrainingRun
 
 SHARES = {"token_accuracy": "Tokens right", "reply_accuracy": "Replies right", "mtp_acceptance": "MTP acceptance"}
 
@@ -136,7 +136,7 @@ def _training_run(
     dry_run: bool,
 ) -> "TrainingRun":
     from qwenlet.train.recipe import TrainingRecipe
-    from qwenlet.train.session import TrainingRun
+    from qwenlet.train.run import TrainingRun
 
     if not dry_run:
         if not output:

@@ -8,8 +8,8 @@ from qwenlet.backends.devices import open_backend
 from qwenlet.core.json import Json
 from qwenlet.core.report import human_bytes
 from qwenlet.hub.locate import DownloadOptions, locate
+from qwenlet.runtime.budget import MemoryBudget, cache_budget
 from qwenlet.runtime.memory import plan_memory
-from qwenlet.runtime.room import MemoryBudget, cache_budget
 from qwenlet.runtime.settings import Settings
 from qwenlet.runtime.weights import runnable_checkpoint
 

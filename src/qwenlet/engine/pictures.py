@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qwenlet.core.batch import Span
-from qwenlet.core.recent import LruCache
+from qwenlet.core.lru_cache import LruCache
 from qwenlet.core.tensors import Floats, Ints
 from qwenlet.core.vision import Picture, positions_around
 from qwenlet.model.vision import VisionTower

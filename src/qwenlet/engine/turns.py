@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
-from qwenlet.core.gate import FairSemaphore
 from qwenlet.core.ops import Backend
+from qwenlet.core.semaphore import FairSemaphore
 
 
 class Turns:

@@ -23,7 +23,6 @@ from qwenlet.checkpoint.vision import holds_vision, read_vision
 from qwenlet.core.errors import ModelError
 from qwenlet.core.vision import VisionCheckpoint
 from qwenlet.hub.names import ALIASES, SIZES, HubName, is_short_name, read_name, release_repo
-from qwenlet.hub.names import DEFAULT_MODEL as DEFAULT_MODEL
 from qwenlet.hub.repo import NoSuchRepo, OnProgress, Repo, fetch_mmproj, has_mmproj
 
 USUAL_TAGS = ("Q4_K_M", "Q8_0")  # taken, in this order, when nothing picks among a repo's files

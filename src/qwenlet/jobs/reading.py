@@ -12,7 +12,7 @@ from typing import Self
 from qwenlet.chat.options import Options
 from qwenlet.checkpoint.base import Checkpoint
 from qwenlet.checkpoint.tokenizer import Tokenizer
-from qwenlet.checkpoint.vision import NoVisionTower, open_vision
+from qwenlet.checkpoint.vision import NoVisionTower
 from qwenlet.core.errors import RequestError
 from qwenlet.core.report import ShowProgress, counted, notice, printable, progress
 from qwenlet.core.writer import fitting_name
@@ -21,7 +21,7 @@ from qwenlet.documents.folders import list_folder
 from qwenlet.documents.pages import Figure, ReadOptions, page_in_prompt
 from qwenlet.documents.reader import pages_of
 from qwenlet.hub.catalog import find_local
-from qwenlet.hub.locate import locate, open_checkpoint
+from qwenlet.hub.locate import locate, open_checkpoint, open_vision
 from qwenlet.jobs.keys import key_of
 from qwenlet.jobs.markdown_files import (
     MarkdownFile,

@@ -21,7 +21,7 @@ import psutil
 
 from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import RequestError, ResourceError
-from qwenlet.core.gate import FairSemaphore
+from qwenlet.core.semaphore import FairSemaphore
 
 MAX_MEMORY_BYTES = 450_000_000  # of a child, with what it has already given
 MAX_TURN_SECONDS = 60  # of CPU, for one page or picture

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from qwenlet.core.json import Json
-from qwenlet.core.recent import LruCache
+from qwenlet.core.lru_cache import LruCache
 from qwenlet.protocols.errors import HttpError
 
 MAX_RESPONSES = 256

@@ -12,7 +12,7 @@ from qwenlet.checkpoint.adapter import SETTINGS, TEMPLATE, Adapter, merged, shor
 from qwenlet.checkpoint.base import Checkpoint
 from qwenlet.checkpoint.gguf_file import read_gguf
 from qwenlet.checkpoint.safetensors_model import HEAD, INDEX, read_json, read_shard, read_shards, text_prefix
-from qwenlet.checkpoint.vision import NoVisionTower, open_vision
+from qwenlet.checkpoint.vision import NoVisionTower
 from qwenlet.core.errors import ModelError, RequestError, ResourceError
 from qwenlet.core.files import require_space, writing_to
 from qwenlet.core.report import human_bytes, notice
@@ -20,7 +20,7 @@ from qwenlet.core.system import available_memory, memory_capacity
 from qwenlet.core.tensors import BF16, StoredTensor
 from qwenlet.core.vision import VisionCheckpoint
 from qwenlet.core.writer import OTHER_OUTPUT, fitting_name, require_replaceable
-from qwenlet.hub.locate import open_checkpoint
+from qwenlet.hub.locate import open_checkpoint, open_vision
 from qwenlet.quantize import measure
 from qwenlet.quantize.convert import converted, planned, with_tuned_types
 from qwenlet.quantize.layout import GgufLayout, mmproj_layout, model_layout

@@ -9,8 +9,7 @@ from pathlib import Path
 from qwenlet.chat.prompt import PromptBuilder
 from qwenlet.checkpoint.safetensors_model import read_json
 from qwenlet.checkpoint.templates import needs_own_template
-from qwenlet.checkpoint.vision import has_vision
-from qwenlet.hub.locate import open_checkpoint
+from qwenlet.hub.locate import has_vision, open_checkpoint
 from qwenlet.runtime.library import AvailableModel, ModelKind, safetensors_bytes
 
 

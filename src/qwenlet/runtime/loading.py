@@ -25,9 +25,9 @@ from qwenlet.engine.speculation import Speculator
 from qwenlet.hub.locate import DownloadOptions, locate
 from qwenlet.media.sources import MediaAccess
 from qwenlet.model.decoder import Decoder
+from qwenlet.runtime.budget import MemoryBudget, cache_budget, least_bytes
 from qwenlet.runtime.facts import ModelFacts
 from qwenlet.runtime.memory import MemoryPlan, plan_memory
-from qwenlet.runtime.room import MemoryBudget, cache_budget, least_bytes
 from qwenlet.runtime.settings import Settings
 from qwenlet.runtime.tower import LazyTower
 from qwenlet.runtime.weights import low_rank_pairs, runnable_checkpoint

@@ -18,7 +18,7 @@ from qwenlet.jobs.tasks import Answer, AnswerCheck, Answerer, Task
 from qwenlet.train.conversations import Conversation
 from qwenlet.train.examples import Example
 from qwenlet.train.finetune import SAMPLE_SIZE
-from qwenlet.train.session import ANSWERS, TrainingRun
+from qwenlet.train.run import ANSWERS, TrainingRun
 from qwenlet.train.teacher import EngineTeacher, NamedTeacher
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class PromptPair:
 class Distillation:
     """The arguments of `qwenlet distill`. docs/training.md explains them."""
 
-    session: TrainingRun
+    training: TrainingRun
     teacher: str
     answers_only: bool = False
     on_policy_epochs: float = 1
@@ -49,11 +49,11 @@ class Distillation:
 
     def run(self) -> Json:
         """Gets the teacher's answers, trains the student, and returns the run's record."""
-        session = self.session
-        asked, held_asked = session.read(self._asked, needs_answers=False)
-        named = NamedTeacher(self.teacher, session.recipe.source, session.threads)
-        num_tokens = named.shared_tokens(session.encoder) if self._wants_logits() else 0
-        with session.processes() as accelerator, named.open() as answerer:
+        training = self.training
+        asked, held_asked = training.read(self._asked, needs_answers=False)
+        named = NamedTeacher(self.teacher, training.recipe.source, training.threads)
+        num_tokens = named.shared_tokens(training.encoder) if self._wants_logits() else 0
+        with training.processes() as accelerator, named.open() as answerer:
             answers = self._answers(accelerator, named, answerer, [*asked, *held_asked])
             examples = self._examples(asked, answers)
             held_out = self._examples(held_asked, answers[len(asked) :])
@@ -66,8 +66,8 @@ class Distillation:
                 if num_tokens and isinstance(answerer, LocalAnswerer)
                 else None
             )
-            student = session.student(accelerator.device)
-            trainer = session.trainer(
+            student = training.student(accelerator.device)
+            trainer = training.trainer(
                 accelerator,
                 student,
                 examples,
@@ -80,19 +80,19 @@ class Distillation:
 
     def preview(self) -> DryRunReport:
         """Says what the teacher would be asked, and times it if it is local. Nothing is written or sent."""
-        session = self.session
-        asked, held_asked = session.read(self._asked, needs_answers=False)
+        training = self.training
+        asked, held_asked = training.read(self._asked, needs_answers=False)
         asked += held_asked
-        preview = DryRunReport(session.model if is_url(self.teacher) else self.teacher)
-        with NamedTeacher(self.teacher, session.recipe.source, session.threads).open() as answerer:
+        preview = DryRunReport(training.model if is_url(self.teacher) else self.teacher)
+        with NamedTeacher(self.teacher, training.recipe.source, training.threads).open() as answerer:
             if isinstance(answerer, LocalAnswerer):
                 preview_tasks(answerer, (one.task for one in asked), preview)
                 preview.at_least = True  # the training comes on top
                 return preview
-        prompts = [session.encoder.prompt(one.conversation, self.think).ids for one in asked]
+        prompts = [training.encoder.prompt(one.conversation, self.think).ids for one in asked]
         preview.rows = len(prompts)
         preview.prompt_tokens = sum(map(len, prompts))
-        preview.prompts = [readable(session.encoder.prompter.tokenizer, ids) for ids in prompts[:NUM_SHOWN]]
+        preview.prompts = [readable(training.encoder.prompter.tokenizer, ids) for ids in prompts[:NUM_SHOWN]]
         return preview
 
     def _wants_logits(self) -> bool:
@@ -101,7 +101,7 @@ class Distillation:
         if is_url(self.teacher):
             notice("An endpoint gives no logits, so the student learns from its answers alone.")
             return False
-        if self.session.format.options.constrained:
+        if self.training.format.options.constrained:
             notice("Logits know nothing of --schema or --choices, so the student learns from the answers alone.")
             return False
         return True
@@ -111,7 +111,7 @@ class Distillation:
         task = row.task
         messages = [message | {"weight": 0} for message in task.messages]
         conversation = Conversation(task.row.place, messages, task.tools)
-        encoder = self.session.encoder
+        encoder = self.training.encoder
         length = len(encoder.prompt(conversation, self.think).ids)
         if length >= encoder.max_length:
             raise RequestError(f"It has {length:,} tokens, and --max-length is {encoder.max_length:,}. Raise that.")
@@ -125,8 +125,8 @@ class Distillation:
     ) -> list[Answer]:
         """The first process asks, and passes the answers on to the others."""
         shared: list[list[Answer]] = [[]]
-        if self.session.is_first:
-            shared[0] = named.answers(answerer, [one.task for one in asked], self.session.output / ANSWERS)
+        if self.training.is_first:
+            shared[0] = named.answers(answerer, [one.task for one in asked], self.training.output / ANSWERS)
         if accelerator.num_processes > 1:
             from accelerate.utils import broadcast_object_list
 
@@ -134,7 +134,7 @@ class Distillation:
         return shared[0]
 
     def _examples(self, asked: Sequence[PromptPair], answers: Sequence[Answer]) -> list[Example]:
-        check = AnswerCheck(self.session.format.options)
+        check = AnswerCheck(self.training.format.options)
         examples: list[Example] = []
         for one, answer in zip(asked, answers):
             if answer.error or answer.finish_reason == "length" or check.why_not(answer):
@@ -144,7 +144,7 @@ class Distillation:
                 reply["reasoning_content"] = answer.reasoning
             begun = one.conversation
             with suppress(RequestError):
-                examples += self.session.encoder.examples(Conversation("", [*begun.messages, reply], begun.tools))
+                examples += self.training.encoder.examples(Conversation("", [*begun.messages, reply], begun.tools))
         if num_lost := len(asked) - len(examples):
             notice("%d of the teacher's answers failed, were empty or were too long, and are left out.", num_lost)
         return examples
@@ -168,7 +168,7 @@ class Distillation:
                 trainer.check(None, held_out, forward)
 
         trainer.check("before", checked, forward)
-        trainer.train(Phase("off-policy", examples, self.session.recipe.epochs, forward), check_held_out)
+        trainer.train(Phase("off-policy", examples, self.training.recipe.epochs, forward), check_held_out)
         trainer.check("after off-policy", checked, forward)
         if teacher and self.on_policy_epochs:
             reverse = Objective(teacher, reverse=True)
@@ -179,7 +179,7 @@ class Distillation:
 
     def _resampled(self, student: "Student", num_tokens: int, batch: Sequence[Example], seed: int) -> list[Example]:
         """Returns the examples with the student's own answers in place of the teacher's."""
-        encoder = self.session.encoder
+        encoder = self.training.encoder
         starts = [example.continued(int(example.trained.argmax()), ()) for example in batch]
         limits = []
         for example, start in zip(batch, starts):

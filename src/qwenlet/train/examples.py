@@ -16,11 +16,10 @@ from qwenlet.chat.options import Options
 from qwenlet.chat.prompt import Prompt, PromptBuilder
 from qwenlet.chat.qwen_format import reasoning_apart
 from qwenlet.checkpoint.templates import needs_own_template
-from qwenlet.checkpoint.vision import open_vision
 from qwenlet.core.errors import RequestError
 from qwenlet.core.tensors import Ints
 from qwenlet.core.vision import Picture
-from qwenlet.hub.locate import open_checkpoint
+from qwenlet.hub.locate import open_checkpoint, open_vision
 from qwenlet.media.sources import MediaAccess
 from qwenlet.train.conversations import Conversation
 

@@ -8,7 +8,7 @@ from qwenlet.core.json import Json
 from qwenlet.jobs.answering.preview import NUM_SHOWN, DryRunReport, readable
 from qwenlet.train.conversations import Replies
 from qwenlet.train.examples import Example
-from qwenlet.train.session import TrainingRun, explained_shortage
+from qwenlet.train.run import TrainingRun, explained_shortage
 
 SAMPLE_SIZE = 64  # of the training examples, to check on when none is held out
 

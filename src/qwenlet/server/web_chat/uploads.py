@@ -9,7 +9,7 @@ from qwenlet.chat.content import AttachmentContent
 from qwenlet.chat.messages import read_part
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
-from qwenlet.core.recent import LruCache
+from qwenlet.core.lru_cache import LruCache
 from qwenlet.core.vision import Picture
 from qwenlet.media.sources import Attachment
 from qwenlet.protocols.bodies import Body, Many

@@ -5,7 +5,7 @@ import threading
 from helpers import wait_for
 
 from qwenlet.core.cancellation import Cancelled, cancelled_by
-from qwenlet.core.gate import FairSemaphore
+from qwenlet.core.semaphore import FairSemaphore
 
 
 def test_threads_enter_in_order_and_one_that_is_cancelled_leaves_the_queue():

@@ -19,9 +19,10 @@ from qwenlet.core.report import counted, listed, notice
 from qwenlet.core.system import default_threads
 from qwenlet.core.writer import OTHER_OUTPUT
 from qwenlet.hub.adapter_base import base_model
-from qwenlet.hub.locate import DEFAULT_MODEL, locate_original, original_name
-from qwenlet.jobs.prompts.format import RowFormat
+from qwenlet.hub.locate import locate_original, original_name
+from qwenlet.hub.names import DEFAULT_MODEL
 from qwenlet.jobs.labelled import LabelledRow, read_labelled
+from qwenlet.jobs.prompts.format import RowFormat
 from qwenlet.quantize.export import release_names
 from qwenlet.quantize.output import CONFIG, DIGESTS, OutputFolder
 from qwenlet.quantize.writing import size_of
