@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 from qwenlet.core.json import Json
 from qwenlet.jobs.answering.preview import NUM_SHOWN, DryRunReport, readable
-from qwenlet.train.conversations import Replies
+from qwenlet.train.conversations import ReplyWriter
 from qwenlet.train.examples import Example
 from qwenlet.train.run import TrainingRun, explained_shortage
 
@@ -55,7 +55,7 @@ def preview_finetune(run: TrainingRun) -> DryRunReport:
 
 def _read_rows(run: TrainingRun) -> tuple[list[list[Example]], list[list[Example]]]:
     """Returns the examples of each row to train on, and of each that is held out."""
-    replies = Replies(run.format)
+    replies = ReplyWriter(run.format)
     return run.read(lambda row: run.encoder.examples(replies.conversation(row)))
 
 

@@ -166,7 +166,7 @@ class OutputFile:
         """After a write that was cut short, the file is the version that it differs from least."""
         digest = self._digest()
         distances = {}
-        for version in filter(None, [digest and self._version, staged]):
+        for version in [self._version, staged] if digest and self._version else [staged]:
             with suppress(RequestError):
                 distances[version] = -1 if version.file == digest else len(self._edits_since(version))
         if distances:
