@@ -182,7 +182,7 @@ def test_a_reply_as_it_is_trained_on_is_read_back(preparer):
     tokenizer = preparer.prompter.tokenizer
     reply = Message("assistant", "", "Look it up.", [("get_weather", {"city": "Oban"})])
     ids = preparer.prompter.reply_ids(prepared.prompt, reply)
-    assert tokenizer.decode(ids) == f"<think>\nLook it up.\n</think>\n\n{CALL}<|im_end|>"
+    assert tokenizer.decode(ids) == f"<think>\nLook it up.\n</think>\n{CALL}<|im_end|>"
     events = []
     generation = Generation(tokenizer, prepared, events.append)
     assert [generation.on_token(token) for token in ids] == [False] * (len(ids) - 1) + [True]
@@ -190,6 +190,11 @@ def test_a_reply_as_it_is_trained_on_is_read_back(preparer):
     read = generation.reply
     assert (read.reasoning, read.content, read.finish_reason) == ("Look it up.", "", "tool_calls")
     assert json.loads("".join(event.text for event in events if event.kind == "arguments")) == {"city": "Oban"}
+
+
+def test_a_think_block_that_is_closed_twice_leaves_no_tag_in_the_answer():
+    reply = qwenlet.parse_reply("<think>It rains.</think>\n</think>\nRain.")
+    assert (reply.reasoning, reply.content) == ("It rains.", "Rain.")
 
 
 @pytest.mark.parametrize("think", [True, False])

@@ -12,6 +12,7 @@ from qwenlet.chat.signatures import Signature, read_parameters, signature_of
 from qwenlet.checkpoint.tokenizer import valid_text
 
 THOUGHT_OPENING = regex.compile(f"{GAP}<think>")
+CLOSED_AGAIN = regex.compile(f"{GAP}</think>")  # as SmolLM3 writes after a tool's result
 THOUGHT_END = regex.compile(f"</think>|{AT_END}")
 TEXT_END = regex.compile(AT_END)
 LEADING_LINES = regex.compile(r"^\s*\n")
@@ -114,6 +115,7 @@ class ReplyParser:
         if self.in_reasoning:
             yield from self._reasoning()
             self.in_reasoning = False
+            yield from self._scanner.skip(CLOSED_AGAIN)
         if self._signatures:
             yield from self._answer_and_calls()
         else:

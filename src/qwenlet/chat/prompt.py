@@ -34,6 +34,7 @@ class Prompt:
     raw: bool = False  # the model continues it as plain text
     pictures: Sequence[tuple[int, Picture]] = ()  # each with the index of its first token
     opens_thought: bool = False  # the reply is to write `<think>` itself, since the prompt does not end with it
+    thought_closing: str = "\n</think>\n\n"  # what stands between the reasoning and the answer
 
 
 class PromptBuilder:
@@ -78,6 +79,8 @@ class PromptBuilder:
         since_query = messages[qwen_format.last_query(messages) + 1 :]
         num_replies = sum(message.role == "assistant" for message in since_query)
         prompt = replace(prompt, marks=self._marks(prompt, num_replies))
+        if self._template and self.can_think:
+            prompt = replace(prompt, thought_closing=f"\n</think>{self._template.gap_after_thought}")
         if text.rstrip().endswith("think>"):
             return replace(prompt, thinking=text.rstrip().endswith("<think>"))
         opens_thought = bool(self.can_think and self._template and self._template.leaves_thought_to_reply(think))
@@ -107,7 +110,7 @@ class PromptBuilder:
         (turn,) = qwen_format.with_tools_as_text([quoted_message(self.tokenizer, reply)], [], self.call_form)
         opening = "<think>\n" if prompt.opens_thought else ""
         if prompt.thinking:
-            opening += f"{(turn.reasoning or '').strip()}\n</think>\n\n"
+            opening += (turn.reasoning or "").strip() + prompt.thought_closing
         elif prompt.raw:
             opening = "\n\n"
         ends_turn = "<|im_end|>" in self.tokenizer.added and not prompt.raw

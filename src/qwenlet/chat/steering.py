@@ -9,7 +9,6 @@ from qwenlet.core.ops import TokenMask
 from qwenlet.core.tensors import Bytes, Floats
 from qwenlet.engine.request import Steering
 
-CLOSING = "\n</think>\n\n"
 CLOSING_TOKENS = 3
 DEFAULT_BUDGET = 8192
 LOOP_TOKENS = 128  # so that a row of zeros or a phrase said twice is not a loop
@@ -34,6 +33,7 @@ class TokenSteering:
         self.thinking_cut: str | None = None
         self._tokenizer = tokenizer
         self._options = prepared.options
+        self._closing = prepared.prompt.thought_closing
         constraint = prepared.format.constraint
         self._constraint = constraint.copy() if constraint else None
         self._limit = None
@@ -49,7 +49,7 @@ class TokenSteering:
     def steer(self, logits: Floats, in_reasoning: bool, in_call: bool) -> Steering:
         """Says how to choose the next token, and may rule some out in `logits`."""
         if in_reasoning and not self._forced and self._must_close(logits):
-            self._forced = self._tokenizer.encode(CLOSING)
+            self._forced = self._tokenizer.encode(self._closing)
         if self._forced:
             return Steering(forced=self._forced[0])
         allowed = None

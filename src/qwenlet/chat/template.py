@@ -5,6 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -71,6 +72,15 @@ class TemplateFormat:
     def leaves_thought_to_reply(self, think: bool) -> bool:
         """Whether a prompt that ends with no think block asks the model to open one."""
         return "enable_thinking" in self._template.variables and (think or self._has_switches)
+
+    @cached_property
+    def gap_after_thought(self) -> str:
+        """The line breaks that the model knows after `</think>`. With others, its answer can go astray."""
+        with suppress(TemplateRefusal):
+            ending = self._render([Message("user", "?")], [], False, {}).rpartition("</think>")[2]
+            if ending.isspace():
+                return ending
+        return "\n\n"
 
     @cached_property
     def _shows_later_system_text(self) -> bool:
