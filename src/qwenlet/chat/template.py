@@ -5,7 +5,6 @@ import re
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -76,19 +75,20 @@ class TemplateFormat:
     @cached_property
     def gap_after_thought(self) -> str:
         """The line breaks that the model knows after `</think>`. With others, its answer can go astray."""
-        with suppress(TemplateRefusal):
-            ending = self._render([Message("user", "?")], [], False, {}).rpartition("</think>")[2]
-            if ending.isspace():
-                return ending
-        return "\n\n"
+        ending = self._probe(Message("user", "?")).rpartition("</think>")[2]
+        return ending if ending.isspace() else "\n\n"
 
     @cached_property
     def _shows_later_system_text(self) -> bool:
         """Some templates refuse a system message in mid-conversation, and some pass over it."""
+        return QUOTE in self._probe(Message("user", "?"), Message("system", QUOTE))
+
+    def _probe(self, *messages: Message) -> str:
+        """The prompt for a made-up conversation, or nothing if the template will not have it."""
         try:
-            return QUOTE in self._render([Message("user", "?"), Message("system", QUOTE)], [], False, {})
-        except TemplateRefusal:
-            return False
+            return self._render(messages, [], False, {})
+        except (TemplateRefusal, ModelError):
+            return ""
 
     def _render(
         self, messages: Sequence[Message], tools: Sequence[Json], think: bool, arguments: Mapping[str, Any]
