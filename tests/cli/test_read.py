@@ -14,6 +14,7 @@ from table_cases import run
 
 import qwenlet
 from qwenlet.cli.inputs import text_or_file
+from qwenlet.core.writer import DIGESTS
 from qwenlet.documents import read_pages
 from qwenlet.jobs.journal import open_journal
 from qwenlet.jobs.markdown_files import TranscribedPage
@@ -78,12 +79,12 @@ def test_only_what_read_wrote_and_nobody_changed_is_replaced(tmp_path):
     source.write_text("Second")
     read(source, "-o", out)
     out.write_text(out.read_text().replace("Second", "Corrected"))
-    with pytest.raises(qwenlet.Error, match="was changed after qwenlet wrote it"):
+    with pytest.raises(qwenlet.Error, match="was changed"):
         read(source, "-o", out)
     assert out.read_text() == "[File: note.txt]\nCorrected\n"
 
 
-def test_an_output_with_no_journal_is_taken_up_if_it_is_the_same(tmp_path):
+def test_an_output_with_no_digests_is_taken_up_if_it_is_the_same(tmp_path):
     source = tmp_path / "note.txt"
     source.write_text("First")
     (tmp_path / "out.md").write_text("[File: note.txt]\nFirst\n")
@@ -159,7 +160,11 @@ def test_ocr_resumes_after_a_kill_and_redoes_only_what_changed(tmp_path):
     markdown = (tmp_path / "out/long.pdf.md").read_text()
     assert "[Page 1]\nSaved before the kill" in markdown
     assert re.findall(r"\[Page (\d+)]", markdown) == [str(number) for number in range(1, 65)]
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {"long.pdf.md", record.name}
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {
+        "long.pdf.md",
+        record.name,
+        f".long.pdf.md{DIGESTS}",
+    }
     assert "done before" in cli(*arguments).stderr
 
     (folder / "long.pdf").write_bytes(pdf("Typed at last"))

@@ -73,8 +73,6 @@ def test_an_output_replaces_only_what_was_written_and_not_changed(tmp_path):
     with pytest.raises(qwenlet.Error, match="was changed"):
         write_output(path, "third", *digests)
     assert contents(tmp_path) == ["corrected"]
-    write_output(path, "forced", force=True)
-    assert contents(tmp_path) == ["forced"]
 
 
 def test_an_edit_that_is_saved_during_the_write_stays(tmp_path):
@@ -92,7 +90,7 @@ def test_a_file_keeps_its_mode_and_a_link_stays_a_link(tmp_path):
     target.write_text("old")
     target.chmod(0o640)
     (tmp_path / "link.csv").symlink_to(target)
-    write_output(tmp_path / "link.csv", "new", force=True)
+    write_output(tmp_path / "link.csv", "new", writer.file_digest(target))
     assert (tmp_path / "link.csv").is_symlink()
     assert target.read_text() == "new"
     assert target.stat().st_mode & 0o777 == 0o640

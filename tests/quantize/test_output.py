@@ -13,7 +13,7 @@ import torch
 from helpers import DATA, TINY, invoke
 
 import qwenlet
-from qwenlet.quantize.output import DIGESTS
+from qwenlet.core.writer import DIGESTS
 
 TRAINING = DATA / "released/training"
 QUANTIZE = "quantize", "-m", TINY, "--quant", "q8_0", "--threads", 1

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from qwenlet.core.errors import RequestError
 from qwenlet.core.report import notice
-from qwenlet.core.writer import require_replaceable
+from qwenlet.core.writer import OutputFiles
 from qwenlet.evals.candidates import Candidate
 from qwenlet.evals.cost import Machine, Prices
 from qwenlet.evals.needles import needle_lengths, needle_tasks
@@ -21,7 +21,6 @@ from qwenlet.jobs.answering.preview import NUM_SHOWN, DryRunReport, preview_task
 from qwenlet.jobs.journal import Journal, journal_path, open_journal
 from qwenlet.jobs.keys import key_of
 from qwenlet.jobs.migrations import drop_version_1, has_version_1
-from qwenlet.jobs.outputs import OutputFiles
 from qwenlet.jobs.prompts.format import RowFormat
 from qwenlet.jobs.tasks import Answer
 from qwenlet.tables.read import TableSource
@@ -65,11 +64,11 @@ class Evaluation:
         rounds = [(given, [task for task in tasks if task.place in kept][: self.limit]) for given, tasks in rounds]
         results = [self._grade_stored(name, *rounds[0]) for name in self.stored]
         with open_journal(journal_path(self.page)) as journal:
-            files = OutputFiles(journal, REPLACE_FIX)
-            for path in (self.page, self.data):
-                if self.restart or not files.digests(path):
-                    files.claim(path)
-                files.require_replaceable(path)
+            files = OutputFiles(self.page)
+            if self.restart or not files.written:
+                files.claim(self.page)
+                files.claim(self.data)
+            files.require_free([self.page.name, self.data.name], REPLACE_FIX)
             for candidate in self.candidates:  # a wrong name is found before any model has worked for hours
                 self._begin(journal, candidate)
             for candidate in self.candidates:
@@ -80,9 +79,9 @@ class Evaluation:
                     answers = list(map(saved.of, asked))
                     results.append(grade(label, given.prompt, tasks, answers, self._spent(candidate, answers)))
             report = self._report(rounds[0][1], _named_apart(results))
-            for path, text in ((self.page, html(report)), (self.data, json.dumps(asdict(report), indent=1) + "\n")):
-                with files.writing(path) as temporary:
-                    temporary.write_text(text, encoding="utf-8")
+            with files.writing() as new_file:
+                new_file(self.page.name).write_text(html(report), encoding="utf-8")
+                new_file(self.data.name).write_text(json.dumps(asdict(report), indent=1) + "\n")
         return report
 
     def _report(self, tasks: Sequence[LabelledTask], results: list[Result]) -> Report:
@@ -113,8 +112,7 @@ class Evaluation:
         if self.data.resolve() in inputs:
             raise RequestError(f"The report would replace {self.data}. Choose another -o.")
         if not (journal_path(self.page).exists() or self.restart):
-            require_replaceable(self.page, fix=REPLACE_FIX)
-            require_replaceable(self.data, fix=REPLACE_FIX)
+            OutputFiles(self.page).require_free([self.page.name, self.data.name], REPLACE_FIX)
 
     def _rounds(self) -> list[Round]:
         """Reads the tasks once for each prompt."""

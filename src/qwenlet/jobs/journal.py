@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import sqlite3
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -34,6 +35,14 @@ def journal_path(output: Path) -> Path:
     return output.with_name(fitting_name(output.name, ".progress"))
 
 
+def is_job_output(path: Path) -> bool:
+    """Whether `batch` or `eval` wrote a file, or kept it as a copy. A progress file beside it tells."""
+    original = path.with_name(re.sub(r"\.edited-\d+(?=\.\w+$)", "", path.name))
+    if original.suffix == ".json":  # the data of a report
+        original = original.with_suffix(".html")
+    return journal_path(original).exists()
+
+
 class Journal:
     """Holds typed records by run and key. One that is damaged counts as missing, so its work is done again."""
 
@@ -58,10 +67,6 @@ class Journal:
         for value, stored_checksum in self.database.execute(query, [run]):
             if record := self._read(value, stored_checksum, kind):
                 yield record
-
-    def is_empty(self) -> bool:
-        """Whether it has no record."""
-        return not self.database.execute("SELECT 1 FROM records").fetchone()
 
     def forget(self, run: str) -> None:
         """Deletes a run's records."""

@@ -15,21 +15,21 @@ from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.checkpoint.vision import NoVisionTower
 from qwenlet.core.errors import RequestError
 from qwenlet.core.report import ShowProgress, counted, notice, printable, progress
-from qwenlet.core.writer import fitting_name
+from qwenlet.core.writer import OutputFiles, fitting_name
 from qwenlet.documents import ENDINGS, IMAGE_ENDINGS, Page, notices_of, split_pages
 from qwenlet.documents.folders import list_folder
 from qwenlet.documents.pages import Figure, ReadOptions, page_in_prompt
 from qwenlet.documents.reader import pages_of
 from qwenlet.hub.catalog import find_local
 from qwenlet.hub.locate import locate, open_checkpoint, open_vision
+from qwenlet.jobs.journal import open_journal
 from qwenlet.jobs.keys import key_of
 from qwenlet.jobs.markdown_files import (
-    MarkdownFile,
     Transcription,
     convert_progress,
     is_markdown_output,
-    open_markdown,
     progress_path,
+    write_markdown,
 )
 from qwenlet.jobs.migrations import version_1_ocr
 from qwenlet.media.formats import TEXT_ENDINGS
@@ -185,39 +185,34 @@ class ReadJob:
             pages = pages_of(file.content, reading)
             if not source.target:
                 self._print(name, counting(self._transcribed(pages) if self._ocr else pages), after_another=index > 0)
+            elif not self._ocr:
+                write_markdown(source.target, name, counting(pages))
+                progress_path(source.target).unlink(missing_ok=True)  # it no longer holds a transcription
             else:
-                identity = self._take_up_progress(source.target, file, reading)
-                with open_markdown(source.target) as output:
-                    if not self._ocr:
-                        output.write(name, counting(pages))
-                    elif output.is_transcribed(identity):
+                identity = self._identity(progress_path(source.target), file, reading)
+                with open_journal(progress_path(source.target)) as journal:
+                    saved = Transcription(journal, identity)
+                    if saved.is_written and source.target.is_file():
                         notice(f"{name}: done before.")
                         return
-                    else:
-                        output.write(name, list(counting(self._resumed(output, identity, name, pages))), identity)
+                    OutputFiles(source.target).require_free([source.target.name])
+                    if saved.pages:
+                        notice(f"{name}: resuming after {counted(len(saved.pages), 'page')}.")
+                    transcribed_pages = saved.saving(self._transcribed(islice(pages, len(saved.pages), None)))
+                    write_markdown(source.target, name, list(counting(transcribed_pages)))
+                    saved.reset(is_written=True)
         self._report(name, count)
 
-    def _take_up_progress(self, target: Path, file: OpenFile, reading: ReadOptions) -> str:
+    def _identity(self, progress_file: Path, file: OpenFile, reading: ReadOptions) -> str:
         """Returns a hash that differs whenever the transcription would, and upgrades a progress file of version 1."""
         settings = self._settings
         model = (self._path, settings.quant, settings.adapter, settings.mmproj)
         max_tokens = self._options.max_tokens
-        identity = key_of([file.identity, reading.name, reading.pages, reading.mode, reading.encoding, reading.pixels])
-        identity += key_of([model, max_tokens])
-        if stored := version_1_ocr(progress_path(target), file.identity, reading, model, max_tokens):
-            pages, is_written = stored
-            convert_progress(target, Transcription(identity, is_written), pages)
+        how = [reading.name, reading.pages, reading.mode, reading.encoding, reading.pixels]
+        identity = key_of([file.identity, how, model, max_tokens])
+        if stored := version_1_ocr(progress_file, file.identity, reading, model, max_tokens):
+            convert_progress(progress_file, identity, *stored)
         return identity
-
-    def _resumed(self, output: MarkdownFile, identity: str, name: str | None, pages: Iterable[Page]) -> Iterator[Page]:
-        """Yields the transcribed pages: those that were saved before, and then the others, each once it is saved."""
-        saved = output.saved_pages(identity)
-        if saved:
-            notice(f"{name}: resuming after {counted(len(saved), 'page')}.")
-        yield from saved
-        for index, page in enumerate(self._transcribed(islice(pages, len(saved), None)), len(saved)):
-            output.save_page(index, page)
-            yield page
 
     def _transcribed(self, pages: Iterable[Page]) -> Iterator[Page]:
         remaining = iter(pages)

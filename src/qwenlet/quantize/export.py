@@ -19,12 +19,12 @@ from qwenlet.core.report import human_bytes, notice
 from qwenlet.core.system import available_memory, memory_capacity
 from qwenlet.core.tensors import BF16, StoredTensor
 from qwenlet.core.vision import VisionCheckpoint
-from qwenlet.core.writer import OTHER_OUTPUT, fitting_name, require_replaceable
+from qwenlet.core.writer import OTHER_OUTPUT, NewFile, fitting_name, require_replaceable, writing_together
 from qwenlet.hub.locate import open_checkpoint, open_vision
 from qwenlet.quantize import measure
 from qwenlet.quantize.convert import converted, planned, with_tuned_types
 from qwenlet.quantize.layout import GgufLayout, mmproj_layout, model_layout
-from qwenlet.quantize.output import CONFIG, FORCE, NewFile, OutputFolder, writing_together
+from qwenlet.quantize.output import CONFIG, FORCE, OutputFolder
 from qwenlet.quantize.recipes import default_recipe
 from qwenlet.quantize.writing import size_of, write_gguf, write_safetensors
 
@@ -85,7 +85,7 @@ def export_gguf(
 
     require_free()
     importance = None
-    with writing_together(output.parent, output.name, require_free) as new_file:
+    with writing_together(output, require_free) as new_file:
         require_space(output.parent, size_of(planned(source, recipe).tensors), OTHER_OUTPUT)
         if tower:
             _write(new_file(mmproj.name), mmproj_layout(tower, output.stem, config.hidden_size), backend.threads)

@@ -162,19 +162,14 @@ class Distillation:
 
         forward = Objective(teacher)
         checked = held_out or examples[:SAMPLE_SIZE]
-
-        def check_held_out() -> None:
-            if held_out:
-                trainer.check(None, held_out, forward)
-
         trainer.check("before", checked, forward)
-        trainer.train(Phase("off-policy", examples, self.training.recipe.epochs, forward), check_held_out)
+        trainer.train(Phase("off-policy", examples, self.training.recipe.epochs, forward), held_out, forward)
         trainer.check("after off-policy", checked, forward)
         if teacher and self.on_policy_epochs:
             reverse = Objective(teacher, reverse=True)
             resample = partial(self._resampled, student, teacher.num_tokens)
             phase = Phase("on-policy", examples, self.on_policy_epochs, reverse, ON_POLICY_RATE, resample)
-            trainer.train(phase, check_held_out)
+            trainer.train(phase, held_out, forward)
             trainer.check("after on-policy", checked, forward)
 
     def _resampled(self, student: "Student", num_tokens: int, batch: Sequence[Example], seed: int) -> list[Example]:

@@ -23,13 +23,8 @@ def finetune(run: TrainingRun) -> Json:
         trainer = run.trainer(accelerator, run.student(accelerator.device), examples)
         checked = held_out or examples[:SAMPLE_SIZE]
         objective = Objective()
-
-        def check_held_out() -> None:
-            if held_out:
-                trainer.check(None, held_out, objective)
-
         trainer.check("before", checked, objective)
-        trainer.train(Phase("training", examples, run.recipe.epochs, objective), check_held_out)
+        trainer.train(Phase("training", examples, run.recipe.epochs, objective), held_out, objective)
         trainer.check("after", checked, objective)
         return trainer.finish(held_out=len(held_out), loss_kind="cross-entropy")
 

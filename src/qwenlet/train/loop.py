@@ -144,8 +144,8 @@ class Trainer:
         )
         self._history.checks.append(check)
 
-    def train(self, phase: Phase, check: Callable[[], None]) -> None:
-        """Makes the steps of a phase that are not made yet, and calls `check` now and then."""
+    def train(self, phase: Phase, held_out: Sequence[Example], objective: Objective) -> None:
+        """Makes the steps of a phase that are not made yet, and now and then checks the held-out examples."""
         batch_size = self._recipe.batch_size
         steps_per_epoch = math.ceil(len(phase.examples) / batch_size)
         num_steps = math.ceil(phase.epochs * steps_per_epoch)
@@ -161,8 +161,8 @@ class Trainer:
                 loss = self._step(phase, batch, step, num_steps)
                 num_done = step + 1
                 show(num_done, f"Loss {loss:.3f}")
-                if num_done < num_steps and num_done % math.ceil(num_steps / NUM_CHECKS) == 0:
-                    check()
+                if held_out and num_done < num_steps and num_done % math.ceil(num_steps / NUM_CHECKS) == 0:
+                    self.check(None, held_out, objective)
                 if self._is_time_to_save() and self._accelerator.is_main_process:
                     self._save()
 

@@ -22,9 +22,9 @@ from qwenlet.core.report import human_bytes, notice
 from qwenlet.core.system import available_memory, memory_capacity, return_freed_memory
 from qwenlet.core.tensors import BF16, StoredTensor
 from qwenlet.core.vision import Picture, positions_around
+from qwenlet.core.writer import NewFile
 from qwenlet.quantize.convert import converted
 from qwenlet.quantize.export import write_release
-from qwenlet.quantize.output import NewFile
 from qwenlet.quantize.writing import write_safetensors
 from qwenlet.train.examples import Example
 from qwenlet.train.recipe import TrainingRecipe

@@ -20,9 +20,8 @@ from qwenlet.jobs.batch.ledger import Ledger, RowIdentity
 from qwenlet.jobs.batch.plan import ANSWERS_RUN, JOB_RUN, BatchPlan
 from qwenlet.jobs.batch.records import OutputRow, RecordLayout
 from qwenlet.jobs.batch.writing import OutputFile, OutputVersion
-from qwenlet.jobs.journal import Journal, SavedAnswers, journal_path, open_journal
+from qwenlet.jobs.journal import Journal, SavedAnswers, is_job_output, journal_path, open_journal
 from qwenlet.jobs.keys import KeyCounter
-from qwenlet.jobs.outputs import is_job_output
 from qwenlet.jobs.prompts.questions import likely_columns
 from qwenlet.jobs.tasks import Answer, AnswerCheck, Task, answer_all
 from qwenlet.media.sources import MediaAccess

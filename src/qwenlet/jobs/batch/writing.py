@@ -10,12 +10,11 @@ import xxhash
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.report import counted, notice
-from qwenlet.core.writer import OutputChanged, file_digest, writing_output
+from qwenlet.core.writer import OutputChanged, file_digest, keep_copy, writing_output
 from qwenlet.jobs.batch.edits import Edits, find_edits
 from qwenlet.jobs.batch.records import OutputRow
 from qwenlet.jobs.journal import Journal
 from qwenlet.jobs.keys import key_of
-from qwenlet.jobs.outputs import keep_copy
 from qwenlet.tables.read import TableSource
 from qwenlet.tables.results import NUMBER_COLUMN
 from qwenlet.tables.write import write_records
