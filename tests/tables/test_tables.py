@@ -164,7 +164,7 @@ def test_merged_cells_fill_their_rows_but_a_merged_title_is_no_header(tmp_path):
 
 def test_excel_output_keeps_types_and_holds_no_formula(tmp_path, caplog):
     values = ["=1+1", "#N/A", "007", 1.5, True, 10**17 + 1, ["a"], "bell\x07"]
-    write_records(path := tmp_path / "out.xlsx", ".xlsx", lambda: ({"value": value} for value in values))
+    write_records(path := tmp_path / "out.xlsx", lambda: ({"value": value} for value in values))
     cells = [cell for (cell,) in openpyxl.load_workbook(path).active.iter_rows(min_row=2)]
     assert [cell.value for cell in cells] == ["=1+1", "#N/A", "007", 1.5, True, str(10**17 + 1), '["a"]', "bell\ufffd"]
     assert [cell.data_type for cell in cells[:2]] == ["s", "s"]
@@ -173,14 +173,14 @@ def test_excel_output_keeps_types_and_holds_no_formula(tmp_path, caplog):
 
 def test_text_in_csv_output_is_never_a_formula(tmp_path):
     values = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", " =1", "-5", -5, "007", "a=b"]
-    write_records(path := tmp_path / "out.csv", ".csv", lambda: ({"=name": value} for value in values))
+    write_records(path := tmp_path / "out.csv", lambda: ({"=name": value} for value in values))
     cells = [cell for (cell,) in csv.reader(path.open(encoding="utf-8-sig", newline=""))]
     assert cells == ["'=name", *(f"'{value}" for value in values[:6]), "-5", "-5", "007", "a=b"]
 
 
 def test_parquet_output_has_a_type_for_each_column(tmp_path):
     rows = [{"n": 1, "x": 1, "mixed": 1, "end": None}, {"n": None, "x": 1.5, "late": [1], "mixed": "a", "end": True}]
-    write_records(path := tmp_path / "out.parquet", ".parquet", lambda: iter(rows))
+    write_records(path := tmp_path / "out.parquet", lambda: iter(rows))
     assert pyarrow.parquet.read_table(path).to_pydict() == {
         "n": [1, None],
         "x": [1.0, 1.5],

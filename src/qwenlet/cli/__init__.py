@@ -6,19 +6,11 @@ import sys
 import warnings
 
 import qwenlet
+from qwenlet.cli.batch import with_ray_address
 from qwenlet.cli.commands import create_app
 from qwenlet.core.report import printable
 
 COLLECT_AFTER_OBJECTS = 30_000  # at Python's default of 700, starting up walks through every module many times
-
-
-def _run(arguments: list[str]) -> None:
-    command = arguments[0] if arguments else None
-    if command == "batch":
-        from qwenlet.cli.batch import with_ray_address
-
-        arguments = with_ray_address(arguments)
-    create_app(command)(arguments, prog_name="qwenlet")
 
 
 def _prepare_streams() -> None:
@@ -40,8 +32,10 @@ def main() -> None:
     warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's; qwenlet has a limit of its own
     gc.set_threshold(COLLECT_AFTER_OBJECTS)
     _prepare_streams()
+    command = sys.argv[1] if sys.argv[1:] else None
+    arguments = with_ray_address(sys.argv[1:]) if command == "batch" else sys.argv[1:]
     try:
-        _run(sys.argv[1:])
+        create_app(command)(arguments, prog_name="qwenlet")
     except (qwenlet.Error, OSError) as error:
         sys.exit(f"Error: {printable(str(error))}")
     except MemoryError:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from qwenlet.cli.options import AsJson, default_flags, engine_flags, model_flags, reply_flags, stream_flags, with_flags
-from qwenlet.cli.rows import ROWS, DryRun, Prompt, Restart, format_of, print_previews, resumable, row_flags, source_of
+from qwenlet.cli.jobs import DryRun, Restart, print_previews, resumable
+from qwenlet.cli.options import AsJson, engine_flags, model_flags, reply_flags, stream_flags, with_flags
+from qwenlet.cli.rows import ROWS, Prompt, format_of, row_flags, source_of
 from qwenlet.core.report import counted, notice
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ def with_ray_address(arguments: list[str]) -> list[str]:
     return completed
 
 
-@with_flags(rows=[row_flags], settings=[*model_flags, engine_flags, stream_flags], options=[default_flags, reply_flags])
+@with_flags(rows=[row_flags], settings=[*model_flags, engine_flags, stream_flags], options=[reply_flags])
 def batch(
     rows: dict[str, Any],
     settings: dict[str, Any],

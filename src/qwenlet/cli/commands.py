@@ -1,7 +1,7 @@
 """The list of commands, and the typer application that holds them, with its help by topic."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Annotated, Any
@@ -16,8 +16,6 @@ DOCUMENTS = "Documents"
 TABLES = "Tables"
 TRAINING = "Make your own model"
 MODELS = "Models on this machine"
-
-HelpRows = list[tuple[str, str]]
 
 
 @dataclass(frozen=True)
@@ -85,51 +83,48 @@ COMMANDS = [
 ]
 
 
-class CommandByTopic(TyperCommand):
-    """Lists flags under their `rich_help_panel`. typer groups only when it draws boxes, which also wrap its errors."""
+class _HelpByTopic:
+    """Writes help in sections, by `rich_help_panel`. typer groups only when it draws boxes, which also wrap errors."""
 
-    def format_options(self, ctx: Any, formatter: Any) -> None:
-        sections = defaultdict[str, HelpRows](list)
-        for parameter in sorted(self.get_params(ctx), key=lambda p: p.param_type_name != "argument"):
-            if row := parameter.get_help_record(ctx):
-                default = "Arguments" if parameter.param_type_name == "argument" else "Options"
-                sections[_heading_of(parameter, default)].append(row)
-        _write_sections(formatter, sections)
+    epilog: str | None
 
-    def format_epilog(self, ctx: Any, formatter: Any) -> None:
-        _write_examples(formatter, self.epilog)
-
-
-class GroupByTopic(TyperGroup):
-    """Lists commands under their `rich_help_panel`, each with its first sentence."""
-
-    def format_commands(self, ctx: Any, formatter: Any) -> None:
-        sections = defaultdict[str, HelpRows](list)
-        for name, command in self.commands.items():
-            sections[_heading_of(command, "Commands")].append((name, command.get_short_help_str(200)))
-        _write_sections(formatter, sections)
+    def write_sections(self, formatter: Any, entries: Iterable[tuple[Any, tuple[str, str] | None]]) -> None:
+        """Takes flags, arguments or commands, each with its row of help."""
+        sections = defaultdict[str, list[tuple[str, str]]](list)
+        for item, row in entries:
+            if row:
+                sections[_heading_of(item)].append(row)
+        for heading, rows in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(rows)
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
-        _write_examples(formatter, self.epilog)
-
-
-def _write_examples(formatter: Any, examples: str | None) -> None:
-    """Each on a line of its own, never wrapped, so that it can be copied."""
-    if examples:
+        """Each example is on a line of its own, never wrapped, so that it can be copied."""
         with formatter.section("Examples"):
-            for line in examples.splitlines():
+            for line in str(self.epilog).splitlines():
                 formatter.write(f"  {line}\n")
 
 
-def _write_sections(formatter: Any, sections: dict[str, HelpRows]) -> None:
-    for heading, rows in sections.items():
-        with formatter.section(heading):
-            formatter.write_dl(rows)
+class CommandByTopic(_HelpByTopic, TyperCommand):
+    """Lists a command's arguments, and then its flags."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        parameters = sorted(self.get_params(ctx), key=lambda p: p.param_type_name != "argument")
+        self.write_sections(formatter, [(parameter, parameter.get_help_record(ctx)) for parameter in parameters])
 
 
-def _heading_of(item: object, default: str) -> str:
-    heading = getattr(item, "rich_help_panel", None)
-    return heading if isinstance(heading, str) else default
+class GroupByTopic(_HelpByTopic, TyperGroup):
+    """Lists commands, each with its first sentence."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        entries = [(command, (name, command.get_short_help_str(200))) for name, command in self.commands.items()]
+        self.write_sections(formatter, entries)
+
+
+def _heading_of(item: Any) -> str:
+    if isinstance(heading := getattr(item, "rich_help_panel", None), str):
+        return heading
+    return "Arguments" if item.param_type_name == "argument" else "Options"
 
 
 def create_app(only: str | None = None) -> typer.Typer:

@@ -80,9 +80,13 @@ def cost(
     else:
         volumes = measured_volumes(report, documents)
     if model and not (read_speed and generate_speed):
-        measured = _measure(settings | {"model": model}, streams)
-        read_speed = read_speed or measured.prefill
-        generate_speed = generate_speed or measured.decode
+        from qwenlet.diagnostics.speed import Workload, measure
+        from qwenlet.runtime.settings import Settings
+
+        notice("Measuring the model's speed ...")
+        measured = measure(Settings.of(settings | {"model": model}), Workload(512, 16, streams=streams))
+        read_speed = read_speed or measured.read
+        generate_speed = generate_speed or measured.generate
     if bool(read_speed) != bool(generate_speed):
         raise RequestError("Give both --read-speed and --generate-speed, or -m to measure them.")
     speed = Throughput(read_speed, generate_speed) if read_speed and generate_speed else None
@@ -102,16 +106,6 @@ def cost(
     hint = "" if report else "; with thinking, try --verbosity 3"
     print(f"Prices from {known.date}. Qwen3.5's output counts {verbosity:g} times{hint}.")
     print(_local_basis(speed, machine, any(month.local for month in months.values())))
-
-
-def _measure(settings: dict[str, Any], streams: int) -> "Throughput":
-    from qwenlet.diagnostics.speed import Workload, measure
-    from qwenlet.evals.monthly import Throughput
-    from qwenlet.runtime.settings import Settings
-
-    notice("Measuring the model's speed ...")
-    measured = measure(Settings.of(settings), Workload(512, 16, streams=streams))
-    return Throughput(measured.read, measured.generate)
 
 
 def _short(tokens: float) -> str:

@@ -9,29 +9,10 @@ import typer
 from typer import Argument, Option
 
 from qwenlet.cli.cost import PriceFile, machine_flags
-from qwenlet.cli.options import (
-    AsJson,
-    default_flags,
-    engine_flags,
-    loading_flags,
-    reply_flags,
-    stream_flags,
-    with_flags,
-)
+from qwenlet.cli.jobs import DryRun, Restart, print_previews, resumable
+from qwenlet.cli.options import AsJson, engine_flags, loading_flags, reply_flags, stream_flags, with_flags
 from qwenlet.cli.output import print_table
-from qwenlet.cli.rows import (
-    PROMPT_HELP,
-    ROWS,
-    DryRun,
-    Restart,
-    SkipBadRows,
-    format_of,
-    print_previews,
-    resumable,
-    row_flags,
-    source_of,
-    spelling_flags,
-)
+from qwenlet.cli.rows import PROMPT_HELP, ROWS, SkipBadRows, format_of, row_flags, source_of, spelling_flags
 from qwenlet.core.report import notice, printable
 
 if TYPE_CHECKING:
@@ -45,7 +26,7 @@ MOST_PRINTED_DIFFERENCES = 10
 @with_flags(
     rows=[row_flags, spelling_flags],
     settings=[loading_flags, engine_flags, stream_flags],
-    options=[default_flags, reply_flags],
+    options=[reply_flags],
     costs=[machine_flags],
 )
 def evaluate(

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from qwenlet.core.errors import ContextError, RequestError
 from qwenlet.core.json import Json
@@ -24,6 +24,7 @@ LIKE_A_PATH = re.compile(r"[^,|]*(\.[A-Za-z]{2,6}|[/\\][^,|]*)")
 def attachment(kind: str, given: str) -> dict[str, Any]:
     """A message part for a URL or a path, which may end in a page range: contract.pdf#1-3,7."""
     from qwenlet.documents import split_pages
+    from qwenlet.documents.text import read_bytes
 
     source, pages = split_pages(os.path.expanduser(given))  # noqa: PTH111
     if "://" in source:
@@ -37,17 +38,8 @@ def attachment(kind: str, given: str) -> dict[str, Any]:
         )
     if path.is_fifo():  # such as <(command)
         with path.open("rb") as pipe:
-            return {"type": kind, kind: _all_of(pipe, source), "pages": pages}
+            return {"type": kind, kind: read_bytes(pipe, source), "pages": pages}
     return {"type": kind, kind: source, "pages": pages}
-
-
-def _all_of(pipe: BinaryIO, name: str) -> bytes:
-    from qwenlet.documents.text import MAX_BYTES
-
-    data = pipe.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise RequestError(f"{name} is larger than {MAX_BYTES >> 20} MiB, which no context holds. Send a part of it.")
-    return data
 
 
 def _quoted(path: str) -> str:
@@ -121,9 +113,10 @@ def checked_options(options: dict[str, Any]) -> dict[str, Any]:
     from qwenlet.chat.options import Options
     from qwenlet.documents.text import checked_encoding
 
+    options = dict(options)
     if "schema" in options:
         options["schema"] = schema_from_flag(options["schema"])
-    if "encoding" in options:
+    if options.get("encoding") is not None:
         checked_encoding(options["encoding"])
     Options.of(options)
     return options
@@ -131,7 +124,7 @@ def checked_options(options: dict[str, Any]) -> dict[str, Any]:
 
 def read_piped(encoding: str | None = None) -> str:
     """What a pipe or a redirected file holds; nothing if stdin is anything else."""
-    from qwenlet.documents.text import read_text
+    from qwenlet.documents.text import read_bytes, read_text
 
     mode = os.fstat(sys.stdin.fileno()).st_mode if sys.stdin else 0
     if not (stat.S_ISFIFO(mode) or stat.S_ISREG(mode)):
@@ -140,7 +133,7 @@ def read_piped(encoding: str | None = None) -> str:
     reminder = threading.Timer(STDIN_REMINDER_SECONDS, notice, [hint])
     reminder.start()
     try:
-        data = _all_of(sys.stdin.buffer, "The piped input")
+        data = read_bytes(sys.stdin.buffer, "The piped input")
     finally:
         reminder.cancel()
     if format_of(data[:HEAD_BYTES], None) in ("pdf", "office", "tiff", "image", "video"):

@@ -15,7 +15,7 @@ from typer import Option
 from typer.models import OptionInfo
 
 Command = Callable[..., None]
-Group = Command | Sequence[Command]
+Group = Command | Sequence["Group"]
 
 MODEL_HELP = "0.8b, 2b, 4b, 9b, smollm2, smollm3, a Hub repo, repo:Q4_K_M, a folder or a GGUF file."
 
@@ -23,7 +23,6 @@ ModelName = Annotated[str, Option("--model", "-m", help=MODEL_HELP)]
 Quant = Annotated[str | None, Option(help="q8_0, q6_k, q5_k_m, q4_k_m, q4_0, or none for the stored precision.")]
 Source = Annotated[str | None, Option(help="Where to download from: huggingface or modelscope.")]
 System = Annotated[str | None, Option(help="Instructions for the model, or @FILE.")]
-Media = Annotated[list[str] | None, Option(help="A column that names files to attach, or none. Repeatable.")]
 Threads = Annotated[int | None, Option(help="Threads for the arithmetic. Default: one per physical core.")]
 AdapterFolder = Annotated[Path | None, Option(help="The folder of a LoRA adapter in PEFT's format.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -154,7 +153,7 @@ def media_flags(
 model_flags = (name_flag, loading_flags)
 engine_flags = (file_flags, cache_flags)
 default_flags = (thinking_flags, media_flags)
-reply_flags = (length_flags, answer_flags, sampling_flags)
+reply_flags = (default_flags, length_flags, answer_flags, sampling_flags)
 
 
 def with_flags(**groups: Sequence[Group]) -> Callable[[Command], Command]:

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from qwenlet.cli.inputs import checked_options
+from qwenlet.cli.jobs import resumable
 from qwenlet.cli.options import MODEL_HELP, DocumentMode, Encoding, file_flags, loading_flags, with_flags
-from qwenlet.cli.rows import resumable
 from qwenlet.core.errors import RequestError
 
 
@@ -28,14 +29,11 @@ def read(
 ) -> None:
     """Show the Markdown and the pictures that the model is given for documents, or convert them with OCR."""
     from qwenlet.chat.options import Options
-    from qwenlet.documents.text import checked_encoding
     from qwenlet.jobs.reading import ReadJob, files_to_read
     from qwenlet.runtime.settings import Settings
 
     given = {"document_mode": document_mode, "image_tokens": image_tokens, "max_tokens": max_tokens}
-    options = Options.of({**given, "encoding": encoding})
-    if encoding:
-        checked_encoding(encoding)
+    options = Options.of(checked_options({**given, "encoding": encoding}))
     if ocr and document_mode == "text":
         raise RequestError("--ocr transcribes pictures, and --as text leaves them out. Give only one of the two.")
     sources = files_to_read(files, output)

@@ -1,11 +1,10 @@
 """`qwenlet run`."""
 
 import sys
-from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -13,18 +12,15 @@ import qwenlet
 from qwenlet.agent.loop import DEFAULT_MAX_STEPS, RunnableTool, run_loop
 from qwenlet.chat.reply import Reply
 from qwenlet.cli.inputs import attachment, checked_options, pointing_to_ask, read_piped, text_or_file
-from qwenlet.cli.options import AsJson, System, default_flags, engine_flags, model_flags, reply_flags, with_flags
+from qwenlet.cli.options import AsJson, System, engine_flags, model_flags, reply_flags, with_flags
 from qwenlet.cli.output import reply_json, show_plainly
 from qwenlet.core.errors import Error, RequestError
 from qwenlet.core.json import Json
 
-if TYPE_CHECKING:
-    from qwenlet.api import Model
-
 TOOLS = "Tools"
 
 
-@with_flags(settings=[*model_flags, engine_flags], options=[default_flags, reply_flags])
+@with_flags(settings=[*model_flags, engine_flags], options=[reply_flags])
 def run(
     settings: dict[str, Any],
     options: dict[str, Any],
@@ -75,7 +71,8 @@ def run(
             offered = stack.enter_context(supervised_tools(mcp, allow or (), mcp_timeout))
             tools = offered.tools
             instructions += offered.instructions
-        opening = _system_message(instructions)
+        system = "\n\n".join(filter(None, instructions))
+        opening: list[Json] = [{"role": "system", "content": system}] if system else []
         model = stack.enter_context(qwenlet.load(**settings))
         if interactive:
             from qwenlet.cli.terminal import TerminalChat
@@ -93,12 +90,7 @@ def run(
         raise Error(f"The model has no answer at the limit of --max-steps {max_steps}. Raise it, or ask for less.")
 
 
-def _system_message(instructions: Sequence[str]) -> list[Json]:
-    text = "\n\n".join(filter(None, instructions))
-    return [{"role": "system", "content": text}] if text else []
-
-
-def _streamed(model: "Model", quietly: bool, messages: list[Json], tools: list[Json], **options: Any) -> Reply:
+def _streamed(model: "qwenlet.Model", quietly: bool, messages: list[Json], tools: list[Json], **options: Any) -> Reply:
     """Shows one reply as it comes. If `quietly`, stdout gets none of it."""
     with closing(model.stream(messages, tools, **options)) as events:
         return show_plainly(events, quietly)

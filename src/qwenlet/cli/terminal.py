@@ -155,10 +155,10 @@ class TerminalChat:
 
     def _obey(self, text: str) -> bool:
         match text.lower().split():
-            case ["/think"]:
-                self._set_thinking(not self._options["think"])
-            case ["/think", "on" | "off" as switch]:
-                self._set_thinking(switch == "on")
+            case ["/think"] | ["/think", "on" | "off"] as words:
+                thinks = words[1] == "on" if words[1:] else not self._options["think"]
+                self._options["think"] = thinks
+                dimmed(f"Thinking is {'on' if thinks else 'off'}.\n")
             case ["/image" | "/video" | "/file" as command, _, *_]:
                 source = text[len(command) :].strip().strip("'\"")
                 self._attached.append(attachment(command.removeprefix("/"), source))
@@ -166,10 +166,6 @@ class TerminalChat:
             case _:
                 return False
         return True
-
-    def _set_thinking(self, on: bool) -> None:
-        self._options["think"] = on
-        dimmed(f"Thinking is {'on' if on else 'off'}.\n")
 
     def _turn(self, text: str) -> None:
         """Answers one message. If nothing comes of it, the conversation stays as it was."""

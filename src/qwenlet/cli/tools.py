@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -54,13 +54,10 @@ def _run_if_allowed(tool: RunnableTool, trusted: set[str], arguments: Json) -> T
 
 def _ask(name: str) -> str:
     """Asks at the keyboard even when stdin is a pipe, whose text is the prompt and must not give consent."""
-    question = "  Run it? [y]es, [N]o, [a]lways for this tool: "
-    if sys.stdin and sys.stdin.isatty():
-        print(question, end="", file=sys.stderr, flush=True)
-        return sys.stdin.readline().strip().lower()
+    is_typed = sys.stdin and sys.stdin.isatty()
     try:
-        with Path(KEYBOARD).open(errors="replace") as keyboard:
-            print(question, end="", file=sys.stderr, flush=True)
+        with nullcontext(sys.stdin) if is_typed else Path(KEYBOARD).open(errors="replace") as keyboard:
+            print("  Run it? [y]es, [N]o, [a]lways for this tool: ", end="", file=sys.stderr, flush=True)
             return keyboard.readline().strip().lower()
     except OSError:
         raise RequestError(f"There is no terminal in which to ask about this call. Add --allow {name}.") from None

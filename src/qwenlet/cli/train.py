@@ -8,19 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
+from qwenlet.cli.jobs import DryRun, print_previews, resumable
 from qwenlet.cli.options import AsJson, Source, Threads, media_flags, with_flags
 from qwenlet.cli.output import print_table
-from qwenlet.cli.rows import (
-    DryRun,
-    Prompt,
-    SkipBadRows,
-    format_of,
-    print_previews,
-    resumable,
-    row_flags,
-    source_of,
-    spelling_flags,
-)
+from qwenlet.cli.rows import Prompt, SkipBadRows, format_of, row_flags, source_of, spelling_flags
 from qwenlet.core.errors import require_extra
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice

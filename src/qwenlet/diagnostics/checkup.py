@@ -169,7 +169,8 @@ def _ask_known_questions(model: LoadedModel) -> dict[str, QuestionResult]:
     """A fact for any chat model, and for Qwen3.5 a tool call and an image too."""
     if model.facts.is_base:
         return {}
-    answers = {"fact": _ask_fact(model)}
+    fact = _reply(model, FACT, Options()).content
+    answers = {"fact": QuestionResult(FACT, fact, "Paris" in fact)}
     if model.facts.config.architecture == "qwen35":
         answers["tool call"] = _ask_for_a_call(model)
         answers["picture"] = _ask_about_a_picture(model)
@@ -178,11 +179,6 @@ def _ask_known_questions(model: LoadedModel) -> dict[str, QuestionResult]:
 
 def _reply(model: LoadedModel, messages: Messages, options: Options) -> Reply:
     return model.generate([model.prepare_chat(messages, options.over(GREEDY))])[0]
-
-
-def _ask_fact(model: LoadedModel) -> QuestionResult:
-    answer = _reply(model, FACT, Options()).content
-    return QuestionResult(FACT, answer, "Paris" in answer)
 
 
 def _ask_for_a_call(model: LoadedModel) -> QuestionResult:

@@ -1,9 +1,9 @@
 """Pictures as a document's figures: the pages of an image file, and the images that a document embeds."""
 
 import io
-import re
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import BinaryIO
 
 from PIL import ExifTags, Image
@@ -84,10 +84,9 @@ class PageBuilder:
         content: list[str | Figure] = []
         figures = iter(self._figures)
         paragraphs = []
-        for paragraph in re.split(r"\n\n", markdown.strip("\n")):
+        for paragraph in markdown.strip("\n").split("\n\n"):
             paragraphs.append(paragraph.replace(MARK, ""))
-            own_figures = [figure for _, figure in zip(range(paragraph.count(MARK)), figures)]
-            if own_figures:
+            if own_figures := list(islice(figures, paragraph.count(MARK))):
                 content += ["\n\n".join(paragraphs), *own_figures]
                 paragraphs = []
         rest = "\n\n".join(paragraphs)

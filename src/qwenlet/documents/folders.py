@@ -57,7 +57,8 @@ def list_folder(
         try:
             status = entry.stat()
             if not stat.S_ISDIR(status.st_mode):
-                if stat.S_ISREG(status.st_mode) and _has_ending(entry.name, endings):
+                is_wanted = endings is None or os.path.splitext(entry.name)[1].lower() in endings  # noqa: PTH122
+                if stat.S_ISREG(status.st_mode) and is_wanted:
                     listing.files.append(FoundFile.of(name, entry.path, status))
                 else:
                     others.append(name)
@@ -81,7 +82,3 @@ def _entries(folder: str, prefix: str) -> list[tuple[str, os.DirEntry[str]]]:
 
 def _is_shown(name: str) -> bool:
     return not (name.startswith(HIDDEN) or name.lower() in CLUTTER or name.endswith(PROGRESS_ENDINGS))
-
-
-def _has_ending(name: str, endings: Collection[str] | None) -> bool:
-    return endings is None or os.path.splitext(name)[1].lower() in endings  # noqa: PTH122

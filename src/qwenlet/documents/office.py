@@ -33,7 +33,9 @@ def open_office(file: BinaryIO, reading: ReadOptions) -> Iterable[LazyPage]:
     if package:
         package.require_small()
     with _errors(data, reading.subject):
-        sheets = _sheets(data, package)
+        sheets = xlsx_sheets(package) if package else None
+        if media_type(data) == OLE and anydoc.format_from_bytes(data) == "xlsx":  # its name for .xls too
+            sheets = xls_sheets(data)
         if sheets is not None:
             (extras,) = extras_of(data, package, "", 1)
             return unpaged([partial(_workbook_page, data, sheets, extras, reading)], reading)
@@ -90,13 +92,6 @@ def _slides(blocks: list[anydoc.Block]) -> list[list[anydoc.Block]]:
         elif slides:
             slides[-1].append(block)
     return slides or [blocks]
-
-
-def _sheets(data: bytes, package: OfficePackage | None) -> list[Sheet] | None:
-    if package:
-        return xlsx_sheets(package)
-    is_xls = media_type(data) == OLE and anydoc.format_from_bytes(data) == "xlsx"
-    return xls_sheets(data) if is_xls else None
 
 
 def _workbook_page(data: bytes, sheets: list[Sheet], extras: OfficeExtras, reading: ReadOptions) -> Page:

@@ -87,12 +87,8 @@ class Document:
 
     def content(self) -> list[str | Figure]:
         """The text and the figures, in the order of the prompt."""
-        parts: list[str | Figure] = []
-        previous = None
-        for page in self.pages:
-            parts += page_in_prompt(page, previous, self.name)
-            previous = page
-        return parts
+        pairs = zip(self.pages, [None, *self.pages])
+        return [part for page, previous in pairs for part in page_in_prompt(page, previous, self.name)]
 
 
 def page_in_prompt(page: Page, previous: Page | None, name: str | None) -> list[str | Figure]:

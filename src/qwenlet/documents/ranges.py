@@ -38,9 +38,7 @@ def _range(text: str, count: int) -> range | None:
     if not match:
         return None
     first = int(match[1])
-    last = first
-    if match[2]:
-        last = min(int(match[3] or count), count)
+    last = min(int(match[3] or count), count) if match[2] else first
     return range(first, last + 1) if 1 <= first <= last <= count else None
 
 

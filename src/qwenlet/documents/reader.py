@@ -11,7 +11,7 @@ from qwenlet.documents.pages import Document, LazyPage, Mode, Page, ReadOptions,
 from qwenlet.documents.ranges import split_pages
 from qwenlet.documents.text import checked_encoding, read_text
 from qwenlet.media.decoders import MAX_MEMORY_BYTES, decoded
-from qwenlet.media.formats import HEAD_BYTES, Format, format_of
+from qwenlet.media.formats import format_of, head_of
 from qwenlet.media.sizing import default_image_pixels
 from qwenlet.media.sources import OWN_MESSAGES, Attachment, file_name, opened
 
@@ -64,7 +64,7 @@ def count_pages(source: Source) -> int | None:
     attachment = Attachment("file", source)
     reading = ReadOptions(file_name(attachment), mode="text")
     with opened(attachment, OWN_MESSAGES) as file:
-        if _format(file.content, reading) not in ("pdf", "tiff", "office"):
+        if format_of(head_of(file.content), reading.name) not in ("pdf", "tiff", "office"):
             return None
         (count,) = decoded(partial(_count, reading), file.content, reading.subject)
     return count
@@ -89,7 +89,7 @@ def pages_of(
     max_bytes: Callable[[], int] = lambda: MAX_MEMORY_BYTES,
 ) -> Generator[Page, None, None]:
     """Yields the pages of an open file, or `only` those at some places among them. All but text is read by a child."""
-    if _format(file, reading) == "text":
+    if format_of(head_of(file), reading.name) == "text":
         yield from _read(reading, only, file, 0)
     else:
         yield from decoded(partial(_read, reading, only), file, reading.subject, max_bytes)
@@ -104,16 +104,9 @@ def _read(reading: ReadOptions, only: Sequence[int] | None, file: BinaryIO, num_
         yield page()
 
 
-def _format(file: BinaryIO, reading: ReadOptions) -> Format:
-    file.seek(0)
-    head = file.read(HEAD_BYTES)
-    file.seek(0)
-    return format_of(head, reading.name)
-
-
 def open_pages(file: BinaryIO, reading: ReadOptions) -> Iterable[LazyPage]:
     """Opens a file with its format's library, which is imported only now."""
-    match _format(file, reading):
+    match format_of(head_of(file), reading.name):
         case "pdf":
             from qwenlet.documents.pdf import open_pdf
 

@@ -54,22 +54,18 @@ def encoding_of(file: BinaryIO, name: object, encoding: str | None = None, notif
     guess = chardet.detect(sample)
     chosen = checked_encoding(guess["encoding"] or "utf-8")
     if guess["confidence"] < LEAST_CONFIDENCE or not _fits(file, chosen):
-        raise _unknown_encoding(name, chosen, is_binary=b"\0" in sample)
+        if b"\0" in sample:
+            raise RequestError(
+                f"{name} is neither text nor a PDF or another document that can be read: it has NUL bytes. "
+                "Save it as one of those first, or give --encoding if it is text."
+            )
+        raise RequestError(
+            f"{name} is not all UTF-8, and its encoding is not sure. It may be {chosen.removesuffix('-sig')}. "
+            "Save it as UTF-8, or give --encoding, such as cp1252 for Western Europe or cp1250 for Central Europe."
+        )
     if chosen not in MARKED_ENCODINGS:
         notify(f"{name} is not UTF-8, and is read as {chosen}, which is a guess. If it is wrong, give --encoding.")
     return chosen
-
-
-def _unknown_encoding(name: object, likeliest: str, is_binary: bool) -> RequestError:
-    if is_binary:
-        return RequestError(
-            f"{name} is neither text nor a PDF or another document that can be read: it has NUL bytes. "
-            "Save it as one of those first, or give --encoding if it is text."
-        )
-    return RequestError(
-        f"{name} is not all UTF-8, and its encoding is not sure. It may be {likeliest.removesuffix('-sig')}. "
-        "Save it as UTF-8, or give --encoding, such as cp1252 for Western Europe or cp1250 for Central Europe."
-    )
 
 
 def _fits(file: BinaryIO, encoding: str) -> bool:
@@ -98,11 +94,17 @@ def _sample(file: BinaryIO) -> bytes:
     return sample
 
 
-def read_text(file: BinaryIO, name: object, encoding: str | None = None, notify: Notify = notice) -> str:
-    """Reads a whole file or pipe, and makes its line endings \\n."""
+def read_bytes(file: BinaryIO, name: object) -> bytes:
+    """Reads a whole file or pipe, unless it is too large for any context."""
     data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise RequestError(f"{name} is larger than {MAX_BYTES >> 20} MiB, which no context holds. Send a part of it.")
+    return data
+
+
+def read_text(file: BinaryIO, name: object, encoding: str | None = None, notify: Notify = notice) -> str:
+    """Reads a whole file or pipe, and makes its line endings \\n."""
+    data = read_bytes(file, name)
     text = data.decode(encoding_of(io.BytesIO(data), name, encoding, notify), "replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 

@@ -4,7 +4,6 @@ A small file can make a native decoder take gigabytes, run for minutes or crash,
 can be stopped at a memory limit, or when the client leaves, at any point of its work.
 """
 
-import functools
 import io
 import os
 import pickle
@@ -194,13 +193,7 @@ class _Pool:
                 child.stop()
 
 
-_making_pool = threading.Lock()
-
-
-@functools.cache
-def _pool_of(process_id: int) -> _Pool:
-    """A forked process cannot share its parent's children, so each process has a pool."""
-    return _Pool()
+_pools: dict[int, _Pool] = {}  # by process id, since a forked process cannot share its parent's children
 
 
 def too_large(name: str) -> RequestError:
@@ -218,8 +211,7 @@ def decoded(
 
     `max_bytes` is asked before each turn how much memory the child may have.
     """
-    with _making_pool:
-        pool = _pool_of(os.getpid())
+    pool = _pools.setdefault(os.getpid(), _Pool())
     source = file.getvalue() if isinstance(file, io.BytesIO) else os.fspath(file.name)
     job_id = object()
     num_given = 0

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import PurePath
-from typing import Literal
+from typing import BinaryIO, Literal
 
 Format = Literal["pdf", "tiff", "office", "html", "mail", "text", "image", "video"]
 
@@ -49,6 +49,14 @@ SIGNATURES: list[tuple[bytes, str, Format | None]] = [
 ]
 _HTML = re.compile(rb"(<\?xml[^>]*>\s*)?<(!doctype html|html)\b", re.IGNORECASE)
 _MAIL_HEADER = re.compile(rb"^(from|to|subject|received|mime-version|message-id|return-path):", re.I | re.MULTILINE)
+
+
+def head_of(file: BinaryIO) -> bytes:
+    """A file's first bytes. It is left at its start."""
+    file.seek(0)
+    head = file.read(HEAD_BYTES)
+    file.seek(0)
+    return head
 
 
 def media_type(head: bytes) -> str | None:

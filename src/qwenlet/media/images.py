@@ -14,7 +14,7 @@ from pillow_heif import HeifImageFile
 from qwenlet.core.errors import Error, RequestError
 from qwenlet.core.tensors import Bytes
 from qwenlet.core.vision import Picture
-from qwenlet.media.formats import HEAD_BYTES, HEIF, media_type
+from qwenlet.media.formats import HEIF, head_of, media_type
 from qwenlet.media.sizing import PictureLimits, fitted
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # and no others: some start programs
@@ -46,10 +46,7 @@ def _too_large(name: str) -> RequestError:
 
 def open_image(file: BinaryIO) -> Image.Image:
     """Reads an image's header. Its pixels are decoded when they are first used."""
-    file.seek(0)
-    head = file.read(HEAD_BYTES)
-    file.seek(0)
-    if media_type(head) == HEIF:
+    if media_type(head_of(file)) == HEIF:
         # The plugin is not registered, since that would change Pillow for the caller's program too.
         return HeifImageFile(file)  # type: ignore[no-untyped-call]
     return Image.open(file, formats=FORMATS)

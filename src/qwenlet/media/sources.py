@@ -1,7 +1,6 @@
-"""Gets an attachment's bytes, from the places that are allowed."""
+"""Gets an attachment's bytes, from the places that are allowed, and writes data URLs."""
 
 import base64
-import binascii
 import hashlib
 import io
 import os
@@ -17,6 +16,7 @@ from urllib.request import url2pathname
 
 from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import RequestError
+from qwenlet.media.formats import media_type
 
 MAX_DOWNLOAD_BYTES = 256 << 20
 DOWNLOAD_SECONDS = 120
@@ -108,6 +108,23 @@ def opened(attachment: Attachment, access: MediaAccess) -> Iterator[OpenFile]:
         yield OpenFile(file, subject, stat.st_size, identity)
 
 
+def data_url(data: bytes, kind: str | None = None) -> str:
+    """A URL that holds some bytes. Its media type is `kind`, or else the one that they show."""
+    return f"data:{kind or media_type(data) or 'application/octet-stream'};base64,{base64.b64encode(data).decode()}"
+
+
+def png_url(picture: Any) -> str:
+    """A data URL that holds a Pillow image, upright."""
+    from PIL import ImageOps
+
+    upright = ImageOps.exif_transpose(picture)
+    if upright.mode not in ("1", "L", "LA", "I;16", "P", "RGB", "RGBA"):
+        upright = upright.convert("RGB")
+    saved = io.BytesIO()
+    upright.save(saved, "PNG")
+    return data_url(saved.getvalue())
+
+
 def inline_bytes(url: str, name: str) -> bytes:
     """The content of a data URL."""
     header, _, data = url.partition(",")
@@ -115,7 +132,7 @@ def inline_bytes(url: str, name: str) -> bytes:
         return _unquoted(data)
     try:
         return base64.b64decode(data + "==", altchars=b"-_")
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise RequestError(f"{name} is not valid base64. Encode it again.") from None
 
 

@@ -17,44 +17,31 @@ def declared_separator(first_line: str) -> str | None:
     return match[1] if match else None
 
 
-class _Lines:
-    """Numbered lines for the csv module, which remembers those of the current record so that it can give them again."""
-
-    def __init__(self, lines: Iterable[str]) -> None:
-        self.taken: list[tuple[int, str]] = []
-        self._numbered = enumerate(lines, 1)
-        self._again = deque[tuple[int, str]]()
-
-    def __iter__(self) -> "_Lines":
-        return self
-
-    def __next__(self) -> str:
-        self.taken.append(self._again.popleft() if self._again else next(self._numbered))
-        return self.taken[-1][1]
-
-    def put_back_all_but_the_first(self) -> None:
-        self._again.extendleft(reversed(self.taken[1:]))
-
-
 def records(lines: Iterable[str], separator: str) -> Iterator[Record]:
     """Yields each record. A stray quote spoils only its own line: the lines that it swallowed are read again."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))  # the module has no limit per reader
-    source = _Lines(lines)
-    reader = csv.reader(source, delimiter=separator, strict=True)
+    numbered = enumerate(lines, 1)
+    taken: list[tuple[int, str]] = []  # the lines of the current record
+    again = deque[tuple[int, str]]()
+
+    def next_line() -> str:
+        taken.append(again.popleft() if again else next(numbered))
+        return taken[-1][1]
+
     while True:
-        source.taken.clear()
+        taken.clear()
         try:
-            cells = next(reader, None)
+            cells = next(csv.reader(iter(next_line, None), delimiter=separator, strict=True), None)
         except csv.Error:
-            number, line = source.taken[0]
-            source.put_back_all_but_the_first()
+            number, line = taken[0]
+            again.extendleft(reversed(taken[1:]))
             yield number, _badly_quoted(line, separator)
             continue
         if cells is None:
             return
-        number, line = source.taken[0]
+        number, line = taken[0]
         # As in: a, "b, c". Other spaces after a separator are kept, since it may be part of a text.
-        if len(source.taken) == 1 and any(re.match(' +"', cell) for cell in cells):
+        if len(taken) == 1 and any(re.match(' +"', cell) for cell in cells):
             cells = _padded(line, separator)
         yield number, cells
 

@@ -1,9 +1,7 @@
 """Reads rows that are objects already: JSON Lines, JSON, Parquet, dicts and data frames."""
 
-import base64
 import datetime
 import decimal
-import io
 import json
 import math
 import numbers
@@ -11,12 +9,14 @@ import os
 import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import require_shallow
 from qwenlet.media.formats import PDF, media_type
+from qwenlet.media.sources import data_url, png_url
 from qwenlet.tables.rows import Row
 from qwenlet.tables.spelling import WrittenFloat
 
@@ -80,7 +80,7 @@ def plain(value: Any) -> Any:
         return value
     if isinstance(value, Mapping):
         if set(value) == {"bytes", "path"}:  # how Hugging Face's datasets store a file
-            return _data_url(value["bytes"]) if isinstance(value["bytes"], bytes) else plain(value["path"])
+            return data_url(value["bytes"]) if isinstance(value["bytes"], bytes) else plain(value["path"])
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
@@ -97,29 +97,13 @@ def plain(value: Any) -> Any:
     if isinstance(value, numbers.Real):
         return value if isinstance(value, int) or math.isfinite(value) else None
     if hasattr(value, "getexif"):  # a Pillow image
-        return _from_picture(value)
+        return png_url(value)
     return str(value)
 
 
 def _from_bytes(data: bytes) -> str:
-    if media_type(data) == PDF or b"\0" in data:
-        return _data_url(data)
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return _data_url(data)
-
-
-def _from_picture(picture: Any) -> str:
-    from PIL import ImageOps
-
-    upright = ImageOps.exif_transpose(picture)
-    if upright.mode not in ("1", "L", "LA", "I;16", "P", "RGB", "RGBA"):
-        upright = upright.convert("RGB")
-    saved = io.BytesIO()
-    upright.save(saved, "PNG")
-    return _data_url(saved.getvalue())
-
-
-def _data_url(data: bytes) -> str:
-    return f"data:{media_type(data) or 'application/octet-stream'};base64,{base64.b64encode(data).decode()}"
+    """Returns text as it is, and any other file as a data URL."""
+    if media_type(data) != PDF and b"\0" not in data:
+        with suppress(UnicodeDecodeError):
+            return data.decode()
+    return data_url(data)

@@ -62,7 +62,7 @@ class TableSource:
         with path.open("rb") as file:
             kind = media_type(file.read(HEAD_BYTES))
             if kind == ZIP:
-                return _workbook_tables(path, likely_columns, self.sheets) or [_empty(path)]
+                return _workbook_tables(path, likely_columns, self.sheets)
             if self.sheets:
                 notice("%s is no workbook, so --sheet does not apply to it.", path)
             if kind == PARQUET:
@@ -74,10 +74,6 @@ class TableSource:
                 )
             encoding = encoding_of(file, path, self.encoding)
         return [_text_table(path, encoding, likely_columns)]
-
-
-def _empty(path: Path) -> Table:
-    return Table(str(path), path.parent, lambda: iter(()))
 
 
 @contextmanager
@@ -105,7 +101,11 @@ def _checked(unchecked: Table) -> Table:
     first = next(rows(), None)
     if first:
         raise RequestError(f"{table.name}, {first.place}: {first.error}")
-    raise RequestError(f"{table.name} has no rows. Check the path.")
+    raise _no_rows(table.name)
+
+
+def _no_rows(name: object) -> RequestError:
+    return RequestError(f"{name} has no rows. Check the path.")
 
 
 def _lines(path: Path, encoding: str) -> Iterator[str]:
@@ -141,7 +141,7 @@ def _delimited_table(
     found = {separator: find_header(grid(separator), likely_columns) for separator in declared or separators}
     headers = {separator: header for separator, header in found.items() if header}
     if not headers:
-        return _empty(path)
+        raise _no_rows(path)
     best = max(headers, key=lambda separator: headers[separator].fit)
     report_rows_above(grid(best), headers[best], str(path))
     return Table(str(path), path.parent, lambda: rows_under(grid(best), headers[best], best), separator=best)
@@ -172,6 +172,8 @@ def _workbook_tables(path: Path, likely_columns: Collection[str], wanted: Sequen
                     f"{path}: only the sheet {chosen[0]} is read, and not {listed(others, 20)}. "
                     f"Name others with --sheet, or give --sheet {EVERY_SHEET}."
                 )
+        if not chosen:
+            raise _no_rows(path)
         return [_sheet_table(path, sheets[name], headers[name], len(chosen) > 1) for name in chosen]
 
 

@@ -68,5 +68,4 @@ def answered_fields(row: Row) -> Json | None:
 
 def files_folder(table: Table, row: Row) -> Path:
     """Returns the folder that the paths in a row start from."""
-    named = as_text(row.get(FOLDER_COLUMN))
-    return table.folder / named if named else table.folder
+    return table.folder / as_text(row.get(FOLDER_COLUMN))

@@ -67,10 +67,7 @@ class Row:
         """Returns the cell in a column, or None."""
         if name in self.values:
             return self.values[name]
-        for column, value in self.values.items():
-            if column_key(column) == column_key(name):
-                return value
-        return None
+        return next((value for column, value in self.values.items() if column_key(column) == column_key(name)), None)
 
     def has(self, name: str) -> bool:
         """Whether the row has this column, even if the cell is empty."""
@@ -108,14 +105,9 @@ class Table:
 
     def require(self, columns: Sequence[str]) -> None:
         """Raises unless each column is in some row. JSON objects differ in their keys, so any row will do."""
-        missing = [name for name in columns if not self.has(name)]
-        if not missing:
-            return
-        for row in self.rows():
-            missing = [name for name in missing if not row.has(name)]
-            if not missing:
-                return
-        raise RequestError(f"{self.name} has no column {missing[0]!r}. {self.listing()} Use one of those.")
+        for name in columns:
+            if not (self.has(name) or any(row.has(name) for row in self.rows())):
+                raise RequestError(f"{self.name} has no column {name!r}. {self.listing()} Use one of those.")
 
     def listing(self) -> str:
         """A sentence that lists the columns."""

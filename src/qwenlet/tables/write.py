@@ -120,8 +120,8 @@ def _write_excel(path: Path, columns: Columns, records: Iterator[Json]) -> None:
     book.save(path)
     if num_changed:
         notice(
-            "%d cells were cut at Excel's %s characters, or had control characters replaced. CSV keeps them whole.",
-            *(num_changed, f"{EXCEL_MAX_CHARACTERS:,}"),
+            f"{num_changed} cells were cut at Excel's {EXCEL_MAX_CHARACTERS:,} characters, "
+            "or had control characters replaced. CSV keeps them whole."
         )
 
 

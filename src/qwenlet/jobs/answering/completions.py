@@ -1,13 +1,10 @@
 """Writes a task as a request of OpenAI's Chat Completions API, and reads the response."""
 
-import base64
-import io
 import itertools
 import json
 import mimetypes
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from qwenlet.chat.options import Options
 from qwenlet.core.errors import RequestError
@@ -17,6 +14,7 @@ from qwenlet.engine.sampling import Sampling
 from qwenlet.jobs.prompts.choices import normal
 from qwenlet.jobs.prompts.files import named_file
 from qwenlet.jobs.tasks import Answer, Task, given_options
+from qwenlet.media.sources import data_url, png_url
 from qwenlet.tables.folders import PART_KINDS
 
 MAX_FILE_BYTES = 64 << 20
@@ -58,15 +56,11 @@ def _inline(part: Json, options: Options, notices: list[str]) -> list[Json]:
     path = named_file(part)
     media_type = mimetypes.guess_type(source)[0] or ""
     if kind == "video" or media_type in WEB_PICTURES or not (path or source.startswith("data:")):
-        url = _data_url(media_type, _bytes_of(path)) if path else source
+        url = data_url(_bytes_of(path), media_type) if path else source
         shown = "video" if kind == "video" else "image"
         return [{"type": f"{shown}_url", f"{shown}_url": {"url": url}}]
     document = read_document(
-        path or _held_bytes(source),
-        part.get("pages"),
-        options.document_mode,
-        encoding=options.encoding,
-        image_tokens=options.image_tokens,
+        source, part.get("pages"), options.document_mode, encoding=options.encoding, image_tokens=options.image_tokens
     )
     notices += document.notices
     pieces = document.parts()
@@ -77,21 +71,8 @@ def _inline(part: Json, options: Options, notices: list[str]) -> list[Json]:
         if is_text:
             parts.append({"type": "text", "text": "".join(map(str, run))})
         else:
-            parts += map(_picture_part, run)
+            parts += [{"type": "image_url", "image_url": {"url": png_url(picture)}} for picture in run]
     return parts
-
-
-def _picture_part(picture: Any) -> Json:
-    saved = io.BytesIO()
-    picture.save(saved, "PNG")
-    return {"type": "image_url", "image_url": {"url": _data_url("image/png", saved.getvalue())}}
-
-
-def _held_bytes(url: str) -> bytes:
-    try:
-        return base64.b64decode(url.partition(",")[2] + "==", altchars=b"-_")
-    except ValueError:
-        raise RequestError("Its file is not valid base64. Encode it again.") from None
 
 
 def _bytes_of(path: Path) -> bytes:
@@ -100,10 +81,6 @@ def _bytes_of(path: Path) -> bytes:
     if len(data) > MAX_FILE_BYTES:
         raise RequestError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, too much to send. Shrink it.")
     return data
-
-
-def _data_url(media_type: str, data: bytes) -> str:
-    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
 
 def read_response(response: Json, task: Task, notices: list[str]) -> Answer:
