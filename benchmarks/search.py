@@ -80,7 +80,7 @@ def measure(embedder: LoadedEmbedder, folder: Path, pages: list[str], threads: i
     own = (before + own_seconds_per_page(embedder, pages[-SAMPLE_PAGES:])) / 2
     loading = min(cost_of("-c", LOAD, embedder.folder, threads).seconds for _ in range(2))
     searching = min(cost_of(*search).seconds for _ in range(2))
-    [index] = [index for index in list_indexes() if Path(index.source).name == folder.name]
+    [index] = [index for index in list_indexes() if Path(index.indexed).name == folder.name]
     return [
         f"{len(pages):,}",
         f"{indexing.seconds:.1f}",

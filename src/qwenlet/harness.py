@@ -26,8 +26,6 @@ from lm_eval.api.model import TemplateLM  # noqa: E402
 from lm_eval.api.registry import register_model  # noqa: E402
 from lm_eval.models.utils import normalize_gen_kwargs  # noqa: E402
 
-__all__ = ["QwenletLM"]
-
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "repetition_penalty", "seed")
 # A benchmark measures the model, so nothing steers it unless the task says so.
 UNSTEERED = {"temperature": 0, "presence_penalty": 0, "top_k": 0, "top_p": 1, "loop_guard": False}

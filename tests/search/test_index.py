@@ -5,8 +5,9 @@ import sqlite3
 import stat
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from embedders import MINILM, downloaded
@@ -42,6 +43,12 @@ class Counting(LoadedEmbedder):
         if kind == "document":
             self.embedded += texts
         return super().embed(texts, kind, **options)
+
+
+def num_passages(index):
+    with suppress(sqlite3.Error), closing(sqlite3.connect(index.path)) as database:
+        return database.execute("SELECT count(*) FROM passages").fetchone()[0]
+    return 0
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +118,7 @@ def test_only_what_changed_is_embedded(search, embedder, folder):
     assert embedder.embedded == [changed]
     assert sorted(found) == ["birds.md", "lease.txt", "moved.txt", "zh.txt"]
     assert found["lease.txt"] == changed
-    assert NOTES["b.txt"].encode() not in list_indexes()[0].path.read_bytes()
+    assert NOTES["b.txt"].encode() not in Path(list_indexes()[0].path).read_bytes()
 
 
 def test_what_is_not_indexed_is_said_each_time(search, folder, caplog):
@@ -155,9 +162,9 @@ def test_it_goes_on_after_a_kill(search, embedder, tmp_path):
     path.write_text("".join(entry.ljust(PASSAGE_CHARACTERS) for entry in entries))  # each is a passage, and a cheap one
     command = [sys.executable, "-m", "qwenlet", "search", path, "a", "--embedder", embedder.folder, "--threads", "1"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-        wait_for(lambda: any(index.num_passages for index in list_indexes()) or process.poll() is not None)
+        wait_for(lambda: any(map(num_passages, list_indexes())) or process.poll() is not None)
         process.kill()
-    num_kept = list_indexes()[0].num_passages
+    num_kept = num_passages(list_indexes()[0])
     found = search("Entry 77", path, count=10**6)
     assert num_kept > 0
     assert len(embedder.embedded) == len(found) - num_kept
@@ -167,14 +174,14 @@ def test_it_goes_on_after_a_kill(search, embedder, tmp_path):
 def test_it_is_private_listed_and_removed(search, folder):
     search("a")
     [index] = list_indexes()
-    assert (index.source, index.num_passages) == (str(folder.resolve()), 5)
-    for path in (index.path.parent, *index.path.parent.iterdir()):
+    assert (index.indexed, num_passages(index)) == (str(folder.resolve()), 5)
+    for path in (Path(index.path).parent, *Path(index.path).parent.iterdir()):
         assert os.name == "nt" or not stat.S_IMODE(path.stat().st_mode) & 0o077
     assert remove_indexes("index:other") == []
     for given in (index.name, index.path, folder):
         search("a")
         assert [item.name for item in remove_indexes(str(given))] == [index.name]
-        assert not list(index.path.parent.iterdir())
+        assert not list(Path(index.path).parent.iterdir())
 
 
 def test_a_chat_gives_up_turns_and_then_passages_to_fit_the_context(embedder, folder, caplog):
@@ -200,7 +207,7 @@ def test_a_damaged_foreign_or_newer_index(search, caplog):
             database.execute(statement)
 
     expected = search("rent")
-    list_indexes()[0].path.write_bytes(b"rubbish" * 999)
+    Path(list_indexes()[0].path).write_bytes(b"rubbish" * 999)
     assert search("rent") == expected
     assert "is damaged, so it is built again" in caplog.text
     change("UPDATE about SET embedder = 'another'")

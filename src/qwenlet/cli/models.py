@@ -20,33 +20,17 @@ def pull(
     vision: Annotated[bool, Option("--vision", help="Fetch its vision file now too.")] = False,
 ) -> None:
     """Download or update a model or an embedder, quantize it if it needs that, and print where it is."""
-    from qwenlet.backends.native import NativeBackend
-    from qwenlet.checkpoint.embedder import holds_embedder
-    from qwenlet.hub.locate import DownloadOptions, locate, open_vision
-    from qwenlet.runtime.budget import MemoryBudget
-    from qwenlet.runtime.settings import Settings
-    from qwenlet.runtime.weights import runnable_checkpoint
+    from qwenlet.runtime.weights import pull_model
 
-    settings = Settings.of({"model": name, "quant": quant})
-    budget = MemoryBudget(settings, NativeBackend(1))
-    options = DownloadOptions(update=True, encoders=True, before_download=budget.warn_for)
-    path = locate(settings.model, settings.quant, source, options)
-    if holds_embedder(path):
-        if quant or vision:
-            raise RequestError(f"{settings.model} is here now. It is an embedder, so leave out --quant and --vision.")
-    else:
-        checkpoint = runnable_checkpoint(path, settings)
-        if vision:
-            open_vision(path, None, checkpoint.config.hidden_size)
-    print(printable(str(path)))
+    print(printable(str(pull_model(name, quant, source, vision))))
 
 
 def list_models(as_json: AsJson = False) -> None:
     """List the models, embedders, quantized copies and search indexes on this machine."""
     from qwenlet.hub.catalog import stored_models
-    from qwenlet.search.catalog import stored_indexes
+    from qwenlet.search.catalog import list_indexes
 
-    items = [*stored_models(), *stored_indexes()]
+    items = [*stored_models(), *list_indexes()]
     if as_json:
         print(json.dumps([asdict(item) for item in items]))
     elif items:

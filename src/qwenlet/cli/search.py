@@ -2,9 +2,8 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from textwrap import indent
 from typing import TYPE_CHECKING, Annotated, Any
@@ -28,9 +27,8 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.report import notice
 
 if TYPE_CHECKING:
-    from qwenlet.runtime.loaded import LoadedModel
     from qwenlet.search.asking import DocumentChat
-    from qwenlet.search.index import Hit, Index
+    from qwenlet.search.index import Hit
 
 CHAT_HELP = "Ask about the documents. Ctrl-C stops an answer, /clear starts again, and /exit or Ctrl-D leaves.\n"
 
@@ -58,12 +56,13 @@ def search(
     as_json: AsJson = False,
 ) -> None:
     """Find the best passages in a folder or a file."""
-    from qwenlet.search.index import checked_query
+    from qwenlet.runtime.settings import Settings
+    from qwenlet.search.index import checked_query, open_documents
 
     wanted = checked_query(" ".join(query))
     if "model" in settings and not indexing["ocr"]:
         notice("--model is used only with --ocr. The embedding model is chosen with --embedder.")
-    with _opened(path, indexing, settings) as (index, _):
+    with open_documents(path, Settings.of(settings), **indexing) as (index, _):
         hits = index.search(wanted, top)
     if as_json:
         _print_json([hit.as_json() for hit in hits])
@@ -88,8 +87,9 @@ def ask(
 ) -> None:
     """Answer a question from a folder or a file, with its sources."""
     from qwenlet.chat.options import Options
+    from qwenlet.runtime.settings import Settings
     from qwenlet.search.asking import DocumentChat
-    from qwenlet.search.index import checked_query
+    from qwenlet.search.index import checked_query, open_documents
 
     options = checked_options(options)
     system = text_or_file(system)
@@ -100,7 +100,7 @@ def ask(
         if not asked.strip():
             raise RequestError('There is no question. Give one, as in qwenlet ask contracts "When is the rent due?"')
         asked = checked_query(asked)
-    with _opened(path, indexing, settings) as (index, model):
+    with open_documents(path, Settings.of(settings), **indexing) as (index, model):
         chat = DocumentChat(index, model(), Options.of(options), system, top)
         if is_chat:
             from qwenlet.cli.terminal import converse
@@ -108,23 +108,6 @@ def ask(
             converse(CHAT_HELP, partial(_print_answer, chat, as_json), chat.turns.clear)
         else:
             _print_answer(chat, as_json, asked)
-
-
-@contextmanager
-def _opened(
-    path: Path, indexing: dict[str, Any], flags: dict[str, Any]
-) -> Iterator[tuple["Index", Callable[[], "LoadedModel"]]]:
-    """Yields the index, and a function that loads the language model at its first call."""
-    from qwenlet.media.sources import OWN_MESSAGES
-    from qwenlet.runtime.loaded import LoadedModel
-    from qwenlet.runtime.settings import Settings
-    from qwenlet.search.index import open_documents
-
-    settings = Settings.of(flags)
-    with ExitStack() as owned:
-        model = cache(lambda: owned.enter_context(LoadedModel(settings, OWN_MESSAGES)))
-        with open_documents(path, model, source=settings.source, threads=settings.threads, **indexing) as index:
-            yield index, model
 
 
 def _print_answer(chat: "DocumentChat", as_json: bool, question: str) -> None:

@@ -1,13 +1,9 @@
 """`qwenlet serve`."""
 
-import ipaddress
-import logging
 import math
-import signal
-import sys
 import tomllib
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -24,13 +20,8 @@ from qwenlet.cli.options import (
 )
 from qwenlet.core.durations import parse_duration
 from qwenlet.core.errors import RequestError
-from qwenlet.core.report import notice
-
-if TYPE_CHECKING:
-    from qwenlet.server.host import ModelHost
 
 ON_DEMAND_IDLE_SECONDS = 30 * 60  # unloading drops the prefix cache, which a CPU is slow to fill again
-LOG_LEVELS = ("debug", "info", "warning", "error")
 MODEL = "Model"
 ACCESS = "Who may ask for what"
 
@@ -135,9 +126,10 @@ def serve(
     from qwenlet.runtime.settings import Settings
     from qwenlet.server.guard import AccessPolicy
     from qwenlet.server.host import ModelHost
-    from qwenlet.server.sockets import Server, listen, url_of
+    from qwenlet.server.log import start_log
+    from qwenlet.server.sockets import listen, run_server
 
-    _start_log(log_level)
+    start_log(log_level)
     default_options = Options.of(defaults)
     checked = Settings.of(settings | {"model": model[0] if model else None})
     idle_seconds = _idle_seconds(idle_unload, on_demand)
@@ -148,41 +140,10 @@ def serve(
     backend = open_backend(checked.device, checked.threads)
     library = ModelLibrary(names, checked, media_access, backend, on_demand)
     with ModelSet(backend, idle_seconds, checked.cache_memory) as models:
-        shared = ModelHost(library, models, default_options)
-        _load_first_model(shared)
-        server = Server(shared, access, max_queue, drain_seconds)
-        if not (api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
-            notice("Anyone who can reach this machine can use the model. Set --api-key to prevent that.")
-        notice("Serving %s at %s", _served_names(shared), url_of(listener))
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn drains, and then passes the signal on
-        server.run([listener])
-
-
-def _start_log(level: str) -> None:
-    from qwenlet.server.log import LOGGER
-
-    if level.lower() not in LOG_LEVELS:
-        raise RequestError(f"--log-level must be one of {', '.join(LOG_LEVELS)}, not {level!r}.")
-    LOGGER.setLevel(level.upper())
-    LOGGER.addHandler(logging.StreamHandler())
-    LOGGER.propagate = False
+        run_server(ModelHost(library, models, default_options), listener, access, max_queue, drain_seconds)
 
 
 def _idle_seconds(given: str | None, on_demand: bool) -> float:
     if given is not None:
         return parse_duration(given, "--idle-unload")
     return ON_DEMAND_IDLE_SECONDS if on_demand else math.inf
-
-
-def _load_first_model(host: "ModelHost") -> None:
-    """So that a mistake shows at the start, and the first request is quick. The others load at their first use."""
-    for named in host.library.named[:1]:
-        with host.models.using(host.library.loader(named)):
-            pass
-
-
-def _served_names(host: "ModelHost") -> str:
-    names = [named.name for named in host.library.named]
-    if host.library.on_demand:
-        names.append("every downloaded model")
-    return ", ".join(names)

@@ -26,6 +26,7 @@ from qwenlet.protocols.bodies import (
     at_most,
     inline,
     listed_names,
+    shorthand,
 )
 from qwenlet.protocols.exchange import Exchange, ServedModel, TranslatedChat
 from qwenlet.protocols.limits import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
@@ -56,11 +57,6 @@ def _as_blocks(value: object) -> object:
     return value
 
 
-def _as_source(value: object) -> object:
-    """The source of a search result is its address."""
-    return {"url": value} if isinstance(value, str) else value
-
-
 Blocks = Annotated[Many["ContentBlock"], at_most(MAX_PARTS), BeforeValidator(_as_blocks)]
 
 
@@ -87,7 +83,7 @@ class ContentBlock(Body):
     is_error: bool = False
     tool_name: str = ""  # of a tool reference
     content: Blocks = []
-    source: Annotated[BlockSource, BeforeValidator(_as_source)] | None = None
+    source: Annotated[BlockSource, shorthand(lambda url: {"url": url})] | None = None  # a search result has only a URL
     title: str = ""
     context: str = ""  # what the client says about a document
     citations: object = None
@@ -177,15 +173,6 @@ class MessagesBody(SharedOptions, ExchangeBody):
                 f"This server never shortens a conversation, so these edits were not made: {listed_names(edits)}."
             )
         return notices
-
-
-def signature_with(reasoning: str) -> str:
-    """A thinking block's signature that holds this reasoning. Nothing is signed.
-
-    Clients send signatures back unchanged. So when a client asks not to see the thinking, the next step of its tool
-    loop still has the same prompt, and finds it in the cache.
-    """
-    return CARRIER + base64.b64encode(reasoning.encode()).decode()
 
 
 def reasoning_in(signature: str) -> str:
@@ -435,7 +422,12 @@ class MessagesExchange(Exchange):
         return _event("content_block_delta", index=self._index, delta=delta)
 
     def _signature(self, reasoning: str) -> str:
-        return signature_with(reasoning) if self._hides_thinking else UNSIGNED
+        """A thinking block's signature, which holds the reasoning if that is hidden. Nothing is signed.
+
+        Clients send signatures back unchanged. So the next step of a tool loop still has the same prompt, and finds it
+        in the cache.
+        """
+        return CARRIER + base64.b64encode(reasoning.encode()).decode() if self._hides_thinking else UNSIGNED
 
 
 def _event(kind: str, **fields: Any) -> str:

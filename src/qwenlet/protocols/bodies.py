@@ -5,7 +5,7 @@ list is brought to one shape before it is validated, since a union would try a l
 """
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
@@ -34,6 +34,11 @@ def at_most(limit: int) -> BeforeValidator:
         return value
 
     return BeforeValidator(check)
+
+
+def shorthand(spell_out: Callable[[str], object]) -> BeforeValidator:
+    """Annotates a field that may be given as a string, with what that string stands for."""
+    return BeforeValidator(lambda value: spell_out(value) if isinstance(value, str) else value)
 
 
 class Body(Record):

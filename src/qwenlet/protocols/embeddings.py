@@ -16,6 +16,7 @@ from qwenlet.core.report import notice
 from qwenlet.core.tensors import Floats
 from qwenlet.core.validation import Between, Must
 from qwenlet.protocols.bodies import AccountedBody, Unsupported
+from qwenlet.protocols.wire import notices_field
 from qwenlet.runtime.embedder import Embeddings, LoadedEmbedder
 
 MAX_INPUTS = 16384  # eight times OpenAI's limit
@@ -65,7 +66,6 @@ def _text_kind(given: object) -> TextKind | None:
 
 
 Texts = Annotated[list[str], BeforeValidator(_texts)]
-Count = Annotated[int, Between(1)]
 Switch = Annotated[StrictBool, Must("true or false")]
 
 
@@ -73,15 +73,16 @@ class EmbeddingBody(AccountedBody):
     NO_EFFECT = frozenset({"model", "user", "keep_alive", "options"})  # the server reads the first and the third
     UNSUPPORTED = {"truncate_prompt_tokens": Unsupported("Set truncate to true, which cuts at the model's length.")}
 
-    dimensions: Count | None = None
+    dimensions: Annotated[int, Between(1)] | None = None
     input_type: Annotated[TextKind | None, BeforeValidator(_text_kind)] = None
     truncate: Switch = False
 
-    def run(self, embedder: LoadedEmbedder, texts: list[str]) -> Embeddings:
+    def run(self, embedder: LoadedEmbedder, texts: list[str]) -> tuple[Embeddings, Json]:
+        """The embeddings, and the answer's `notices`."""
         embeddings = embedder.embed(texts, self.input_type, self.dimensions, self.truncate)
         if embeddings.notice:
             notice("%s", embeddings.notice)
-        return embeddings
+        return embeddings, notices_field(embeddings.notice, *self.notices())
 
 
 class OpenAiEmbeddingsBody(EmbeddingBody):
@@ -112,11 +113,6 @@ class RerankBody(AccountedBody):
     return_documents: Switch = False
 
 
-def _notices(fields: AccountedBody, cut: str | None = None) -> Json:
-    notices = [cut, *fields.notices()] if cut else fields.notices()
-    return {"notices": notices} if notices else {}
-
-
 def _encoded(vector: Floats, encoding_format: str) -> object:
     if encoding_format == "base64":
         return base64.b64encode(vector.astype("<f4").tobytes()).decode()
@@ -128,35 +124,35 @@ def openai_embeddings(embedder: LoadedEmbedder, name: str, body: Json) -> Json:
     fields = OpenAiEmbeddingsBody.read(body)
     if not fields.input:
         raise RequestError("The input is an empty list. Give at least one text.")
-    embeddings = fields.run(embedder, fields.input)
+    embeddings, notices = fields.run(embedder, fields.input)
     data = [
         {"object": "embedding", "index": index, "embedding": _encoded(vector, fields.encoding_format)}
         for index, vector in enumerate(embeddings.vectors)
     ]
     usage = {"prompt_tokens": embeddings.num_tokens, "total_tokens": embeddings.num_tokens}
-    return {"object": "list", "model": name, "data": data, "usage": usage, **_notices(fields, embeddings.notice)}
+    return {"object": "list", "model": name, "data": data, "usage": usage, **notices}
 
 
 def ollama_embed(embedder: LoadedEmbedder, name: str, body: Json) -> Json:
     """POST /api/embed. With no input, it only loads the model."""
     start = time.perf_counter_ns()
     fields = OllamaEmbedBody.read(body)
-    embeddings = fields.run(embedder, fields.input if body.get("input") else [])
+    embeddings, notices = fields.run(embedder, fields.input if body.get("input") else [])
     return {
         "model": name,
         "embeddings": embeddings.vectors.tolist(),
         "total_duration": time.perf_counter_ns() - start,
         "load_duration": 0,
         "prompt_eval_count": embeddings.num_tokens,
-        **_notices(fields, embeddings.notice),
+        **notices,
     }
 
 
 def ollama_embeddings(embedder: LoadedEmbedder, name: str, body: Json) -> Json:
     """POST /api/embeddings. With no prompt, it only loads the model."""
     fields = OllamaEmbeddingsBody.read(body)
-    embeddings = fields.run(embedder, [fields.prompt] if fields.prompt else [])
-    return {"embedding": embeddings.vectors.ravel().tolist(), **_notices(fields, embeddings.notice)}
+    embeddings, notices = fields.run(embedder, [fields.prompt] if fields.prompt else [])
+    return {"embedding": embeddings.vectors.ravel().tolist(), **notices}
 
 
 def rerank(embedder: LoadedEmbedder, name: str, body: Json) -> Json:
@@ -172,7 +168,7 @@ def rerank(embedder: LoadedEmbedder, name: str, body: Json) -> Json:
         results.append(result)
     usage = {"prompt_tokens": scores.num_tokens, "total_tokens": scores.num_tokens}
     reply = {"id": f"rerank-{uuid.uuid4().hex}", "object": "list", "model": name, "results": results, "usage": usage}
-    return reply | _notices(fields)
+    return reply | notices_field(*fields.notices())
 
 
 EmbedderRoute = Callable[[LoadedEmbedder, str, Json], Json]

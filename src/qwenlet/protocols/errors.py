@@ -61,12 +61,9 @@ def diagnose(error: Exception) -> Diagnosis:
         return Diagnosis(503, OUT_OF_MEMORY)
     if isinstance(error, ClosedError):
         return Diagnosis(503, "The model was unloaded before the reply was finished. Send the request again.")
-    if isinstance(error, ResourceError):
-        return Diagnosis(503, str(error))
-    if isinstance(error, DownloadError):
-        return Diagnosis(502, str(error))
-    if isinstance(error, Error):
-        return Diagnosis(500, str(error))
+    for kind, status in ((ResourceError, 503), (DownloadError, 502), (Error, 500)):
+        if isinstance(error, kind):
+            return Diagnosis(status, str(error))
     if isinstance(error, OSError) and error.strerror:
         return Diagnosis(500, f"The server's system reported: {error.strerror}. Its log says where.")
     return Diagnosis(500, f"The server failed with {type(error).__name__}. Its log says where.")

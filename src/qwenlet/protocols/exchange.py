@@ -11,7 +11,7 @@ from qwenlet.core.json import Json
 from qwenlet.protocols.bodies import ExchangeBody
 from qwenlet.protocols.history import ResponseStore
 from qwenlet.protocols.tools import Toolset
-from qwenlet.protocols.wire import server_sent
+from qwenlet.protocols.wire import notices_field, server_sent
 from qwenlet.runtime.loaded import LoadedModel
 from qwenlet.runtime.submission import NO_EVENTS, OUTPUT_EVENTS
 
@@ -93,5 +93,4 @@ class Exchange:
 
     def _notices_field(self, replies: Sequence[Reply]) -> Json:
         """The `notices` of an answer: what was left out of the request or of its documents."""
-        notices = self.notices + [notice for reply in replies for notice in reply.notices]
-        return {"notices": list(dict.fromkeys(notices))} if notices else {}
+        return notices_field(*self.notices, *(notice for reply in replies for notice in reply.notices))

@@ -3,7 +3,6 @@
 import itertools
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
 from pydantic import StrictInt, model_validator
@@ -107,18 +106,6 @@ class OllamaGenerateBody(OllamaBody):
         return self.raw or self.template.strip() == PLAIN_TEMPLATE
 
 
-@dataclass(frozen=True)
-class ContextTurn:
-    """A turn of Ollama's `context`: the conversation as token ids, which a script sends back with its next prompt.
-
-    The ids spell the turns in ChatML, as Ollama's do for the same models. They are read back into messages, so that
-    the next prompt is the one that the chat format gives for the whole conversation.
-    """
-
-    role: str
-    text: str
-
-
 def options_of(served: ServedModel, body: OllamaBody, tools: Sequence[Json] | None = None) -> Options:
     """The options of either route."""
     effort = body.think if isinstance(body.think, str) else None
@@ -149,19 +136,12 @@ def chat_message(message: OllamaMessage) -> Json:
     }
 
 
-def generate_turns(model: LoadedModel, body: OllamaGenerateBody) -> list[ContextTurn]:
+def generate_turns(model: LoadedModel, body: OllamaGenerateBody) -> list[OllamaMessage]:
     """The conversation of /api/generate: its context, and then its prompt. `system` replaces the context's."""
     turns = read_context(model, body.context)
     if body.system:
-        turns = [ContextTurn("system", body.system), *(turn for turn in turns if turn.role != "system")]
-    return [*turns, ContextTurn("user", body.prompt)]
-
-
-def generate_messages(turns: Sequence[ContextTurn], images: list[str]) -> list[Json]:
-    """Those turns as messages, with the request's images in the last."""
-    *earlier, last = turns
-    messages: list[Json] = [{"role": turn.role, "content": turn.text} for turn in earlier]
-    return [*messages, chat_message(OllamaMessage(role=last.role, content=last.text, images=images))]
+        turns = [OllamaMessage(role="system", content=body.system), *(turn for turn in turns if turn.role != "system")]
+    return [*turns, OllamaMessage(role="user", content=body.prompt, images=body.images)]
 
 
 def has_context(model: LoadedModel) -> bool:
@@ -169,17 +149,21 @@ def has_context(model: LoadedModel) -> bool:
     return TURN_START in model.tokenizer.added and TURN_END in model.tokenizer.added
 
 
-def write_context(model: LoadedModel, turns: Sequence[ContextTurn]) -> list[int]:
-    """The token ids of these turns."""
+def write_context(model: LoadedModel, turns: Sequence[OllamaMessage]) -> list[int]:
+    """Ollama's `context`: the conversation as token ids, which a script sends back with its next prompt.
+
+    The ids spell the turns in ChatML, as Ollama's do for the same models. They are read back into messages, so that
+    the next prompt is the one that the chat format gives for the whole conversation.
+    """
     marks = model.tokenizer.added
     ids = []
     for turn in turns:
-        text = model.encode_text(f"{turn.role}\n{turn.text}")
+        text = model.encode_text(f"{turn.role}\n{turn.content}")
         ids += [marks[TURN_START], *text, marks[TURN_END], *model.encode_text("\n")]
     return ids
 
 
-def read_context(model: LoadedModel, ids: Sequence[int]) -> list[ContextTurn]:
+def read_context(model: LoadedModel, ids: Sequence[int]) -> list[OllamaMessage]:
     """The turns that these token ids spell."""
     if not ids:
         return []
@@ -197,7 +181,7 @@ def read_context(model: LoadedModel, ids: Sequence[int]) -> list[ContextTurn]:
         role, _, text = tokenizer.decode(list(spelled)).partition("\n")
         if role not in ROLES:
             raise RequestError(FOREIGN_CONTEXT)
-        turns.append(ContextTurn(role, text))
+        turns.append(OllamaMessage(role=role, content=text))
     return turns
 
 
@@ -209,10 +193,7 @@ class OllamaExchange(Exchange):
 
     media_type = "application/x-ndjson"
     body: OllamaBody
-
-    def __init__(self, served: ServedModel, body: Json) -> None:
-        super().__init__(served, body)
-        self._unsent: Sequence[TokenChance] = ()  # logprobs for the last line
+    _unsent: Sequence[TokenChance] = ()  # logprobs for the last line
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         return self._object(replies[0] if replies else Reply()) | self._ending(replies)
@@ -295,10 +276,7 @@ class OllamaGenerateExchange(OllamaExchange):
 
     body_type = OllamaGenerateBody
     body: OllamaGenerateBody
-
-    def __init__(self, served: ServedModel, body: Json) -> None:
-        super().__init__(served, body)
-        self._context: list[int] | None = None  # without the reply
+    _context: list[int] | None = None  # without the reply
 
     def prepare(self) -> list[PreparedRequest]:
         body = self.body
@@ -310,7 +288,7 @@ class OllamaGenerateExchange(OllamaExchange):
             return [self._prepare_completion()]
         model = self.served.model
         turns = generate_turns(model, body)
-        prepared = model.prepare_chat(generate_messages(turns, body.images), options_of(self.served, body))
+        prepared = model.prepare_chat(list(map(chat_message, turns)), options_of(self.served, body))
         if has_context(model):
             self._context = write_context(model, turns)
         return [prepared]
@@ -336,6 +314,6 @@ class OllamaGenerateExchange(OllamaExchange):
     def _ending(self, replies: Sequence[Reply]) -> Json:
         ending = super()._ending(replies)
         if self._context is not None:
-            answer = write_context(self.served.model, [ContextTurn("assistant", replies[0].content)])
+            answer = write_context(self.served.model, [OllamaMessage(role="assistant", content=replies[0].content)])
             ending["context"] = self._context + answer
         return ending

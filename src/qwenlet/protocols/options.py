@@ -2,13 +2,13 @@
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from qwenlet.chat.options import Options
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.engine.sampling import Sampling
-from qwenlet.protocols.bodies import AccountedBody, Body, Many, Unsupported
+from qwenlet.protocols.bodies import AccountedBody, Body, Many, Unsupported, shorthand
 
 EFFORT_BUDGETS = {"minimal": 256, "low": 1024, "medium": 4096, "high": 16384, "xhigh": 32768, "max": 32768}
 
@@ -16,13 +16,7 @@ OTHER_SAMPLER = "Leave it out, and use temperature, top_k, top_p, min_p and the 
 OTHER_FORMAT = "Limit the answer with a JSON Schema, a regex or choices."
 
 Value = TypeVar("Value")
-
-
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
-Strings = Annotated[Many[str], BeforeValidator(_as_list)]
+Strings = Annotated[Many[str], shorthand(lambda text: [text])]
 
 
 class SharedOptions(AccountedBody, Sampling):

@@ -1,12 +1,11 @@
-"""Which function or exchange answers each route that needs a model or the stored responses."""
+"""Which function or exchange answers each route that posts to a chat model."""
 
 from collections.abc import Callable
 
 from qwenlet.core.json import Json
 from qwenlet.protocols.anthropic import MessagesExchange, count_tokens
 from qwenlet.protocols.exchange import Exchange, ServedModel
-from qwenlet.protocols.history import ResponseStore
-from qwenlet.protocols.llama_cpp import InfillExchange, detokenize, props, tokenize
+from qwenlet.protocols.llama_cpp import InfillExchange, detokenize, tokenize
 from qwenlet.protocols.ollama import OllamaChatExchange, OllamaGenerateExchange
 from qwenlet.protocols.openai.chat import ChatCompletionExchange
 from qwenlet.protocols.openai.completions import CompletionExchange
@@ -31,15 +30,4 @@ POSTS: dict[str, Callable[[ServedModel, Json], Json]] = {
     "/v1/messages/count_tokens": count_tokens,
     "/tokenize": tokenize,
     "/detokenize": detokenize,
-}
-
-# GET, answered from the model.
-GETS: dict[str, Callable[[ServedModel], Json]] = {"/props": props}
-
-# By method and path, answered from the history and the path's `{id}`. They need no model.
-ITEM_ROUTES: dict[tuple[str, str], Callable[[ResponseStore, str], Json]] = {
-    ("GET", "/v1/responses/{id}"): ResponseStore.fetch,
-    ("DELETE", "/v1/responses/{id}"): ResponseStore.delete,
-    ("GET", "/responses/{id}"): ResponseStore.fetch,
-    ("DELETE", "/responses/{id}"): ResponseStore.delete,
 }

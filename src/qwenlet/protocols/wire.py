@@ -37,6 +37,12 @@ def remarks(reply: Reply) -> Json:
     return {name: value for name, value in fields.items() if value}
 
 
+def notices_field(*notices: str | None) -> Json:
+    """The `notices` of an answer, if there are any."""
+    said = list(dict.fromkeys(filter(None, notices)))
+    return {"notices": said} if said else {}
+
+
 def timings(usage: Usage) -> Json:
     """The counts and speeds of a reply, under llama.cpp's names."""
     num_prefilled = usage.prompt_tokens - usage.cached_tokens

@@ -28,13 +28,17 @@ def least_bytes(plan: MemoryPlan) -> int:
 
 
 def cache_budget(settings: Settings, backend: Backend, plan: MemoryPlan, context: int, free_bytes: int) -> int:
-    """The bytes for the KV cache and snapshots, given what was free before the model was loaded."""
+    """The bytes for the KV cache and snapshots, given what was free before the model was loaded.
+
+    By default that is half of what the model leaves free, or more if one full context needs it.
+    """
     if settings.cache_memory:
         return settings.cache_memory
     if not backend.is_gpu:
         assured = min(plan.conversation(min(context, ASSURED_TOKENS)), memory_capacity())
         free_bytes = max(free_bytes, assured, least_bytes(plan))
-    return plan.default_cache_budget(free_bytes, context)
+    spare = free_bytes - plan.weights - plan.runtime
+    return max(spare // 2, min(plan.sequence(context), spare))
 
 
 class MemoryBudget:

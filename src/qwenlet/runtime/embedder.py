@@ -58,7 +58,6 @@ class LoadedEmbedder(PartsOwner[EmbedderParts]):
         parts = assemble_embedder(self.folder, backend, exact)
         super().__init__(parts)
         self._running = threading.Lock()
-        self.memory_bytes = parts.size_bytes
         self.is_reranker = parts.is_reranker
         self.width = parts.width
         self.max_tokens = parts.text.max_tokens

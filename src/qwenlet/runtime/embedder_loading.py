@@ -1,6 +1,5 @@
 """Puts the parts of an embedding model or a reranker together."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,8 +24,6 @@ from qwenlet.core.ops import Backend
 from qwenlet.model.causal_encoder import CausalEncoder
 from qwenlet.model.encoder import SAMPLE_TEXTS, Encoder
 
-TOKENIZER_EXPANSION = 30  # a tokenizer's memory, as a multiple of its file's size
-
 
 @dataclass(frozen=True)
 class EmbedderParts:
@@ -36,18 +33,14 @@ class EmbedderParts:
     tokenizer: EmbedderTokenizer
     layout: EmbedderLayout
     text: TextSettings
-    width: int  # of the result
-    is_reranker: bool
-    size_bytes: int
-
-
-@dataclass(frozen=True)
-class _OpenedNetwork:
-    load: Callable[[EmbedderTokenizer], Encoder | CausalEncoder]
-    layout: EmbedderLayout
     hidden_size: int
-    num_positions: int
     is_reranker: bool = False
+
+    @property
+    def width(self) -> int:
+        """Of the result."""
+        dense = [module for module in self.layout.modules if isinstance(module, DenseModule)]
+        return len(dense[-1].bias) if dense else self.hidden_size * len(self.layout.pooling)
 
 
 def assemble_embedder(folder: Path, backend: Backend, exact: bool) -> EmbedderParts:
@@ -57,26 +50,22 @@ def assemble_embedder(folder: Path, backend: Backend, exact: bool) -> EmbedderPa
     model_type = read_json(folder / "config.json").get("model_type")
     if model_type not in MODEL_TYPES:
         raise foreign_embedder(folder, model_type)
-    open_network = _open_encoder if model_type in ENCODER_TYPES else _open_decoder
-    opened = open_network(folder, backend, exact)
-    text = read_text_settings(folder, opened.num_positions)
-    tokenizer = EmbedderTokenizer(folder, text.lower_case)
-    if text.max_tokens <= tokenizer.num_special_in_pair:
-        raise ModelError(f"{folder} gives its length as {text.max_tokens}, which cannot be right. Download it again.")
+    load = _load_encoder if model_type in ENCODER_TYPES else _load_decoder
     try:
-        network = opened.load(tokenizer)
+        return load(folder, backend, exact)
     except MemoryError:
         raise ResourceError(f"{folder} does not fit in memory. Close other programs, or take a smaller one.") from None
 
-    width = opened.hidden_size * len(opened.layout.pooling)
-    for module in opened.layout.modules:
-        if isinstance(module, DenseModule):
-            width = len(module.bias)
-    size_bytes = network.size_bytes + TOKENIZER_EXPANSION * (folder / "tokenizer.json").stat().st_size
-    return EmbedderParts(network, tokenizer, opened.layout, text, width, opened.is_reranker, size_bytes)
+
+def _load_tokenizer(folder: Path, num_positions: int) -> tuple[EmbedderTokenizer, TextSettings]:
+    text = read_text_settings(folder, num_positions)
+    tokenizer = EmbedderTokenizer(folder, text.lower_case)
+    if text.max_tokens <= tokenizer.num_special_in_pair:
+        raise ModelError(f"{folder} gives its length as {text.max_tokens}, which cannot be right. Download it again.")
+    return tokenizer, text
 
 
-def _open_encoder(folder: Path, backend: Backend, exact: bool) -> _OpenedNetwork:
+def _load_encoder(folder: Path, backend: Backend, exact: bool) -> EmbedderParts:
     checkpoint = open_encoder(folder)
     width = checkpoint.words.shape[1]
     if checkpoint.head:
@@ -84,18 +73,15 @@ def _open_encoder(folder: Path, backend: Backend, exact: bool) -> _OpenedNetwork
     else:
         layout = read_layout(folder, width, is_causal=False)
     first_only = layout.pooling == ("cls",) and layout.pools_prefix
-
-    def load(tokenizer: EmbedderTokenizer) -> Encoder:
-        room = len(checkpoint.positions) - tokenizer.num_special
-        sample = [tokenizer.single(ids[:room]) for ids in tokenizer.encode(SAMPLE_TEXTS)]
-        encoder = Encoder(backend, checkpoint, first_only)
-        encoder.load_weights(None if exact else in_paired_8_bits, sample)
-        return encoder
-
-    return _OpenedNetwork(load, layout, width, len(checkpoint.positions), is_reranker=bool(checkpoint.head))
+    tokenizer, text = _load_tokenizer(folder, len(checkpoint.positions))
+    room = len(checkpoint.positions) - tokenizer.num_special
+    sample = [tokenizer.single(ids[:room]) for ids in tokenizer.encode(SAMPLE_TEXTS)]
+    encoder = Encoder(backend, checkpoint, first_only)
+    encoder.load_weights(None if exact else in_paired_8_bits, sample)
+    return EmbedderParts(encoder, tokenizer, layout, text, width, is_reranker=bool(checkpoint.head))
 
 
-def _open_decoder(folder: Path, backend: Backend, exact: bool) -> _OpenedNetwork:
+def _load_decoder(folder: Path, backend: Backend, exact: bool) -> EmbedderParts:
     if not (folder / "modules.json").exists():
         raise ModelError(
             f"{folder} has no modules.json, so it is not an embedding model. Name one, such as "
@@ -107,11 +93,9 @@ def _open_decoder(folder: Path, backend: Backend, exact: bool) -> _OpenedNetwork
     checkpoint = open_safetensors(folder, with_head=False)
     config = checkpoint.config
     layout = read_layout(folder, config.hidden_size, is_causal=True)
-
-    def load(_: EmbedderTokenizer) -> CausalEncoder:
-        return CausalEncoder(backend, checkpoint, None if exact else quantize_rows)
-
-    return _OpenedNetwork(load, layout, config.hidden_size, config.context)
+    tokenizer, text = _load_tokenizer(folder, config.context)
+    network = CausalEncoder(backend, checkpoint, None if exact else quantize_rows)
+    return EmbedderParts(network, tokenizer, layout, text, config.hidden_size)
 
 
 def fingerprint(folder: Path, parts: EmbedderParts) -> str:

@@ -16,18 +16,12 @@ class ModelFacts:
     tensor_bytes: Mapping[str, int]  # by the tensor's name
     num_tokens: int  # that can be generated; the rest of the vocabulary pads the embedding
     is_base: bool  # it has no chat format
-    can_think: bool
-    thinks_by_default: bool
     kernels: str  # what does the arithmetic, for people
     threads: int
 
     @property
     def context(self) -> int:
         return self.config.context
-
-    @property
-    def weight_bytes(self) -> int:
-        return sum(self.tensor_bytes.values())
 
 
 @dataclass(frozen=True)

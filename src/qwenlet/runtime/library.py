@@ -115,7 +115,7 @@ class ModelLibrary:
 
         def load(backend: Backend) -> LoadedModel:
             loaded = LoadedModel(model.settings, self._access, backend)
-            loaded.warm_up()
+            loaded.tokenizer.build_index()  # which would otherwise stop every thread during some later request
             return loaded
 
         return ModelLoader(model.path, size_bytes, load)

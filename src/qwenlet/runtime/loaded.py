@@ -217,10 +217,6 @@ class LoadedModel(PartsOwner[ModelParts]):
         """
         self._parts.engine.limit_cache(size_bytes)
 
-    def warm_up(self) -> None:
-        """Builds now the tokenizer's whole index, which would otherwise stop every thread during some later request."""
-        self.tokenizer.build_index()
-
     def stats(self) -> EngineStats:
         """What the engine is doing now, and has done so far."""
         engine = self._parts.engine

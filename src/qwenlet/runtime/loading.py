@@ -1,10 +1,14 @@
 """Puts a model's parts together: its weights, caches, engine and chat layer."""
 
+import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from qwenlet.backends.devices import open_backend
+from qwenlet.backends.native.quantizer import quantize_rows
 from qwenlet.cache.disk import DiskCache
 from qwenlet.cache.pool import Pool
 from qwenlet.cache.prefix import PrefixCache
@@ -19,18 +23,39 @@ from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.errors import RequestError
 from qwenlet.core.ops import Backend
 from qwenlet.core.report import human_bytes, notice
+from qwenlet.core.vision import VisionCheckpoint
 from qwenlet.engine.loop import Engine
 from qwenlet.engine.scheduler import Scheduler
 from qwenlet.engine.speculation import Speculator
-from qwenlet.hub.locate import DownloadOptions, locate
+from qwenlet.hub.locate import DownloadOptions, locate, open_vision
 from qwenlet.media.sources import MediaAccess
 from qwenlet.model.decoder import Decoder
+from qwenlet.model.vision import VisionTower
 from qwenlet.runtime.budget import MemoryBudget, cache_budget, least_bytes
 from qwenlet.runtime.facts import ModelFacts
 from qwenlet.runtime.memory import MemoryPlan, plan_memory
 from qwenlet.runtime.settings import Settings
-from qwenlet.runtime.tower import LazyTower
 from qwenlet.runtime.weights import low_rank_pairs, runnable_checkpoint
+
+
+class LazyTower:
+    """Loads a model's vision tower at its first picture. Safe from any thread."""
+
+    def __init__(self, load: Callable[[], VisionTower]) -> None:
+        self._load = load
+        self._tower: VisionTower | None = None
+        self._loading = threading.Lock()
+
+    def get(self) -> VisionTower:
+        """Returns the tower, downloading and loading it if this is the first call."""
+        with self._loading:
+            if not self._tower:
+                self._tower = self._load()
+            return self._tower
+
+    def checkpoint(self) -> VisionCheckpoint:
+        """The tower's checkpoint, which says how large pictures are made."""
+        return self.get().checkpoint
 
 
 @dataclass(frozen=True)
@@ -75,7 +100,7 @@ def assemble(settings: Settings, access: MediaAccess, backend: Backend | None = 
     prompter = _prompter(checkpoint, tokenizer, settings)
     facts = _facts(backend, checkpoint, plan, prompter)
     engine = Engine(decoder, pool, cache, scheduler, speculator, config.context, facts.num_tokens)
-    tower = LazyTower(backend, path, settings, config.hidden_size, adapter)
+    tower = LazyTower(partial(_load_tower, backend, path, settings, config.hidden_size, adapter))
     attachments = AttachmentDecoder(tower.checkpoint, config.context, access)
     preparer = RequestPreparer(config, prompter, attachments, checkpoint.sampling, engine.check)
     return ModelParts(engine, preparer, tower, facts)
@@ -113,6 +138,13 @@ def _load_weights(
         return decoder.result(), tokenizer
 
 
+def _load_tower(backend: Backend, path: Path, settings: Settings, width: int, adapter: Adapter | None) -> VisionTower:
+    checkpoint = open_vision(path, settings.mmproj, width)
+    if adapter:
+        checkpoint = adapter.with_vision_merged(checkpoint)
+    return VisionTower(backend, checkpoint, None if settings.exact or settings.exact_vision else quantize_rows)
+
+
 def _prompter(checkpoint: Checkpoint, tokenizer: Tokenizer, settings: Settings) -> PromptBuilder:
     use_template = settings.file_template or needs_own_template(checkpoint)
     if not use_template:
@@ -142,8 +174,6 @@ def _facts(backend: Backend, checkpoint: Checkpoint, plan: MemoryPlan, prompter:
         tensor_bytes={name: tensor.size_bytes for name, tensor in checkpoint.tensors.items()},
         num_tokens=min(prompter.tokenizer.num_tokens, checkpoint.config.vocab_size),
         is_base=prompter.is_base,
-        can_think=prompter.can_think,
-        thinks_by_default=prompter.thinks_by_default,
         kernels=backend.description,
         threads=backend.threads,
     )

@@ -42,11 +42,6 @@ class MemoryPlan:
         """The whole process when running requests and snapshots fill this cache budget, with no vision tower."""
         return self.weights + self.runtime + cache_budget
 
-    def default_cache_budget(self, available: int, context: int) -> int:
-        """Half of the memory that the model leaves free, or more if one full context needs it."""
-        spare = available - self.weights - self.runtime
-        return max(spare // 2, min(self.sequence(context), spare))
-
 
 def plan_memory(backend: Backend, checkpoint: Checkpoint, kv_type: str) -> MemoryPlan:
     """Works out the plan from the checkpoint's header, without loading any weights."""

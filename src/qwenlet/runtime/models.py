@@ -32,23 +32,14 @@ class ModelLoader(Generic[Loaded]):
     load: Callable[[Backend], Loaded]
 
 
-@dataclass(frozen=True)
-class ResidentModel:
-    """A model that is in memory now."""
-
-    path: Path
-    model: AnyLoadedModel
-    size_bytes: int
-    seconds_left: float  # until it is unloaded, if nobody uses it
-
-
 @dataclass(eq=False)
-class _Slot:
+class ResidentModel:
+    """A model that is in memory now. Only its ModelSet changes it."""
+
     path: Path
     model: AnyLoadedModel
     size_bytes: int
     keep_seconds: float
-    cache_budget: int = 0  # what the memory that was free at its loading allows for caches
     num_users: int = 0
     last_used: float = 0.0
     leaving: bool = False  # it takes no new users, and is closed after the last
@@ -58,6 +49,11 @@ class _Slot:
         if self.num_users or self.leaving:
             return math.inf
         return self.last_used + self.keep_seconds
+
+    @property
+    def seconds_left(self) -> float:
+        """Until it is unloaded, if nobody uses it."""
+        return min(self.expiry - time.monotonic(), self.keep_seconds)
 
 
 class ModelSet(ClosedByWith):
@@ -72,7 +68,7 @@ class ModelSet(ClosedByWith):
         self._backend = backend
         self._idle_seconds = idle_seconds
         self._cache_memory = cache_memory
-        self._slots: dict[Path, _Slot] = {}
+        self._slots: dict[Path, ResidentModel] = {}
         self._loading = False  # one model loads at a time, so that each sees the memory that the last one took
         self._closed = False
         self._changed = threading.Condition()
@@ -124,14 +120,9 @@ class ModelSet(ClosedByWith):
     def residents(self) -> list[ResidentModel]:
         """The models that are loaded."""
         with self._changed:
-            now = time.monotonic()
-            return [
-                ResidentModel(slot.path, slot.model, slot.size_bytes, min(slot.expiry - now, slot.keep_seconds))
-                for slot in self._slots.values()
-                if not slot.leaving
-            ]
+            return [slot for slot in self._slots.values() if not slot.leaving]
 
-    def _enter(self, loader: ModelLoader[AnyLoadedModel]) -> _Slot:
+    def _enter(self, loader: ModelLoader[AnyLoadedModel]) -> ResidentModel:
         """Returns the model's slot, with one more user."""
         with self._changed:
             while True:
@@ -156,19 +147,17 @@ class ModelSet(ClosedByWith):
         if self._closed:
             raise ClosedError
 
-    def _load(self, loader: ModelLoader[AnyLoadedModel]) -> _Slot:
+    def _load(self, loader: ModelLoader[AnyLoadedModel]) -> ResidentModel:
         size_bytes = loader.size_bytes()
         while victim := self._claim_victim(size_bytes):
             self._unload(victim)
         model = loader.load(self._backend)
-        slot = _Slot(loader.path, model, size_bytes, self._idle_seconds, num_users=1)
-        if isinstance(model, LoadedModel):
-            slot.cache_budget = model.cache_budget
+        slot = ResidentModel(loader.path, model, size_bytes, self._idle_seconds, num_users=1)
         with self._changed:
             self._slots[loader.path] = slot
         return slot
 
-    def _claim_victim(self, size_bytes: int) -> _Slot | None:
+    def _claim_victim(self, size_bytes: int) -> ResidentModel | None:
         """If a model of this size needs another's room, waits until the least recently used has no user."""
         with self._changed:
             while any(slot.leaving for slot in self._slots.values()):  # their memory is about to be free
@@ -186,7 +175,7 @@ class ModelSet(ClosedByWith):
                 raise
             return victim
 
-    def _unload(self, slot: _Slot) -> None:
+    def _unload(self, slot: ResidentModel) -> None:
         slot.model.close()
         with self._changed:
             self._slots.pop(slot.path, None)
@@ -197,7 +186,7 @@ class ModelSet(ClosedByWith):
         while slot := self._claim_expired():
             self._unload(slot)
 
-    def _claim_expired(self) -> _Slot | None:
+    def _claim_expired(self) -> ResidentModel | None:
         """Waits until a model has been idle for its time. Returns None once the set is closed."""
         with self._changed:
             while not self._closed:
@@ -220,7 +209,7 @@ class ModelSet(ClosedByWith):
                 (busy if slot.num_users else idle).append(slot.model)
         if not busy:
             return
-        budgets = [slot.cache_budget for slot in self._slots.values() if isinstance(slot.model, LoadedModel)]
+        budgets = [slot.model.cache_budget for slot in self._slots.values() if isinstance(slot.model, LoadedModel)]
         budget = self._cache_memory or min(budgets)
         left = budget
         for model in idle:

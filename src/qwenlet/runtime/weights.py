@@ -3,19 +3,37 @@
 from dataclasses import replace
 from pathlib import Path
 
+from qwenlet.backends.native import NativeBackend
 from qwenlet.checkpoint.adapter import Adapter
 from qwenlet.checkpoint.base import Checkpoint
+from qwenlet.checkpoint.embedder import holds_embedder
 from qwenlet.core.config import ModelConfig
 from qwenlet.core.errors import RequestError
 from qwenlet.core.system import default_threads
 from qwenlet.core.tensors import F16, F32, StoredTensor
-from qwenlet.hub.locate import open_checkpoint
+from qwenlet.hub.locate import DownloadOptions, locate, open_checkpoint, open_vision
 from qwenlet.quantize import convert
 from qwenlet.quantize.cache import cached, cached_in_tuned_types
 from qwenlet.quantize.recipes import default_recipe
+from qwenlet.runtime.budget import MemoryBudget
 from qwenlet.runtime.settings import Settings
 
 LONGEST_YARN_CONTEXT = 1_010_000
+
+
+def pull_model(name: str | None, quant: str | None, source: str | None, vision: bool) -> Path:
+    """Downloads or updates a model or an embedder, quantizes it if it needs that, and returns where it is."""
+    settings = Settings.of({"model": name, "quant": quant})
+    budget = MemoryBudget(settings, NativeBackend(1))
+    options = DownloadOptions(update=True, encoders=True, before_download=budget.warn_for)
+    path = locate(settings.model, settings.quant, source, options)
+    if not holds_embedder(path):
+        checkpoint = runnable_checkpoint(path, settings)
+        if vision:
+            open_vision(path, None, checkpoint.config.hidden_size)
+    elif quant or vision:
+        raise RequestError(f"{settings.model} is here now. It is an embedder, so leave out --quant and --vision.")
+    return path
 
 
 def runnable_checkpoint(

@@ -5,7 +5,6 @@ import os
 import re
 import sqlite3
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from qwenlet.core.files import home, writing_to
@@ -13,15 +12,6 @@ from qwenlet.hub.catalog import RemovedItem, StoredItem
 
 PREFIX = "index:"
 ENDING = ".sqlite"
-
-
-@dataclass(frozen=True)
-class IndexInfo:
-    name: str  # as `list` shows it and `rm` takes it
-    source: str  # the folder or file that it indexes; empty if the index is damaged
-    path: Path
-    size_bytes: int
-    num_passages: int
 
 
 def indexes_folder() -> Path:
@@ -39,23 +29,16 @@ def index_name(path: Path) -> str:
     return PREFIX + path.stem
 
 
-def list_indexes() -> list[IndexInfo]:
+def list_indexes() -> list[StoredItem]:
+    """The indexes as `qwenlet list` shows them."""
     return [_describe(path) for path in sorted(indexes_folder().glob(f"*{ENDING}"))]
 
 
-def _describe(path: Path) -> IndexInfo:
-    source = ""
-    num_passages = 0
+def _describe(path: Path) -> StoredItem:
+    source = ""  # if the index is damaged
     with suppress(sqlite3.Error, TypeError), closing(sqlite3.connect(path)) as database:
         source = os.fsdecode(database.execute("SELECT source FROM about").fetchone()[0])
-        [num_passages] = database.execute("SELECT count(*) FROM passages").fetchone()
-    return IndexInfo(index_name(path), source, path, path.stat().st_size, num_passages)
-
-
-def stored_indexes() -> list[StoredItem]:
-    """The indexes as `qwenlet list` shows them."""
-    indexes = list_indexes()
-    return [StoredItem(index.name, index.size_bytes, str(index.path), "index", (), index.source) for index in indexes]
+    return StoredItem(index_name(path), path.stat().st_size, str(path), "index", indexed=source)
 
 
 def remove_indexes(given: str) -> list[RemovedItem]:
@@ -63,9 +46,9 @@ def remove_indexes(given: str) -> list[RemovedItem]:
     path = os.path.realpath(os.path.expanduser(given)) if given and "\0" not in given else None  # noqa: PTH111
     removed = []
     for index in list_indexes():
-        if index.name == given or path in (index.source, os.path.realpath(index.path)):
-            delete_files(index.path)
-            index.path.with_suffix(".lock").unlink(missing_ok=True)
+        if index.name == given or path in (index.indexed, os.path.realpath(index.path)):
+            delete_files(Path(index.path))
+            Path(index.path).with_suffix(".lock").unlink(missing_ok=True)
             removed.append(RemovedItem(index.name, index.size_bytes))
     return removed
 

@@ -3,8 +3,9 @@
 import os
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +21,11 @@ from qwenlet.core.report import counted, listed, notice
 from qwenlet.documents import ENDINGS, IMAGE_ENDINGS, Page
 from qwenlet.documents.folders import FolderListing, FoundFile, list_folder
 from qwenlet.documents.text import checked_encoding
+from qwenlet.media.sources import OWN_MESSAGES
 from qwenlet.runtime.embedder import LoadedEmbedder
 from qwenlet.runtime.loaded import LoadedModel
 from qwenlet.runtime.ocr import transcribed
+from qwenlet.runtime.settings import Settings
 from qwenlet.search.catalog import index_name, index_path
 from qwenlet.search.ranking import PassageScores, score_passages
 from qwenlet.search.store import FileRecord, IndexStore, Passage, is_damage
@@ -102,31 +105,28 @@ class Index:
 @contextmanager
 def open_documents(
     given: Path,
-    model: Callable[[], LoadedModel],
+    settings: Settings,
     *,
     embedder: str = DEFAULT_EMBEDDER,
     ocr: bool = False,
     image_tokens: int | None = None,
     encoding: str | None = None,
-    source: str | None = None,
-    threads: int | None = None,
-) -> Iterator[Index]:
-    """Like `open_index`, and loads the embedding model for it. `model` is called only for a page that needs OCR."""
+) -> Iterator[tuple[Index, Callable[[], LoadedModel]]]:
+    """Yields the index, and a function that loads the language model at its first call, as a page for OCR does."""
     # A mistake must not wait for a download.
     _checked_source(given)
     Options.of({"image_tokens": image_tokens})
     if encoding:
         checked_encoding(encoding)
+    with ExitStack() as owned:
+        model = cache(lambda: owned.enter_context(LoadedModel(settings, OWN_MESSAGES)))
 
-    def transcribe(page: Page) -> Page:
-        return next(transcribed(model(), [page], image_tokens))
+        def transcribe(page: Page) -> Page:
+            return next(transcribed(model(), [page], image_tokens))
 
-    options = IndexingOptions(encoding, transcribe if ocr else None, image_tokens)
-    with (
-        LoadedEmbedder(embedder, source=source, threads=threads) as loaded,
-        open_index(given, loaded, options) as index,
-    ):
-        yield index
+        loaded = owned.enter_context(LoadedEmbedder(embedder, source=settings.source, threads=settings.threads))
+        with open_index(given, loaded, IndexingOptions(encoding, transcribe if ocr else None, image_tokens)) as index:
+            yield index, model
 
 
 @contextmanager
@@ -138,45 +138,28 @@ def open_index(given: Path, embedder: LoadedEmbedder, options: IndexingOptions |
     path = index_path(source, embedder.folder)
     with writing_to(path.parent):
         path.parent.chmod(0o700)
-    with _explained(path):
-        store = _updated_store(path, source, embedder, options or IndexingOptions())
-        with closing(store):
-            if not store.num_passages():
-                raise RequestError(
-                    f"{given} holds no text to search. Name a folder of documents, or add --ocr for scans."
-                )
-            yield Index(store, embedder, given, source.is_dir())
-
-
-def _updated_store(path: Path, source: Path, embedder: LoadedEmbedder, options: IndexingOptions) -> IndexStore:
-    with _only_writer(path):
-        store = IndexStore(path, source, embedder.fingerprint())
-        try:
+    with _explained(path), ExitStack() as owned:
+        with _only_writer(path):
+            store = owned.enter_context(closing(IndexStore(path, source, embedder.fingerprint())))
             listing = _list_source(source)
             known = store.files()
             said_before = {line for record in known.values() for line in record.notices}
-            if IndexUpdater(store, embedder, options).update(listing.files, known):
+            if IndexUpdater(store, embedder, options or IndexingOptions()).update(listing.files, known):
                 known = store.files()
             _report(listing.notices, list(known.values()), said_before)
-        except BaseException:
-            store.close()
-            raise
-        return store
+        if not store.num_passages():
+            raise RequestError(f"{given} holds no text to search. Name a folder of documents, or add --ocr for scans.")
+        yield Index(store, embedder, given, source.is_dir())
 
 
-@contextmanager
-def _only_writer(path: Path) -> Iterator[None]:
-    """The system lets go of the lock when its process dies."""
+def _only_writer(path: Path) -> AbstractContextManager[object]:
+    """Takes the lock for a `with` block. The system lets go of it when its process dies."""
     lock = FileLock(path.with_suffix(".lock"), mode=0o600)
     try:
-        lock.acquire(timeout=1)
+        return lock.acquire(timeout=1)
     except Timeout:
         notice("Waiting for another qwenlet that is updating this index.")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+        return lock.acquire()
 
 
 @contextmanager

@@ -136,11 +136,10 @@ class IndexStore:
 
     def begin_file(self, name: str, digest: str | None) -> FileRecord:
         """Records a file that is about to be read, and that the index does not have."""
-        cursor = self._database.execute("INSERT INTO files (name) VALUES (?)", [os.fsencode(name)])
+        query = "INSERT INTO files (name, digest, num_unread_pictures, notices) VALUES (?, ?, 0, '[]')"
+        cursor = self._database.execute(query, (os.fsencode(name), digest))
         assert cursor.lastrowid
-        record = FileRecord(cursor.lastrowid, name, digest=digest)
-        self.save_file(record)
-        return record
+        return FileRecord(cursor.lastrowid, name, digest=digest)
 
     def save_file(self, record: FileRecord) -> None:
         notices = json.dumps(record.notices)

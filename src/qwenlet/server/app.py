@@ -16,8 +16,7 @@ from qwenlet.protocols import embeddings, routes
 from qwenlet.protocols.catalog import OLLAMA_VERSION
 from qwenlet.protocols.errors import HttpError
 from qwenlet.protocols.exchange import ServedModel
-from qwenlet.protocols.history import ResponseStore
-from qwenlet.runtime.embedder import LoadedEmbedder
+from qwenlet.protocols.llama_cpp import props
 from qwenlet.runtime.library import ModelKind
 from qwenlet.server import listing
 from qwenlet.server.call import HttpCall, json_response
@@ -58,8 +57,7 @@ def _model_routes(host: ModelHost, metrics: Metrics) -> Iterator[ServerRoute]:
         yield ServerRoute("POST", path, partial(generate, host, metrics, open_exchange), queues=True)
     for path, answer in routes.POSTS.items():
         yield ServerRoute("POST", path, partial(_post_to_model, host, answer), queues=True)
-    for path, describe in routes.GETS.items():
-        yield ServerRoute("GET", path, partial(_get_from_model, host, describe), routine=True)
+    yield ServerRoute("GET", "/props", partial(_props, host), routine=True)
     for kind, table in ((ModelKind.EMBEDDER, embeddings.EMBEDDING), (ModelKind.RERANKER, embeddings.RERANKING)):
         for path, embed in table.items():
             yield ServerRoute("POST", path, partial(_post_to_embedder, host, kind, embed), queues=True)
@@ -67,19 +65,15 @@ def _model_routes(host: ModelHost, metrics: Metrics) -> Iterator[ServerRoute]:
 
 def _listing_routes(host: ModelHost) -> Iterator[ServerRoute]:
     """Those about which models there are."""
-
-    async def one_model(call: HttpCall) -> None:
-        await call.respond_in_thread(lambda: listing.one_openai_model(host, call.request.path_params["name"]))
-
-    lists = {
+    lists: dict[str, Callable[..., Json]] = {
         "/v1/models": listing.openai_models,
         "/models": listing.openai_models,
+        "/v1/models/{name:path}": listing.one_openai_model,
         "/api/tags": listing.tags,
         "/api/ps": listing.processes,
     }
     for path, list_models in lists.items():
-        yield ServerRoute("GET", path, partial(_list_models, host, list_models), routine=True)
-    yield ServerRoute("GET", "/v1/models/{name:path}", one_model, routine=True)
+        yield ServerRoute("GET", path, partial(_by_path, partial(list_models, host)), routine=True)
     yield ServerRoute("POST", "/api/show", partial(_post, partial(listing.show, host)), routine=True)
     yield ServerRoute("POST", "/api/pull", partial(listing.pull, host), queues=True)
     yield ServerRoute("DELETE", "/api/delete", partial(listing.delete, host), queues=True)
@@ -94,8 +88,9 @@ def _other_routes(host: ModelHost, metrics: Metrics) -> Iterator[ServerRoute]:
     yield ServerRoute("GET", "/health", _at_once(health), needs_key=False, routine=True)
     yield ServerRoute("GET", "/api/version", _at_once(version), routine=True)
     yield ServerRoute("GET", "/metrics", _at_once(report), routine=True)
-    for (method, path), about_item in routes.ITEM_ROUTES.items():
-        yield ServerRoute(method, path, partial(_stored_item, host.history, about_item))
+    for path in ("/v1/responses/{response_id}", "/responses/{response_id}"):
+        yield ServerRoute("GET", path, partial(_by_path, host.history.fetch))
+        yield ServerRoute("DELETE", path, partial(_by_path, host.history.delete))
 
 
 def _web_chat_routes(host: ModelHost, metrics: Metrics) -> Iterator[ServerRoute]:
@@ -124,8 +119,9 @@ def _at_once(respond: Callable[[], Response]) -> Handler:
     return lambda call: call.respond(respond())
 
 
-async def _list_models(host: ModelHost, answer: Callable[[ModelHost], Json], call: HttpCall) -> None:
-    await call.respond_in_thread(lambda: answer(host))
+async def _by_path(answer: Callable[..., Json], call: HttpCall) -> None:
+    """For an answer that takes the path's parameters as its keywords."""
+    await call.respond_in_thread(lambda: answer(**call.request.path_params))
 
 
 async def _post(answer: Callable[[Json], Json], call: HttpCall) -> None:
@@ -138,20 +134,14 @@ async def _post_to_model(host: ModelHost, answer: Callable[[ServedModel, Json], 
     await _post(lambda body: answer(host.served(call, body), body), call)
 
 
-async def _post_to_embedder(
-    host: ModelHost, kind: ModelKind, answer: Callable[[LoadedEmbedder, str, Json], Json], call: HttpCall
-) -> None:
+async def _post_to_embedder(host: ModelHost, kind: ModelKind, answer: embeddings.EmbedderRoute, call: HttpCall) -> None:
     await _post(lambda body: answer(*host.embedder(call, body, kind), body), call)
 
 
-async def _get_from_model(host: ModelHost, answer: Callable[[ServedModel], Json], call: HttpCall) -> None:
+async def _props(host: ModelHost, call: HttpCall) -> None:
     call.watch_the_client()
     query = {"model": call.request.query_params.get("model")}
-    await call.respond_in_thread(lambda: answer(host.served(call, query)))
-
-
-async def _stored_item(history: ResponseStore, answer: Callable[[ResponseStore, str], Json], call: HttpCall) -> None:
-    await call.respond_in_thread(lambda: answer(history, call.request.path_params["id"]))
+    await call.respond_in_thread(lambda: props(host.served(call, query)))
 
 
 async def _wrong_method(method: str, call: HttpCall) -> None:

@@ -49,44 +49,26 @@ class LargeBodyQueue:
             self._freed.set()
 
 
-class IncomingBody:
-    """The bytes of one body, as they arrive."""
-
-    def __init__(self, request: Request) -> None:
-        self.data = bytearray()
-        self.most_bytes = int(request.headers.get("content-length", MAX_BODY_BYTES))
-        self._pieces = request.stream()
-        if self.most_bytes > MAX_BODY_BYTES:
-            raise BodyTooLarge(TOO_MANY_BYTES)
-
-    async def receive(self, limit_bytes: int) -> bool:
-        """Reads until the body ends, which gives True, or passes the limit."""
-        try:
-            async with asyncio.timeout(BODY_SECONDS):
-                async for piece in self._pieces:
-                    self.data += piece
-                    if len(self.data) > limit_bytes:
-                        return False
-        except (TimeoutError, ClientDisconnect):
-            raise HttpError(408, "The body did not arrive. Send the request again.") from None
-        return True
-
-    async def receive_the_rest(self) -> None:
-        if not await self.receive(MAX_BODY_BYTES):
-            raise BodyTooLarge(TOO_MANY_BYTES)
+async def _receive(pieces: AsyncIterator[bytes], data: bytearray, limit_bytes: int) -> bool:
+    """Adds to `data` until the body ends, which gives True, or passes the limit."""
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for piece in pieces:
+                data += piece
+                if len(data) > limit_bytes:
+                    return False
+    except (TimeoutError, ClientDisconnect):
+        raise HttpError(408, "The body did not arrive. Send the request again.") from None
+    return True
 
 
 Result = TypeVar("Result")
 
 
-def _serialized(data: Json) -> str:
-    """In pieces, since `json.dumps` would hold the GIL for the whole of a large answer."""
-    return "".join(json.JSONEncoder().iterencode(data))
-
-
 def json_response(data: Json, status: int = 200) -> Response:
     headers = {"Retry-After": "1"} if status == 429 else None
-    return Response(_serialized(data), status, headers, "application/json")
+    text = "".join(json.JSONEncoder().iterencode(data))  # `json.dumps` would hold the GIL for all of a large answer
+    return Response(text, status, headers, "application/json")
 
 
 class HttpCall:
@@ -108,15 +90,20 @@ class HttpCall:
     @asynccontextmanager
     async def body(self) -> AsyncIterator[Json]:
         """Gives the parsed body. A large one holds up other large ones until the block ends."""
-        incoming = IncomingBody(self.request)
-        if await incoming.receive(SMALL_BODY_BYTES):
+        most_bytes = int(self.request.headers.get("content-length", MAX_BODY_BYTES))
+        if most_bytes > MAX_BODY_BYTES:
+            raise BodyTooLarge(TOO_MANY_BYTES)
+        pieces = self.request.stream()
+        data = bytearray()
+        if await _receive(pieces, data, SMALL_BODY_BYTES):
             self.watch_the_client()
-            yield parse_body(incoming.data)
+            yield parse_body(data)
             return
-        async with self._large_bodies.room_for(incoming.most_bytes):
-            await incoming.receive_the_rest()
+        async with self._large_bodies.room_for(most_bytes):
+            if not await _receive(pieces, data, MAX_BODY_BYTES):
+                raise BodyTooLarge(TOO_MANY_BYTES)
             self.watch_the_client()
-            yield await self.in_thread(parse_body, incoming.data)
+            yield await self.in_thread(parse_body, data)
 
     def watch_the_client(self) -> None:
         """From now on, cancels the work if the client leaves. Whatever it still sends is discarded."""

@@ -109,11 +109,20 @@ async def pull(host: ModelHost, call: HttpCall) -> None:
     if not is_named:
         _require_on_demand(host, "/api/pull", "qwenlet pull")
     lines = asyncio.Queue[Json | None]()
-    reporter = _ProgressRelay(lines)
+    loop = asyncio.get_running_loop()
+    next_time = 0.0
+
+    def relay(progress: FileProgress) -> None:
+        """Passes the progress from the download's thread to the event loop, a few times a second."""
+        nonlocal next_time
+        raise_if_cancelled()
+        if progress.done_bytes == progress.total_bytes or time.monotonic() >= next_time:
+            next_time = time.monotonic() + PROGRESS_SECONDS
+            loop.call_soon_threadsafe(lines.put_nowait, ollama_progress(progress))
 
     def download() -> Json:
         if not is_named:  # a model that the operator named is here already, and stays as it is
-            host.models.unload(catalog.pull(name, reporter, host.library.source).resolve())
+            host.models.unload(catalog.pull(name, relay, host.library.source).resolve())
         return {"status": "success"}
 
     if not streams:
@@ -131,18 +140,3 @@ async def pull(host: ModelHost, call: HttpCall) -> None:
         _, last = call.failure(error)
     await call.write([json_line(last)])
     await call.end_stream()
-
-
-class _ProgressRelay:
-    """Passes a download's progress from its thread to the event loop, a few times a second."""
-
-    def __init__(self, lines: asyncio.Queue[Json | None]) -> None:
-        self._lines = lines
-        self._loop = asyncio.get_running_loop()
-        self._next_time = 0.0
-
-    def __call__(self, progress: FileProgress) -> None:
-        raise_if_cancelled()
-        if progress.done_bytes == progress.total_bytes or time.monotonic() >= self._next_time:
-            self._next_time = time.monotonic() + PROGRESS_SECONDS
-            self._loop.call_soon_threadsafe(self._lines.put_nowait, ollama_progress(progress))

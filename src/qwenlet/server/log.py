@@ -5,10 +5,21 @@ import time
 from dataclasses import dataclass, field
 
 from qwenlet.chat.reply import Reply
+from qwenlet.core.errors import RequestError
 from qwenlet.protocols.wire import timings
 
 LOGGER = logging.getLogger("qwenlet.requests")
 CLIENT_LEFT = 499  # nginx's status for it
+LOG_LEVELS = ("debug", "info", "warning", "error")
+
+
+def start_log(level: str) -> None:
+    """Sends the lines of this level and above to stderr."""
+    if level.lower() not in LOG_LEVELS:
+        raise RequestError(f"--log-level must be one of {', '.join(LOG_LEVELS)}, not {level!r}.")
+    LOGGER.setLevel(level.upper())
+    LOGGER.addHandler(logging.StreamHandler())
+    LOGGER.propagate = False
 
 
 @dataclass

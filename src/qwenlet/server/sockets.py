@@ -1,11 +1,15 @@
 """Listens on a port, serves until a signal, and lets replies finish."""
 
 import asyncio
+import ipaddress
+import signal
 import socket
+import sys
 
 import uvicorn
 
 from qwenlet.core.errors import Error
+from qwenlet.core.report import notice
 from qwenlet.server.app import create_app
 from qwenlet.server.dispatcher import RequestDispatcher
 from qwenlet.server.guard import AccessPolicy
@@ -28,6 +32,24 @@ def listen(host: str, port: int) -> socket.socket:
 def url_of(listener: socket.socket) -> str:
     address, port = listener.getsockname()[:2]
     return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+
+
+def run_server(
+    host: ModelHost, listener: socket.socket, access: AccessPolicy, max_queue: int, drain_seconds: int
+) -> None:
+    """Serves until a signal. The first model loads before that, so that a mistake shows at the start."""
+    for first in host.library.named[:1]:
+        with host.models.using(host.library.loader(first)):
+            pass
+    server = Server(host, access, max_queue, drain_seconds)
+    if not (access.api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
+        notice("Anyone who can reach this machine can use the model. Set --api-key to prevent that.")
+    names = [named.name for named in host.library.named]
+    if host.library.on_demand:
+        names.append("every downloaded model")
+    notice("Serving %s at %s", ", ".join(names), url_of(listener))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn drains, and then passes the signal on
+    server.run([listener])
 
 
 class Server(uvicorn.Server):

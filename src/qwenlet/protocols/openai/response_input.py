@@ -4,14 +4,14 @@ import json
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from qwenlet.chat.functions import FREE_TEXT
 from qwenlet.chat.options import Options
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.validation import Between
-from qwenlet.protocols.bodies import AccountedBody, Body, Many, Part, Unsupported, at_most, listed_names
+from qwenlet.protocols.bodies import AccountedBody, Body, Many, Part, Unsupported, at_most, listed_names, shorthand
 from qwenlet.protocols.errors import BodyTooLarge
 from qwenlet.protocols.exchange import ServedModel, TranslatedChat
 from qwenlet.protocols.history import MAX_RESPONSE_BYTES, ResponseStore
@@ -23,16 +23,8 @@ from qwenlet.protocols.tools import Toolset
 
 LOGPROBS = "message.output_text.logprobs"  # in `include`
 
-
-def _as_parts(value: object) -> object:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
-
-
-def _as_items(value: object) -> object:
-    return [{"role": "user", "content": value}] if isinstance(value, str) else value
-
-
-Parts = Annotated[Many[Json], at_most(MAX_PARTS), BeforeValidator(_as_parts)]  # `chat.messages` validates each
+# `chat.messages` validates each part.
+Parts = Annotated[Many[Json], at_most(MAX_PARTS), shorthand(lambda text: [{"type": "text", "text": text}])]
 
 
 class InputItem(Body):
@@ -76,7 +68,7 @@ class ResponsesBody(ConversationBody):
         "prompt": Unsupported("This server has no stored prompts. Send instructions and input."),
     }
 
-    input: Annotated[Many[Json], at_most(MAX_MESSAGES), BeforeValidator(_as_items)]
+    input: Annotated[Many[Json], at_most(MAX_MESSAGES), shorthand(lambda text: [{"role": "user", "content": text}])]
     instructions: str | None = None
     max_output_tokens: int | None = None
     n: Annotated[int, Between(1, 1)] = 1

@@ -3,12 +3,11 @@
 import hashlib
 from collections.abc import Callable
 from functools import partial
-from importlib.resources import files
-from importlib.resources.abc import Traversable
-from pathlib import PurePath
+from pathlib import Path
 
 from starlette.responses import Response
 
+WEB = Path(__file__).parent.parent / "web"
 MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 POLICY = (
     "default-src 'self'",
@@ -33,7 +32,8 @@ def pages() -> dict[str, Callable[[], Response]]:
     The scripts and styles are under a digest of them all. So a browser fetches the many modules once, and never mixes
     those of two versions.
     """
-    contents = _read_all(files("qwenlet.server") / "web")
+    files = [path for path in WEB.rglob("*") if path.suffix in MEDIA_TYPES]
+    contents = {path.relative_to(WEB).as_posix(): path.read_bytes() for path in files}
     index = contents.pop("index.html")
     digest = hashlib.sha256(repr(sorted(contents.items())).encode()).hexdigest()
     folder = f"web/{digest[:12]}/"
@@ -45,16 +45,6 @@ def pages() -> dict[str, Callable[[], Response]]:
     return found
 
 
-def _read_all(folder: Traversable, prefix: str = "") -> dict[str, bytes]:
-    contents = {}
-    for entry in folder.iterdir():
-        if entry.is_dir():
-            contents.update(_read_all(entry, f"{prefix}{entry.name}/"))
-        elif PurePath(entry.name).suffix in MEDIA_TYPES:
-            contents[prefix + entry.name] = entry.read_bytes()
-    return contents
-
-
 def _response(name: str, content: bytes, caching: str) -> Response:
     headers = HEADERS | {"Cache-Control": caching}
-    return Response(content, headers=headers, media_type=MEDIA_TYPES[PurePath(name).suffix])
+    return Response(content, headers=headers, media_type=MEDIA_TYPES[Path(name).suffix])

@@ -5,6 +5,8 @@ import hashlib
 import io
 from typing import Literal
 
+from PIL import Image
+
 from qwenlet.chat.content import AttachmentContent
 from qwenlet.chat.messages import read_part
 from qwenlet.core.errors import RequestError
@@ -128,8 +130,6 @@ def _shown(part: str | Picture) -> list[Json]:
     """A text, or each frame of a picture as a data URL."""
     if isinstance(part, str):
         return [{"text": part}]
-    from PIL import Image
-
     frames = []
     for pixels in part.pixels:
         file = io.BytesIO()

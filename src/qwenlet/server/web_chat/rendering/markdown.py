@@ -172,10 +172,12 @@ def _node(node: SyntaxTreeNode) -> Node:
 
 
 def _fence(node: SyntaxTreeNode) -> Element:
+    """A block of code under its label, which names the language and may go on with the name of a file."""
     label = node.info.strip()
     if label == "math" and node.content.strip():
         return maths(node.content.strip(), display=True)
-    return _code_block(node.content, label)
+    content = _highlighted(node.content.removesuffix("\n"), language=label.partition(" ")[0])
+    return Element("pre", [Element("code", content)], {"data-language": label})
 
 
 def _link(node: SyntaxTreeNode) -> Element:
@@ -205,13 +207,6 @@ def _list_item(node: SyntaxTreeNode) -> Element:
         box = "☐" if task[1] == " " else "☑"
         first.children[0] = f"{box} {text[task.end() :]}"
     return item
-
-
-def _code_block(code: str, label: str) -> Element:
-    """A block of code under its label, which names the language and may go on with the name of a file."""
-    language = label.partition(" ")[0]
-    content = _highlighted(code.removesuffix("\n"), language)
-    return Element("pre", [Element("code", content)], {"data-language": label})
 
 
 def _highlighted(code: str, language: str) -> list[Node]:
