@@ -26,11 +26,11 @@ from qwenlet.schema.shapes import Shapes
 class Judge:
     def __init__(self, tokenizer):
         self.tokenizer = tokenizer
-        self.formats = FormatCompiler(tokenizer, tokenizer.num_tokens)
+        self.formats = {form: FormatCompiler(tokenizer, tokenizer.num_tokens, form) for form in ("tags", "json")}
 
-    def __call__(self, tools=(), **options):
+    def __call__(self, tools=(), form="tags", **options):
         """A function that says whether a whole turn is allowed, by the masks that the engine would get."""
-        start = self.formats.prepare(read_tools(tools), Options.of(options), after_reasoning=False).constraint
+        start = self.formats[form].prepare(read_tools(tools), Options.of(options), after_reasoning=False).constraint
 
         def allows(text):
             constraint = start.copy()
@@ -68,8 +68,8 @@ def json_call(name="f", **arguments):
     return f"<tool_call>\n{text_of({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
-def forced(judge, parameters):
-    return judge([{"name": "f", "parameters": parameters, "strict": True}], tool_choice="required")
+def forced(judge, parameters, form="tags"):
+    return judge([{"name": "f", "parameters": parameters, "strict": True}], form, tool_choice="required")
 
 
 def text_of(value):
@@ -94,9 +94,10 @@ def test_strings_in_answers_and_in_calls(judge, schema, good, bad):
     schema = {"type": "string"} | schema
     as_answer = judge(schema=schema)
     as_call = forced(judge, {"properties": {"a": schema}, "required": ["a"]})
+    as_json_call = forced(judge, {"properties": {"a": schema}, "required": ["a"]}, "json")
     for text in good + bad:
         assert as_answer(text_of(text)) == as_call(call(a=text)) == (text in good), text
-        assert as_call(json_call(a=text)) == (text in good), text
+        assert as_json_call(json_call(a=text)) == (text in good), text
 
 
 @pytest.mark.parametrize("num_tags", [4, 70])
@@ -131,7 +132,7 @@ def test_many_parameters_come_in_any_order_and_once(judge):
 
 def test_calls_in_json_have_each_parameter_once_in_any_order(judge):
     schema = {"properties": {"a": {"type": "integer"}, "b": {"type": "string"}, "c": {}}, "required": ["b"]}
-    allows = forced(judge, schema)
+    allows = forced(judge, schema, "json")
     values = {"a": 1, "b": "</tool_call>", "c": [{"d": None}], "unlisted": 1}
     for size in range(4):
         for keys in itertools.permutations(values, size):
@@ -140,8 +141,15 @@ def test_calls_in_json_have_each_parameter_once_in_any_order(judge):
     assert allows(whole.replace("\n", "")) and allows(f"{whole}\n{whole}")
     for wrong in (json_call("g", b="x"), json_call(b=1), json_call(b="x", c="y").replace('"c"', '"b"')):
         assert not allows(wrong)
-    assert forced(judge, {})(json_call()) and not forced(judge, {})(json_call(a=1))
-    assert forced(judge, {"additionalProperties": {"type": "integer"}})(json_call(x=1, y=2))
+    assert forced(judge, {}, "json")(json_call()) and not forced(judge, {}, "json")(json_call(a=1))
+    assert forced(judge, {"additionalProperties": {"type": "integer"}}, "json")(json_call(x=1, y=2))
+
+
+@pytest.mark.parametrize("form", ["tags", "json"])
+def test_a_model_may_call_only_in_its_own_form(judge, form):
+    allows = forced(judge, {"properties": {"a": {"type": "integer"}}}, form)
+    assert allows(call(a=1)) == (form == "tags")
+    assert allows(json_call(a=1)) == (form == "json")
 
 
 def test_allowed_tools(judge):
@@ -155,9 +163,10 @@ def test_allowed_tools(judge):
         judge(tools, allowed_tools=["g"], tool_choice="f")
 
 
-def test_free_text_tools(judge):
+@pytest.mark.parametrize("form", ["tags", "json"])
+def test_free_text_tools(judge, form):
     patch = 'start: "*** Begin" LF line+ "*** End" LF?\nline: "+" /(.*)/ LF\n%import common.LF'
-    allows = judge([free_text_tool("f", lark=patch), free_text_tool("g", regex="[0-9]+")], tool_choice="required")
+    allows = judge([free_text_tool("f", lark=patch), free_text_tool("g", regex="[0-9]+")], form, tool_choice="required")
     assert allows(call(input="*** Begin\n+a\n*** End")) and not allows(call(input="*** Begin\na\n*** End"))
     assert allows(call("g", input="12")) and not allows(call("g", input="1a"))
     assert not allows(json_call(input="not a patch"))

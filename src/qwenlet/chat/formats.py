@@ -25,10 +25,8 @@ if TYPE_CHECKING:
 class FormatCompiler:
     """Prepares the formats of one model's replies."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, vocab_size: int, call_forms: Sequence[CallForm] = ("tags", "json")
-    ) -> None:
-        self._call_forms = call_forms
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, call_form: CallForm) -> None:
+        self._call_form = call_form
         self._tokenizer = tokenizer
         self._num_tokens = min(tokenizer.num_tokens, vocab_size)
 
@@ -51,10 +49,9 @@ class FormatCompiler:
 
         normal = schema.normal if schema else None
         callable_tools = {name: parameters[name] for name in may_call}
-        forms = self._call_forms
-        if any(has_lark(functions[name]) for name in may_call):
-            forms = ["tags"]  # only they hold the bare text that such a grammar is for
-        matcher = self._grammars.compile(TurnGrammar(options, normal, callable_tools, forms, after_reasoning))
+        needs_tags = any(has_lark(functions[name]) for name in may_call)  # only they hold a Lark grammar's bare text
+        form: CallForm = "tags" if needs_tags else self._call_form
+        matcher = self._grammars.compile(TurnGrammar(options, normal, callable_tools, form, after_reasoning))
         promised = {name: parameters[name] if options.must_call or name in strict else None for name in may_call}
         least_items = max((each.largest_min_items for each in (normal, *callable_tools.values()) if each), default=0)
         return ReplyFormat(signatures, matcher, ReplyChecks(options, schema, promised).apply, least_items)

@@ -35,7 +35,7 @@ class RequestPreparer:
         self.prompter = prompter
         self.attachments = attachments
         self._config = config
-        self._formats = FormatCompiler(prompter.tokenizer, config.vocab_size)
+        self._formats = FormatCompiler(prompter.tokenizer, config.vocab_size, prompter.call_form)
         self._published_sampling = published_sampling
         self._check = check
         self._logged = LruCache[str, bool](LOGGED_BYTES)  # notices, so that each turn of a chat does not repeat one
@@ -57,7 +57,7 @@ class RequestPreparer:
     def chat(self, messages: Messages, options: Options) -> PreparedRequest:
         """Prepares the next reply of a conversation."""
         conversation, tools = self._read(messages, options)
-        prepared = self._prepare(self._prompt(conversation, tools, options), tools, options)
+        prepared = self.completion(self._prompt(conversation, tools, options), options, tools)
         notices = [text for message in conversation for text in message.notices]
         prepared = replace(prepared, notices=[*notices, *self._unused_arguments(options)])
         since_query = conversation[last_query(conversation) + 1 :]
@@ -65,9 +65,16 @@ class RequestPreparer:
             return replace(prepared, tool_loop=conversation)
         return prepared
 
-    def completion(self, prompt: Prompt, options: Options) -> PreparedRequest:
+    def completion(self, prompt: Prompt, options: Options, tools: Sequence[Json] = ()) -> PreparedRequest:
         """Prepares the continuation of tokens that are already in the model's format."""
-        return self._prepare(prompt, [], options)
+        room = max(self._config.context - len(prompt.ids), 1)
+        max_tokens = min(options.max_tokens or room, room)
+        defaults = default_sampling(self._config, self.thinks(options), self._published_sampling)
+        sampling = options.sampling(defaults)
+        self._check(Request(prompt.ids, sampling=sampling, max_tokens=max_tokens))
+        reply_format = self._formats.prepare(tools, options, prompt.thinking)
+        keep_reply = bool(tools) or prompt.raw
+        return PreparedRequest(prompt, options, tools, sampling, max_tokens, reply_format, keep_reply)
 
     def _unused_arguments(self, options: Options) -> list[str]:
         """A notice of the `chat_template_kwargs` that change nothing. Clients send such keys to every model alike."""
@@ -99,13 +106,3 @@ class RequestPreparer:
         start = self.prompter.build(earlier, tools, False, arguments)
         reply_so_far = self.prompter.encode_quoted(last.content)
         return replace(start, ids=start.ids + reply_so_far, raw=not tools)
-
-    def _prepare(self, prompt: Prompt, tools: Sequence[Json], options: Options) -> PreparedRequest:
-        room = max(self._config.context - len(prompt.ids), 1)
-        max_tokens = min(options.max_tokens or room, room)
-        defaults = default_sampling(self._config, self.thinks(options), self._published_sampling)
-        sampling = options.sampling(defaults)
-        self._check(Request(prompt.ids, sampling=sampling, max_tokens=max_tokens))
-        reply_format = self._formats.prepare(tools, options, prompt.thinking)
-        keep_reply = bool(tools) or prompt.raw
-        return PreparedRequest(prompt, options, tools, sampling, max_tokens, reply_format, keep_reply)

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import llguidance
@@ -33,7 +33,7 @@ class TurnGrammar:
     options: Options
     schema: NormalizedSchema | None  # of the answer
     tools: Mapping[str, NormalizedSchema]  # the parameters of those that may be called, by name
-    call_forms: Sequence[CallForm]
+    call_form: CallForm
     after_reasoning: bool
 
     def grammar(self, with_schemas: bool = True) -> str:
@@ -45,20 +45,13 @@ class TurnGrammar:
         if not options.must_call:
             ways.append(gap + self._answer(rules, with_schemas) if options.constrained else "NO_CALL")
         if self.tools:
-            call = self._call(rules, with_schemas)
+            calls = (CALL_RULES[self.call_form](rules, name, parameters) for name, parameters in self.tools.items())
+            call = rules.rule(" | ".join(each.call(with_schemas) for each in calls))
             may_talk_first = not (options.must_call or options.constrained)
             opening = rules.terminal('NO_CALL "<tool_call>"') if may_talk_first else f'{gap}"<tool_call>"'
             further = f' ("\\n<tool_call>" {call})*' if options.parallel_tool_calls else ""
             ways.append(f"{opening} {call}{further}")
         return rules.grammar(" | ".join(ways))
-
-    def _call(self, rules: Rules, with_schemas: bool) -> str:
-        ways = [
-            CALL_RULES[form](rules, name, parameters).call(with_schemas)
-            for form in self.call_forms
-            for name, parameters in self.tools.items()
-        ]
-        return rules.rule(" | ".join(ways))
 
     def _answer(self, rules: Rules, with_schemas: bool) -> str:
         if self.options.regex is not None:
