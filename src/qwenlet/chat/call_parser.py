@@ -115,9 +115,8 @@ class CallParser:
             self._add(key, parameter.read(text))
 
     def _add(self, key: str, value: Any) -> None:
-        opening = self._opening(key)
+        self._send_json(self._opening(key) + _json(value))
         self.call.arguments[key] = value
-        self._send_json(opening + _json(value))
 
     def _opening(self, key: str) -> str:
         comma = ", " if self.call.arguments else ""

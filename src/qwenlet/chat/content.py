@@ -10,7 +10,7 @@ from qwenlet.checkpoint.vision import NoVisionTower
 from qwenlet.core.errors import DownloadError, RequestError
 from qwenlet.core.semaphore import FairSemaphore
 from qwenlet.core.vision import Picture
-from qwenlet.documents.pages import Document, Figure, Page, ReadOptions
+from qwenlet.documents.pages import Document, Page, ReadOptions
 from qwenlet.documents.reader import pages_of
 from qwenlet.media.decoders import MAX_MEMORY_BYTES, decoded, too_large
 from qwenlet.media.formats import HEAD_BYTES, format_of
@@ -128,6 +128,7 @@ class FileDecoder:
         pages: list[Page] = []
         pixels = None
         blindness = None
+        planned_bytes = self.budget.picture_bytes
         for page in pages_of(self.file.content, self.reading, max_bytes=self.budget.decoder_bytes):
             pages.append(page)
             if len(pages) > MAX_PAGES:
@@ -139,26 +140,20 @@ class FileDecoder:
                 except (NoVisionTower, DownloadError) as error:
                     blindness = error
             if page.figures and pixels:
-                self._reserve(page.figures, pixels)
+                num_tokens = sum(fitted_tokens(figure.width, figure.height, pixels) for figure in page.figures)
+                planned_bytes += 3 * TOKEN_PIXELS * num_tokens
+                self.budget.add_tokens(num_tokens)
+                self.budget.require_within(self.budget.context)
         if blindness:
             return self._without_pictures(pages, blindness)
+        replace(self.budget, picture_bytes=planned_bytes).require_memory(self.file.subject)
         return _content(Document(self.reading.name, self._reread(pages, replace(self.reading, pixels=pixels))))
-
-    def _reserve(self, figures: Sequence[Figure], pixels: tuple[int, int]) -> None:
-        num_tokens = sum(fitted_tokens(figure.width, figure.height, pixels) for figure in figures)
-        self.budget.add_tokens(num_tokens)
-        self.budget.require_within(self.budget.context)
 
     def _reread(self, pages: list[Page], reading: ReadOptions) -> list[Page]:
         """Reads the pages that have figures again, in another way."""
         pictured = [index for index, page in enumerate(pages) if page.figures]
         if not pictured:
             return pages
-        if reading.pixels:
-            figures = [figure for page in pages for figure in page.figures]
-            num_tokens = sum(fitted_tokens(figure.width, figure.height, reading.pixels) for figure in figures)
-            planned_bytes = self.budget.picture_bytes + 3 * TOKEN_PIXELS * num_tokens
-            replace(self.budget, picture_bytes=planned_bytes).require_memory(self.file.subject)
         pages = list(pages)
         again = pages_of(self.file.content, reading, pictured, self.budget.decoder_bytes)
         for index, page in zip(pictured, again, strict=True):

@@ -114,8 +114,17 @@ class Generation(Listener):
         cut = None if self.reply.stop is None else self._num_shown
         done = Event("done", reply=self.reply, logprobs=self._logprobs.rest(cut))
         if self._check and self.reply.finish_reason in ("stop", "tool_calls"):
-            arguments = (self._check, self.reply, done, self._sink)
-            threading.Thread(target=_check_and_send, args=arguments, name="qwenlet-check", daemon=True).start()
+            arguments = (self._check, done)
+            threading.Thread(target=self._check_and_send, args=arguments, name="qwenlet-check", daemon=True).start()
+        else:
+            self._sink(done)
+
+    def _check_and_send(self, check: Callable[[Reply], None], done: Event) -> None:
+        """Runs on a thread of its own, since a schema or the caller's own validators may be slow."""
+        try:
+            check(self.reply)
+        except Exception as error:  # from the caller's validators, which is where it belongs
+            self._sink(error)
         else:
             self._sink(done)
 
@@ -148,16 +157,6 @@ class Generation(Listener):
             if event.kind == "content":
                 event.logprobs = self._logprobs.up_to(self._num_shown)
             self._sink(event)
-
-
-def _check_and_send(check: Callable[[Reply], None], reply: Reply, done: Event, sink: Sink) -> None:
-    """Runs on a thread of its own, since a schema or the caller's own validators may be slow."""
-    try:
-        check(reply)
-    except Exception as error:  # from the caller's validators, which is where it belongs
-        sink(error)
-    else:
-        sink(done)
 
 
 class StopStrings:

@@ -50,14 +50,10 @@ def _conversation(messages: Sequence[Mapping[str, Any]], size: PromptSize) -> li
     size.add(len(messages) * BYTES_PER_MESSAGE)
     read = [_message(f"messages[{index}]", message, size) for index, message in enumerate(messages)]
     ordered = [read[index] for index in _results_in_call_order(messages)]
-    if len(ordered) > 1 and _is_placeholder(ordered[-1]):
-        ordered.pop()
+    last = ordered[-1]
+    if len(ordered) > 1 and last.role == "assistant" and not (last.content.strip() or last.calls):
+        ordered.pop()  # some clients append an empty message for the reply
     return _with_one_system_text(ordered)
-
-
-def _is_placeholder(message: Message) -> bool:
-    """Some clients append an empty message for the reply."""
-    return message.role == "assistant" and not message.content.strip() and not message.calls
 
 
 def _with_one_system_text(messages: list[Message]) -> list[Message]:
@@ -193,11 +189,6 @@ def read_tools(tools: Tools | None, size: PromptSize | None = None) -> list[Json
     if isinstance(tools, str) or not isinstance(tools, Sequence):
         raise RequestError("tools must be a list.")
     return [_tool(f"tools[{index}]", tool, size) for index, tool in enumerate(tools)]
-
-
-def is_deferred(tool: Mapping[str, Any]) -> bool:
-    """Whether a tool may be called but is not listed at the prompt's start, because a later message defines it."""
-    return bool(tool.get("defer_loading"))
 
 
 def _tool(where: str, tool: Any, size: PromptSize | None) -> Json:

@@ -93,8 +93,8 @@ class ReplyParser:
         """Takes more text, and returns the events that it settles."""
         self._scanner.feed(text)
         next(self._steps, None)
-        events = self._events
-        self._events = []
+        events = self._events.copy()
+        self._events.clear()
         return events
 
     def finish(self, reason: str) -> list[Event]:
@@ -156,7 +156,7 @@ class ReplyParser:
 
     def _call_in_tags(self, name: str) -> Steps[None]:
         self._release_thought()
-        parser = CallParser(name, self._signatures, self._send)
+        parser = CallParser(name, self._signatures, self._events.append)
         if (yield from parser.read_tags(self._scanner, lambda: self._cut_short)):
             self.reply.tool_calls.append(parser.call)
             yield from self._skip_closing_tags()
@@ -167,7 +167,7 @@ class ReplyParser:
         if call and call[0] in self._signatures:
             name, arguments = call
             self._release_thought()
-            parser = CallParser(name, self._signatures, self._send)
+            parser = CallParser(name, self._signatures, self._events.append)
             parser.take_json(arguments)
             self.reply.tool_calls.append(parser.call)
             yield from self._skip_closing_tags()
@@ -196,17 +196,14 @@ class ReplyParser:
                 return
         self._thought(held)
 
-    def _send(self, event: Event) -> None:
-        self._events.append(event)
-
     def _add_reasoning(self, text: str) -> None:
         self.reply.reasoning += text
-        self._send(Event("reasoning", text))
+        self._events.append(Event("reasoning", text))
 
     def _add_content(self, text: str) -> None:
         self._release_thought()
         self.reply.content += text
-        self._send(Event("content", text))
+        self._events.append(Event("content", text))
 
 
 def signatures_of(tools: Tools | None) -> dict[str, Signature]:

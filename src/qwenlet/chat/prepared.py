@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol, Self
+from typing import TYPE_CHECKING, Self
 
 from qwenlet.chat.messages import Message
 from qwenlet.chat.options import Options
@@ -10,19 +10,10 @@ from qwenlet.chat.prompt import Prompt
 from qwenlet.chat.reply import Reply
 from qwenlet.chat.signatures import Signature
 from qwenlet.core.json import Json
-from qwenlet.core.ops import TokenMask
 from qwenlet.engine.sampling import Sampling
 
-
-class Constraint(Protocol):
-    """Limits the answer to a grammar."""
-
-    def allowed(self) -> TokenMask | None: ...
-
-    def advance(self, token: int) -> None: ...
-
-    def copy(self) -> "Constraint":
-        """An independent constraint at the same place."""
+if TYPE_CHECKING:
+    from qwenlet.chat.grammar.matcher import Matcher  # llguidance is slow to import
 
 
 @dataclass(frozen=True)
@@ -30,7 +21,7 @@ class ReplyFormat:
     """The form that a reply must have, and how to read its calls."""
 
     signatures: Mapping[str, Signature] = field(default_factory=dict)  # of the tools whose calls count, by name
-    constraint: Constraint | None = None  # at its start; each reply advances a copy
+    constraint: "Matcher | None" = None  # at its start; each reply advances a copy
     check: Callable[[Reply], None] | None = None  # marks a finished reply that breaks the format; it may be slow
     least_items: int = 0  # the most that a list in the schemas must have, and so may repeat
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from qwenlet.chat import qwen_format
-from qwenlet.chat.messages import Message, is_deferred
+from qwenlet.chat.messages import Message
 from qwenlet.chat.quoting import quoted_data, quoted_message
 from qwenlet.chat.size import BYTES_PER_MESSAGE, PromptSize
 from qwenlet.checkpoint.tokenizer import Tokenizer, valid_text
@@ -68,11 +68,13 @@ class PromptBuilder:
     ) -> Prompt:
         """The prompt for the next reply. `arguments` are for the model's own template, if it takes them."""
         messages = self._without_dropped_reasoning(messages)
-        tools = [tool for tool in tools if not is_deferred(tool)]
+        tools = [tool for tool in tools if not tool.get("defer_loading")]  # a later message defines those
         arguments = {name: value for name, value in arguments.items() if self.takes_argument(name)}
-        with self._turn_to_build(self._measured(messages, tools, arguments)):
+        size = self._measured(tools, arguments, messages=messages)
+        require_shallow(arguments, "chat_template_kwargs")
+        with self._turn_to_build(size):
             text = self._render(messages, tools, think, arguments)
-            PromptSize(self._context).add_text(text)
+            self._measured(text)  # the format may have made it too long
             prompt = self._with_pictures(self._tokenize(text), messages)
         if self.is_base:
             return replace(prompt, raw=True)
@@ -88,12 +90,12 @@ class PromptBuilder:
 
     def encode(self, text: str) -> list[int]:
         """Tokenizes a text within the limits of a prompt. The name of an added token becomes that token."""
-        with self._turn_to_build(self._measured_text(text)):
+        with self._turn_to_build(self._measured(text)):
             return self._tokenize(valid_text(text))
 
     def encode_quoted(self, text: str, markup: bool = False) -> list[int]:
         """Like `encode`, but control tokens stay text, and with `markup` so do all added tokens."""
-        with self._turn_to_build(self._measured_text(text)):
+        with self._turn_to_build(self._measured(text)):
             return self._tokenize(self.tokenizer.quote(text, markup))
 
     def next_turn_start(
@@ -125,21 +127,15 @@ class PromptBuilder:
         earlier = [replace(message, reasoning="") if message.reasoning else message for message in messages[:query]]
         return [*earlier, *messages[query:]]
 
-    def _measured(self, messages: Sequence[Message], tools: Sequence[Json], arguments: Json) -> PromptSize:
+    def _measured(self, *data: object, messages: Sequence[Message] = ()) -> PromptSize:
         size = PromptSize(self._context)
         size.add(len(messages) * BYTES_PER_MESSAGE)
         for message in messages:
             size.add_text(message.content)
             size.add_text(message.reasoning or "")
             size.add_data(message.calls)
-        size.add_data(tools)
-        size.add_data(arguments)
-        require_shallow(arguments, "chat_template_kwargs")
-        return size
-
-    def _measured_text(self, text: str) -> PromptSize:
-        size = PromptSize(self._context)
-        size.add_text(text)
+        for value in data:
+            size.add_data(value)
         return size
 
     def _turn_to_build(self, size: PromptSize) -> AbstractContextManager[None]:

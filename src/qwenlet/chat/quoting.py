@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from functools import partial
 from typing import Any
 
 from qwenlet.chat.messages import Message
@@ -12,10 +13,11 @@ from qwenlet.core.vision import Picture
 
 def quoted_message(tokenizer: Tokenizer, message: Message) -> Message:
     """A message whose text is quoted, and whose pictures are each one placeholder."""
+    quoted_name = partial(_quoted_key, tokenizer, in_tag=True)
     calls = []
     for name, arguments in message.calls:
-        values = {_quoted_name(tokenizer, key): quoted_data(tokenizer, value) for key, value in arguments.items()}
-        calls.append((_quoted_name(tokenizer, name), values))
+        values = {quoted_name(key): quoted_data(tokenizer, value) for key, value in arguments.items()}
+        calls.append((quoted_name(name), values))
     return Message(message.role, _content(tokenizer, message), quoted_data(tokenizer, message.reasoning), calls)
 
 
@@ -30,13 +32,9 @@ def quoted_data(tokenizer: Tokenizer, data: Any) -> Any:
     return _plain(data)
 
 
-def _quoted_name(tokenizer: Tokenizer, name: object) -> Any:
+def _quoted_key(tokenizer: Tokenizer, key: object, in_tag: bool = False) -> Any:
     """A call's name and keys are written inside tags, where not even a tag such as `</tool_call>` belongs."""
-    return tokenizer.quote(name, markup=True) if isinstance(name, str) else _plain(name)
-
-
-def _quoted_key(tokenizer: Tokenizer, key: object) -> Any:
-    return tokenizer.quote(key) if isinstance(key, str) else _plain(key)
+    return tokenizer.quote(key, markup=in_tag) if isinstance(key, str) else _plain(key)
 
 
 def _plain(value: object) -> object:

@@ -30,7 +30,8 @@ class PromptText:
 
     def may_hold(self, passage: Sequence[int], times: int) -> bool:
         """Whether the prompt has these tokens' text so many times in a row. True until all of it is decoded."""
-        if not self._decode_more():
+        self._decode_more()
+        if not self.is_decoded:
             return True
         spelled = self._spelled(passage)
         torn = len(spelled) - len(spelled.lstrip(CONTINUATION_BYTES))  # the passage may begin inside a character
@@ -44,13 +45,11 @@ class PromptText:
         tokenizer = self._tokenizer
         return b"".join(tokenizer.token_bytes(token) for token in tokens if token not in tokenizer.control_ids)
 
-    def _decode_more(self) -> bool:
-        """Decodes one piece, and says whether that was the last."""
+    def _decode_more(self) -> None:
         piece = self._ids[self._num_decoded : self._num_decoded + PROMPT_TOKENS_PER_STEP]
         self._num_decoded += len(piece)
         text = self._utf8.decode(self._spelled(piece))
         self._versions = [version + ignored.sub("", text) for ignored, version in zip(IGNORED, self._versions)]
-        return self.is_decoded
 
     @property
     def is_decoded(self) -> bool:

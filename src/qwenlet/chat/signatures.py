@@ -9,7 +9,7 @@ from typing import Any
 from qwenlet.core.json import TYPES, Json, require_shallow, type_of
 from qwenlet.schema.normal import NormalizedSchema, normalize
 from qwenlet.schema.reading import plain_json
-from qwenlet.schema.shapes import Nodes, Shape, Shapes
+from qwenlet.schema.shapes import Nodes, Shapes
 
 LITERALS = {"true": True, "false": False, "null": None, "none": None}
 MAX_PYTHON_LITERAL = 100_000  # characters
@@ -96,18 +96,14 @@ def signature_of(parameters: NormalizedSchema) -> Signature:
     for shape in alternatives:
         if not shapes.spend(shape.cost):
             break
-        others += _others(shape)
+        others += map(shape.other_member, shape.key_patterns)
+        if shape.wants_other_keys:
+            others.append(shape.other_member())
         for key in shape.keys:
             members.setdefault(key, []).append(shapes.member(shape, key))
     required = {key for key in members if all(key in shape.required for shape in alternatives)}
     listed = {key: _parameter(shapes, ways, key in required) for key, ways in members.items()}
     return Signature(listed, _parameter(shapes, others, required=False))
-
-
-def _others(shape: Shape) -> list[Nodes]:
-    patterns = [pattern for patterns in shape.every("patternProperties") for pattern in patterns]
-    ways = [shape.other_member(pattern) for pattern in patterns]
-    return [*ways, shape.other_member()] if shape.wants_other_keys else ways
 
 
 def _parameter(shapes: Shapes, ways: list[Nodes], required: bool) -> Parameter:

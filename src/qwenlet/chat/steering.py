@@ -36,10 +36,10 @@ class TokenSteering:
         self._closing = prepared.prompt.thought_closing
         constraint = prepared.format.constraint
         self._constraint = constraint.copy() if constraint else None
-        self._limit = None
-        if self._options.think_budget != -1:
-            budget = _budget(self._options.think_budget, prepared.max_tokens)
-            self._limit = ReasoningLimit(budget, prompt)
+        self._reasoning_left = _budget(self._options.think_budget, prepared.max_tokens)  # tokens
+        self._loops = RepetitionDetector(prompt, LOOP_TOKENS)
+        self._in_loop = False
+        self._limits_reasoning = self._options.think_budget != -1
         self._forced: list[int] = []  # the rest of the tokens that open or close the reasoning
         if constraint and prepared.prompt.opens_thought:  # the grammar is the answer's, and would leave no way to think
             self._forced = tokenizer.encode("<think>")
@@ -66,14 +66,15 @@ class TokenSteering:
         """Takes the token that was chosen."""
         if self._forced:
             del self._forced[0]
-        elif in_reasoning and self._limit:
-            self._limit.add(token)
+        elif in_reasoning and self._limits_reasoning:
+            self._reasoning_left -= 1
+            self._in_loop = self._loops.add(token)
         elif not in_reasoning and self._constraint:
             self._constraint.advance(token)
 
     def _must_close(self, logits: Floats) -> bool:
-        if self._limit and (verdict := self._limit.verdict()):
-            self.thinking_cut = verdict
+        if self._limits_reasoning and (self._reasoning_left <= 0 or self._in_loop):
+            self.thinking_cut = "budget" if self._reasoning_left <= 0 else "repetition"
             return True
         if not self._constraint:
             return False
@@ -101,22 +102,3 @@ def _budget(asked: int | None, max_tokens: int) -> int:
         asked = min(DEFAULT_BUDGET, max_tokens - room)
     least_room = min(max_tokens // 2, 64)
     return min(asked, max_tokens - least_room - CLOSING_TOKENS)
-
-
-class ReasoningLimit:
-    """Follows the reasoning, token by token."""
-
-    def __init__(self, max_tokens: int, prompt: PromptText) -> None:
-        self._tokens_left = max_tokens
-        self._loops = RepetitionDetector(prompt, LOOP_TOKENS)
-        self._in_loop = False
-
-    def add(self, token: int) -> None:
-        self._tokens_left -= 1
-        self._in_loop = self._loops.add(token)
-
-    def verdict(self) -> str | None:
-        """Why the reasoning must end now, if it must: budget or repetition."""
-        if self._tokens_left <= 0:
-            return "budget"
-        return "repetition" if self._in_loop else None

@@ -156,7 +156,7 @@ class Template:
         sandbox.filters["tojson"] = _to_json
         sandbox.filters["string"] = _to_string
         sandbox.globals["raise_exception"] = _refuse
-        sandbox.globals["strftime_now"] = _format_now
+        sandbox.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
         try:
             self._template = sandbox.from_string(source)
             self.variables = frozenset(jinja2.meta.find_undeclared_variables(sandbox.parse(source)))  # that it reads
@@ -235,10 +235,6 @@ def _to_string(value: Any) -> str:
     if isinstance(value, str):
         return value
     return re.sub(r"\\\\|\\ud800", lambda escape: QUOTE if escape[0] == r"\ud800" else escape[0], str(value))
-
-
-def _format_now(form: str) -> str:
-    return datetime.now().strftime(form)
 
 
 def _unusable(error: Exception) -> ModelError:

@@ -4,7 +4,7 @@ import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -30,13 +30,6 @@ class GgufFile:
     paths: list[Path]
     metadata: dict[str, Any]
     tensors: dict[str, StoredTensor]
-
-
-class _TensorEntry(NamedTuple):
-    name: str
-    shape: tuple[int, ...]  # in PyTorch's order
-    type_code: int
-    offset: int  # from the start of the data
 
 
 def part_names(name: str) -> list[str]:
@@ -95,14 +88,15 @@ class _Parser:
             tensors[name] = self._file.tensor(label, self._type(type_code), shape, data_start + offset)
         return GgufFile([self._file.path], metadata, tensors)
 
-    def _tensor_entry(self) -> _TensorEntry:
+    def _tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
+        """A tensor's name, its shape in PyTorch's order, its type's code and its offset in the data."""
         name = self._string()
         num_dimensions = self._number("I")
         if num_dimensions > MAX_DIMENSIONS:
             raise self._file.damaged(f"{name[:80]!r} claims {num_dimensions} dimensions")
         shape = self._unpack(f"{num_dimensions}Q")[::-1]
         type_code, offset = self._unpack("IQ")
-        return _TensorEntry(name, shape, type_code, offset)
+        return name, shape, type_code, offset
 
     def _read_up_to(self, end: int) -> None:
         if end <= len(self._data):

@@ -10,7 +10,7 @@ from qwenlet.checkpoint.gguf_config import Metadata, read_architecture, read_con
 from qwenlet.checkpoint.gguf_file import read_gguf
 from qwenlet.checkpoint.names import from_release, gate_and_up, release_name, with_rotary_rows
 from qwenlet.checkpoint.tokenizer import Tokenizer
-from qwenlet.checkpoint.unsupported import notice_draft_tensors, refuse_tensors
+from qwenlet.checkpoint.unsupported import check_extra_tensors
 from qwenlet.core.config import ModelConfig
 from qwenlet.core.tensors import StoredTensor
 
@@ -60,9 +60,7 @@ def _take_tensors(config: ModelConfig, stored: TensorInventory) -> Tensors:
 def _check_left_over(stored: TensorInventory, mtp_layers: range) -> None:
     """Ollama's vision tower is read when it is needed, and rope_freqs is part of the config."""
     names = [name for name in stored.left_over() if name != "rope_freqs" and not name.startswith(("v.", "mm."))]
-    draft_prefixes = ("mtp.", *(f"blk.{layer}." for layer in mtp_layers[:16]))
-    refuse_tensors(stored.source, [name for name in names if not name.startswith(draft_prefixes)])
-    notice_draft_tensors(stored.source, names)
+    check_extra_tensors(stored.source, names, ("mtp.", *(f"blk.{layer}." for layer in mtp_layers[:16])))
 
 
 def _chat_template(path: Path, config: ModelConfig, metadata: Metadata) -> str | None:

@@ -15,7 +15,7 @@ from qwenlet.checkpoint.base import Checkpoint, Shape, TensorInventory, reading_
 from qwenlet.checkpoint.names import from_release, gate_and_up, release_name
 from qwenlet.checkpoint.safetensors_config import from_mlx, read_config
 from qwenlet.checkpoint.tokenizer import Tokenizer
-from qwenlet.checkpoint.unsupported import notice_draft_tensors, refuse_tensors
+from qwenlet.checkpoint.unsupported import check_extra_tensors
 from qwenlet.checkpoint.weight_file import WeightFile
 from qwenlet.core.config import ExpertConfig, ModelConfig
 from qwenlet.core.errors import ModelError
@@ -180,8 +180,7 @@ def _take_tensors(config: ModelConfig, stored: TensorInventory) -> dict[str, Sto
             tensor = stored.take(source, shape)
         tensors[name] = from_release(config, name, tensor)
     left_over = [name for name in stored.left_over() if not _is_accounted_for(name)]
-    refuse_tensors(stored.source, [name for name in left_over if not name.startswith("mtp.")])
-    notice_draft_tensors(stored.source, left_over)
+    check_extra_tensors(stored.source, left_over, ("mtp.",))
     return tensors
 
 

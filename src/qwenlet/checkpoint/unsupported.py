@@ -46,17 +46,13 @@ def require_interleaved_axes(source: Path, key: str, sections: Any, rotary_size:
             raise unsupported_setting(source, key, sections)
 
 
-def refuse_tensors(source: Path, names: Sequence[str]) -> None:
-    """Refuses a model that has these tensors beyond its architecture's, if there are any."""
-    if names:
+def check_extra_tensors(source: Path, names: Sequence[str], mtp_prefixes: tuple[str, ...] = ()) -> None:
+    """Refuses tensors beyond the architecture's. Those of an MTP head only get a notice."""
+    if needed := [name for name in names if not name.startswith(mtp_prefixes)]:
         raise ModelError(
-            f"{source} has the tensor {named(names)}, which qwenlet cannot apply, so its answers would be wrong. "
+            f"{source} has the tensor {named(needed)}, which qwenlet cannot apply, so its answers would be wrong. "
             f"{OTHER_FILE}"
         )
-
-
-def notice_draft_tensors(source: Path, names: Sequence[str]) -> None:
-    """Says that parts of an MTP head are not used, if there are any."""
     if names:
         notice("Not used in %s: the MTP tensor %s. That can only make drafts worse.", source.name, named(names))
 

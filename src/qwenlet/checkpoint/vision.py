@@ -12,7 +12,7 @@ from qwenlet.checkpoint.base import Shape, layer_count, reading_settings, requir
 from qwenlet.checkpoint.gguf_config import check_foreign_keys
 from qwenlet.checkpoint.gguf_file import GgufFile, read_gguf
 from qwenlet.checkpoint.safetensors_model import read_json, read_shards
-from qwenlet.checkpoint.unsupported import Assumptions, refuse_tensors, require_assumptions
+from qwenlet.checkpoint.unsupported import Assumptions, check_extra_tensors, require_assumptions
 from qwenlet.core.errors import ModelError, RequestError
 from qwenlet.core.tensors import Floats, StoredTensor
 from qwenlet.core.vision import PATCH, VisionCheckpoint
@@ -189,7 +189,7 @@ def _tower(source: Path, given: Mapping[str, StoredTensor], num_heads: Any, text
         raise ModelError(f"The vision tower in {source} belongs to another model. Use the one published with this one.")
     shapes = tower_shapes(width, ffn_size, num_layers, text_width)
     known = {*shapes, SECOND_FRAME}
-    refuse_tensors(source, [name for name in stored if name.replace("attn_qkv", "attn_q") not in known])
+    check_extra_tensors(source, [name for name in stored if name.replace("attn_qkv", "attn_q") not in known])
 
     def read(name: str) -> Floats:
         with reading_settings(source):

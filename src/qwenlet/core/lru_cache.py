@@ -33,8 +33,7 @@ class LruCache(Generic[Key, Value]):
     def put(self, key: Key, value: Value, size_bytes: int) -> None:
         """Stores a value, and forgets the oldest until the rest fit the limits."""
         with self._lock:
-            if key in self._entries:
-                self._forget(key)
+            self._forget(key)
             self._entries[key] = value, size_bytes
             self._size_bytes += size_bytes
             while len(self._entries) > 1 and self._over_limit():
@@ -43,12 +42,11 @@ class LruCache(Generic[Key, Value]):
     def pop(self, key: Key) -> None:
         """Forgets a key, if it is there."""
         with self._lock:
-            if key in self._entries:
-                self._forget(key)
+            self._forget(key)
 
     def _over_limit(self) -> bool:
         return self._size_bytes > self._limit_bytes or len(self._entries) > self._limit_entries
 
     def _forget(self, key: Key) -> None:
-        _, size_bytes = self._entries.pop(key)
+        _, size_bytes = self._entries.pop(key, (None, 0))
         self._size_bytes -= size_bytes

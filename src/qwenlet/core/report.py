@@ -62,29 +62,22 @@ def progress(label: str, total: int, counted: bool = False) -> Iterator[ShowProg
     if _can_redraw():
         with progress_bar(label, total, counted) as show:
             yield show
-    else:
-        notice("%s ...", label)
-        yield _ProgressLog(total, counted)
+        return
+    last_time = time.monotonic()
+    last_done = 0
 
+    def log(done: int, remark: str = "", /) -> None:
+        nonlocal last_time, last_done
+        seconds = time.monotonic() - last_time
+        if counted and seconds > LOG_SECONDS and done > last_done:
+            seconds_each = seconds / (done - last_done)
+            left = datetime.timedelta(seconds=round((total - done) * seconds_each))
+            notice(f"{done:,} of {total:,} done, about {left} left. {remark}")
+            last_time = time.monotonic()
+            last_done = done
 
-class _ProgressLog:
-    """Implements ShowProgress with a notice every `LOG_SECONDS`."""
-
-    def __init__(self, total: int, enabled: bool) -> None:
-        self._total = total
-        self._enabled = enabled
-        self._last_time = time.monotonic()
-        self._last_done = 0
-
-    def __call__(self, done: int, remark: str = "", /) -> None:
-        seconds = time.monotonic() - self._last_time
-        if not self._enabled or seconds <= LOG_SECONDS or done <= self._last_done:
-            return
-        seconds_each = seconds / (done - self._last_done)
-        left = datetime.timedelta(seconds=round((self._total - done) * seconds_each))
-        notice(f"{done:,} of {self._total:,} done, about {left} left. {remark}")
-        self._last_time = time.monotonic()
-        self._last_done = done
+    notice("%s ...", label)
+    yield log
 
 
 def _can_redraw() -> bool:

@@ -31,19 +31,16 @@ class FairSemaphore:
             while not admitted.wait(POLL_SECONDS):
                 raise_if_cancelled()
         except BaseException:
-            self._give_up(admitted)
+            with self._lock:
+                if admitted.is_set():
+                    self._hand_on()
+                else:
+                    self._waiting.remove(admitted)
             raise
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._hand_on()
-
-    def _give_up(self, admitted: threading.Event) -> None:
-        with self._lock:
-            if admitted.is_set():
-                self._hand_on()
-            else:
-                self._waiting.remove(admitted)
 
     def _hand_on(self) -> None:
         if self._waiting:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from qwenlet.checkpoint.embedder import holds_reranker
+from qwenlet.checkpoint.embedder import holds_embedder, holds_reranker
 from qwenlet.checkpoint.gguf_file import part_names
 from qwenlet.checkpoint.safetensors_model import shard_names
 from qwenlet.core.errors import ModelError, ResourceError
@@ -18,7 +18,6 @@ from qwenlet.hub.locate import (
     existing_path,
     gguf_models,
     has_safetensors,
-    is_encoder,
     locate,
     with_quant,
 )
@@ -166,7 +165,7 @@ def _models_in(repo: Repo) -> Iterator[LocalModel]:
                 path=path,
                 size_bytes=sum(stat.st_size for stat in stats),
                 modified=max((stat.st_mtime for stat in stats), default=0),
-                is_embedder=path.is_dir() and ("modules.json" in repo.files or is_encoder(path)),
+                is_embedder=path.is_dir() and ("modules.json" in repo.files or holds_embedder(path)),
                 repo=repo.name,
                 source=repo.source,
             )

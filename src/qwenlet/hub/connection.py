@@ -5,17 +5,22 @@ the requests are made here.
 """
 
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 from urllib.parse import quote
 
 import httpx
 from huggingface_hub import constants, get_token
 
 from qwenlet.core import network
+from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import DownloadError
+from qwenlet.core.report import human_bytes, progress
 from qwenlet.hub.repo import NoSuchRepo, RemoteFile
 
+FRUITLESS_ATTEMPTS = 3  # transfers in a row that gain nothing
 MAX_LISTING_PAGES = 100
 SHORTEST_TIMEOUT_SECONDS = 30
 
@@ -32,8 +37,33 @@ class HubConnection:
         """Every file in the repo, by its path there."""
         return self._list_modelscope() if self._is_modelscope else self._list_hugging_face()
 
+    def download(self, name: str, size: int, part: Path, on_progress: Callable[[int], object]) -> None:
+        """Completes `part`, and resumes a transfer that breaks off for as long as that gains something."""
+        most_bytes = part.stat().st_size
+        num_fruitless = 0
+        with progress(f"Downloading {name} ({human_bytes(size)})", size) as show:
+            while part.stat().st_size < size:
+                time.sleep(0.5 * num_fruitless)
+                broken: Exception = DownloadError(f"The hub keeps sending only part of {name}. Try again later.")
+                with self._open_file(name, part.stat().st_size) as response:
+                    try:
+                        with part.open("ab" if response.status_code == httpx.codes.PARTIAL_CONTENT else "wb") as out:
+                            for data in response.iter_bytes():
+                                raise_if_cancelled()
+                                out.write(data)
+                                show(out.tell())
+                                on_progress(out.tell())
+                                if out.tell() > size:
+                                    return
+                    except httpx.TransportError as error:
+                        broken = error
+                num_fruitless = 0 if part.stat().st_size > most_bytes else num_fruitless + 1
+                most_bytes = max(most_bytes, part.stat().st_size)
+                if num_fruitless >= FRUITLESS_ATTEMPTS:
+                    raise broken
+
     @contextmanager
-    def open_file(self, name: str, start: int) -> Iterator[httpx.Response]:
+    def _open_file(self, name: str, start: int) -> Iterator[httpx.Response]:
         """Streams a file from this byte on. A server that cannot resume answers 200, and sends all of it."""
         if self._is_modelscope:
             url = f"/api/v1/models/{self._repo_name}/repo?Revision=master&FilePath={quote(name, safe='')}"

@@ -20,7 +20,6 @@ COPY_NAME = re.compile(r"(?P<name>.*)-(?P<place>[0-9a-f]{8})-[0-9a-f]{16}\.gguf"
 @dataclass(frozen=True)
 class QuantizedCopy:
     name: str  # of its source's folder, and the recipe
-    place: str  # the hash of that folder's path
     path: Path
     size_bytes: int
 
@@ -45,7 +44,7 @@ def quantized_copies(source: Path | None = None) -> list[QuantizedCopy]:
     for path in sorted(copies_folder().glob("*.gguf")):
         match = COPY_NAME.fullmatch(path.name)
         if match and (source is None or match["place"] == _place(source)):
-            copies.append(QuantizedCopy(match["name"], match["place"], path, path.stat().st_size))
+            copies.append(QuantizedCopy(match["name"], path, path.stat().st_size))
     return copies
 
 

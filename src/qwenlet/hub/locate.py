@@ -23,7 +23,7 @@ from qwenlet.checkpoint.vision import holds_vision, read_vision
 from qwenlet.core.errors import ModelError
 from qwenlet.core.vision import VisionCheckpoint
 from qwenlet.hub.names import ALIASES, SIZES, HubName, is_short_name, read_name, release_repo
-from qwenlet.hub.repo import NoSuchRepo, OnProgress, Repo, fetch_mmproj, has_mmproj
+from qwenlet.hub.repo import NoSuchRepo, OnProgress, Repo, fetch_mmproj, mmproj_files
 
 USUAL_TAGS = ("Q4_K_M", "Q8_0")  # taken, in this order, when nothing picks among a repo's files
 # What sentence-transformers adds to a model: its modules, each in a numbered folder, and a WordPiece vocabulary.
@@ -66,7 +66,7 @@ def open_vision(model: Path, mmproj: Path | None, text_width: int) -> VisionChec
 
 def has_vision(model: Path, mmproj: Path | None) -> bool:
     """Whether `open_vision` would find a tower to try. It downloads nothing."""
-    return bool(mmproj) or holds_vision(model) or has_mmproj(model)
+    return bool(mmproj or holds_vision(model) or mmproj_files(model))
 
 
 def locate(
@@ -88,7 +88,17 @@ def locate(
         for repo in repos:
             with suppress(FileNotFoundError, ModelError):
                 return _gather(repo, wanted.tag, quant, options, download=False)
-    return _from_first_repo(repos, wanted.tag, quant, options)
+    failures: list[Exception] = []
+    for repo in repos:  # the first that has the model is taken
+        try:
+            repo.refresh()
+            path = _gather(repo, wanted.tag, quant, options, download=True)
+        except (NoSuchRepo, ModelError) as error:
+            failures.append(error)
+        else:
+            repo.save_listing()
+            return path
+    raise failures[-1]
 
 
 def locate_embedder(name: str, source: str | None = None) -> Path:
@@ -168,21 +178,6 @@ def _from_path(path: Path, quant: str | None) -> Path:
     raise ModelError(f"{path} has no config.json and no GGUF file. Name the folder that holds the model.")
 
 
-def _from_first_repo(repos: list[Repo], tag: str, quant: str | None, options: DownloadOptions) -> Path:
-    """Downloads from the first repo that has the model."""
-    failures: list[Exception] = []
-    for repo in repos:
-        try:
-            repo.refresh()
-            path = _gather(repo, tag, quant, options, download=True)
-        except (NoSuchRepo, ModelError) as error:
-            failures.append(error)
-        else:
-            repo.save_listing()
-            return path
-    raise failures[-1]
-
-
 def _gather(repo: Repo, tag: str, quant: str | None, options: DownloadOptions, download: bool) -> Path:
     """Makes sure of a model's files. Without `download`, one that is missing raises FileNotFoundError."""
 
@@ -214,14 +209,9 @@ def _gather(repo: Repo, tag: str, quant: str | None, options: DownloadOptions, d
 
 def _check_kind(repo: Repo, encoders: bool) -> None:
     """Refuses a model that cannot be run, before gigabytes of it are fetched."""
-    if encoders and is_encoder(repo.folder):
-        return
     model_type = str(read_json(repo.folder / "config.json").get("model_type"))
+    if encoders and model_type in ENCODER_TYPES:
+        return
     if encoders and model_type not in ARCHITECTURES and "modules.json" in repo.files:
         raise foreign_embedder(repo.name, model_type)
     read_folder_config(repo.folder)
-
-
-def is_encoder(folder: Path) -> bool:
-    """Whether a folder holds a BERT-type model, which cannot generate."""
-    return read_json(folder / "config.json").get("model_type") in ENCODER_TYPES

@@ -4,26 +4,19 @@ import hashlib
 import json
 import os
 import re
-import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import DownloadError
 from qwenlet.core.files import home, require_space, writing_to
-from qwenlet.core.report import human_bytes, progress
 from qwenlet.core.writer import write_text
-
-if TYPE_CHECKING:
-    from qwenlet.hub.connection import HubConnection
 
 SOURCES = ("huggingface", "modelscope")
 LISTING = ".qwenlet-listing-v1.json"
 INSIDE_THE_FOLDER = re.compile(r"(\w[\w. +()=,-]*/)*\w[\w. +()=,-]*")
-FRUITLESS_ATTEMPTS = 3  # transfers in a row that gain nothing
 SHA256_LENGTH = 64
 
 
@@ -125,18 +118,14 @@ class Repo:
             return {name: RemoteFile(**file) for name, file in listing.items() if INSIDE_THE_FOLDER.fullmatch(name)}
         return {}
 
-    def _part_path(self, name: str) -> Path:
-        """Named for the content, so that a file which changed on the hub is not resumed."""
-        content = hashlib.sha256(self.files[name].digest.encode()).hexdigest()[:8]
-        return self.folder / f"{name}.{content}.part"
-
     def _report(self, name: str, done_bytes: int) -> None:
         if self._on_progress:
             file = self.files[name]
             self._on_progress(FileProgress(name, file.digest, min(done_bytes, file.size), file.size))
 
     def _obtain(self, name: str) -> None:
-        part = self._part_path(name)
+        content = hashlib.sha256(self.files[name].digest.encode()).hexdigest()[:8]
+        part = self.folder / f"{name}.{content}.part"  # so that a file which changed on the hub is not resumed
         if not self._link_from_hub_cache(self.files[name], part):
             if part.is_symlink():
                 part.unlink()
@@ -164,7 +153,7 @@ class Repo:
         try:
             require_space(part.parent, file.size - part.stat().st_size)
             with connect(self.name, self.source) as hub:
-                self._transfer_until_whole(hub, name, part)
+                hub.download(name, file.size, part, partial(self._report, name))
         finally:
             if file.size and not part.stat().st_size:
                 part.unlink()
@@ -172,50 +161,18 @@ class Repo:
             part.unlink()
             raise DownloadError(f"{name} arrived damaged and was discarded. Run the command again.")
 
-    def _transfer_until_whole(self, hub: "HubConnection", name: str, part: Path) -> None:
-        """Resumes a transfer that breaks off for as long as that gains something."""
-        import httpx
-
-        size = self.files[name].size
-        most_bytes = part.stat().st_size
-        num_fruitless = 0
-        with progress(f"Downloading {name} ({human_bytes(size)})", size) as show:
-            while part.stat().st_size < size:
-                time.sleep(0.5 * num_fruitless)
-                broken: Exception = DownloadError(f"The hub keeps sending only part of {name}. Try again later.")
-                with hub.open_file(name, part.stat().st_size) as response:
-                    try:
-                        with part.open("ab" if response.status_code == httpx.codes.PARTIAL_CONTENT else "wb") as out:
-                            for data in response.iter_bytes():
-                                raise_if_cancelled()
-                                out.write(data)
-                                show(out.tell())
-                                self._report(name, out.tell())
-                                if out.tell() > size:
-                                    return
-                    except httpx.TransportError as error:
-                        broken = error
-                num_fruitless = 0 if part.stat().st_size > most_bytes else num_fruitless + 1
-                most_bytes = max(most_bytes, part.stat().st_size)
-                if num_fruitless >= FRUITLESS_ATTEMPTS:
-                    raise broken
-
-
-def has_mmproj(model: Path) -> bool:
-    """Whether the repo that a model came from lists a vision file."""
-    return bool(_mmproj_files(model))
-
 
 def fetch_mmproj(model: Path) -> Path | None:
     """The vision file of the repo that a model came from: one that is here already, or else the one in F16."""
-    files = _mmproj_files(model)
+    files = mmproj_files(model)
     if not files:
         return None
     name = max(files, key=lambda name: (files[name].has(name), "-f16" in name.lower()))
     return files[name].fetch(name)
 
 
-def _mmproj_files(model: Path) -> dict[str, Repo]:
+def mmproj_files(model: Path) -> dict[str, Repo]:
+    """The vision files that are listed in the repo that a model came from."""
     repos = [repo for repo in cached_repos() if repo.folder in model.parents]
     return {name: repo for repo in repos for name in repo.files if "mmproj" in name and name.endswith(".gguf")}
 

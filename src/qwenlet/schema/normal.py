@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import referencing
-import referencing.jsonschema
 from referencing.exceptions import Unresolvable
+from referencing.jsonschema import DRAFT4, DRAFT7, DRAFT202012
 
 from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import RequestError
@@ -23,6 +23,7 @@ Node = Json | bool
 LARK_KEYWORD = "x-lark"  # in the schema of a string parameter: a grammar that the text follows
 MAX_NODES = 100_000
 TYPE_NICKNAMES = {"int": "integer", "float": "number", "bool": "boolean", "list": "array", "dict": "object"}
+OLD_DRAFTS = {"draft-03": DRAFT4, "draft-04": DRAFT4, "draft-0": DRAFT7}  # which spell ids and anchors otherwise
 DEFINITIONS = "#/$defs/"
 MALFORMED = (Unresolvable, LookupError, AttributeError, TypeError, ValueError)  # what `referencing` raises for junk
 
@@ -96,7 +97,7 @@ class _Normalizer:
         self._name = name
         self._forgiving = forgiving
         declared = schema.get("$schema") if isinstance(schema, dict) else None
-        self._dialect = _dialect(str(declared))
+        self._dialect = next((draft for word, draft in OLD_DRAFTS.items() if word in str(declared)), DRAFT202012)
         self._references_stand_alone = "draft-0" in str(declared)  # drafts up to 7 ignore the keywords beside one
         self._takes_nullable = forgiving and declared is None
         self._root_scope = self._scope_of_root()
@@ -203,15 +204,6 @@ def _meant_types(name: str) -> tuple[str, ...]:
     if name == "any":
         return TYPES
     return (name if name in TYPES else TYPE_NICKNAMES.get(name, "string"),)
-
-
-def _dialect(declared: str) -> Any:
-    """The draft that decides how ids and anchors are spelled."""
-    if "draft-04" in declared or "draft-03" in declared:
-        return referencing.jsonschema.DRAFT4
-    if "draft-0" in declared:
-        return referencing.jsonschema.DRAFT7
-    return referencing.jsonschema.DRAFT202012
 
 
 def _look_up(resolver: Any, reference: str) -> Any:

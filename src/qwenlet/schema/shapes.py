@@ -100,6 +100,10 @@ class Shape:
         listed = {key: None for properties in self.every("properties") for key in properties}
         return list(listed | self.required)
 
+    @property
+    def key_patterns(self) -> list[str]:
+        return [pattern for patterns in self.every("patternProperties") for pattern in patterns]
+
     @cached_property
     def cost(self) -> int:
         """About how many steps it takes to go through the shape."""

@@ -146,7 +146,7 @@ class TagCallRules(CallRules):
 
     def _other_parameter(self, shape: Shape) -> str | None:
         ways = []
-        for source in [source for patterns in shape.every("patternProperties") for source in patterns]:
+        for source in shape.key_patterns:
             pattern = self._rules.pattern(source)
             if pattern and (value := self._value(shape.other_member(source))):
                 ways.append(f"{self._other_key(shape, f'/{pattern.loose}/')} {value}")

@@ -232,8 +232,7 @@ class ValueRules:
     def other_member(self, shape: Shape) -> str | None:
         """The rule for a key that is not listed, with its value."""
         ways = []
-        patterns = [pattern for patterns in shape.every("patternProperties") for pattern in patterns]
-        regexes = {pattern: self._regex(pattern) for pattern in patterns}
+        regexes = {pattern: self._regex(pattern) for pattern in shape.key_patterns}
         for pattern, regex in regexes.items():
             if value := self.rule(shape.other_member(pattern)):
                 ways += [f'{key} ": " {value}' for key in self._other_key(shape, [regex] if regex else [])]
