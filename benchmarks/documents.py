@@ -12,7 +12,7 @@ from contextlib import suppress
 import psutil
 from reportlab.pdfgen.canvas import Canvas
 
-from qwenlet.documents import read_pages
+from qwenlet.documents.reader import read_pages
 
 LINES_PER_PAGE = 45
 

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from qwenlet.api import Model, load
     from qwenlet.chat.parser import parse_reply
     from qwenlet.chat.reply import Event, Reply, ToolCall, Usage
-    from qwenlet.documents import read_document
+    from qwenlet.documents.reader import read_document
     from qwenlet.media.images import box_to_pixels
     from qwenlet.runtime.embedder import Embedder, load_embedder
 
@@ -40,7 +40,7 @@ _MODULES = {
     "load": "api",
     "load_embedder": "runtime.embedder",
     "parse_reply": "chat.parser",
-    "read_document": "documents",
+    "read_document": "documents.reader",
 }
 
 

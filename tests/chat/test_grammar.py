@@ -19,7 +19,7 @@ from qwenlet.chat.messages import read_tools
 from qwenlet.chat.options import Options
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.cancellation import Cancelled, cancelled_by
-from qwenlet.schema import read_schema
+from qwenlet.schema.reading import read_schema
 from qwenlet.schema.shapes import Shapes
 
 

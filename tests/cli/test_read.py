@@ -15,7 +15,7 @@ from table_cases import run
 import qwenlet
 from qwenlet.cli.inputs import text_or_file
 from qwenlet.core.writer import DIGESTS
-from qwenlet.documents import read_pages
+from qwenlet.documents.reader import read_pages
 from qwenlet.jobs.journal import open_journal
 from qwenlet.jobs.markdown_files import TranscribedPage
 from qwenlet.runtime.ocr import INSTRUCTION, transcribed

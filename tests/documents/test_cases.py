@@ -8,7 +8,8 @@ from PIL import Image
 
 import qwenlet
 from qwenlet import read_document
-from qwenlet.documents import count_pages, split_pages
+from qwenlet.documents.ranges import split_pages
+from qwenlet.documents.reader import count_pages
 
 
 def assert_shows(picture, original):

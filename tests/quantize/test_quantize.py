@@ -14,7 +14,7 @@ from helpers import CASES, DATA, MMPROJ, RELEASE, TINY, TINY_GGUF, as_raw, ask, 
 
 import qwenlet
 from qwenlet.checkpoint.safetensors_model import read_folder_config
-from qwenlet.quantize.recipes import RECIPES, type_for
+from qwenlet.quantize.convert import RECIPES, type_for
 
 
 def read(path):

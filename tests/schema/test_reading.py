@@ -12,7 +12,7 @@ import pytest
 
 import qwenlet
 from qwenlet.cli.inputs import schema_from_flag
-from qwenlet.schema import read_schema
+from qwenlet.schema.reading import read_schema
 
 INVOICE = {
     "type": "object",

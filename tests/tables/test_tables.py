@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qwenlet
-from qwenlet.tables.delimited import records
+from qwenlet.tables.grids import records
 from qwenlet.tables.read import TableSource
 from qwenlet.tables.write import write_records
 

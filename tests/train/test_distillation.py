@@ -6,14 +6,7 @@ import shutil
 import pytest
 import torch
 import transformers
-from helpers import (
-    CAPITALS,
-    TINY,
-    TINY_GGUF,
-    cli,
-    invoke,
-    write_lines,
-)
+from helpers import CAPITALS, TINY, TINY_GGUF, cli, invoke, write_lines
 from training_cases import ONE
 
 import qwenlet

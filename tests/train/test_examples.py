@@ -5,13 +5,7 @@ import shutil
 
 import pytest
 import transformers
-from helpers import (
-    DATA,
-    TINY,
-    WEATHER,
-    cli,
-    write_lines,
-)
+from helpers import DATA, TINY, WEATHER, cli, write_lines
 from training_cases import LOOKING, LOOP, SEEN, chat
 
 from qwenlet.jobs.labelled import read_labelled

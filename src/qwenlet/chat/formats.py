@@ -14,9 +14,8 @@ from qwenlet.chat.signatures import read_parameters, signature_of
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
-from qwenlet.schema import Schema, read_schema
 from qwenlet.schema.normal import NormalizedSchema
-from qwenlet.schema.reading import why_not
+from qwenlet.schema.reading import Schema, read_schema, why_not
 
 if TYPE_CHECKING:
     from qwenlet.chat.grammar.matcher import GrammarCompiler

@@ -1,4 +1,4 @@
-"""One reply in the making: turns the engine's tokens into events."""
+"""Listens to the engine: turns a reply's tokens into events, or gathers a prompt's scores."""
 
 import codecs
 import threading
@@ -22,6 +22,8 @@ from qwenlet.engine.sampling import log_softmax
 LOOP_TOKENS = 256  # of repetition, after which an answer is ended
 
 Sink = Callable[[Event | Exception], object]
+# Takes the index of a token and the logits from that token on, [rows, vocabulary]. They are valid during the call.
+LogitsConsumer = Callable[[int, Floats], object]
 
 
 class Generation(Listener):
@@ -241,3 +243,40 @@ class LogprobBuffer:
         unsent = self._settled[self._num_sent :]
         self._num_sent = len(self._settled)
         return unsent
+
+
+class Scoring(Listener):
+    """Listens to a request that only scores its prompt."""
+
+    def __init__(self, consume: LogitsConsumer, first: int, sink: Sink) -> None:
+        self._consume = consume
+        self._next = first
+        self._sink = sink
+
+    def on_logits(self, logits: Floats) -> None:
+        self._consume(self._next, logits)
+        self._next += len(logits)
+
+    def on_finish(self, reason: str, error: Exception | None) -> None:
+        self._sink(error or _done(reason))
+
+
+class ContinuationScoring(Listener):
+    """Makes a request decode the given tokens, and adds up their log probabilities."""
+
+    def __init__(self, tokens: Sequence[int], sink: Sink) -> None:
+        self.logprob = 0.0
+        self._tokens = iter(tokens)
+        self._sink = sink
+
+    def steer(self, logits: Floats) -> Steering:
+        token = next(self._tokens)
+        self.logprob += float(log_softmax(logits)[token])
+        return Steering(forced=token)
+
+    def on_finish(self, reason: str, error: Exception | None) -> None:
+        self._sink(error or _done(reason))
+
+
+def _done(reason: str) -> Event:
+    return Event("done", reply=Reply(finish_reason=reason))

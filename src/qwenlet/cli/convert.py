@@ -85,7 +85,7 @@ def export(
 
 
 def _recipe(quant: str | None) -> str | None:
-    from qwenlet.quantize.recipes import RECIPES
+    from qwenlet.quantize.convert import RECIPES
 
     if not quant:
         return None

@@ -15,6 +15,8 @@ from typing import Any
 from qwenlet.core.errors import ContextError, RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice
+from qwenlet.documents.ranges import split_pages
+from qwenlet.documents.text import checked_encoding, read_bytes, read_file, read_text
 from qwenlet.media.formats import HEAD_BYTES, format_of
 
 STDIN_REMINDER_SECONDS = 5
@@ -23,9 +25,6 @@ LIKE_A_PATH = re.compile(r"[^,|]*(\.[A-Za-z]{2,6}|[/\\][^,|]*)")
 
 def attachment(kind: str, given: str) -> dict[str, Any]:
     """A message part for a URL or a path, which may end in a page range: contract.pdf#1-3,7."""
-    from qwenlet.documents import split_pages
-    from qwenlet.documents.text import read_bytes
-
     source, pages = split_pages(os.path.expanduser(given))  # noqa: PTH111
     if "://" in source:
         return {"type": kind, kind: source, "pages": pages}
@@ -54,7 +53,7 @@ def pointing_to_ask(files: Sequence[str]) -> Iterator[None]:
     except ContextError as error:
         if not files:
             raise
-        from qwenlet.documents import split_pages
+        from qwenlet.documents.ranges import split_pages
 
         paths = [split_pages(given)[0] for given in files]
         largest = max(paths, key=lambda path: Path(path).stat().st_size if Path(path).is_file() else 0)
@@ -79,8 +78,6 @@ def text_or_file(given: str | None) -> str | None:
 
 
 def _read_file(path: str) -> str:
-    from qwenlet.documents.text import read_file
-
     return read_file(Path(path))
 
 
@@ -95,7 +92,7 @@ def json_or_file(given: str, what: str) -> Any:
 
 def schema_from_flag(given: str) -> Json:
     """The JSON Schema for a flag that holds JSON, fields such as `supplier, total float`, or a file with either."""
-    from qwenlet.schema import read_schema
+    from qwenlet.schema.reading import read_schema
 
     if given.lstrip().startswith(("{", "[")):
         return read_schema(given).json
@@ -111,7 +108,6 @@ def schema_from_flag(given: str) -> Json:
 def checked_options(options: dict[str, Any]) -> dict[str, Any]:
     """Validates a command's options and reads its schema, so that a bad flag does not wait for a download."""
     from qwenlet.chat.options import Options
-    from qwenlet.documents.text import checked_encoding
 
     options = dict(options)
     if "schema" in options:
@@ -124,8 +120,6 @@ def checked_options(options: dict[str, Any]) -> dict[str, Any]:
 
 def read_piped(encoding: str | None = None) -> str:
     """What a pipe or a redirected file holds; nothing if stdin is anything else."""
-    from qwenlet.documents.text import read_bytes, read_text
-
     mode = os.fstat(sys.stdin.fileno()).st_mode if sys.stdin else 0
     if not (stat.S_ISFIFO(mode) or stat.S_ISREG(mode)):
         return ""

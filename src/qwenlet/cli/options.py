@@ -95,7 +95,7 @@ def stream_flags(max_streams: Annotated[int, Option(min=1, help="Replies generat
 
 def thinking_flags(
     think: Annotated[
-        bool | None, Option("--think/--no-think", help="Reason before answering. Default: on for 4b and 9b.")
+        bool | None, Option("--think/--no-think", help="Reason before answering. Default: on for 4b, 9b and smollm3.")
     ] = None,
     think_budget: Annotated[int | None, Option(help="The most tokens of reasoning; -1 for no limit.")] = None,
 ) -> None:

@@ -65,7 +65,7 @@ def format_of(prompt: str | None, rows: dict[str, Any], options: dict[str, Any])
     """Returns the format that the flags give, and raises for a bad one before any download."""
     from qwenlet.chat.messages import read_tools
     from qwenlet.chat.options import Options
-    from qwenlet.jobs.answering.labels import checked_labels
+    from qwenlet.jobs.answering.local import checked_labels
     from qwenlet.jobs.prompts.format import RowFormat
 
     options = checked_options(options)

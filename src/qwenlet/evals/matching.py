@@ -1,14 +1,15 @@
-"""Finds words, letters, numbers and JSON in an answer's text."""
+"""Finds words, labels, letters, numbers and JSON in an answer's text."""
 
 import json
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
 from qwenlet.jobs.prompts.choices import letters_for, normal
+from qwenlet.tables.rows import as_text
 from qwenlet.tables.spelling import WrittenFloat, read_number
 
 SPACED_LETTER = r"[^\W\u0e00-\uffff]"  # of the scripts that have spaces between words
@@ -22,6 +23,11 @@ NEGATION = re.compile(
 NEGATION_CHARACTERS = 60  # before a phrase, in which a negation is looked for
 MOST_JSON_STARTS = 50
 JSON_SEARCH_CHARACTERS = 100_000
+MOST_LABELS = 30
+LONGEST_LABEL = 60  # characters
+OTHER = "(other)"  # an answer that is no one label
+
+Confusion = dict[str, dict[str, int]]  # how often each expected label got each answer
 
 
 def parsed(value: Any) -> Any:
@@ -104,3 +110,33 @@ def final_number(text: str, decimal_mark: str | None) -> Decimal | None:
         return marked[0]
     numbers = list(numbers_in(text, decimal_mark))
     return numbers[-1] if numbers else None
+
+
+def distinct_labels(values: Iterable[Any]) -> list[str]:
+    """Returns the different values, if they are few and short, and otherwise none."""
+    labels: dict[str, str] = {}
+    for value in values:
+        text = as_text(value)
+        labels.setdefault(normal(text), text)
+        if isinstance(value, dict | list | float) or text.startswith(("{", "[")):
+            return []
+        if len(text) > LONGEST_LABEL or len(labels) > MOST_LABELS:
+            return []
+    return sorted(labels.values())
+
+
+def picked_label(text: str, labels: Sequence[str]) -> str:
+    """Returns the one label that an answer is or names."""
+    same = [label for label in labels if normal(label) == normal(text)]
+    named = same or affirmed(text, labels)
+    return named[0] if len(named) == 1 else OTHER
+
+
+def confusion_matrix(pairs: Sequence[tuple[str, str]], labels: Sequence[str]) -> Confusion:
+    """Counts pairs of an expected label and a picked one."""
+    columns = [*labels, OTHER] if any(picked == OTHER for _, picked in pairs) else labels
+    matrix = {label: dict.fromkeys(columns, 0) for label in labels}
+    for expected, picked in pairs:
+        if expected in matrix:
+            matrix[expected][picked] += 1
+    return matrix

@@ -9,7 +9,7 @@ import jinja2
 
 from qwenlet.checkpoint.tokenizer import valid_text
 from qwenlet.evals.cost import dollars
-from qwenlet.evals.labels import Confusion
+from qwenlet.evals.matching import Confusion
 from qwenlet.evals.results import Difference, Report, Result
 
 COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#dc2626", "#0891b2", "#ca8a04", "#db2777")

@@ -10,8 +10,7 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice
 from qwenlet.evals.graders import MISSING, expected_fields, field_verdicts, given_field, verdict
-from qwenlet.evals.labels import OTHER, Confusion, confusion_matrix, distinct_labels, picked_label
-from qwenlet.evals.matching import chosen_letter
+from qwenlet.evals.matching import OTHER, Confusion, chosen_letter, confusion_matrix, distinct_labels, picked_label
 from qwenlet.evals.tasks import LabelledTask
 from qwenlet.jobs.prompts.choices import letters_for, right_letter
 from qwenlet.jobs.prompts.files import file_label, named_file, parts_in

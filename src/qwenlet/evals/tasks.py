@@ -11,8 +11,7 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice
 from qwenlet.evals.graders import AnswerKey, check_key, suited_grader
-from qwenlet.evals.labels import distinct_labels
-from qwenlet.evals.matching import affirmed, parsed
+from qwenlet.evals.matching import affirmed, distinct_labels, parsed
 from qwenlet.evals.values import ValueComparison
 from qwenlet.jobs.keys import task_key
 from qwenlet.jobs.labelled import LabelledRow, is_marked, read_labelled

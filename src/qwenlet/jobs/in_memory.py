@@ -13,14 +13,13 @@ from qwenlet.chat.reply import Reply, Usage
 from qwenlet.core.errors import ClosedError, Error, RequestError
 from qwenlet.core.parallel import in_parallel
 from qwenlet.core.report import progress_bar
-from qwenlet.jobs.answering.labels import checked_labels, score_labels
-from qwenlet.jobs.answering.local import LocalAnswerer
+from qwenlet.jobs.answering.local import LocalAnswerer, checked_labels, score_labels
 from qwenlet.jobs.prompts.chats import with_system
 from qwenlet.jobs.prompts.format import RowFormat, columns_in
 from qwenlet.jobs.prompts.questions import QuestionReader
 from qwenlet.jobs.tasks import AnswerCheck
 from qwenlet.runtime.loaded import LoadedModel
-from qwenlet.schema import read_schema
+from qwenlet.schema.reading import read_schema
 from qwenlet.tables.objects import object_row
 from qwenlet.tables.rows import Row, Table
 

@@ -19,7 +19,7 @@ from qwenlet.documents.pages import Page, ReadOptions
 from qwenlet.jobs.keys import DECIDING_SETTINGS, checksum, key_of
 from qwenlet.jobs.prompts.files import files_in
 from qwenlet.jobs.tasks import Answer, Task, given_options
-from qwenlet.schema import read_schema
+from qwenlet.schema.reading import read_schema
 
 if TYPE_CHECKING:
     from qwenlet.jobs.journal import Journal, SavedAnswers

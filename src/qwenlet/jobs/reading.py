@@ -16,9 +16,9 @@ from qwenlet.checkpoint.vision import NoVisionTower
 from qwenlet.core.errors import RequestError
 from qwenlet.core.report import ShowProgress, counted, notice, printable, progress
 from qwenlet.core.writer import OutputFiles, fitting_name
-from qwenlet.documents import ENDINGS, IMAGE_ENDINGS, Page, notices_of, split_pages
 from qwenlet.documents.folders import list_folder
-from qwenlet.documents.pages import Figure, ReadOptions, page_in_prompt
+from qwenlet.documents.pages import Figure, Page, ReadOptions, notices_of, page_in_prompt
+from qwenlet.documents.ranges import split_pages
 from qwenlet.documents.reader import pages_of
 from qwenlet.hub.catalog import find_local
 from qwenlet.hub.locate import locate, open_checkpoint, open_vision
@@ -32,7 +32,7 @@ from qwenlet.jobs.markdown_files import (
     write_markdown,
 )
 from qwenlet.jobs.migrations import version_1_ocr
-from qwenlet.media.formats import TEXT_ENDINGS
+from qwenlet.media.formats import ENDINGS, IMAGE_ENDINGS, TEXT_ENDINGS
 from qwenlet.media.sizing import PictureLimits, default_image_pixels, fitted, fitted_tokens
 from qwenlet.media.sources import OWN_MESSAGES, Attachment, OpenFile, file_name, opened
 from qwenlet.runtime.loaded import LoadedModel

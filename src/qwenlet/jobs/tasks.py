@@ -10,7 +10,7 @@ from typing import Protocol
 from qwenlet.chat.options import Options
 from qwenlet.core.json import Json
 from qwenlet.core.parallel import in_parallel
-from qwenlet.schema import read_schema
+from qwenlet.schema.reading import read_schema
 from qwenlet.tables.rows import Row
 
 GREEDY = Options(temperature=0)  # a task's default, so that it gets the same answer every time

@@ -22,10 +22,9 @@ from qwenlet.core.vision import VisionCheckpoint
 from qwenlet.core.writer import OTHER_OUTPUT, NewFile, fitting_name, require_replaceable, writing_together
 from qwenlet.hub.locate import open_checkpoint, open_vision
 from qwenlet.quantize import measure
-from qwenlet.quantize.convert import converted, planned, with_tuned_types
+from qwenlet.quantize.convert import converted, default_recipe, planned, with_tuned_types
 from qwenlet.quantize.layout import GgufLayout, mmproj_layout, model_layout
 from qwenlet.quantize.output import CONFIG, FORCE, OutputFolder
-from qwenlet.quantize.recipes import default_recipe
 from qwenlet.quantize.writing import size_of, write_gguf, write_safetensors
 
 COPIED = ("*.json", "*.jinja", "merges.txt", "LICENSE*", "NOTICE*")

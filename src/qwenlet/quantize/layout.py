@@ -13,7 +13,7 @@ from qwenlet.core.config import DeltaConfig, ModelConfig, SkippingRopeConfig
 from qwenlet.core.errors import ModelError
 from qwenlet.core.tensors import F16, F32, Floats, StoredTensor, TensorType, from_floats
 from qwenlet.core.vision import PATCH, VisionCheckpoint
-from qwenlet.quantize.recipes import RECIPES
+from qwenlet.quantize.convert import RECIPES
 
 ENDINGS = {"ssm_a": "", "ssm_dt": ".bias"}  # every other tensor's name ends in .weight
 TOWER_LAYER = ("ln1", "attn_qkv", "attn_out", "ln2", "ffn_up", "ffn_down")

@@ -13,7 +13,7 @@ from qwenlet.core.ops import Backend
 from qwenlet.core.report import human_bytes, notice
 from qwenlet.core.system import available_memory, memory_capacity
 from qwenlet.hub.locate import PendingDownload
-from qwenlet.quantize.recipes import default_recipe, outline
+from qwenlet.quantize.convert import default_recipe, outline
 from qwenlet.runtime.memory import PYTHON_BYTES, MemoryPlan, plan_memory
 from qwenlet.runtime.settings import Settings
 

@@ -7,13 +7,12 @@ from contextlib import suppress
 from functools import partial
 
 from qwenlet.chat.content import AttachmentContent
-from qwenlet.chat.generation import Generation, Sink
+from qwenlet.chat.generation import ContinuationScoring, Generation, LogitsConsumer, Scoring, Sink
 from qwenlet.chat.messages import Message, Messages
 from qwenlet.chat.options import Options
 from qwenlet.chat.prepared import PreparedRequest
 from qwenlet.chat.prompt import Prompt
 from qwenlet.chat.reply import Event, Reply
-from qwenlet.chat.scoring import ContinuationScoring, LogitsConsumer, Scoring
 from qwenlet.chat.steering import may_rule_out
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.cancellation import Cancelled, cancelled_by
@@ -303,6 +302,8 @@ def _prefill_next_turn(parts: ModelParts, prepared: PreparedRequest, answer: str
     """The next user message makes the chat format rewrite a finished tool loop, so this prefills that while idle."""
     returns_reasoning = any(message.reasoning for message in prepared.tool_loop)  # as the client has done so far
     messages = [*prepared.tool_loop, Message("assistant", answer, reasoning if returns_reasoning else None)]
-    start = parts.preparer.prompter.next_turn_start(messages, prepared.tools, prepared.options.chat_template_kwargs)
+    arguments = prepared.options.chat_template_kwargs
+    thinks = parts.preparer.thinks(prepared.options)
+    start = parts.preparer.prompter.next_turn_start(messages, prepared.tools, arguments, thinks)
     marks = prepared.prompt.marks[:-1]
     parts.engine.submit(Request(start.ids, marks=marks, pictures=_pictures(parts, start), idle=True))

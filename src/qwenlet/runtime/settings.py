@@ -13,7 +13,7 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.validation import Between, Must, Record
 from qwenlet.hub.adapter_base import base_model
 from qwenlet.hub.names import DEFAULT_MODEL
-from qwenlet.quantize.recipes import RECIPES
+from qwenlet.quantize.convert import RECIPES
 
 CHOICES = {"quant": (*RECIPES, "none"), "kv_cache": KV_TYPES}
 

@@ -14,7 +14,7 @@ from qwenlet.core.tensors import F16, F32, StoredTensor
 from qwenlet.hub.locate import DownloadOptions, locate, open_checkpoint, open_vision
 from qwenlet.quantize import convert
 from qwenlet.quantize.cache import cached, cached_in_tuned_types
-from qwenlet.quantize.recipes import default_recipe
+from qwenlet.quantize.convert import default_recipe
 from qwenlet.runtime.budget import MemoryBudget
 from qwenlet.runtime.settings import Settings
 

@@ -6,7 +6,3 @@ shapes      multiplies out its alternatives, for grammars and for typing a call'
 validation  says why a finished value does not fit it
 patterns    translates its regular expressions
 """
-
-from qwenlet.schema.reading import Schema, read_schema
-
-__all__ = ["Schema", "read_schema"]

@@ -18,9 +18,10 @@ from qwenlet.core.errors import RequestError, ResourceError
 from qwenlet.core.files import writing_to
 from qwenlet.core.json import Json
 from qwenlet.core.report import counted, listed, notice
-from qwenlet.documents import ENDINGS, IMAGE_ENDINGS, Page
 from qwenlet.documents.folders import FolderListing, FoundFile, list_folder
+from qwenlet.documents.pages import Page
 from qwenlet.documents.text import checked_encoding
+from qwenlet.media.formats import ENDINGS, IMAGE_ENDINGS
 from qwenlet.media.sources import OWN_MESSAGES
 from qwenlet.runtime.embedder import LoadedEmbedder
 from qwenlet.runtime.loaded import LoadedModel

@@ -8,9 +8,9 @@ from pathlib import Path, PurePosixPath
 from qwenlet.checkpoint.tokenizer import valid_text
 from qwenlet.core.errors import RequestError
 from qwenlet.core.report import notice, progress
-from qwenlet.documents import Page, notices_of, read_pages
 from qwenlet.documents.folders import FoundFile
-from qwenlet.documents.pages import PICTURE_LEFT_OUT, SMALL_PICTURE_LEFT_OUT, Mode
+from qwenlet.documents.pages import PICTURE_LEFT_OUT, SMALL_PICTURE_LEFT_OUT, Mode, Page, notices_of
+from qwenlet.documents.reader import read_pages
 from qwenlet.runtime.embedder import LoadedEmbedder
 from qwenlet.search.passages import Splitter
 from qwenlet.search.store import FileRecord, IndexStore, Passage

@@ -16,9 +16,18 @@ from qwenlet.documents.office_package import OfficePackage
 from qwenlet.documents.text import encoding_of, read_file
 from qwenlet.media.formats import GZIP, HEAD_BYTES, OLE, PARQUET, PDF, ZIP, media_type
 from qwenlet.tables import objects
-from qwenlet.tables.delimited import MAX_RECORD_CHARACTERS, SEPARATORS, declared_separator, records
 from qwenlet.tables.folders import folder_table, is_document, table_of_files
-from qwenlet.tables.header import Grid, Header, find_header, report_rows_above, rows_under
+from qwenlet.tables.grids import (
+    MAX_RECORD_CHARACTERS,
+    SEPARATORS,
+    Grid,
+    Header,
+    declared_separator,
+    find_header,
+    records,
+    report_rows_above,
+    rows_under,
+)
 from qwenlet.tables.rows import Row, Table, is_among
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from pathlib import Path
 from qwenlet.chat.options import Options
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
-from qwenlet.documents import read_document
+from qwenlet.documents.reader import read_document
 from qwenlet.engine.sampling import Sampling
 from qwenlet.jobs.prompts.choices import normal
 from qwenlet.jobs.prompts.files import named_file

@@ -1,24 +1,25 @@
 """Answers many tasks at once with a model on this machine."""
 
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
+from qwenlet.chat.messages import Messages
 from qwenlet.chat.options import Options
+from qwenlet.checkpoint.tokenizer import valid_text
 from qwenlet.core.errors import RequestError
 from qwenlet.core.validation import explain
-from qwenlet.jobs.tasks import ApiRequest
+from qwenlet.jobs.tasks import Answer, ApiRequest
 from qwenlet.runtime.loaded import LoadedModel
 
 if TYPE_CHECKING:
     from qwenlet.protocols.exchange import Exchange
 
-import math
 import threading
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -31,8 +32,7 @@ from qwenlet.chat.reply import Reply
 from qwenlet.core.errors import ClosedError, Error
 from qwenlet.core.tensors import Ints
 from qwenlet.engine.reuse import WORTH_A_SNAPSHOT
-from qwenlet.jobs.answering.labels import score_labels
-from qwenlet.jobs.tasks import Answer, Task
+from qwenlet.jobs.tasks import Task
 from qwenlet.media.sources import MediaAccess
 from qwenlet.runtime.settings import Settings
 from qwenlet.runtime.submission import Submission
@@ -42,6 +42,8 @@ MAX_TOKENS_THINKING = 16384
 TASK_SAMPLING = Options(temperature=0, presence_penalty=0)
 SPARE_TASKS = 4  # that are being prepared while every stream is busy
 OWN_FILES = MediaAccess(any_path=True, fix="Name a file instead.")
+MAX_LABELS = 1000
+END_OF_TURN = "<|im_end|>"
 
 
 class SharedPrefix:
@@ -185,3 +187,40 @@ def exchange_for(request: ApiRequest, name: str, model: LoadedModel, defaults: O
         yield GENERATING[request.route](ServedModel(name, model, defaults), body | {"stream": False})
     except ValidationError as error:
         raise RequestError(explain(error)) from None
+
+
+def checked_labels(given: Iterable[str]) -> list[str]:
+    """Returns labels as a list, and raises unless they are two or more different texts."""
+    labels = [] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    if not all(isinstance(label, str) and label.strip() for label in labels) or not 2 <= len(labels) <= MAX_LABELS:
+        raise RequestError(f"The choices must be a list of 2 to {MAX_LABELS:,} labels, each a text that is not empty.")
+    if len(set(labels)) < len(labels):
+        raise RequestError("A label comes twice among the choices. Give each once.")
+    return list(map(str, labels))
+
+
+def score_labels(model: LoadedModel, messages: Messages, labels: Sequence[str], options: Options) -> Answer:
+    """Returns the likeliest label, with the probabilities of all, which add up to 1.
+
+    A label is scored with the token that ends the turn, so one that begins another is not favoured.
+    """
+    if options.think:
+        raise RequestError("Choices are scored without reasoning. Leave out --think, or use a schema with an enum.")
+    prompt = model.prompt(messages, options.model_copy(update={"think": False}))
+    tokenizer = model.tokenizer
+    start = "\n\n" if prompt.raw else ""
+    end = END_OF_TURN if END_OF_TURN in tokenizer.added and not prompt.raw else tokenizer.eos
+    continuations = [tokenizer.encode(start + tokenizer.quote(valid_text(label)) + end) for label in labels]
+    logprobs = model.score_continuations(prompt, continuations)
+    highest = max(logprobs)
+    weights = [math.exp(logprob - highest) for logprob in logprobs]
+    total = sum(weights)
+    best = logprobs.index(highest)
+    return Answer(
+        labels[best],
+        finish_reason="stop",
+        prompt_tokens=len(prompt.ids),
+        completion_tokens=len(continuations[best]),
+        confidence=round(1 / total, 4),
+        probabilities={label: weight / total for label, weight in zip(labels, weights)},
+    )

@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from qwenlet.core.errors import RequestError
-from qwenlet.documents import count_pages
 from qwenlet.documents.ranges import page_numbers
+from qwenlet.documents.reader import count_pages
 from qwenlet.jobs.batch.ledger import RowIdentity
 from qwenlet.jobs.batch.records import FileVersion
 from qwenlet.jobs.keys import content_digest, key_of, task_key

@@ -12,8 +12,7 @@ from qwenlet.core.report import notice
 from qwenlet.jobs.prompts import chats
 from qwenlet.jobs.prompts.choices import CHOICE_COLUMNS, listed_choices, read_choices
 from qwenlet.jobs.prompts.expected import ANSWER_COLUMNS, properties_of
-from qwenlet.jobs.prompts.file_columns import MEDIA_COLUMNS, FileColumns, entries
-from qwenlet.jobs.prompts.files import exists, with_files_from
+from qwenlet.jobs.prompts.files import MEDIA_COLUMNS, FileColumns, entries, exists, with_files_from
 from qwenlet.jobs.prompts.format import Piece, RowFormat, columns_in, content_of, filled
 from qwenlet.jobs.tasks import Task
 from qwenlet.tables.folders import kind_of

@@ -13,7 +13,7 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.lru_cache import LruCache
 from qwenlet.core.vision import Picture
-from qwenlet.media.sources import Attachment
+from qwenlet.media.sources import Attachment, data_url
 from qwenlet.protocols.bodies import Body, Many
 from qwenlet.protocols.errors import HttpError
 from qwenlet.protocols.exchange import ServedModel
@@ -134,6 +134,6 @@ def _shown(part: str | Picture) -> list[Json]:
     for pixels in part.pixels:
         file = io.BytesIO()
         Image.fromarray(pixels).save(file, "JPEG", quality=JPEG_QUALITY)
-        url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+        url = data_url(file.getvalue())
         frames.append({"picture": url, "seconds": part.seconds})
     return frames
