@@ -18,7 +18,7 @@ from qwenlet.chat.functions import free_text_tool
 from qwenlet.chat.messages import read_tools
 from qwenlet.chat.options import Options
 from qwenlet.checkpoint.tokenizer import Tokenizer
-from qwenlet.core.cancellation import Cancelled, cancelled_by
+from qwenlet.core.parallel import Cancelled, cancelled_by
 from qwenlet.schema.reading import read_schema
 from qwenlet.schema.shapes import Shapes
 

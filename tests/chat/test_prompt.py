@@ -15,8 +15,8 @@ from qwenlet.chat import prompt as prompt_module
 from qwenlet.chat.messages import read_messages
 from qwenlet.chat.options import Options
 from qwenlet.chat.qwen_format import render
-from qwenlet.core.cancellation import Cancelled, cancelled_by
 from qwenlet.core.errors import ContextError, RequestError
+from qwenlet.core.parallel import Cancelled, cancelled_by
 
 HI = {"role": "user", "content": "Hi"}
 RESULT = {"role": "tool", "content": "ok"}

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from qwenlet.checkpoint import added_tokens, bpe
 from qwenlet.checkpoint.tokenizer import SPLIT_PATTERNS, Tokenizer
-from qwenlet.core.cancellation import Cancelled, cancelled_by
+from qwenlet.core.parallel import Cancelled, cancelled_by
 
 FRAGMENTS = [
     *["The", " river", "'s", "'LL", "don't", "_", "camelCase", "ZmFrZQ==", "12345", "3.14", "x²", "٣٤"],

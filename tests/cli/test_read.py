@@ -15,9 +15,9 @@ from table_cases import run
 import qwenlet
 from qwenlet.cli.inputs import text_or_file
 from qwenlet.core.writer import DIGESTS
+from qwenlet.documents.pages import Page
 from qwenlet.documents.reader import read_pages
 from qwenlet.jobs.journal import open_journal
-from qwenlet.jobs.markdown_files import TranscribedPage
 from qwenlet.runtime.ocr import INSTRUCTION, transcribed
 
 OCR = ("--ocr", "-m", TINY, "--threads", 1, "--max-tokens", 6)
@@ -154,7 +154,7 @@ def test_ocr_resumes_after_a_kill_and_redoes_only_what_changed(tmp_path):
         process.kill()
     assert not (tmp_path / "out/long.pdf.md").exists()
     with open_journal(record) as journal:
-        journal.put("pages", "0", TranscribedPage(["Saved before the kill"], 1))
+        journal.put("pages", "0", Page(["Saved before the kill"], 1))
 
     assert "resuming after" in cli(*arguments).stderr
     markdown = (tmp_path / "out/long.pdf.md").read_text()

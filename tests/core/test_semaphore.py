@@ -4,7 +4,7 @@ import threading
 
 from helpers import wait_for
 
-from qwenlet.core.cancellation import Cancelled, cancelled_by
+from qwenlet.core.parallel import Cancelled, cancelled_by
 from qwenlet.core.semaphore import FairSemaphore
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 import qwenlet
 from qwenlet import read_document
-from qwenlet.documents.ranges import split_pages
+from qwenlet.documents.pages import split_pages
 from qwenlet.documents.reader import count_pages
 
 

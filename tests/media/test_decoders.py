@@ -13,7 +13,7 @@ from helpers import wait_for
 from media_files import pdf, raw_pdf
 
 import qwenlet
-from qwenlet.core.cancellation import Cancelled, cancelled_by
+from qwenlet.core.parallel import Cancelled, cancelled_by
 from qwenlet.media import decoders
 from qwenlet.media.decoders import decoded
 

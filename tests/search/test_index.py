@@ -24,8 +24,7 @@ from qwenlet.runtime.settings import Settings
 from qwenlet.search.asking import AskedQuestion, DocumentChat, find_sources
 from qwenlet.search.catalog import list_indexes, remove_indexes
 from qwenlet.search.index import open_index
-from qwenlet.search.passages import PASSAGE_CHARACTERS
-from qwenlet.search.updating import COMMIT_PASSAGES, IndexingOptions
+from qwenlet.search.updating import COMMIT_PASSAGES, PASSAGE_CHARACTERS, IndexingOptions
 
 NOTES = {
     "lease.txt": "The tenant pays 900 pounds on the first day of each month.",

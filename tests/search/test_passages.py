@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qwenlet.search import passages
-from qwenlet.search.passages import Splitter
-from qwenlet.search.terms import terms_of
+from qwenlet.search.ranking import terms_of
+from qwenlet.search.updating import Splitter
 
 
 def token_starts(text):

@@ -13,7 +13,7 @@ import pytest
 from helpers import CASES, TINY_GGUF, cli, first_model, parts_of, serving, serving_here, wait_for
 
 import qwenlet
-from qwenlet.core.cancellation import raise_if_cancelled
+from qwenlet.core.parallel import raise_if_cancelled
 
 HELLO = {"messages": CASES["fact"]["messages"], "temperature": 0, "max_tokens": 20}
 ENDLESS = {"messages": CASES["fact"]["messages"], "ignore_eos": True, "max_tokens": 200_000}

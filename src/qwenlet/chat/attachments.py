@@ -6,8 +6,8 @@ from dataclasses import replace
 from qwenlet.chat.content import AttachmentBudget, AttachmentContent, FileDecoder, Part
 from qwenlet.chat.messages import Message
 from qwenlet.chat.options import Options
-from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.lru_cache import LruCache
+from qwenlet.core.parallel import raise_if_cancelled
 from qwenlet.core.report import notice
 from qwenlet.core.semaphore import FairSemaphore
 from qwenlet.core.vision import VisionCheckpoint

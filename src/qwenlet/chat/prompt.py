@@ -12,10 +12,10 @@ from qwenlet.chat import qwen_format
 from qwenlet.chat.messages import Message
 from qwenlet.chat.size import BYTES_PER_MESSAGE, PromptSize
 from qwenlet.checkpoint.tokenizer import Tokenizer, valid_text
-from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.config import ModelConfig
 from qwenlet.core.errors import ContextError, ModelError, RequestError
 from qwenlet.core.json import Json, require_shallow
+from qwenlet.core.parallel import raise_if_cancelled
 from qwenlet.core.semaphore import FairSemaphore
 from qwenlet.core.vision import Picture
 

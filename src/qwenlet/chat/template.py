@@ -20,9 +20,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from qwenlet.chat.messages import Message
 from qwenlet.chat.qwen_format import CallForm, last_query, with_tools_as_text
 from qwenlet.checkpoint.added_tokens import QUOTE
-from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import ModelError, RequestError
 from qwenlet.core.json import Json
+from qwenlet.core.parallel import raise_if_cancelled
 
 OUR_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt", "enable_thinking", "bos_token", "eos_token"})
 JSON_CALL = re.compile(r'"arguments\\?": ')

@@ -12,8 +12,8 @@ import tokenizers
 from qwenlet.checkpoint.added_tokens import QUOTE, AddedTokens
 from qwenlet.checkpoint.added_tokens import valid_text as valid_text
 from qwenlet.checkpoint.bpe import PIECE_CHARS, Bpe
-from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import ModelError
+from qwenlet.core.parallel import raise_if_cancelled
 from qwenlet.core.tensors import Bytes
 
 _WORDS = (

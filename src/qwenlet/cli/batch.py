@@ -66,17 +66,13 @@ def batch(
 ) -> None:
     """Run one prompt over many rows or files. Run it again to go on after an interruption."""
     from qwenlet.jobs.answering.cluster import Cluster
+    from qwenlet.jobs.answering.endpoint import Endpoint
     from qwenlet.jobs.batch.job import open_job
     from qwenlet.jobs.batch.plan import BatchPlan
     from qwenlet.runtime.settings import Settings
 
     if not (output or dry_run):
         raise typer.BadParameter("name the file to write, as in -o answers.csv", param_hint="--output")
-    endpoint = None
-    if escalate:
-        from qwenlet.jobs.answering.endpoint import Endpoint
-
-        endpoint = Endpoint.of(escalate)
     plan = BatchPlan(
         source=source_of(input, rows, options),
         output=output or Path(".dry-run.csv"),
@@ -85,7 +81,7 @@ def batch(
         per_page=per_page,
         limit=limit,
         restart=restart,
-        endpoint=endpoint,
+        endpoint=Endpoint.of(escalate) if escalate else None,
         min_confidence=min_confidence,
         cluster=Cluster(ray or "local", ray_workers) if ray or ray_workers else None,
     )

@@ -36,8 +36,7 @@ def quantize(
     from qwenlet.backends.native import NativeBackend
     from qwenlet.core.writer import require_replaceable
     from qwenlet.hub.locate import locate_original
-    from qwenlet.quantize.export import export_gguf
-    from qwenlet.quantize.output import FORCE
+    from qwenlet.quantize.export import FORCE, export_gguf
 
     if output.suffix != ".gguf" or output.is_dir():
         raise RequestError(f"The output must be a file that ends in .gguf. Change -o {output}.")
@@ -64,7 +63,7 @@ def export(
     """Merge an adapter into its model, as safetensors or GGUF."""
     from qwenlet.backends.native import NativeBackend
     from qwenlet.checkpoint.adapter import open_adapter
-    from qwenlet.hub.adapter_base import base_model
+    from qwenlet.hub.catalog import base_model
     from qwenlet.hub.locate import locate_original
     from qwenlet.quantize.export import export_gguf, export_safetensors
 

@@ -16,8 +16,7 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.report import counted, notice, printable
 
 if TYPE_CHECKING:
-    from qwenlet.evals.cost import Machine
-    from qwenlet.evals.monthly import Month, Throughput
+    from qwenlet.evals.cost import Machine, Month, Throughput
 
 PriceFile = Annotated[Path | None, Option("--prices", help="A TOML file of prices to add or replace.")]
 
@@ -68,8 +67,7 @@ def cost(
     as_json: AsJson = False,
 ) -> None:
     """Show the monthly cost of a volume of tokens, on hosted models and on your own machines."""
-    from qwenlet.evals.cost import Machine, Prices
-    from qwenlet.evals.monthly import Throughput, measured_volumes, monthly, preset_volumes
+    from qwenlet.evals.cost import Machine, Prices, Throughput, measured_volumes, monthly, preset_volumes
 
     machine = Machine.of(costs)
     known = Prices.read(prices)

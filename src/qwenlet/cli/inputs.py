@@ -15,7 +15,7 @@ from typing import Any
 from qwenlet.core.errors import ContextError, RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice
-from qwenlet.documents.ranges import split_pages
+from qwenlet.documents.pages import split_pages
 from qwenlet.documents.text import checked_encoding, read_bytes, read_file, read_text
 from qwenlet.media.formats import HEAD_BYTES, format_of
 
@@ -53,8 +53,6 @@ def pointing_to_ask(files: Sequence[str]) -> Iterator[None]:
     except ContextError as error:
         if not files:
             raise
-        from qwenlet.documents.ranges import split_pages
-
         paths = [split_pages(given)[0] for given in files]
         largest = max(paths, key=lambda path: Path(path).stat().st_size if Path(path).is_file() else 0)
         raise RequestError(
@@ -73,17 +71,13 @@ def text_or_file(given: str | None) -> str | None:
     name = os.path.expanduser(given[1:])  # noqa: PTH111
     looks_like_a_path = re.fullmatch(r"[^{}\s]+|[^{}\n]+\.\w+", name)
     if looks_like_a_path or os.path.exists(name):  # noqa: PTH110
-        return _read_file(name).strip()
+        return read_file(Path(name)).strip()
     return given
-
-
-def _read_file(path: str) -> str:
-    return read_file(Path(path))
 
 
 def json_or_file(given: str, what: str) -> Any:
     """Parses JSON that is given in place, or in a file."""
-    text = given if given.lstrip().startswith(("{", "[")) else _read_file(given)
+    text = given if given.lstrip().startswith(("{", "[")) else read_file(Path(given))
     try:
         return json.loads(text)
     except (json.JSONDecodeError, RecursionError) as error:
@@ -99,7 +93,7 @@ def schema_from_flag(given: str) -> Json:
     # Unlike Path's, these take any text, however long.
     path = os.path.expanduser(given.removeprefix("@"))  # noqa: PTH111
     if os.path.exists(path) and not os.path.isdir(path):  # noqa: PTH110, PTH112
-        return read_schema(_read_file(path)).json
+        return read_schema(read_file(Path(path))).json
     if given.startswith("@") or LIKE_A_PATH.fullmatch(given):
         raise RequestError(f"There is no file {path} with a schema. Check the path.")
     return read_schema(given).json

@@ -18,8 +18,8 @@ from qwenlet.cli.options import (
     stream_flags,
     with_flags,
 )
-from qwenlet.core.durations import parse_duration
 from qwenlet.core.errors import RequestError
+from qwenlet.core.validation import parse_duration
 
 ON_DEMAND_IDLE_SECONDS = 30 * 60  # unloading drops the prefix cache, which a CPU is slow to fill again
 MODEL = "Model"

@@ -20,8 +20,8 @@ import socksio
 import tenacity
 import truststore
 
-from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import Error
+from qwenlet.core.parallel import raise_if_cancelled
 from qwenlet.core.report import notice
 
 PROXY_SCHEMES = ("http", "https", "socks5", "socks5h")

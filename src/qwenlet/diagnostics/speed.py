@@ -14,8 +14,8 @@ from qwenlet.core.config import ModelConfig, is_matrix
 from qwenlet.core.errors import ContextError
 from qwenlet.core.system import peak_memory
 from qwenlet.media.sources import MediaAccess
-from qwenlet.runtime.facts import ModelFacts
 from qwenlet.runtime.loaded import LoadedModel
+from qwenlet.runtime.loading import ModelFacts
 from qwenlet.runtime.settings import Settings
 
 WARM_UP_TOKENS = 32

@@ -9,8 +9,15 @@ from typing import BinaryIO
 from PIL import ExifTags, Image
 
 from qwenlet.core.errors import RequestError
-from qwenlet.documents.pages import PICTURE_LEFT_OUT, SMALL_PICTURE_LEFT_OUT, Figure, LazyPage, Page, ReadOptions
-from qwenlet.documents.ranges import page_numbers
+from qwenlet.documents.pages import (
+    PICTURE_LEFT_OUT,
+    SMALL_PICTURE_LEFT_OUT,
+    Figure,
+    LazyPage,
+    Page,
+    ReadOptions,
+    page_numbers,
+)
 from qwenlet.media.images import SIDEWAYS, image_errors, open_image, upright_pixels, upright_size
 from qwenlet.media.sizing import MAX_ASPECT, fitted
 

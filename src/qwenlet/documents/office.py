@@ -16,8 +16,7 @@ from qwenlet.documents.number_formats import cell_text
 from qwenlet.documents.office_extras import OfficeExtras, extras_of
 from qwenlet.documents.office_markdown import MarkdownWriter, sheet_table
 from qwenlet.documents.office_package import DIVIDER, ODF, OfficePackage
-from qwenlet.documents.pages import LazyPage, Page, ReadOptions, unpaged
-from qwenlet.documents.ranges import page_numbers
+from qwenlet.documents.pages import LazyPage, Page, ReadOptions, page_numbers, unpaged
 from qwenlet.documents.workbook import Sheet, xls_sheets, xlsx_sheets
 from qwenlet.media.formats import BEFORE_TEXT, OLE, ZIP, media_type
 

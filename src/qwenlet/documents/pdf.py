@@ -17,11 +17,11 @@ from qwenlet.documents.pages import (
     LazyPage,
     Page,
     ReadOptions,
+    page_numbers,
 )
 from qwenlet.documents.pdf_annotations import read_annotations
 from qwenlet.documents.pdf_graphics import survey_graphics
 from qwenlet.documents.pdf_text import laid_out, read_text_layer
-from qwenlet.documents.ranges import page_numbers
 from qwenlet.media.images import resized
 from qwenlet.media.sizing import fitted
 

@@ -7,8 +7,7 @@ from functools import partial
 from typing import BinaryIO, get_args
 
 from qwenlet.core.errors import RequestError
-from qwenlet.documents.pages import Document, LazyPage, Mode, Page, ReadOptions, unpaged
-from qwenlet.documents.ranges import split_pages
+from qwenlet.documents.pages import Document, LazyPage, Mode, Page, ReadOptions, split_pages, unpaged
 from qwenlet.documents.text import checked_encoding, read_text
 from qwenlet.media.decoders import MAX_MEMORY_BYTES, decoded
 from qwenlet.media.formats import format_of, head_of

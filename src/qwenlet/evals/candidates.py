@@ -12,8 +12,7 @@ from qwenlet.engine.sampling import Sampling
 from qwenlet.evals.cost import Price
 from qwenlet.hub.locate import locate, open_checkpoint
 from qwenlet.jobs.answering import endpoint
-from qwenlet.jobs.answering.endpoint import Endpoint, is_url, split_spec
-from qwenlet.jobs.answering.local import load_local
+from qwenlet.jobs.answering.endpoint import Endpoint, is_url, open_answerer, split_spec
 from qwenlet.jobs.journal import Journal, SavedAnswers
 from qwenlet.jobs.keys import key_of, model_identity, with_keys
 from qwenlet.jobs.migrations import take_over_eval, version_1_eval_run
@@ -77,11 +76,8 @@ class Candidate:
 
     def answering(self, tasks: Iterator[Task]) -> Generator[tuple[Task, Answer], None, None]:
         """Loads the model, if it is local, and yields each task with its answer."""
-        if isinstance(self.model, Endpoint):
-            yield from answer_all(self.model, tasks)
-        else:
-            with load_local(self.model) as local:
-                yield from answer_all(local, tasks)
+        with open_answerer(self.model) as answerer:
+            yield from answer_all(answerer, tasks)
 
     def token_counter(self) -> Callable[[str], int]:
         """Returns a function that counts a text's tokens, without loading the model."""

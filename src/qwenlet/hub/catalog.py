@@ -7,10 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from qwenlet.checkpoint.adapter_config import adapter_folder, named_base
 from qwenlet.checkpoint.embedder import holds_embedder, holds_reranker
 from qwenlet.checkpoint.gguf_file import part_names
 from qwenlet.checkpoint.safetensors_model import shard_names
 from qwenlet.core.errors import ModelError, ResourceError
+from qwenlet.core.report import notice
 from qwenlet.hub.copies import QuantizedCopy, quantized_copies, seal_path
 from qwenlet.hub.locate import (
     DownloadOptions,
@@ -21,11 +23,21 @@ from qwenlet.hub.locate import (
     locate,
     with_quant,
 )
-from qwenlet.hub.names import ALIASES, OLLAMA_ALIASES, OLLAMA_FAMILY, SIZES, HubName, gguf_repos, read_name
+from qwenlet.hub.names import (
+    ALIASES,
+    DEFAULT_MODEL,
+    OLLAMA_ALIASES,
+    OLLAMA_FAMILY,
+    SIZES,
+    HubName,
+    gguf_repos,
+    read_name,
+)
 from qwenlet.hub.repo import OnProgress, Repo, cached_repos, chosen_source
 
 COPY_LABEL = "(quantized copy) "
 TYPE_IN_NAME = re.compile(r"[-._]((?:UD-)?(?:I?Q\d\w*|BF16|F16|F32))(?:-\d+-of-\d+)?\.gguf$", re.IGNORECASE)
+IN_HUB_CACHE = re.compile(r"models--(?P<owner>[\w.-]+?)--(?P<name>[\w.-]+)[/\\]snapshots[/\\]")
 
 
 class NotDownloaded(ModelError):
@@ -243,3 +255,24 @@ def _delete(path: Path) -> int:
             f"Cannot delete {path}: {error.strerror}. Stop any program that runs the model, and check the permissions."
         ) from error
     return size_bytes
+
+
+def base_model(adapter: Path, may_guess: bool = True) -> str:
+    """The name or path of an adapter's base, or the default model if it names none.
+
+    With `may_guess`, a base that is not here gives way to the default model, if that is.
+    """
+    folder = adapter_folder(adapter)
+    base = named_base(folder)
+    if not base:
+        return DEFAULT_MODEL
+    if existing_path(base) or read_name(base):
+        return base
+    cached = IN_HUB_CACHE.search(base)  # of the machine that trained it
+    if cached:
+        return f"{cached['owner']}/{cached['name']}"
+    problem = f"The adapter in {folder} was trained on {base!r:.200}, which is not on this machine."
+    if not (may_guess and find_local(DEFAULT_MODEL)):
+        raise ModelError(f"{problem} Name that model with -m.")
+    notice("%s Trying %s; -m names another.", problem, DEFAULT_MODEL)
+    return DEFAULT_MODEL

@@ -15,8 +15,8 @@ import httpx
 from huggingface_hub import constants, get_token
 
 from qwenlet.core import network
-from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import DownloadError
+from qwenlet.core.parallel import raise_if_cancelled
 from qwenlet.core.report import human_bytes, progress
 from qwenlet.hub.repo import NoSuchRepo, RemoteFile
 

@@ -19,7 +19,6 @@ from qwenlet.jobs.prompts.format import RowFormat, columns_in
 from qwenlet.jobs.prompts.questions import QuestionReader
 from qwenlet.jobs.tasks import AnswerCheck
 from qwenlet.runtime.loaded import LoadedModel
-from qwenlet.schema.reading import read_schema
 from qwenlet.tables.objects import object_row
 from qwenlet.tables.rows import Row, Table
 
@@ -54,7 +53,7 @@ def answer_rows(
     if options.choices is not None:
         checked_labels(options.choices)
     named = [media] if isinstance(media, str) else list(media)
-    reader = QuestionReader(table, RowFormat(prompt, system, named, (), _with_json_schema(options), show_schema))
+    reader = QuestionReader(table, RowFormat(prompt, system, named, (), options, show_schema))
     reader.report_unused()
     check = AnswerCheck(options)
     replies: dict[int, RowReply] = {}
@@ -87,12 +86,6 @@ def classify(
     return dict(sorted(probabilities.items(), key=lambda pair: pair[1], reverse=True))
 
 
-def _with_json_schema(options: Options) -> Options:
-    if options.answer_schema is None:
-        return options
-    return options.model_copy(update={"answer_schema": read_schema(options.answer_schema).json})
-
-
 def _read_rows(rows: Any, prompt: str | None) -> list[Row]:
     """Returns the rows of a data frame or an iterable. A string stands for the only column that the prompt has."""
     if hasattr(rows, "collect_schema") and hasattr(rows, "collect"):  # polars' lazy frame
@@ -117,9 +110,6 @@ def _read_rows(rows: Any, prompt: str | None) -> list[Row]:
 def _answer(local: LocalAnswerer, reader: QuestionReader, check: AnswerCheck, row: Row, options: Options) -> RowReply:
     try:
         task = reader.read(reader.cleaned(row))
-        task = dataclasses.replace(
-            task, options=task.options.model_copy(update={"answer_schema": options.answer_schema})
-        )
         if options.choices is not None:
             scored = score_labels(local.model, task.prompt, options.choices, task.options)
             usage = Usage(scored.prompt_tokens, scored.completion_tokens)

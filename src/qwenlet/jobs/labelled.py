@@ -120,7 +120,8 @@ def _restored(table: Table) -> tuple[Table, dict[str, Json]]:
 def _journalled_edits(output: Path) -> Edits:
     if journal_path(output).exists():
         with suppress(Error), open_journal(journal_path(output), dry_run=True) as journal:
-            return OutputFile(output, journal).compared()
+            file = OutputFile(output, journal)
+            return file.compared_with(file.version)
     return Edits()
 
 

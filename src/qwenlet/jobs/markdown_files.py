@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 from qwenlet.core.writer import OutputFiles, fitting_name, replacing
@@ -59,17 +60,6 @@ class TranscriptionState:
     is_written: bool = False
 
 
-@dataclass(frozen=True)
-class TranscribedPage:
-    """A `Page` that is all text, as a journal keeps it."""
-
-    content: list[str]
-    number: int | None = None
-    notices: list[str] = field(default_factory=list)
-    needs_picture: bool = False
-    attachment: str | None = None
-
-
 class Transcription:
     """The pages of one file that a journal has."""
 
@@ -80,8 +70,9 @@ class Transcription:
         state = journal.get(STATE_RUN, "", TranscriptionState)
         self.is_written = state == TranscriptionState(identity, is_written=True)
         self.pages: list[Page] = []
-        while state == TranscriptionState(identity) and (page := self._saved_page(len(self.pages))):
-            self.pages.append(Page(**vars(page)))
+        is_begun = state == TranscriptionState(identity)
+        while is_begun and (page := journal.get(PAGES_RUN, str(len(self.pages)), dict[str, Any])):
+            self.pages.append(Page(**page))
 
     def saving(self, pages: Iterable[Page]) -> Iterator[Page]:
         """Yields the pages that were saved before, and then these, each once it is saved."""
@@ -97,9 +88,6 @@ class Transcription:
         with self._journal.transaction():
             self._journal.forget(PAGES_RUN)
             self._journal.put(STATE_RUN, "", TranscriptionState(self._identity, is_written))
-
-    def _saved_page(self, index: int) -> TranscribedPage | None:
-        return self._journal.get(PAGES_RUN, str(index), TranscribedPage)
 
 
 def convert_progress(path: Path, identity: str, pages: Iterable[Page], is_written: bool) -> None:

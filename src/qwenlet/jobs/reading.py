@@ -17,8 +17,7 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.report import ShowProgress, counted, notice, printable, progress
 from qwenlet.core.writer import OutputFiles, fitting_name
 from qwenlet.documents.folders import list_folder
-from qwenlet.documents.pages import Figure, Page, ReadOptions, notices_of, page_in_prompt
-from qwenlet.documents.ranges import split_pages
+from qwenlet.documents.pages import Figure, Page, ReadOptions, notices_of, page_in_prompt, split_pages
 from qwenlet.documents.reader import pages_of
 from qwenlet.hub.catalog import find_local
 from qwenlet.hub.locate import locate, open_checkpoint, open_vision

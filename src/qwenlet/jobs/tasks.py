@@ -82,9 +82,6 @@ class Answerer(Protocol):
     def answer(self, task: Task) -> Answer:
         """Answers from any thread. A fault in one task goes into its answer, and one in all is raised."""
 
-    def close(self) -> None:
-        """Frees the model or the connections."""
-
 
 def answer_all(answerer: Answerer, tasks: Iterable[Task]) -> Generator[tuple[Task, Answer], None, None]:
     """Yields each task with its answer, as they finish."""

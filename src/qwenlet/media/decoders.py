@@ -18,8 +18,8 @@ from typing import Any, BinaryIO, TypeVar
 
 import psutil
 
-from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import RequestError, ResourceError
+from qwenlet.core.parallel import raise_if_cancelled
 from qwenlet.core.semaphore import FairSemaphore
 
 MAX_MEMORY_BYTES = 450_000_000  # of a child, with what it has already given

@@ -14,8 +14,8 @@ from typing import Any, BinaryIO
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 from urllib.request import url2pathname
 
-from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import RequestError
+from qwenlet.core.parallel import raise_if_cancelled
 from qwenlet.media.formats import media_type
 
 MAX_DOWNLOAD_BYTES = 256 << 20

@@ -8,9 +8,9 @@ import numpy as np
 from qwenlet.checkpoint.base import Checkpoint
 from qwenlet.checkpoint.embedder_tokenizer import EncodedInput
 from qwenlet.core.batch import SequenceState, Span
-from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.config import is_matrix
 from qwenlet.core.ops import Backend, Ops, Tensor
+from qwenlet.core.parallel import raise_if_cancelled
 from qwenlet.core.tensors import Q8_0, Floats, Quantize
 from qwenlet.model.decoder import sequence_bytes
 from qwenlet.model.layers import Layers
@@ -45,8 +45,6 @@ class CausalEncoder:
         self._rope = Rope(config.rope, config.attention.rotary_size)
         page_bytes, _ = sequence_bytes(backend, config, kv_type)
         self._pages = ReusedPages(backend, page_bytes, BATCH_PAGES)
-        weight_bytes = sum(tensor.size_bytes for tensor in tensors.values())
-        self.size_bytes = self._pages.size_bytes + weight_bytes + checkpoint.tensors["token_embd"].size_bytes
 
     def hidden_states(self, texts: Sequence[EncodedInput]) -> Iterator[tuple[EncodedInput, Floats]]:
         """Yields each text with its [tokens, width]."""

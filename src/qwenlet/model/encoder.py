@@ -8,8 +8,8 @@ import numpy as np
 from qwenlet.checkpoint.embedder_tokenizer import EncodedInput
 from qwenlet.checkpoint.encoder import EncoderCheckpoint
 from qwenlet.core.batch import SequenceState, Span
-from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.ops import Backend, Program, Traceable
+from qwenlet.core.parallel import raise_if_cancelled
 from qwenlet.core.tensors import Floats
 from qwenlet.model.encoder_layer import Compress, LayerBuilder, Smoothing
 from qwenlet.model.packing import ReusedPages, WordTable, batches
@@ -28,12 +28,6 @@ SAMPLE_TEXTS = (
 )
 SHORT_TOKENS = 12
 MAX_SAMPLE_ERROR = 4e-4  # of a cosine; the worst of many texts is about twice the sample's
-
-
-@dataclass(frozen=True)
-class _Weights:
-    programs: Mapping[str, Program]
-    size_bytes: int
 
 
 @dataclass(frozen=True)
@@ -64,14 +58,9 @@ class Encoder:
         self._positions = checkpoint.positions + checkpoint.segments[0]
         self._to_second_segment = checkpoint.segments[:2][-1] - checkpoint.segments[0]
         self._pages = ReusedPages(backend, backend.attention_bytes(checkpoint.attention, "f32"), BATCH_PAGES)
-        self._exact: _Weights | None = None
-        self._compressed: _Weights | None = None
+        self._exact: Mapping[str, Program] | None = None
+        self._compressed: Mapping[str, Program] | None = None
         self.exact_tokens = len(checkpoint.positions)  # texts of up to this many run at the stored precision
-
-    @property
-    def size_bytes(self) -> int:
-        weight_bytes = sum(weights.size_bytes for weights in (self._exact, self._compressed) if weights)
-        return weight_bytes + self._pages.size_bytes + self._checkpoint.words.size_bytes
 
     def load_weights(self, compress: Compress | None, sample: Sequence[EncodedInput]) -> None:
         """With `compress`, products run in 8 bits wherever `sample`, SAMPLE_TEXTS tokenized, shows that they may."""
@@ -102,33 +91,33 @@ class Encoder:
         [hidden] = self._backend.compile(builder.norm(self._norms[-1]).alone, 1, 0)([], [batch.state], ())
         return smoothings, np.split(hidden.copy(), batch.starts[1:])
 
-    def _compile(self, compress: Compress | None, smoothings: Sequence[Smoothing | None]) -> _Weights:
+    def _compile(self, compress: Compress | None, smoothings: Sequence[Smoothing | None]) -> Mapping[str, Program]:
         builder = LayerBuilder(self._backend, self._checkpoint, compress)
         steps = {"norm": Traceable(builder.norm(self._norms[-1]).alone, 1)}
         for index, stored in enumerate(self._checkpoint.layers):
             layer = builder.layer(stored, self._norms[index], smoothings[index])
             steps[f"write {index}"] = Traceable(layer.write, 2)
             steps[f"read {index}"] = Traceable(layer.read, 2)
-        return _Weights(self._backend.compile_family(steps), builder.size_bytes)
+        return self._backend.compile_family(steps)
 
     def hidden_states(self, texts: Sequence[EncodedInput]) -> Iterator[tuple[EncodedInput, Floats]]:
         """Yields each text, in any order, with its [tokens, width], or [1, width], which is valid until the next."""
         exact = [text for text in texts if len(text.ids) <= self.exact_tokens]
         others = [text for text in texts if len(text.ids) > self.exact_tokens]
-        for weights, group in ((self._exact, exact), (self._compressed, others)):
+        for programs, group in ((self._exact, exact), (self._compressed, others)):
             for some in batches(group, BATCH_TOKENS, BATCH_PAGES):
-                assert weights
-                yield from zip(some, self._run(weights, self._batch(some)))
+                assert programs
+                yield from zip(some, self._run(programs, self._batch(some)))
 
-    def _run(self, weights: _Weights, batch: _Batch) -> list[Floats]:
+    def _run(self, programs: Mapping[str, Program], batch: _Batch) -> list[Floats]:
         num_layers = len(self._checkpoint.layers)
         for index in range(num_layers):
             raise_if_cancelled()
-            weights.programs[f"write {index}"](batch.writing, [batch.state, batch.no_rotation], ())
+            programs[f"write {index}"](batch.writing, [batch.state, batch.no_rotation], ())
             if self._first_only and index == num_layers - 1:
                 batch = batch.first_tokens()
-            [batch.state[:]] = weights.programs[f"read {index}"](batch.reading, [batch.state, batch.no_rotation], ())
-        [hidden] = weights.programs["norm"]([], [batch.state], ())
+            [batch.state[:]] = programs[f"read {index}"](batch.reading, [batch.state, batch.no_rotation], ())
+        [hidden] = programs["norm"]([], [batch.state], ())
         return np.split(hidden, batch.starts[1:])
 
     def _batch(self, texts: Sequence[EncodedInput]) -> _Batch:

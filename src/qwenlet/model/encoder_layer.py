@@ -120,7 +120,6 @@ class LayerBuilder:
         if checkpoint.relative_bias is not None:
             bias = distance_bias(checkpoint.relative_bias, len(checkpoint.positions) + KEY_BLOCK)
             self._reading = replace(self._writing, distance_bias=backend.vector(bias))
-        self.size_bytes = 0  # of the matrices built so far
 
     def layer(self, stored: EncoderLayer, input_norm: WeightAndBias, smoothing: Smoothing | None = None) -> Layer:
         input_factors = smoothing.input if smoothing else None
@@ -157,7 +156,6 @@ class LayerBuilder:
             stored = StoredTensor.of(stored.floats() * factors)
         if self._compress:
             stored = self._compress(stored)
-        self.size_bytes += stored.size_bytes
         return self._backend.matrices([stored])[0]
 
 

@@ -38,7 +38,6 @@ class ReusedPages:
         self._page_bytes = page_bytes
         self._num_kept = num_kept
         self._pages: list[Memory] = []
-        self.size_bytes = page_bytes * num_kept
 
     def lend(self, lengths: Sequence[int]) -> list[list[Memory]]:
         """Returns the pages for sequences of these lengths, which are valid until the next call."""

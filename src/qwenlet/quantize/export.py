@@ -1,17 +1,26 @@
 """Writes a model for others to run: as GGUF with its mmproj, or as safetensors in the release's layout."""
 
 import json
+import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qwenlet.backends.native import NativeBackend
-from qwenlet.checkpoint.adapter import SETTINGS, TEMPLATE, Adapter, merged, short_name
+from qwenlet.checkpoint.adapter import MTP_HEAD, SETTINGS, TEMPLATE, WEIGHTS, Adapter, merged, short_name
 from qwenlet.checkpoint.base import Checkpoint
 from qwenlet.checkpoint.gguf_file import read_gguf
-from qwenlet.checkpoint.safetensors_model import HEAD, INDEX, read_json, read_shard, read_shards, text_prefix
+from qwenlet.checkpoint.safetensors_model import (
+    HEAD,
+    INDEX,
+    SIDE_FILES,
+    read_json,
+    read_shard,
+    read_shards,
+    text_prefix,
+)
 from qwenlet.checkpoint.vision import NoVisionTower
 from qwenlet.core.errors import ModelError, RequestError, ResourceError
 from qwenlet.core.files import require_space, writing_to
@@ -19,17 +28,56 @@ from qwenlet.core.report import human_bytes, notice
 from qwenlet.core.system import available_memory, memory_capacity
 from qwenlet.core.tensors import BF16, StoredTensor
 from qwenlet.core.vision import VisionCheckpoint
-from qwenlet.core.writer import OTHER_OUTPUT, NewFile, fitting_name, require_replaceable, writing_together
+from qwenlet.core.writer import (
+    DIGESTS,
+    OTHER_OUTPUT,
+    NewFile,
+    OutputFiles,
+    fitting_name,
+    require_replaceable,
+    writing_together,
+)
 from qwenlet.hub.locate import open_checkpoint, open_vision
 from qwenlet.quantize import measure
 from qwenlet.quantize.convert import converted, default_recipe, planned, with_tuned_types
 from qwenlet.quantize.layout import GgufLayout, mmproj_layout, model_layout
-from qwenlet.quantize.output import CONFIG, FORCE, OutputFolder
 from qwenlet.quantize.writing import size_of, write_gguf, write_safetensors
 
+CONFIG = "config.json"
 COPIED = ("*.json", "*.jinja", "merges.txt", "LICENSE*", "NOTICE*")
 NOT_COPIED = (CONFIG, INDEX, SETTINGS, "training.json")
 WORKING_BYTES = 10**9  # beside the weights, to run a model over text
+FORCE = f"{OTHER_OUTPUT}, or add --force to replace it"
+SHARD = re.compile(r"model((\.safetensors)?-\d+-of-\d+)?\.safetensors")
+
+
+class OutputFolder(OutputFiles):
+    """Also minds the files that would be read as parts of the new output, whoever wrote them."""
+
+    def __init__(self, path: Path, main: str, force: bool = False) -> None:
+        """`main` is the model's or the adapter's settings. `force` also replaces files that are not qwenlet's."""
+        if path.exists() and not path.is_dir():
+            raise RequestError(f"{path} is a file, and the output is a folder. Choose another -o.")
+        super().__init__(path / main, path / DIGESTS)
+        self.path = path
+        self._force = force
+
+    def require_free(self, names: Collection[str], fix: str = OTHER_OUTPUT) -> None:
+        """Raises if a user's file has one of these names, or would be read as a part of the new output."""
+        for name in sorted({*names, *self._parts()}):
+            can_force = name in names or name in (INDEX, WEIGHTS, MTP_HEAD) or SHARD.fullmatch(name)
+            if not (can_force and self._force):
+                super().require_free([name], fix if can_force else OTHER_OUTPUT)
+
+    def stale(self, names: Collection[str]) -> list[Path]:
+        """Returns the files of the earlier output that one with these names leaves over."""
+        return [*super().stale(names), *(self.path / name for name in self._parts() if name not in names)]
+
+    def _parts(self) -> list[str]:
+        """Returns the names that qwenlet or transformers would read along with the new output."""
+        if self.main.name == SETTINGS:
+            return [SETTINGS, WEIGHTS, MTP_HEAD, TEMPLATE, CONFIG]
+        return [*SIDE_FILES, INDEX, SETTINGS, *(path.name for path in self.path.glob("model*.safetensors"))]
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ import numpy as np
 from qwenlet.backends.native import NativeBackend
 from qwenlet.checkpoint.embedder import DEFAULT_EMBEDDER, TextKind
 from qwenlet.checkpoint.embedder_tokenizer import EncodedInput
-from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import ModelError, RequestError
 from qwenlet.core.ops import Backend
+from qwenlet.core.parallel import raise_if_cancelled
 from qwenlet.core.report import listed, notice
 from qwenlet.core.tensors import Floats, Ints
 from qwenlet.hub.locate import locate_embedder

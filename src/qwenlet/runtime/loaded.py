@@ -15,16 +15,15 @@ from qwenlet.chat.prompt import Prompt
 from qwenlet.chat.reply import Event, Reply
 from qwenlet.chat.steering import may_rule_out
 from qwenlet.checkpoint.tokenizer import Tokenizer
-from qwenlet.core.cancellation import Cancelled, cancelled_by
 from qwenlet.core.errors import ClosedError, ContextError, RequestError
 from qwenlet.core.ops import Backend
+from qwenlet.core.parallel import Cancelled, cancelled_by
 from qwenlet.engine.draft_check import DraftCheck, check_drafts
 from qwenlet.engine.pictures import PromptPictures
 from qwenlet.engine.request import Request
 from qwenlet.engine.scheduler import MOST_IDLE
 from qwenlet.media.sources import Attachment, MediaAccess
-from qwenlet.runtime.facts import EngineStats
-from qwenlet.runtime.loading import ModelParts, assemble
+from qwenlet.runtime.loading import EngineStats, ModelParts, assemble
 from qwenlet.runtime.ownership import PartsOwner
 from qwenlet.runtime.settings import Settings
 from qwenlet.runtime.submission import NO_EVENTS, EventQueue, Submission

@@ -1,7 +1,7 @@
 """Puts a model's parts together: its weights, caches, engine and chat layer."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,6 +20,7 @@ from qwenlet.checkpoint.adapter import Adapter, open_adapter
 from qwenlet.checkpoint.base import Checkpoint
 from qwenlet.checkpoint.templates import needs_own_template, notice_unused_template
 from qwenlet.checkpoint.tokenizer import Tokenizer
+from qwenlet.core.config import ModelConfig
 from qwenlet.core.errors import RequestError
 from qwenlet.core.ops import Backend
 from qwenlet.core.report import human_bytes, notice
@@ -32,10 +33,38 @@ from qwenlet.media.sources import MediaAccess
 from qwenlet.model.decoder import Decoder
 from qwenlet.model.vision import VisionTower
 from qwenlet.runtime.budget import MemoryBudget, cache_budget, least_bytes
-from qwenlet.runtime.facts import ModelFacts
 from qwenlet.runtime.memory import MemoryPlan, plan_memory
 from qwenlet.runtime.settings import Settings
 from qwenlet.runtime.weights import low_rank_pairs, runnable_checkpoint
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What stays the same while a model is loaded."""
+
+    config: ModelConfig
+    memory: MemoryPlan
+    tensor_bytes: Mapping[str, int]  # by the tensor's name
+    num_tokens: int  # that can be generated; the rest of the vocabulary pads the embedding
+    is_base: bool  # it has no chat format
+    kernels: str  # what does the arithmetic, for people
+    threads: int
+
+    @property
+    def context(self) -> int:
+        return self.config.context
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    """What a model's engine is doing now, and has done so far."""
+
+    num_running: int
+    num_waiting: int
+    cache_bytes: int
+    num_drafted: int
+    num_accepted: int
+    kernel_seconds: float
 
 
 class LazyTower:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar, cast
 
-from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import ClosedError
 from qwenlet.core.ops import Backend
+from qwenlet.core.parallel import raise_if_cancelled
 from qwenlet.runtime.embedder import LoadedEmbedder
 from qwenlet.runtime.loaded import LoadedModel
 from qwenlet.runtime.ownership import ClosedByWith

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, ValidationInfo, field_vali
 from qwenlet.core.config import KV_TYPES
 from qwenlet.core.errors import RequestError
 from qwenlet.core.validation import Between, Must, Record
-from qwenlet.hub.adapter_base import base_model
+from qwenlet.hub.catalog import base_model
 from qwenlet.hub.names import DEFAULT_MODEL
 from qwenlet.quantize.convert import RECIPES
 

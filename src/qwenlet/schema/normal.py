@@ -14,9 +14,9 @@ import referencing
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT4, DRAFT7, DRAFT202012
 
-from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import TYPES, Json, require_shallow
+from qwenlet.core.parallel import raise_if_cancelled
 
 Node = Json | bool
 

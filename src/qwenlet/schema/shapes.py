@@ -5,12 +5,12 @@ The work is bounded. Past the bounds a shape allows more than its schema does, w
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.json import TYPES, Json, type_of
+from qwenlet.core.parallel import raise_if_cancelled
 from qwenlet.schema.normal import Node, NormalizedSchema
 
 MAX_COMBINATIONS = 128  # of several choices that apply to one value
@@ -134,6 +134,17 @@ class Shape:
         )
 
 
+@dataclass(frozen=True)
+class Field:
+    """What a schema says of one value, over all its alternatives."""
+
+    types: frozenset[str] = frozenset(TYPES)
+    values: tuple[Any, ...] = ()  # that an enum lists
+    is_date: bool = False
+    members: dict[str, "Field"] = field(default_factory=dict)
+    required: frozenset[str] = frozenset()
+
+
 def identity(nodes: Sequence[Node]) -> tuple[int, ...]:
     """What tells one set of schemas from another."""
     return tuple(dict.fromkeys(id(node) for node in nodes if node is not True and node != {}))
@@ -171,6 +182,18 @@ class Shapes:
                     shapes.append(shape)
             self._shapes[key] = shapes
         return self._shapes[key]
+
+    def outline(self, nodes: Nodes, depth: int = 1) -> Field:
+        """Sums up the ways to fit these schemas, and their members down to a depth."""
+        shapes = self.of(nodes)
+        members = {key: self.member(shape, key) for shape in shapes if depth for key in shape.keys}
+        return Field(
+            types=frozenset(name for shape in shapes for name in shape.types),
+            values=tuple(value for shape in shapes for value in shape.values or ()),
+            is_date=any("date" in shape.every("format") for shape in shapes),
+            members={key: self.outline(member, depth - 1) for key, member in members.items()},
+            required=frozenset(key for shape in shapes for key in shape.required),
+        )
 
     def member(self, shape: Shape, key: str) -> Nodes:
         """What the value under a key must fit."""

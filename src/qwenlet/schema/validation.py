@@ -13,8 +13,8 @@ import referencing
 import regex
 from jsonschema import ValidationError
 
-from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.json import Json
+from qwenlet.core.parallel import raise_if_cancelled
 from qwenlet.schema.normal import Node, NormalizedSchema
 from qwenlet.schema.patterns import translate
 

@@ -12,8 +12,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Send
 
-from qwenlet.core.cancellation import Cancelled, cancelled_by, raise_if_cancelled
 from qwenlet.core.json import Json
+from qwenlet.core.parallel import Cancelled, cancelled_by, raise_if_cancelled
 from qwenlet.hub.catalog import NotDownloaded
 from qwenlet.hub.repo import NoSuchRepo
 from qwenlet.protocols.errors import BodyTooLarge, HttpError, describe, diagnose

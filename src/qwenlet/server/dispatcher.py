@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from starlette.requests import Request
 from starlette.types import Send
 
-from qwenlet.core.cancellation import Cancelled
+from qwenlet.core.parallel import Cancelled
 from qwenlet.protocols.errors import HttpError
 from qwenlet.server.call import HttpCall, LargeBodyQueue, json_response
 from qwenlet.server.guard import AccessPolicy

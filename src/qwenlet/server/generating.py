@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from qwenlet.chat.prepared import PreparedRequest
 from qwenlet.chat.reply import Event
-from qwenlet.core.cancellation import Cancelled, raise_if_cancelled
 from qwenlet.core.json import Json
+from qwenlet.core.parallel import Cancelled, raise_if_cancelled
 from qwenlet.protocols.catalog import ollama_unloaded
 from qwenlet.protocols.exchange import Exchange, ServedModel
 from qwenlet.runtime.library import ModelKind

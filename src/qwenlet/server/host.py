@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from qwenlet.chat.options import Options
-from qwenlet.core.durations import parse_duration
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
+from qwenlet.core.validation import parse_duration
 from qwenlet.protocols.exchange import ServedModel
 from qwenlet.protocols.history import ResponseStore
 from qwenlet.protocols.limits import MAX_NAME_LENGTH

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from starlette.responses import Response
 
-from qwenlet.core.cancellation import Cancelled, raise_if_cancelled
 from qwenlet.core.errors import Error
 from qwenlet.core.json import Json
+from qwenlet.core.parallel import Cancelled, raise_if_cancelled
 from qwenlet.core.report import notice
 from qwenlet.hub import catalog
 from qwenlet.hub.names import read_name

@@ -8,7 +8,7 @@ from typing import Any
 from qwenlet.core.errors import RequestError
 from qwenlet.core.report import notice
 from qwenlet.documents.folders import list_folder
-from qwenlet.documents.ranges import split_pages
+from qwenlet.documents.pages import split_pages
 from qwenlet.media.formats import ENDINGS, IMAGE_ENDINGS, TEXT_ENDINGS
 from qwenlet.tables.rows import Row, Table, is_among
 

@@ -10,7 +10,7 @@ from qwenlet.chat.options import Options
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice
-from qwenlet.jobs.answering.endpoint import is_url
+from qwenlet.jobs.answering.endpoint import is_url, open_answerer
 from qwenlet.jobs.answering.local import LocalAnswerer
 from qwenlet.jobs.answering.preview import NUM_SHOWN, DryRunReport, preview_tasks, readable
 from qwenlet.jobs.labelled import LabelledRow
@@ -53,7 +53,7 @@ class Distillation:
         asked, held_asked = training.read(self._asked, needs_answers=False)
         named = NamedTeacher(self.teacher, training.recipe.source, training.threads)
         num_tokens = named.shared_tokens(training.encoder) if self._wants_logits() else 0
-        with training.processes() as accelerator, named.open() as answerer:
+        with training.processes() as accelerator, open_answerer(named.model) as answerer:
             answers = self._answers(accelerator, named, answerer, [*asked, *held_asked])
             examples = self._examples(asked, answers)
             held_out = self._examples(held_asked, answers[len(asked) :])
@@ -84,7 +84,7 @@ class Distillation:
         asked, held_asked = training.read(self._asked, needs_answers=False)
         asked += held_asked
         preview = DryRunReport(training.model if is_url(self.teacher) else self.teacher)
-        with NamedTeacher(self.teacher, training.recipe.source, training.threads).open() as answerer:
+        with open_answerer(NamedTeacher(self.teacher, training.recipe.source, training.threads).model) as answerer:
             if isinstance(answerer, LocalAnswerer):
                 preview_tasks(answerer, (one.task for one in asked), preview)
                 preview.at_least = True  # the training comes on top

@@ -18,7 +18,7 @@ from qwenlet.core.errors import Error, RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice, progress
 from qwenlet.core.writer import OutputChanged, file_digest, require_replaceable, writing_output
-from qwenlet.quantize.output import OutputFolder
+from qwenlet.quantize.export import OutputFolder
 from qwenlet.train.examples import Example
 from qwenlet.train.losses import LossSums, Objective, accumulate, micro_batches
 from qwenlet.train.recipe import CHECKPOINT, PLOT, RECORD, TrainingRecipe

@@ -18,13 +18,12 @@ from qwenlet.core.json import Json
 from qwenlet.core.report import counted, listed, notice
 from qwenlet.core.system import default_threads
 from qwenlet.core.writer import DIGESTS, OTHER_OUTPUT
-from qwenlet.hub.adapter_base import base_model
+from qwenlet.hub.catalog import base_model
 from qwenlet.hub.locate import locate_original, original_name
 from qwenlet.hub.names import DEFAULT_MODEL
 from qwenlet.jobs.labelled import LabelledRow, read_labelled
 from qwenlet.jobs.prompts.format import RowFormat
-from qwenlet.quantize.export import release_names
-from qwenlet.quantize.output import CONFIG, OutputFolder
+from qwenlet.quantize.export import CONFIG, OutputFolder, release_names
 from qwenlet.quantize.writing import size_of
 from qwenlet.tables.read import TableSource
 from qwenlet.train.examples import Example, ExampleEncoder, split

@@ -1,7 +1,6 @@
 """The model that `qwenlet distill` learns from: its answers, and its logits along them."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, closing
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +9,6 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.tensors import Floats
 from qwenlet.hub.locate import locate, open_checkpoint
 from qwenlet.jobs.answering.endpoint import Endpoint, is_url, split_spec
-from qwenlet.jobs.answering.local import LocalAnswerer, load_local
 from qwenlet.jobs.journal import SavedAnswers, open_journal
 from qwenlet.jobs.keys import key_of, model_identity, with_keys
 from qwenlet.jobs.migrations import take_over_teacher
@@ -53,12 +51,6 @@ class NamedTeacher:
         else:
             name, self._own = split_spec(spec, OWN_SETTINGS)
             self.model = Settings.of({"model": name, "source": source, "threads": threads, **self._own})
-
-    def open(self) -> AbstractContextManager[LocalAnswerer | Endpoint]:
-        """Loads the model, if it is local."""
-        if isinstance(self.model, Endpoint):
-            return closing(self.model)
-        return load_local(self.model)
 
     def identity(self) -> dict[str, str] | list[str]:
         """Returns what decides its answers. Checkpoints and progress files hold it in this very form."""

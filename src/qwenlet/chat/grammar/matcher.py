@@ -14,9 +14,9 @@ from qwenlet.chat.grammar.values import ValueRules
 from qwenlet.chat.options import Options
 from qwenlet.chat.qwen_format import CallForm
 from qwenlet.checkpoint.tokenizer import Tokenizer
-from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import RequestError
 from qwenlet.core.ops import TokenMask
+from qwenlet.core.parallel import raise_if_cancelled
 from qwenlet.schema.normal import NormalizedSchema
 from qwenlet.schema.shapes import Shapes
 

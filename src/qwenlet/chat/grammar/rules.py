@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import llguidance
 
-from qwenlet.core.cancellation import raise_if_cancelled
+from qwenlet.core.parallel import raise_if_cancelled
 from qwenlet.schema.patterns import Pattern, translate
 
 MAX_CHARACTERS = 4 << 20

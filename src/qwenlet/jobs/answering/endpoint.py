@@ -4,18 +4,23 @@ import json
 import os
 import re
 import threading
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
 
 import httpx
 
+from qwenlet.chat.options import Options
 from qwenlet.core.errors import Error, RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.network import RetryPolicy, http_client, send
+from qwenlet.core.parallel import in_parallel
 from qwenlet.core.report import notice
 from qwenlet.engine.sampling import Sampling
 from qwenlet.jobs.answering.completions import read_response, request_body, unsent_options
-from qwenlet.jobs.tasks import GREEDY, Answer, Task
+from qwenlet.jobs.answering.local import LocalAnswerer, load_local
+from qwenlet.jobs.tasks import GREEDY, Answer, AnswerCheck, Task, given_options
+from qwenlet.runtime.settings import Settings
 
 SETTINGS = ("model", "key", "parallel")
 KEY_VARIABLE = "QWENLET_ENDPOINT_KEY"
@@ -24,6 +29,7 @@ SHORTEST_SECRET = 4
 RETRIES = RetryPolicy(attempts=7)
 UNKNOWN_FIELD = re.compile(r"unsupported|not supported|unknown|unrecognized|not permitted|not allowed", re.IGNORECASE)
 OTHER_NAMES = {"max_tokens": "max_completion_tokens"}  # as OpenAI's reasoning models have it
+LOCAL_OPTIONS = ("think", "think_budget", "logprobs")  # a stronger model is left to reason as it likes
 
 
 def is_url(name: str) -> bool:
@@ -181,6 +187,11 @@ class Endpoint:
         return complaint
 
 
+def open_answerer(model: Settings | Endpoint) -> AbstractContextManager[LocalAnswerer | Endpoint]:
+    """Loads a model, if it is local."""
+    return nullcontext(model) if isinstance(model, Endpoint) else load_local(model)
+
+
 def _checked_address(url: str, parallel: str) -> httpx.URL:
     with suppress(httpx.InvalidURL, ValueError):
         address = httpx.URL(url)
@@ -196,3 +207,46 @@ def _secret(variable: str | None) -> str:
     if not (secret.isascii() and secret.isprintable()):
         raise RequestError("The endpoint's key has characters that no key has. Copy it again.")
     return secret
+
+
+@dataclass(frozen=True)
+class Escalation:
+    """What makes an answer doubtful, and whom to ask then. Without an endpoint, answers are only checked."""
+
+    check: AnswerCheck
+    endpoint: Endpoint | None
+    min_confidence: float | None
+
+    def settled(self, answered: Iterator[tuple[Task, Answer]]) -> Iterator[tuple[Task, Answer]]:
+        """Yields each task with its final answer."""
+        if not self.endpoint:
+            return ((task, self._settle(task, answer)) for task, answer in answered)
+        done = in_parallel(lambda pair: self._settle(*pair), answered, self.endpoint.width)
+        return ((task, answer) for (task, _), answer in done)
+
+    def _settle(self, task: Task, local: Answer) -> Answer:
+        if local.error and local.finish_reason is None:  # a task that could not be asked at all is never sent away
+            return local
+        local = replace(local, error=local.error or self.check.why_not(local))
+        if not (self.endpoint and self._is_doubtful(task, local)):
+            return local
+        second = self.endpoint.answer(_for_endpoint(task, local))
+        if second.error:
+            return replace(local, error=f"Escalating failed, so this is the local answer. {second.error}", local=local)
+        return replace(second, error=self.check.why_not(second), confidence=local.confidence, local=local)
+
+    def _is_doubtful(self, task: Task, local: Answer) -> bool:
+        if local.error:
+            return True
+        if task.request and local.finish_reason == "length" and "response_format" in task.request.body:
+            return True
+        return local.confidence is not None and local.confidence < (self.min_confidence or 0)
+
+
+def _for_endpoint(task: Task, local: Answer) -> Task:
+    dropped = [*LOCAL_OPTIONS, "max_tokens"] if local.finish_reason == "length" else LOCAL_OPTIONS
+    if task.request:
+        body = {name: value for name, value in task.request.body.items() if name not in dropped}
+        return replace(task, request=replace(task.request, body=body))
+    options = {name: value for name, value in given_options(task.options).items() if name not in dropped}
+    return replace(task, options=Options.of(options))

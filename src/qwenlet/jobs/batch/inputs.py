@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from qwenlet.core.errors import RequestError
-from qwenlet.documents.ranges import page_numbers
+from qwenlet.documents.pages import page_numbers
 from qwenlet.documents.reader import count_pages
 from qwenlet.jobs.batch.ledger import RowIdentity
 from qwenlet.jobs.batch.records import FileVersion

@@ -12,7 +12,7 @@ from qwenlet.core.writer import require_replaceable
 from qwenlet.documents.folders import PROGRESS_ENDINGS, list_folder
 from qwenlet.jobs import migrations
 from qwenlet.jobs.answering.cluster import answer_on_ray
-from qwenlet.jobs.answering.escalation import Escalation
+from qwenlet.jobs.answering.endpoint import Escalation
 from qwenlet.jobs.answering.local import OWN_FILES, load_local
 from qwenlet.jobs.answering.preview import DryRunReport, preview_tasks
 from qwenlet.jobs.batch.inputs import TableTasks, TaskSpool, holds_requests
@@ -73,7 +73,7 @@ class BatchJob:
         self._output = OutputFile(plan.output, journal)
         self._of_requests = holds_requests(tables, plan.format, plan.per_page)
         as_responses = self._of_requests and plan.output.suffix.lower() == ".jsonl"
-        self._layout = RecordLayout(plan.options, plan.min_confidence is not None, bool(plan.endpoint), as_responses)
+        self._layout = RecordLayout(plan.format, plan.min_confidence is not None, bool(plan.endpoint), as_responses)
         self._staying: dict[str | None, list[RowIdentity]] = {}
         self._access = OWN_FILES
         if self._of_requests:

@@ -4,13 +4,13 @@ import json
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from qwenlet.chat.options import Options
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice
 from qwenlet.jobs.answering.cluster import Cluster
+from qwenlet.jobs.answering.endpoint import Endpoint
 from qwenlet.jobs.journal import Journal, journal_path
 from qwenlet.jobs.keys import model_identity
 from qwenlet.jobs.migrations import version_1_batch_flags
@@ -18,9 +18,6 @@ from qwenlet.jobs.prompts.format import RowFormat
 from qwenlet.jobs.tasks import Answer, given_options
 from qwenlet.runtime.settings import Settings
 from qwenlet.tables.read import TableSource
-
-if TYPE_CHECKING:
-    from qwenlet.jobs.answering.endpoint import Endpoint
 
 ANSWERS_RUN = "batch"
 JOB_RUN = "job"
@@ -47,7 +44,7 @@ class BatchPlan:
     per_page: bool = False
     limit: int | None = None
     restart: bool = False
-    endpoint: "Endpoint | None" = None  # to escalate to
+    endpoint: Endpoint | None = None  # to escalate to
     min_confidence: float | None = None
     cluster: Cluster | None = None
 

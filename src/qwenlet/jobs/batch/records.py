@@ -4,10 +4,9 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from qwenlet.chat.options import Options
 from qwenlet.core.json import Json
 from qwenlet.jobs.keys import key_of
-from qwenlet.jobs.prompts.expected import properties_of
+from qwenlet.jobs.prompts.format import RowFormat
 from qwenlet.jobs.tasks import Answer, Task
 from qwenlet.tables.results import ANSWER_COLUMN, FIELD_PREFIX, INPUT_PREFIX, NUMBER_COLUMN, TOKEN_COLUMNS
 
@@ -44,7 +43,7 @@ class OutputRow:
 class RecordLayout:
     """The columns that a job's flags call for."""
 
-    options: Options
+    format: RowFormat
     has_confidence: bool = False
     escalates: bool = False
     as_responses: bool = False  # in the shape of OpenAI's output lines
@@ -80,10 +79,10 @@ class RecordLayout:
         """Returns the columns about how sure the local model was."""
         marks: Json = {}
         probabilities = (answer.local or answer).probabilities
-        for label in self.options.choices or ():
+        for label in self.format.options.choices or ():
             share = probabilities.get(label)
             marks[PROBABILITY_PREFIX + label] = None if share is None else round(share, PROBABILITY_DIGITS)
-        if self.has_confidence or self.options.choices:
+        if self.has_confidence or self.format.options.choices:
             marks["confidence"] = answer.confidence
         if self.escalates:
             marks["escalated"] = answer.local is not None
@@ -91,11 +90,8 @@ class RecordLayout:
 
     def _fields(self, answer: Answer) -> Json:
         """Returns the schema's fields with their values, which are empty if the row failed."""
-        schema = self.options.answer_schema
-        if not isinstance(schema, dict):
-            return {}
-        fields = dict.fromkeys(properties_of(schema))
-        if not answer.error:
+        fields = dict.fromkeys(self.format.answer.members)
+        if self.format.options.answer_schema is not None and not answer.error:
             with suppress(ValueError):
                 value = json.loads(answer.content)
                 fields |= value if isinstance(value, dict) else {}

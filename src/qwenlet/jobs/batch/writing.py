@@ -44,18 +44,18 @@ class OutputFile:
     def __init__(self, path: Path, journal: Journal) -> None:
         self._path = path
         self._journal = journal
-        self._version = journal.get(OUTPUT_RUN, "", OutputVersion)
+        self.version = journal.get(OUTPUT_RUN, "", OutputVersion)
         if staged := journal.get(STAGED_RUN, "", OutputVersion):
             self._recover(staged)
 
     def rows(self) -> Iterator[OutputRow]:
         """Yields the rows that were last written."""
-        if self._version:
-            yield from self._journal.records(self._version.run, OutputRow)
+        if self.version:
+            yield from self._journal.records(self.version.run, OutputRow)
 
     def row(self, key: str) -> OutputRow | None:
         """Returns one of those."""
-        return self._journal.get(self._version.run, key, OutputRow) if self._version else None
+        return self._journal.get(self.version.run, key, OutputRow) if self.version else None
 
     def remember(self, rows: Iterable[OutputRow], version: OutputVersion) -> None:
         """Stores what the file is compared with from now on."""
@@ -66,17 +66,13 @@ class OutputFile:
         """Lets the file be replaced, as `--restart` asks. If it holds what no run could give again, a copy is kept."""
         digest = self._digest()
         has_archived = any(row.file and not (self._path.parent / row.file.path).exists() for row in self.rows())
-        if digest and (has_archived or not self._is_as_answered(self._version, digest)):
+        if digest and (has_archived or not self._is_as_answered(self.version, digest)):
             notice("%s has more than this job can give again, so it is kept as %s.", self._path, keep_copy(self._path))
         self.remember((), OutputVersion(digest or ""))
 
     def edits(self) -> Edits:
         """Returns the user's edits, or raises if the file holds something that could not be kept."""
-        return self._edits_since(self._version)
-
-    def compared(self) -> Edits:
-        """The same, with the origin of each row even if the file is untouched."""
-        return self._compared_with(self._version)
+        return self._edits_since(self.version)
 
     def write(self, rows: Rows) -> int:
         """Writes the rows with the user's edits, unless they are those of last time. Returns how many are edited."""
@@ -88,7 +84,7 @@ class OutputFile:
     def _write(self, rows: Rows) -> int:
         digest = self._digest()
         edits = self.edits()
-        last = self._version or OutputVersion()
+        last = self.version or OutputVersion()
         records = xxhash.xxh3_128()
         keys = set()
         for row in rows():
@@ -130,9 +126,10 @@ class OutputFile:
         digest = self._digest()
         if not digest or self._is_as_answered(version, digest):
             return Edits()
-        return self._compared_with(version)
+        return self.compared_with(version)
 
-    def _compared_with(self, version: OutputVersion | None) -> Edits:
+    def compared_with(self, version: OutputVersion | None) -> Edits:
+        """Returns the edits since a version, with the origin of each row even if the file is untouched."""
         written = list(self._journal.records(version.run, OutputRow)) if version else []
         if not (version and written):
             raise RequestError(f"{self._path} is not what this job wrote. Move it away, and run the command again.")
@@ -159,13 +156,13 @@ class OutputFile:
         self._journal.put(OUTPUT_RUN, "", version)
         self._journal.forget(STAGED_RUN)
         self._journal.forget(ROW_RUNS[version.run == ROW_RUNS[0]])
-        self._version = version
+        self.version = version
 
     def _recover(self, staged: OutputVersion) -> None:
         """After a write that was cut short, the file is the version that it differs from least."""
         digest = self._digest()
         distances = {}
-        for version in [self._version, staged] if digest and self._version else [staged]:
+        for version in [self.version, staged] if digest and self.version else [staged]:
             with suppress(RequestError):
                 distances[version] = -1 if version.file == digest else len(self._edits_since(version))
         if distances:

@@ -9,9 +9,10 @@ from functools import cached_property
 from typing import Any
 
 from qwenlet.core.errors import RequestError
-from qwenlet.core.json import Json
+from qwenlet.core.json import Json, type_of
 from qwenlet.jobs.prompts.choices import normal
 from qwenlet.jobs.prompts.format import RowFormat
+from qwenlet.schema.shapes import Field
 from qwenlet.tables.results import ANSWER_COLUMN, INPUT_PREFIX, answered_fields, field_column, is_batch_output
 from qwenlet.tables.rows import Row, Table, as_text, column_key, is_among, is_filled
 from qwenlet.tables.spelling import TRUTHS, Spelling, WrittenFloat
@@ -19,15 +20,6 @@ from qwenlet.tables.spelling import TRUTHS, Spelling, WrittenFloat
 EXPECTED_COLUMN = "expected"
 ANSWER_COLUMNS = (EXPECTED_COLUMN, "answer", "response", "completion", "output", "assistant", "label", "target")
 SPREADSHEET_ERROR = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|#{4,})")
-JSON_TYPES = {
-    bool: "boolean",
-    int: "number",
-    float: "number",
-    str: "string",
-    list: "array",
-    dict: "object",
-    type(None): "null",
-}
 
 
 class AnswerColumns:
@@ -38,8 +30,7 @@ class AnswerColumns:
         table.require(given.expected)
         self._table = table
         self._given = given
-        self._schema = given.options.answer_schema if isinstance(given.options.answer_schema, dict) else {}
-        self._properties = properties_of(self._schema)
+        self._properties = given.answer.members
         self._is_output = is_batch_output(table)
         guesses = [name for name in ANSWER_COLUMNS if not is_among(name, taken)]
         if self._is_output and ANSWER_COLUMN in guesses:  # an empty one is a failed row, not a cue to look further
@@ -77,7 +68,7 @@ class AnswerColumns:
         column = row.first_filled(self._candidates)
         if not column:
             return None
-        return self._typed(row.get(column), self._schema)
+        return self._typed(row.get(column), self._given.answer)
 
     def _cells(self) -> Iterator[str]:
         columns = self.columns
@@ -118,102 +109,54 @@ class AnswerColumns:
         fields = {}
         for name, column in self._fields.items():
             cell = row.get(column)
-            schema = self._properties.get(name) or _schema_of(answered.get(name))
+            field = self._properties.get(name) or _field_like(answered.get(name))
             if is_filled(cell):
-                fields[name] = self._typed(cell, schema)
-            elif "null" in self._types(schema) or not self._types(schema):
+                fields[name] = self._typed(cell, field)
+            elif "null" in field.types:
                 fields[name] = None
-            elif name in self._schema.get("required", ()) or name in answered:
-                fields[name] = [] if "array" in self._types(schema) else ""
+            elif name in self._given.answer.required or name in answered:
+                fields[name] = [] if "array" in field.types else ""
         return fields
 
-    def _alternatives(self, schema: Any, depth: int = 8) -> Iterator[Json]:
-        """Yields a schema, and those that it refers to or chooses from."""
-        if not (isinstance(schema, dict) and depth):
-            return
-        yield schema
-        for keyword in ("anyOf", "oneOf", "allOf"):
-            for alternative in schema.get(keyword, ()):
-                yield from self._alternatives(alternative, depth - 1)
-        if "$ref" in schema:
-            yield from self._alternatives(_referred(self._schema, schema["$ref"]), depth - 1)
-
-    def _types(self, schema: Any) -> set[str]:
-        types: set[str] = set()
-        for alternative in self._alternatives(schema):
-            named = alternative.get("type", [])
-            types.update([named] if isinstance(named, str) else named)
-            types.update(JSON_TYPES.get(type(value), "string") for value in _allowed_values(alternative))
-        return types
-
-    def _typed(self, cell: Any, schema: Any) -> Any:
+    def _typed(self, cell: Any, field: Field) -> Any:
         """Returns a cell's text as the value that its schema asks for. Raises for a bad number or date."""
-        types = self._types(schema)
         if SPREADSHEET_ERROR.fullmatch(as_text(cell)):
             raise RequestError(f"Its answer, {cell!r:.80}, is a spreadsheet's error. Put the value in its place.")
-        is_date = any(alternative.get("format") == "date" for alternative in self._alternatives(schema))
-        if not isinstance(cell, str) and not (is_date and isinstance(cell, int | float)):
+        is_serial_date = field.is_date and isinstance(cell, int | float)
+        if not (isinstance(cell, str) or is_serial_date) or cell in field.values or field == Field():
             return cell
         cell = as_text(cell)
-        for alternative in self._alternatives(schema):
-            allowed = _allowed_values(alternative)
-            if cell in allowed:
-                return cell
-            if same := [value for value in allowed if normal(value) == normal(cell)]:
-                return same[0]
-        if is_date and not cell.startswith(('"', "[")):
+        if same := [value for value in field.values if normal(value) == normal(cell)]:
+            return same[0]
+        if field.is_date and not cell.startswith(('"', "[")):
             date = self.spelling.date(cell)
             if not date:
                 raise RequestError(f"Its answer, {cell!r:.80}, cannot be read as a date. Write it as in 2026-03-31.")
             return date.isoformat()
-        if types & {"array", "object", "string"}:
-            return _json_or_text(cell, types, is_whole=schema is self._schema)
-        if "boolean" in types and cell.lower() in TRUTHS:
+        if field.types & {"array", "object", "string"}:
+            return _json_or_text(cell, field.types, is_whole=field is self._given.answer)
+        if "boolean" in field.types and cell.lower() in TRUTHS:
             return TRUTHS[cell.lower()]
-        if not types & {"number", "integer"}:
+        if cell.startswith("[") or not field.types & {"number", "integer"}:
             return cell
         number = self.spelling.number(cell)
-        if number is None and not cell.startswith("["):
-            raise RequestError(f"Its answer, {cell!r:.80}, is not a number. Write it as in 1234.5.")
         if number is None:
-            return cell
+            raise RequestError(f"Its answer, {cell!r:.80}, is not a number. Write it as in 1234.5.")
         written = f"{number:f}"
-        if "." not in written or ("number" not in types and number == int(number)):
+        if "." not in written or ("number" not in field.types and number == int(number)):
             return int(number)
         return WrittenFloat(written)
 
 
-def _json_or_text(cell: str, types: set[str], is_whole: bool) -> Any:
+def _json_or_text(cell: str, types: frozenset[str], is_whole: bool) -> Any:
     """`is_whole` says that the cell is the whole answer, in which a string may have JSON's quotes."""
     with suppress(ValueError, RecursionError):
         value = json.loads(cell, parse_float=WrittenFloat)
-        kind = JSON_TYPES.get(type(value))
-        if kind in types and (kind in ("array", "object") or is_whole):
+        if type_of(value) in types and (isinstance(value, dict | list) or is_whole):
             return value
     return cell
 
 
-def _allowed_values(schema: Json) -> list[Any]:
-    return [schema["const"]] if "const" in schema else list(schema.get("enum", ()))
-
-
-def _schema_of(value: Any) -> Json:
-    """Returns a schema for values like one that the model answered."""
-    return {} if value is None else {"type": JSON_TYPES[type(value)]}
-
-
-def _referred(root: Json, reference: Any) -> Any:
-    found: Any = root
-    for step in str(reference).split("/")[1:]:
-        found = found.get(step) if isinstance(found, dict) else None
-    return found
-
-
-def properties_of(schema: Any) -> Json:
-    """Returns the fields of an object's schema, or none for any other."""
-    if not isinstance(schema, dict):
-        return {}
-    if "$ref" in schema and "properties" not in schema:
-        schema = _referred(schema, schema["$ref"])
-    properties = schema.get("properties") if isinstance(schema, dict) else None
-    return properties if isinstance(properties, dict) else {}
+def _field_like(value: Any) -> Field:
+    """Returns a field for values like one that the model answered."""
+    return Field() if value is None else Field(frozenset({type_of(value).replace("integer", "number")}))

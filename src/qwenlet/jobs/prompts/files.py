@@ -12,7 +12,7 @@ from qwenlet.chat.messages import read_part
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice
-from qwenlet.documents.ranges import split_pages
+from qwenlet.documents.pages import split_pages
 from qwenlet.jobs.prompts.format import Piece
 from qwenlet.tables.folders import DATA_URL, FILE_COLUMN, MAX_PATH_CHARACTERS, PART_KINDS, kind_of
 from qwenlet.tables.results import files_folder

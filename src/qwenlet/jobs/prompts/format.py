@@ -4,10 +4,13 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from qwenlet.chat.options import Options
 from qwenlet.core.json import Json
+from qwenlet.schema.reading import read_schema
+from qwenlet.schema.shapes import Field, Shapes
 
 # Braces around quotes, colons or line breaks are an example of JSON, and {{name}} is the text {name}.
 PLACEHOLDER = re.compile(r"\{\{(?P<literal>[^{}\n]*)\}\}|\{(?P<column>[^{}\"':\n]*[^\W_][^{}\"':\n]*)\}")
@@ -30,6 +33,12 @@ class RowFormat:
     decimal_mark: str | None = None  # in the right answers; by default their cells tell
     day_first: bool | None = None  # likewise, in their dates
 
+    @cached_property
+    def answer(self) -> Field:
+        """What the schema says of the answer and of its fields."""
+        shapes = Shapes(read_schema(self.options.answer_schema or True).normal)
+        return shapes.outline(shapes.root)
+
     @property
     def shows_schema(self) -> bool:
         """Whether the model is told the schema or the labels."""
@@ -45,7 +54,7 @@ class RowFormat:
         if self.options.choices is not None:
             return "Answer with exactly one of these labels:\n" + "\n".join(self.options.choices)
         if self.options.answer_schema is not None:
-            schema = json.dumps(self.options.answer_schema, ensure_ascii=False)
+            schema = json.dumps(read_schema(self.options.answer_schema).json, ensure_ascii=False)
             return f"Answer with JSON that fits this schema:\n{schema}"
         return ""
 

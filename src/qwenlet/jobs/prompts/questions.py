@@ -11,7 +11,7 @@ from qwenlet.core.json import Json
 from qwenlet.core.report import notice
 from qwenlet.jobs.prompts import chats
 from qwenlet.jobs.prompts.choices import CHOICE_COLUMNS, listed_choices, read_choices
-from qwenlet.jobs.prompts.expected import ANSWER_COLUMNS, properties_of
+from qwenlet.jobs.prompts.expected import ANSWER_COLUMNS
 from qwenlet.jobs.prompts.files import MEDIA_COLUMNS, FileColumns, entries, exists, with_files_from
 from qwenlet.jobs.prompts.format import Piece, RowFormat, columns_in, content_of, filled
 from qwenlet.jobs.tasks import Task
@@ -42,7 +42,7 @@ def likely_columns(given: RowFormat, with_answers: bool = True) -> list[str]:
         asking += MEDIA_COLUMNS
     if not with_answers:
         return [*asking, *given.media]
-    answering = given.expected or [*ANSWER_COLUMNS, *properties_of(given.options.answer_schema)]
+    answering = given.expected or [*ANSWER_COLUMNS, *given.answer.members]
     return [*asking, *given.media, *answering]
 
 
@@ -149,7 +149,7 @@ class QuestionReader:
     def _column(self, name: str) -> str:
         if not self._is_output:
             return name
-        if self._holds_answers or is_among(name, properties_of(self._given.options.answer_schema)):
+        if self._holds_answers or is_among(name, self._given.answer.members):
             return input_column(self.table.sample[0], name)
         return name
 

@@ -11,9 +11,9 @@ from qwenlet.chat.options import Options
 from qwenlet.chat.prepared import PreparedRequest
 from qwenlet.chat.prompt import Prompt
 from qwenlet.chat.reply import Event, Reply, TokenChance
-from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
+from qwenlet.core.parallel import raise_if_cancelled
 from qwenlet.core.validation import Between, Must
 from qwenlet.protocols.bodies import Many, at_most
 from qwenlet.protocols.exchange import ServedModel

@@ -13,9 +13,9 @@ from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, Generic, Keyword, Name, Number, Operator, String
 from pygments.util import ClassNotFound
 
-from qwenlet.core.cancellation import raise_if_cancelled
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
+from qwenlet.core.parallel import raise_if_cancelled
 from qwenlet.protocols.bodies import Body, Many
 from qwenlet.server.web_chat.rendering.literal_rules import keep_literals
 from qwenlet.server.web_chat.rendering.maths import find_maths, maths

@@ -3,7 +3,7 @@ import math
 import pytest
 
 import qwenlet
-from qwenlet.core.durations import parse_duration
+from qwenlet.core.validation import parse_duration
 
 KNOWN = {0: 0, "0": 0, "0s": 0, 90: 90, "1.5": 1.5, "5m0s": 300, "1h30m": 5400, "250ms": 0.25, " 2H ": 7200}
 FOREVER = [-1, "-1", "-1m", "never", 10**30]
