@@ -14,12 +14,14 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 Mode = Literal["auto", "text", "pictures", "both"]
+PageBox = tuple[int, int, int, int]  # left, top, right and bottom, from 0 to 1000 of the upright page
 
 PICTURE_LEFT_OUT = "A scan, picture or drawing is left out, since only text is taken."
 SMALL_PICTURE_LEFT_OUT = "A small picture or drawing, such as a logo, is left out. --as both includes it."
 HIDDEN_TEXT = "[Text that a scanner recognised on this page, which may have errors:]"
 UNSEEN_PICTURE = "[A picture here is not shown.]"
 MAX_RANGES = 2000
+HEADING = re.compile(r"^(#{1,6}) +(.+)\n", re.MULTILINE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +42,29 @@ class Figure:
 
 
 @dataclass(frozen=True)
+class Anchor:
+    """Ties some characters of a page's Markdown to where a reader finds them."""
+
+    start: int
+    end: int
+    box: PageBox | None = None
+    sheet: str | None = None
+    cell: str | None = None  # such as B7
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a span of a document's text stands. What the format does not have is None."""
+
+    page: int | None = None  # or slide
+    box: PageBox | None = None
+    sheet: str | None = None
+    cell: str | None = None  # the first
+    headings: Sequence[str] = ()  # above it on its page, the outermost first
+    attachment: str | None = None
+
+
+@dataclass(frozen=True)
 class Page:
     """A page, a slide, or the whole of a file that has no pages."""
 
@@ -48,6 +73,7 @@ class Page:
     notices: Sequence[str] = ()  # what was left out or guessed
     needs_picture: bool = False  # it shows something that its text does not carry
     attachment: str | None = None  # the name of the file within a mail that it belongs to
+    anchors: Sequence[Anchor] = ()  # in order, if it was read with `places`
 
     @property
     def markdown(self) -> str:
@@ -60,6 +86,19 @@ class Page:
     @property
     def pictures(self) -> "list[Image]":
         return [figure.image() for figure in self.figures]
+
+    def place(self, start: int, end: int) -> Place:
+        """Says where `markdown[start:end]` stands."""
+        anchors = [anchor for anchor in self.anchors if anchor.start < end and start < anchor.end]
+        box = None
+        if boxes := [anchor.box for anchor in anchors if anchor.box]:
+            lefts, tops, rights, bottoms = zip(*boxes)
+            box = (min(lefts), min(tops), max(rights), max(bottoms))
+        headings: dict[int, str] = {}
+        for marks, title in HEADING.findall(self.markdown, 0, start):
+            headings = {level: text for level, text in headings.items() if level < len(marks)} | {len(marks): title}
+        first = anchors[0] if anchors else Anchor(start, end)
+        return Place(self.number, box, first.sheet, first.cell, list(headings.values()), self.attachment)
 
 
 @dataclass(frozen=True)
@@ -144,6 +183,7 @@ class ReadOptions:
     encoding: str | None = None
     pixels: tuple[int, int] | None = None  # the least and the most for a figure; None measures them, and draws none
     depth: int = 0  # of mail within mail
+    places: bool = False  # whether pages get their anchors
 
     @property
     def subject(self) -> str:
