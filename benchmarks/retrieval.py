@@ -19,8 +19,8 @@ from pathlib import Path
 import numpy as np
 
 from qwenlet.checkpoint.embedder import DEFAULT_EMBEDDER
+from qwenlet.retrieval.index import Index, open_index
 from qwenlet.runtime.embedder import LoadedEmbedder
-from qwenlet.search.index import Index, open_index
 
 TOP = 5
 

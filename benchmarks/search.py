@@ -21,9 +21,9 @@ import psutil
 from embeddings import passages
 
 from qwenlet.checkpoint.embedder import DEFAULT_EMBEDDER
+from qwenlet.retrieval.catalog import list_indexes
+from qwenlet.retrieval.updating import Splitter
 from qwenlet.runtime.embedder import LoadedEmbedder
-from qwenlet.search.catalog import list_indexes
-from qwenlet.search.updating import Splitter
 
 QUERY = "How much memory does a long conversation take?"
 SAMPLE_PAGES = 200  # for the embedder's own speed

@@ -8,9 +8,9 @@ import pytest
 from embedders import MINILM, downloaded
 from helpers import DATA, TINY, cli
 
-from qwenlet.search.asking import is_no_answer, messages_for, unknown_citations
-from qwenlet.search.index import Hit
-from qwenlet.search.store import Passage
+from qwenlet.retrieval.asking import is_no_answer, messages_for, unknown_citations
+from qwenlet.retrieval.index import Hit
+from qwenlet.retrieval.store import Passage
 
 LEASE = "The rent is 900 pounds a month.\x1b[2J"
 

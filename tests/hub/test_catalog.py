@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 import qwenlet
 from qwenlet.cli.commands import create_app
 from qwenlet.hub import catalog
+from qwenlet.retrieval.catalog import indexes_folder
 from qwenlet.runtime.memory import TOKENIZING_BYTES_PER_TOKEN
-from qwenlet.search.catalog import indexes_folder
 
 
 def run(*arguments):

@@ -28,7 +28,7 @@ def pull(
 def list_models(as_json: AsJson = False) -> None:
     """List the models, embedders, quantized copies and search indexes on this machine."""
     from qwenlet.hub.catalog import stored_models
-    from qwenlet.search.catalog import list_indexes
+    from qwenlet.retrieval.catalog import list_indexes
 
     items = [*stored_models(), *list_indexes()]
     if as_json:
@@ -64,7 +64,7 @@ def rm(
 def _remove(name: str, source: str | None) -> None:
     from qwenlet.hub.catalog import remove_name_or_path
     from qwenlet.hub.locate import existing_path
-    from qwenlet.search.catalog import remove_indexes
+    from qwenlet.retrieval.catalog import remove_indexes
 
     removed = remove_name_or_path(name, source)
     if existing_path(name) or not removed:

@@ -27,8 +27,8 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.report import notice
 
 if TYPE_CHECKING:
-    from qwenlet.search.asking import DocumentChat
-    from qwenlet.search.index import Hit
+    from qwenlet.retrieval.asking import DocumentChat
+    from qwenlet.retrieval.index import Hit
 
 CHAT_HELP = "Ask about the documents. Ctrl-C stops an answer, /clear starts again, and /exit or Ctrl-D leaves.\n"
 
@@ -56,8 +56,8 @@ def search(
     as_json: AsJson = False,
 ) -> None:
     """Find the best passages in a folder or a file."""
+    from qwenlet.retrieval.index import checked_query, open_documents
     from qwenlet.runtime.settings import Settings
-    from qwenlet.search.index import checked_query, open_documents
 
     wanted = checked_query(" ".join(query))
     if "model" in settings and not indexing["ocr"]:
@@ -87,9 +87,9 @@ def ask(
 ) -> None:
     """Answer a question from a folder or a file, with its sources."""
     from qwenlet.chat.options import Options
+    from qwenlet.retrieval.asking import DocumentChat
+    from qwenlet.retrieval.index import checked_query, open_documents
     from qwenlet.runtime.settings import Settings
-    from qwenlet.search.asking import DocumentChat
-    from qwenlet.search.index import checked_query, open_documents
 
     options = checked_options(options)
     system = text_or_file(system)

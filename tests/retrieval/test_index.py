@@ -18,13 +18,13 @@ from reportlab.pdfgen.canvas import Canvas
 from qwenlet.chat.options import Options
 from qwenlet.core.errors import Error, RequestError
 from qwenlet.media.sources import MediaAccess
+from qwenlet.retrieval.asking import AskedQuestion, DocumentChat, find_sources
+from qwenlet.retrieval.catalog import list_indexes, remove_indexes
+from qwenlet.retrieval.index import open_index
+from qwenlet.retrieval.updating import COMMIT_PASSAGES, PASSAGE_CHARACTERS, IndexingOptions
 from qwenlet.runtime.embedder import LoadedEmbedder
 from qwenlet.runtime.loaded import LoadedModel
 from qwenlet.runtime.settings import Settings
-from qwenlet.search.asking import AskedQuestion, DocumentChat, find_sources
-from qwenlet.search.catalog import list_indexes, remove_indexes
-from qwenlet.search.index import open_index
-from qwenlet.search.updating import COMMIT_PASSAGES, PASSAGE_CHARACTERS, IndexingOptions
 
 NOTES = {
     "lease.txt": "The tenant pays 900 pounds on the first day of each month.",

@@ -23,14 +23,14 @@ from qwenlet.documents.pages import Page
 from qwenlet.documents.text import checked_encoding
 from qwenlet.media.formats import ENDINGS, IMAGE_ENDINGS
 from qwenlet.media.sources import OWN_MESSAGES
+from qwenlet.retrieval.catalog import index_name, index_path
+from qwenlet.retrieval.ranking import PassageScores, score_passages
+from qwenlet.retrieval.store import FileRecord, IndexStore, Passage, is_damage
+from qwenlet.retrieval.updating import IndexingOptions, IndexUpdater
 from qwenlet.runtime.embedder import LoadedEmbedder
 from qwenlet.runtime.loaded import LoadedModel
 from qwenlet.runtime.ocr import transcribed
 from qwenlet.runtime.settings import Settings
-from qwenlet.search.catalog import index_name, index_path
-from qwenlet.search.ranking import PassageScores, score_passages
-from qwenlet.search.store import FileRecord, IndexStore, Passage, is_damage
-from qwenlet.search.updating import IndexingOptions, IndexUpdater
 
 MAX_NOTICES = 10  # repeated at each search; all are given when their files are read
 MAX_QUERY_CHARACTERS = 100_000

@@ -15,7 +15,7 @@ from qwenlet.core.errors import Error
 from qwenlet.core.files import writing_to
 from qwenlet.core.report import notice
 from qwenlet.core.tensors import Floats
-from qwenlet.search.catalog import delete_files, index_name
+from qwenlet.retrieval.catalog import delete_files, index_name
 
 FORMAT_VERSION = 1  # also of the terms, and of how pages are split
 BLOCK_PASSAGES = 1024  # vectors in memory at a time

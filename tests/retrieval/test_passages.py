@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qwenlet.search import passages
-from qwenlet.search.ranking import terms_of
-from qwenlet.search.updating import Splitter
+from qwenlet.retrieval.ranking import terms_of
+from qwenlet.retrieval.updating import WINDOW_CHARACTERS, Splitter
 
 
 def token_starts(text):
@@ -28,7 +27,7 @@ def test_nothing_is_lost_and_every_passage_fits(separators):
 
 
 def test_a_long_text_is_cut_between_sentences_across_windows():
-    sentences = [f"Sentence {number} ends here." for number in range(3 * passages.WINDOW_CHARACTERS // 24)]
+    sentences = [f"Sentence {number} ends here." for number in range(3 * WINDOW_CHARACTERS // 24)]
     assert " ".join(split(" ".join(sentences))) == " ".join(sentences)
 
 

@@ -13,9 +13,9 @@ from qwenlet.core.report import notice, progress
 from qwenlet.documents.folders import FoundFile
 from qwenlet.documents.pages import PICTURE_LEFT_OUT, SMALL_PICTURE_LEFT_OUT, Mode, Page, notices_of
 from qwenlet.documents.reader import read_pages
+from qwenlet.retrieval.ranking import terms_of
+from qwenlet.retrieval.store import FileRecord, IndexStore, Passage
 from qwenlet.runtime.embedder import LoadedEmbedder
-from qwenlet.search.ranking import terms_of
-from qwenlet.search.store import FileRecord, IndexStore, Passage
 
 COMMIT_PASSAGES = 128  # embedded and committed together: a kill loses a few seconds
 # Pictures that were not read are counted in one notice for the whole index, and a logo is nothing to search for.

@@ -10,9 +10,9 @@ from qwenlet.chat.reply import Event, Reply
 from qwenlet.core.errors import ContextError
 from qwenlet.core.json import Json
 from qwenlet.core.report import counted, notice
+from qwenlet.retrieval.index import Hit, Index
 from qwenlet.runtime.loaded import LoadedModel
 from qwenlet.runtime.submission import ALL_EVENTS
-from qwenlet.search.index import Hit, Index
 
 NO_ANSWER = "The documents do not say."
 INSTRUCTIONS = (

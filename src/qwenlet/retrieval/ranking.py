@@ -9,7 +9,7 @@ import numpy as np
 import regex
 
 from qwenlet.core.tensors import Floats
-from qwenlet.search.store import Ids, IndexStore
+from qwenlet.retrieval.store import Ids, IndexStore
 
 WORD_WEIGHT = 8.0  # a passage with all of a query's words gains this many standard deviations of similarity
 MAX_TERMS = 256  # of a query; the rarest count
