@@ -19,8 +19,10 @@ PageBox = tuple[int, int, int, int]  # left, top, right and bottom, from 0 to 10
 PICTURE_LEFT_OUT = "A scan, picture or drawing is left out, since only text is taken."
 SMALL_PICTURE_LEFT_OUT = "A small picture or drawing, such as a logo, is left out. --as both includes it."
 HIDDEN_TEXT = "[Text that a scanner recognised on this page, which may have errors:]"
+INVISIBLE_LEFT_OUT = "Text that a reader cannot see, such as hidden, blacked-out or white text, is left out."
 UNSEEN_PICTURE = "[A picture here is not shown.]"
 MAX_RANGES = 2000
+ORDINAL_ENDINGS = ("st", "nd", "rd", "th", "er", "ère", "ème", "º", "ª")
 HEADING = re.compile(r"^(#{1,6}) +(.+)\n", re.MULTILINE)
 
 
@@ -131,6 +133,23 @@ class Document:
         """The text and the figures, in the order of the prompt."""
         pairs = zip(self.pages, [None, *self.pages])
         return [part for page, previous in pairs for part in page_in_prompt(page, previous, self.name)]
+
+
+def marked_script(text: str, is_raised: bool, following: str) -> str:
+    """Marks a run of raised or lowered characters: `10^5`, `H_2O`, and `2^{n+1}` where its end would be unclear.
+
+    `following` is the text after the run, of which two characters count. Signs that mean the same on the line, such
+    as a dagger or the ending of 1st, get no mark.
+    """
+    run = text.strip()
+    if re.fullmatch(r"[*†‡§¶®™©℠°]*", run) or (is_raised and run in ORDINAL_ENDINGS):
+        return text
+    before, _, after = text.partition(run)
+    following = (after + following)[:2]
+    is_number = re.fullmatch(r"[-−+]?\d+", run) and not re.match(r"[.,'’]?\d", following)
+    is_word = run.isalpha() and not following[:1].isalnum()
+    mark = "^" if is_raised else "_"
+    return f"{before}{mark}{run}{after}" if is_number or is_word else f"{before}{mark}{{{run}}}{after}"
 
 
 def page_in_prompt(page: Page, previous: Page | None, name: str | None) -> list[str | Figure]:
