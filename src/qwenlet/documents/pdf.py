@@ -21,6 +21,7 @@ from qwenlet.documents.pages import (
 )
 from qwenlet.documents.pdf_annotations import read_annotations
 from qwenlet.documents.pdf_graphics import survey_graphics
+from qwenlet.documents.pdf_places import anchors_of
 from qwenlet.documents.pdf_text import laid_out, read_text_layer
 from qwenlet.media.images import resized
 from qwenlet.media.sizing import fitted
@@ -106,18 +107,21 @@ def _page(document: Any, page: Any, number: int, reading: ReadOptions, notices: 
     if annotations.lines:
         texts.append("\n".join(annotations.lines))
 
+    annotated = list(zip(annotations.lines, annotations.boxes))
+    anchors = anchors_of("\n\n".join(texts), page, annotated) if reading.places else []
+
     text_is_unsure = layer.is_doubtful or graphics.text_is_hidden or loses_table
     shows_more = graphics.has_large or annotations.are_drawn or (graphics.has_any and not layer.text)
     needs_picture = text_is_unsure or shows_more
     if reading.mode == "both" or (reading.mode == "auto" and needs_picture):
-        return Page([*texts, _figure(page, reading)], number, notices, needs_picture)
+        return Page([*texts, _figure(page, reading)], number, notices, needs_picture, anchors=anchors)
     if loses_table:
         notices.append("The rows and columns of a table may be mixed up in its text. Its picture shows them.")
     if shows_more or layer.is_doubtful or graphics.text_is_hidden:
         notices.append(PICTURE_LEFT_OUT)
     elif graphics.has_small:
         notices.append(SMALL_PICTURE_LEFT_OUT)
-    return Page(texts, number, notices, needs_picture)
+    return Page(texts, number, notices, needs_picture, anchors=anchors)
 
 
 def _figure(page: Any, reading: ReadOptions) -> Figure:

@@ -6,6 +6,8 @@ from typing import Any
 
 from pypdfium2 import raw
 
+from qwenlet.documents.pdf_graphics import Box
+
 LABELS = {
     raw.FPDF_ANNOT_FREETEXT: "Typed on the page",
     raw.FPDF_ANNOT_STAMP: "Stamp",
@@ -24,6 +26,7 @@ class Annotations:
     """A page's annotations, as lines of text."""
 
     lines: list[str] = field(default_factory=list)
+    boxes: list[Box] = field(default_factory=list)  # one for each line
     notices: list[str] = field(default_factory=list)
     are_drawn: bool = False  # some say what they mean only by their look or their place
 
@@ -41,9 +44,16 @@ def read_annotations(document: Any, page: Any) -> Annotations:
                 _read_field(document.formenv, annotation, found)
             else:
                 _read_remark(annotation, kind, found)
+            found.boxes += [_box(annotation)] * (len(found.lines) - len(found.boxes))
         finally:
             raw.FPDFPage_CloseAnnot(annotation)
     return found
+
+
+def _box(annotation: Any) -> Box:
+    rect = raw.FS_RECTF()
+    raw.FPDFAnnot_GetRect(annotation, rect)
+    return Box.around([(rect.left, rect.bottom), (rect.right, rect.top)])
 
 
 def _string(function: Any, *arguments: Any) -> str:
