@@ -96,7 +96,7 @@ def test_a_model_that_needs_the_room_waits_for_a_reply_in_progress(room_for):
         room_for(client, 1)
         with endless_reply(client, FIRST) as lines:
             waiting = pool.submit(ask, client, SECOND)
-            wait_for(lambda: any(slot.leaving for slot in client.host.models._slots.values()))
+            wait_for(lambda: any(slot.leaving for slot in client.host.models._slots))
             assert still_writes(lines) and not waiting.done()
         assert waiting.result() == PARIS and loaded(client) == {SECOND}
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar, cast
 
-from qwenlet.core.errors import ClosedError
+from qwenlet.core.errors import ClosedError, RequestError
 from qwenlet.core.ops import Backend
 from qwenlet.core.parallel import raise_if_cancelled
 from qwenlet.runtime.embedder import LoadedEmbedder
@@ -21,6 +21,13 @@ POLL_SECONDS = 0.1  # how soon a request that waits for a model notices that its
 
 AnyLoadedModel = LoadedModel | LoadedEmbedder
 Loaded = TypeVar("Loaded", bound=AnyLoadedModel, covariant=True)
+
+
+class ModelRemoved(RequestError):
+    """A model's files went between the choice of the model and its load."""
+
+    def __init__(self) -> None:
+        super().__init__("The model has just been deleted or updated. Send the request again, or pull the model.")
 
 
 @dataclass(frozen=True)
@@ -43,17 +50,18 @@ class ResidentModel:
     num_users: int = 0
     last_used: float = 0.0
     leaving: bool = False  # it takes no new users, and is closed after the last
+    dismissed: bool = False  # the same, but a new user loads the model afresh and does not wait for this one
 
     @property
     def expiry(self) -> float:
         if self.num_users or self.leaving:
             return math.inf
-        return self.last_used + self.keep_seconds
+        return self.last_used + (0 if self.dismissed else self.keep_seconds)
 
     @property
     def seconds_left(self) -> float:
         """Until it is unloaded, if nobody uses it."""
-        return min(self.expiry - time.monotonic(), self.keep_seconds)
+        return 0 if self.dismissed else min(self.expiry - time.monotonic(), self.keep_seconds)
 
 
 class ModelSet(ClosedByWith):
@@ -68,8 +76,10 @@ class ModelSet(ClosedByWith):
         self._backend = backend
         self._idle_seconds = idle_seconds
         self._cache_memory = cache_memory
-        self._slots: dict[Path, ResidentModel] = {}
-        self._loading = False  # one model loads at a time, so that each sees the memory that the last one took
+        self._slots: list[ResidentModel] = []
+        self._loading: Path | None = None  # one at a time, so that each sees the memory that the last one took
+        self._load_is_dismissed = False
+        self._withdrawn: list[Path] = []
         self._closed = False
         self._changed = threading.Condition()
         self._reaper = threading.Thread(target=self._unload_idle_models, name="qwenlet-idle", daemon=True)
@@ -81,7 +91,7 @@ class ModelSet(ClosedByWith):
             self._closed = True
             self._changed.notify_all()
         self._reaper.join()
-        for slot in list(self._slots.values()):
+        for slot in list(self._slots):
             self._unload(slot)
 
     @contextmanager
@@ -105,40 +115,73 @@ class ModelSet(ClosedByWith):
                 self._changed.notify_all()
 
     def unload(self, path: Path) -> bool:
-        """Unloads a model now, and returns True. One that is in use goes after its last request, which gives False."""
+        """Unloads a model now, and returns True. One that is in use or loading goes after its last request: False.
+
+        Either way, later requests load the model afresh, and so see what a pull has changed.
+        """
         with self._changed:
-            slot = self._slots.get(path)
-            if not slot:
-                return True
-            slot.keep_seconds = 0
-            if slot.num_users:
+            self._dismiss(path)
+            if self._loading == path or any(slot.num_users for slot in self._slots if slot.path == path):
                 return False
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: self._slots.get(path) is not slot or slot.num_users or self._closed)
-            return not slot.num_users
+            dismissed = [slot for slot in self._slots if slot.path == path]
+            while any(slot in self._slots for slot in dismissed):
+                self._wait()
+            return True
+
+    @contextmanager
+    def withdrawn(self, path: Path) -> Iterator[None]:
+        """Within the block the model is not in memory and nothing loads it, so its files may be deleted or replaced.
+
+        Entering waits for its load and its replies in progress, and can be cancelled. Requests that come meanwhile
+        wait for the block's end, and get ModelRemoved if the files are gone by then.
+        """
+        try:
+            with self._changed:
+                self._withdrawn.append(path)
+                self._dismiss(path)
+                while self._loading == path or any(slot.path == path for slot in self._slots):
+                    self._wait()
+            yield
+        finally:
+            with self._changed:
+                self._withdrawn.remove(path)
+                self._changed.notify_all()
 
     def residents(self) -> list[ResidentModel]:
         """The models that are loaded."""
         with self._changed:
-            return [slot for slot in self._slots.values() if not slot.leaving]
+            return [slot for slot in self._slots if not slot.leaving]
+
+    def _dismiss(self, path: Path) -> None:
+        for slot in self._slots:
+            if slot.path == path:
+                slot.dismissed = True
+        if self._loading == path:
+            self._load_is_dismissed = True
+        self._changed.notify_all()
 
     def _enter(self, loader: ModelLoader[AnyLoadedModel]) -> ResidentModel:
         """Returns the model's slot, with one more user."""
         with self._changed:
             while True:
-                slot = self._slots.get(loader.path)
+                slot = next((slot for slot in self._slots if slot.path == loader.path and not slot.dismissed), None)
                 if slot and not slot.leaving:
                     slot.num_users += 1
                     return slot
-                if not slot and not self._loading:
+                if not slot and not self._loading and loader.path not in self._withdrawn:
                     break
                 self._wait()
-            self._loading = True
+            self._loading = loader.path
+            self._load_is_dismissed = False
         try:
             return self._load(loader)
+        except Exception:
+            if not loader.path.exists():
+                raise ModelRemoved from None
+            raise
         finally:
             with self._changed:
-                self._loading = False
+                self._loading = None
                 self._changed.notify_all()
 
     def _wait(self) -> None:
@@ -148,24 +191,27 @@ class ModelSet(ClosedByWith):
             raise ClosedError
 
     def _load(self, loader: ModelLoader[AnyLoadedModel]) -> ResidentModel:
+        if not loader.path.exists():
+            raise ModelRemoved
         size_bytes = loader.size_bytes()
         while victim := self._claim_victim(size_bytes):
             self._unload(victim)
         model = loader.load(self._backend)
         slot = ResidentModel(loader.path, model, size_bytes, self._idle_seconds, num_users=1)
         with self._changed:
-            self._slots[loader.path] = slot
+            slot.dismissed = self._load_is_dismissed
+            self._slots.append(slot)
         return slot
 
     def _claim_victim(self, size_bytes: int) -> ResidentModel | None:
         """If a model of this size needs another's room, waits until the least recently used has no user."""
         with self._changed:
-            while any(slot.leaving for slot in self._slots.values()):  # their memory is about to be free
+            while any(slot.leaving for slot in self._slots):  # their memory is about to be free
                 self._wait()
             missing = size_bytes - self._backend.free_bytes()
             if missing <= 0 or not self._slots:
                 return None
-            victim = min(self._slots.values(), key=lambda slot: (slot.num_users > 0, slot.last_used))
+            victim = min(self._slots, key=lambda slot: (slot.num_users > 0, slot.last_used))
             victim.leaving = True
             try:
                 while victim.num_users:
@@ -178,7 +224,8 @@ class ModelSet(ClosedByWith):
     def _unload(self, slot: ResidentModel) -> None:
         slot.model.close()
         with self._changed:
-            self._slots.pop(slot.path, None)
+            if slot in self._slots:
+                self._slots.remove(slot)
             self._share_cache_budget()
             self._changed.notify_all()
 
@@ -190,7 +237,7 @@ class ModelSet(ClosedByWith):
         """Waits until a model has been idle for its time. Returns None once the set is closed."""
         with self._changed:
             while not self._closed:
-                first = min(self._slots.values(), key=lambda slot: slot.expiry, default=None)
+                first = min(self._slots, key=lambda slot: slot.expiry, default=None)
                 seconds = first.expiry - time.monotonic() if first else math.inf
                 if first and seconds <= 0:
                     first.leaving = True
@@ -204,12 +251,12 @@ class ModelSet(ClosedByWith):
             return
         busy: list[LoadedModel] = []
         idle: list[LoadedModel] = []
-        for slot in self._slots.values():
+        for slot in self._slots:
             if isinstance(slot.model, LoadedModel) and (slot.num_users or not slot.leaving):
                 (busy if slot.num_users else idle).append(slot.model)
         if not busy:
             return
-        budgets = [slot.model.cache_budget for slot in self._slots.values() if isinstance(slot.model, LoadedModel)]
+        budgets = [slot.model.cache_budget for slot in self._slots if isinstance(slot.model, LoadedModel)]
         budget = self._cache_memory or min(budgets)
         left = budget
         for model in idle:

@@ -19,6 +19,7 @@ from qwenlet.hub.repo import NoSuchRepo
 from qwenlet.protocols.errors import BodyTooLarge, HttpError, describe, diagnose
 from qwenlet.protocols.limits import MAX_BODY_BYTES, parse_body
 from qwenlet.runtime.library import NoSuchModel
+from qwenlet.runtime.models import ModelRemoved
 from qwenlet.server.log import CLIENT_LEFT, LogEntry
 
 BODY_SECONDS = 120
@@ -169,7 +170,7 @@ class HttpCall:
         """Notes a failure for the log, and returns its status and its body in the shape of the API that was called."""
         if isinstance(error, Cancelled):
             error = HttpError(503, "The server is stopping. Send the request again when it is back.")
-        if isinstance(error, NoSuchModel | NotDownloaded | NoSuchRepo):
+        if isinstance(error, NoSuchModel | ModelRemoved | NotDownloaded | NoSuchRepo):
             error = HttpError(404, str(error))
         status, body = describe(self.path, error)
         diagnosis = diagnose(error)
