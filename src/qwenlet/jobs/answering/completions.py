@@ -15,12 +15,20 @@ from qwenlet.jobs.prompts.choices import normal
 from qwenlet.jobs.prompts.files import named_file
 from qwenlet.jobs.tasks import Answer, Task, given_options
 from qwenlet.media.sources import data_url, png_url
+from qwenlet.schema.reading import read_schema
 from qwenlet.tables.folders import PART_KINDS
 
 MAX_FILE_BYTES = 64 << 20
 SAME_NAME = (*Sampling.model_fields, "max_tokens", "stop", "tools", "tool_choice", "parallel_tool_calls")
 TRANSLATED = ("schema", "think", "choices", "document_mode", "encoding", "logprobs")
 WEB_PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+FILTERED = "The endpoint's content filter withheld the answer."
+
+# What OpenAI's Structured Outputs take. A schema past their limits of size is refused, and then sent without `strict`.
+STRICT_KEYWORDS = {"type", "enum", "const", "anyOf", "$ref", "$defs", "definitions", "$schema", "title", "description"}
+STRICT_KEYWORDS |= {"properties", "required", "additionalProperties", "items", "minItems", "maxItems"}
+STRICT_KEYWORDS |= {"pattern", "format", "multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
+STRICT_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
 
 
 def unsent_options(options: Options) -> list[str]:
@@ -40,10 +48,43 @@ def request_body(task: Task, notices: list[str]) -> Json:
     body: Json = {"messages": messages}
     body |= {name: value for name, value in given_options(options).items() if name in SAME_NAME}
     if options.answer_schema is not None:
-        wanted = {"name": "answer", "schema": options.answer_schema}
+        schema = read_schema(options.answer_schema).json
+        wanted: Json = {"name": "answer", "schema": schema}
+        if schema.get("type") == "object" and "anyOf" not in schema and _can_be_strict(schema):
+            wanted["strict"] = True
         body["response_format"] = {"type": "json_schema", "json_schema": wanted}
     if options.think is not None:
         body["reasoning_effort"] = "medium" if options.think else "none"
+    return body
+
+
+def _can_be_strict(node: object) -> bool:
+    """Whether a subschema has only strict mode's keywords, and each object requires all its fields and no more."""
+    if not isinstance(node, dict) or node.keys() - STRICT_KEYWORDS:
+        return False
+    if "$ref" in node:
+        return len(node) == 1
+    if not node.keys() & {"type", "anyOf"} or ("format" in node and node["format"] not in STRICT_FORMATS):
+        return False
+    types = node.get("type", ())  # a name, or a list of them
+    properties = node.get("properties", {})
+    is_closed = node.get("additionalProperties") is False and set(node.get("required", ())) == set(properties)
+    if "object" in types and not is_closed:
+        return False
+    inner = [*properties.values(), *node.get("anyOf", ())]
+    for keyword in ("$defs", "definitions"):
+        if isinstance(node.get(keyword), dict):
+            inner += node[keyword].values()
+    if "array" in types:
+        inner.append(node.get("items"))
+    return all(map(_can_be_strict, inner))
+
+
+def without_strict(body: Json) -> Json:
+    """Returns a body whose schema is not marked as strict."""
+    match body:
+        case {"response_format": {"json_schema": {"strict": True, **wanted}}}:
+            return body | {"response_format": body["response_format"] | {"json_schema": wanted}}
     return body
 
 
@@ -104,6 +145,7 @@ def read_response(response: Json, task: Task, notices: list[str]) -> Answer:
         completion_tokens=int(usage.get("completion_tokens") or 0),
         reasoning_tokens=int((usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0),
         response=response if task.request else None,
+        error=FILTERED if choice.get("finish_reason") == "content_filter" else None,
         notices=notices,
     )
 

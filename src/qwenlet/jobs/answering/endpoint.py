@@ -5,7 +5,7 @@ import os
 import re
 import threading
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 
 import httpx
@@ -14,11 +14,12 @@ from qwenlet.chat.options import Options
 from qwenlet.core.errors import Error, RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.network import RetryPolicy, http_client, send
-from qwenlet.core.parallel import in_parallel
+from qwenlet.core.parallel import Cancelled, cancelled_by, in_parallel
 from qwenlet.core.report import notice
 from qwenlet.engine.sampling import Sampling
-from qwenlet.jobs.answering.completions import read_response, request_body, unsent_options
+from qwenlet.jobs.answering.completions import read_response, request_body, unsent_options, without_strict
 from qwenlet.jobs.answering.local import LocalAnswerer, load_local
+from qwenlet.jobs.answering.refusals import SENT_STATUS, complaint_in, correct_status
 from qwenlet.jobs.tasks import GREEDY, Answer, AnswerCheck, Task, given_options
 from qwenlet.runtime.settings import Settings
 
@@ -27,7 +28,9 @@ KEY_VARIABLE = "QWENLET_ENDPOINT_KEY"
 MAX_PARALLEL = 256
 SHORTEST_SECRET = 4
 RETRIES = RetryPolicy(attempts=7)
-UNKNOWN_FIELD = re.compile(r"unsupported|not supported|unknown|unrecognized|not permitted|not allowed", re.IGNORECASE)
+UNKNOWN_FIELD = re.compile(r"unsupported|not support|unknown|unrecognized|not permitted|not allowed", re.IGNORECASE)
+EFFORT_REFUSED = re.compile(r"reasoning[._ ]?effort|reasoning is mandatory", re.IGNORECASE)
+STRICT_REFUSED = re.compile(r"\bstrict\b|invalid schema", re.IGNORECASE)
 OTHER_NAMES = {"max_tokens": "max_completion_tokens"}  # as OpenAI's reasoning models have it
 LOCAL_OPTIONS = ("think", "think_budget", "logprobs")  # a stronger model is left to reason as it likes
 
@@ -60,6 +63,10 @@ class _Refused(Exception):
     """One request failed."""
 
 
+class _BadRequest(_Refused):
+    """The endpoint objects to something in one request."""
+
+
 class Endpoint:
     """Implements Answerer."""
 
@@ -78,10 +85,15 @@ class Endpoint:
         headers = {"Content-Type": "application/json"}
         if secret:
             headers["Authorization"] = f"Bearer {secret}"
-        self._client = http_client(headers=headers, timeout=httpx.Timeout(1800, connect=20))
+        timeout = httpx.Timeout(1800, connect=20)
+        self._client = http_client(headers=headers, timeout=timeout, event_hooks={"response": [correct_status]})
         self._renamed: dict[str, str | None] = {}  # fields that this endpoint turned out to refuse
         self._reported: set[str] = set()
-        self._reporting = threading.Lock()
+        self._takes_strict = True
+        self._changed = threading.Condition()
+        self._num_asking = 0
+        self._stopped = threading.Event()
+        self._why_stopped = ""
 
     @classmethod
     def of(cls, spec: str) -> "Endpoint":
@@ -101,7 +113,35 @@ class Endpoint:
         return self.named_model
 
     def answer(self, task: Task) -> Answer:
-        """Returns a task's answer, or one with its error."""
+        """Returns a task's answer, or one with its error.
+
+        After an EndpointError nothing more is sent. It is raised once the answers on their way, which are paid for,
+        have arrived.
+        """
+        with suppress(Cancelled), self._asking():
+            if not self._stopped.is_set():
+                return self._answer(task)
+        with self._changed:
+            self._changed.wait_for(lambda: not self._num_asking)
+        raise EndpointError(self._why_stopped)
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        """Counts a task as on its way. Its EndpointError stops the endpoint, and the others' waits to try again."""
+        with self._changed:
+            self._num_asking += 1
+        try:
+            with cancelled_by(self._stopped):
+                yield
+        except EndpointError as error:
+            self._why_stopped = str(error)
+            self._stopped.set()
+        finally:
+            with self._changed:
+                self._num_asking -= 1
+                self._changed.notify_all()
+
+    def _answer(self, task: Task) -> Answer:
         notices: list[str] = []
         try:
             if task.request:
@@ -133,23 +173,27 @@ class Endpoint:
         raise EndpointError(f"Say which model to use, as in {self.label},model=NAME.{listed}")
 
     def _complete(self, route: str, body: Json) -> Json:
-        """Posts a body, and again without each sampling field that the endpoint says it does not take."""
+        """Posts a body, and again without each optional field that the endpoint says it does not take."""
         while True:
             names = {name: self._renamed.get(name, name) for name in body}
             sent = {new: body[name] for name, new in names.items() if new}
+            if not self._takes_strict:
+                sent = without_strict(sent)
             try:
                 return self._call("POST", route, sent)
-            except _Refused as refusal:
-                optional = [name for name in (*OTHER_NAMES, *Sampling.model_fields) if name in sent]
-                refused = [name for name in optional if re.search(rf"\b{name}\b", str(refusal))]
-                if not (refused and UNKNOWN_FIELD.search(str(refusal))):
+            except _BadRequest as refusal:
+                if name := _refused_field(sent, str(refusal)):
+                    self._renamed[name] = OTHER_NAMES.get(name)
+                    if name not in OTHER_NAMES:
+                        self._report_unsent(name, "it refuses that field")
+                elif STRICT_REFUSED.search(str(refusal)) and without_strict(sent) != sent:
+                    self._takes_strict = False
+                    self._report_unsent("strict", "it refuses to enforce this schema")
+                else:
                     raise
-            self._renamed[refused[0]] = OTHER_NAMES.get(refused[0])
-            if refused[0] not in OTHER_NAMES:
-                self._report_unsent(refused[0], "it refuses that field")
 
     def _report_unsent(self, name: str, reason: str) -> None:
-        with self._reporting:
+        with self._changed:
             if name not in self._reported:
                 self._reported.add(name)
                 notice("%s runs without %s, since %s.", self.label, name, reason)
@@ -167,24 +211,32 @@ class Endpoint:
         if response.is_success:
             with suppress(ValueError, TypeError, RecursionError):
                 return dict(response.json())
-        problem = f"{self.label} answered {response.status_code}: {self._complaint(response):.300}"
+        complaint = " ".join(self._scrubbed(complaint_in(response)).split())
+        problem = f"{self.label} answered {response.extensions[SENT_STATUS]}: {complaint:.300}"
+        if response.status_code == 402:
+            raise EndpointError(f"{problem} Add credit or raise the limit, and run the command again to go on.")
         if response.status_code in (401, 403):
             raise EndpointError(f"{problem} Put its key in {KEY_VARIABLE}, or name a variable with key=.")
         if response.status_code == 404 and body:
             raise EndpointError(f"{problem} Check the URL and the model's name.")
-        raise _Refused(problem)
-
-    def _complaint(self, response: httpx.Response) -> str:
-        text = response.text
-        with suppress(ValueError, TypeError, LookupError, RecursionError):
-            text = str(response.json()["error"]["message"])
-        return " ".join(self._scrubbed(text).split())
+        raise _BadRequest(problem) if response.status_code in (400, 422) else _Refused(problem)
 
     def _scrubbed(self, complaint: str) -> str:
         """Hides the key in an error, which may quote it. An answer is never changed: the model does not see the key."""
         for secret in self._secrets:
             complaint = complaint.replace(secret, "***")
         return complaint
+
+
+def _refused_field(sent: Json, complaint: str) -> str | None:
+    """Returns the optional field that a complaint is about, if any."""
+    if UNKNOWN_FIELD.search(complaint):
+        for name in (*OTHER_NAMES, *Sampling.model_fields):
+            if name in sent and re.search(rf"\b{name}\b", complaint):
+                return name
+    if "reasoning_effort" in sent and EFFORT_REFUSED.search(complaint):
+        return "reasoning_effort"
+    return None
 
 
 def open_answerer(model: Settings | Endpoint) -> AbstractContextManager[LocalAnswerer | Endpoint]:
@@ -218,11 +270,27 @@ class Escalation:
     min_confidence: float | None
 
     def settled(self, answered: Iterator[tuple[Task, Answer]]) -> Iterator[tuple[Task, Answer]]:
-        """Yields each task with its final answer."""
+        """Yields each task with its final answer. If the endpoint stops, all that were taken come before its error."""
         if not self.endpoint:
-            return ((task, self._settle(task, answer)) for task, answer in answered)
-        done = in_parallel(lambda pair: self._settle(*pair), answered, self.endpoint.width)
-        return ((task, answer) for (task, _), answer in done)
+            yield from ((task, self._settle(task, answer)) for task, answer in answered)
+            return
+        stops: list[EndpointError] = []
+
+        def until_stopped() -> Iterator[tuple[Task, Answer]]:
+            while not stops and (pair := next(answered, None)):
+                yield pair
+
+        def settle(pair: tuple[Task, Answer]) -> Answer:
+            try:
+                return self._settle(*pair)
+            except EndpointError as error:
+                stops.append(error)
+                return _not_escalated(pair[1], str(error))
+
+        for (task, _), answer in in_parallel(settle, until_stopped(), self.endpoint.width):
+            yield task, answer
+        if stops:
+            raise stops[0]
 
     def _settle(self, task: Task, local: Answer) -> Answer:
         if local.error and local.finish_reason is None:  # a task that could not be asked at all is never sent away
@@ -232,7 +300,7 @@ class Escalation:
             return local
         second = self.endpoint.answer(_for_endpoint(task, local))
         if second.error:
-            return replace(local, error=f"Escalating failed, so this is the local answer. {second.error}", local=local)
+            return _not_escalated(local, second.error)
         return replace(second, error=self.check.why_not(second), confidence=local.confidence, local=local)
 
     def _is_doubtful(self, task: Task, local: Answer) -> bool:
@@ -241,6 +309,10 @@ class Escalation:
         if task.request and local.finish_reason == "length" and "response_format" in task.request.body:
             return True
         return local.confidence is not None and local.confidence < (self.min_confidence or 0)
+
+
+def _not_escalated(local: Answer, reason: str) -> Answer:
+    return replace(local, error=f"Escalating failed, so this is the local answer. {reason}", local=local)
 
 
 def _for_endpoint(task: Task, local: Answer) -> Task:
