@@ -91,6 +91,49 @@ def zipped(parts):
     return file.getvalue()
 
 
+def compound_file(tree):
+    """An OLE file (MS-CFB) of nested dicts of bytes. Each stream must be under 4,096 bytes, for the mini stream."""
+    end, free = 0xFFFFFFFE, 0xFFFFFFFF
+    entries, mini_chain, mini = [], [], bytearray()
+
+    def chain(start, count):
+        return [*range(start + 1, start + count), end][:count]
+
+    def add(name, value):
+        entries.append(entry := {"name": name, "kind": 1, "right": free, "child": free, "start": end, "size": 0})
+        index = len(entries) - 1
+        if isinstance(value, dict):
+            for child in sorted(value, key=lambda key: (len(key), key.upper()), reverse=True):
+                number = add(child, value[child])
+                entries[number]["right"], entry["child"] = entry["child"], number
+        else:
+            entry.update(kind=2, start=len(mini_chain) if value else end, size=len(value))
+            mini_chain.extend(chain(len(mini_chain), -(-len(value) // 64)))
+            mini.extend(value + bytes(-len(value) % 64))
+        return index
+
+    def table(numbers):
+        return struct.pack(f"<{len(numbers)}I", *numbers) + b"\xff" * (-4 * len(numbers) % 512)
+
+    add("Root Entry", tree)
+    entries[0].update(kind=5, start=1, size=len(mini))
+    directory = b""
+    for entry in entries:
+        name = entry["name"].encode("utf-16-le")
+        links = (free, entry["right"], entry["child"])
+        directory += struct.pack(
+            "<64sHBB3I36xIQ", name, len(name) + 2, entry["kind"], 1, *links, entry["start"], entry["size"]
+        )
+    streams = [data + bytes(-len(data) % 512) for data in (bytes(mini), table(mini_chain), directory)]
+    fat, starts = [0xFFFFFFFD], []
+    for data in streams:
+        starts.append(len(fat))
+        fat += chain(len(fat), len(data) // 512)
+    fields = (0x3E, 3, 0xFFFE, 9, 6, 0, 1, starts[2], 0, 4096, starts[1], len(streams[1]) // 512, end, 0, 0)
+    header = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + struct.pack("<16x5H6x10I", *fields)
+    return header.ljust(512, b"\xff") + table(fat) + b"".join(streams)
+
+
 def with_part(kind, source, **more):
     return [{"role": "user", "content": [{"type": kind, kind: source, **more}, "What is in the picture?"]}]
 

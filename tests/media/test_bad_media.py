@@ -30,7 +30,7 @@ import qwenlet
         (with_part("file", b"%PDF-1.7 and nothing"), "cannot be read as a PDF"),
         (with_part("file", pdf("x"), pages="2"), "has 1 pages"),
         (with_part("file", bytes(range(256))), "neither text nor a PDF"),
-        (with_part("file", zipped({"a.txt": "x"})), "is an archive.*Unpack it"),
+        (with_part("file", zipped({"mimetype": "x"})), "is an archive.*Unpack it"),
         (with_part("file", b"PK\x03\x04 and nothing"), "damaged archive"),
         (with_part("audio", b"x"), "'audio' part"),
     ],

@@ -122,7 +122,7 @@ def test_only_what_changed_is_embedded(search, embedder, folder):
 
 def test_what_is_not_indexed_is_said_each_time(search, folder, caplog):
     (folder / "broken.pdf").write_bytes(b"%PDF-1.7 and no more")
-    (folder / "backup.zip").write_bytes(b"PK")
+    (folder / "backup.7z").write_bytes(b"PK")
     (folder / "empty.txt").touch()
     (folder / "loop").symlink_to(folder)
     Image.new("RGB", (600, 800), "red").save(folder / "scan.png")
@@ -131,7 +131,7 @@ def test_what_is_not_indexed_is_said_each_time(search, folder, caplog):
         assert len(search("a")) == len(NOTES)
         for words in (
             "broken.pdf could not be indexed",
-            "as no documents: backup.zip",
+            "as no documents: backup.7z",
             "loop is a link",
             "on 1 page are not indexed, in scan.png",
             "--ocr",

@@ -9,6 +9,7 @@ from typing import BinaryIO
 from PIL import ExifTags, Image
 
 from qwenlet.core.errors import RequestError
+from qwenlet.documents.looks import with_marks
 from qwenlet.documents.pages import (
     PICTURE_LEFT_OUT,
     SMALL_PICTURE_LEFT_OUT,
@@ -91,7 +92,7 @@ class PageBuilder:
         content: list[str | Figure] = []
         figures = iter(self._figures)
         paragraphs = []
-        for paragraph in markdown.strip("\n").split("\n\n"):
+        for paragraph in with_marks(markdown).strip("\n").split("\n\n"):
             paragraphs.append(paragraph.replace(MARK, ""))
             if own_figures := list(islice(figures, paragraph.count(MARK))):
                 content += ["\n\n".join(paragraphs), *own_figures]

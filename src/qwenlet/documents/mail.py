@@ -6,8 +6,7 @@ import io
 import mailbox
 import mimetypes
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 from email.message import EmailMessage
 from functools import partial
 from typing import BinaryIO
@@ -15,7 +14,8 @@ from typing import BinaryIO
 from qwenlet.core.errors import RequestError
 from qwenlet.documents.figures import PageBuilder
 from qwenlet.documents.html import declared_encoding, declared_text, html_markdown
-from qwenlet.documents.pages import LazyPage, Page, ReadOptions
+from qwenlet.documents.office import rtf_markdown
+from qwenlet.documents.pages import UNREADABLE, Entry, InnerFile, Page, ReadOptions
 from qwenlet.documents.text import read_text
 from qwenlet.media.formats import BEFORE_TEXT
 from qwenlet.media.sources import printable_name
@@ -23,11 +23,7 @@ from qwenlet.media.sources import printable_name
 HEADERS = ("From", "To", "Cc", "Bcc", "Reply-To", "Date", "Subject")
 SIGNATURES = ("application/pgp-signature", "application/pkcs7-signature", "application/x-pkcs7-signature")
 TRANSFER_ENCODING = "Content-Transfer-Encoding"
-UNREADABLE = "[It could not be read.]"
-MAX_DEPTH = 16  # of mail that is attached to mail
 ENVELOPE = re.compile(rb"From \S+ .*\d:\d\d")  # the line before each message of an mbox file
-
-OpenPages = Callable[[BinaryIO, ReadOptions], Iterable[LazyPage]]
 
 
 class _OpenMailbox(mailbox.mbox):
@@ -49,14 +45,12 @@ class _OpenMailbox(mailbox.mbox):
         yield b"\n".join(pieces)
 
 
-def open_mail(file: BinaryIO, reading: ReadOptions, open_attachment: OpenPages) -> Iterator[LazyPage]:
-    """Yields the pages of a message, or of each message in an mbox file, which is read a message at a time."""
-    if reading.depth > MAX_DEPTH:
-        raise RequestError(f"{reading.subject} lies within over {MAX_DEPTH} mails. Save it as a file of its own.")
+def mail_entries(file: BinaryIO, reading: ReadOptions) -> Iterator[Entry]:
+    """Yields what a message holds, or each message of an mbox file, which is read a message at a time."""
     try:
         for raw in _messages(file, reading):
             message = email.message_from_bytes(raw, policy=email.policy.default)
-            yield from _message_pages(message, reading, open_attachment)
+            yield from message_entries(message, reading)
     except RecursionError:
         raise RequestError(f"The parts of {reading.subject} are nested too deeply. Save it as a PDF.") from None
 
@@ -71,24 +65,25 @@ def _messages(file: BinaryIO, reading: ReadOptions) -> Iterable[bytes]:
     return _OpenMailbox(io.BytesIO(data)).messages() if data.startswith(b"From ") else [data]
 
 
-def _message_pages(message: EmailMessage, reading: ReadOptions, open_attachment: OpenPages) -> list[LazyPage]:
+def message_entries(message: EmailMessage, reading: ReadOptions) -> list[Entry]:
+    """The page of a message's headers and body, and then its attachments."""
     bodies = []
     others = []
     for part in _leaves(message):
-        is_text = part.get_content_type() in ("text/plain", "text/html")
+        is_text = part.get_content_type() in ("text/plain", "text/html", "text/rtf")
         if is_text and not part.is_attachment() and not part.get_filename():
             bodies.append(part)
         else:
             others.append(part)
     html = b"".join(_bytes(body) for body in bodies if body.get_content_subtype() == "html")
     related = {}
-    attachments: list[LazyPage] = []
+    attachments = []
     for number, part in enumerate(others, 1):
         address = _address(part)
         if address and address.encode(errors="replace") in html and not part.is_attachment():
             related[address] = _bytes(part)
         else:
-            attachments += _attachment_pages(part, number, reading, open_attachment)
+            attachments.append(_inner_file(part, number))
     return [partial(_body_page, message, bodies, related, reading), *attachments]
 
 
@@ -144,6 +139,9 @@ def _body_page(
     if "\ufffd" in sections[0]:
         builder.notices.append("A header has bytes of no declared encoding, which become \ufffd.")
     for body in bodies:
+        if body.get_content_subtype() == "rtf":
+            sections.append(rtf_markdown(_bytes(body), builder))
+            continue
         try:
             text = declared_text(_bytes(body), body.get_content_charset(), builder)
         except RequestError as error:
@@ -159,30 +157,12 @@ def _body_page(
     return builder.page("\n\n".join(filter(None, sections)))
 
 
-def _attachment_pages(part: EmailMessage, number: int, reading: ReadOptions, open_pages: OpenPages) -> list[LazyPage]:
+def _inner_file(part: EmailMessage, number: int) -> InnerFile:
     kind = part.get_content_type()
     ending = ".eml" if kind == "message/rfc822" else mimetypes.guess_extension(kind) or ""
-    name = printable_name(part.get_filename() or f"part-{number}{ending}")
+    name = printable_name(part.get_filename() or "") or f"part-{number}{ending}"
     if ending == ".eml" and not name.lower().endswith(ending):
         name += ending
-    data = _bytes(part)
-    encoding = reading.encoding
-    if not encoding and part.get_content_maintype() == "text":
-        encoding = declared_encoding(part.get_content_charset(), data)
-    mode = "auto" if reading.mode == "pictures" and kind != "application/pdf" else reading.mode
-    inner = ReadOptions(name, None, mode, encoding, reading.pixels, reading.depth + 1)
-
-    def left_out(error: RequestError) -> Page:
-        return Page([UNREADABLE], notices=[f"It is left out. {error}"], attachment=name)
-
-    def named(lazy: LazyPage) -> Page:
-        try:
-            page = lazy()
-        except RequestError as error:
-            return left_out(error)
-        return replace(page, attachment=f"{name} > {page.attachment}" if page.attachment else name)
-
-    try:
-        return [partial(named, page) for page in open_pages(io.BytesIO(data), inner)]
-    except RequestError as error:
-        return [partial(left_out, error)]
+    is_text = part.get_content_maintype() == "text"
+    encoding = declared_encoding(part.get_content_charset(), _bytes(part)) if is_text else None
+    return InnerFile(name, partial(_bytes, part), encoding)

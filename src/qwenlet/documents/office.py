@@ -11,12 +11,14 @@ import anydoc
 
 from qwenlet.core.errors import RequestError
 from qwenlet.core.report import listed
+from qwenlet.documents import rtf
 from qwenlet.documents.figures import PageBuilder
+from qwenlet.documents.looks import RunMarker
 from qwenlet.documents.number_formats import cell_text
 from qwenlet.documents.office_extras import OfficeExtras, extras_of
 from qwenlet.documents.office_markdown import MarkdownWriter, sheet_table
 from qwenlet.documents.office_package import DIVIDER, ODF, OfficePackage
-from qwenlet.documents.pages import LazyPage, Page, ReadOptions, page_numbers, unpaged
+from qwenlet.documents.pages import INVISIBLE_LEFT_OUT, LazyPage, Page, ReadOptions, page_numbers, unpaged
 from qwenlet.documents.workbook import Sheet, xls_sheets, xlsx_sheets
 from qwenlet.media.formats import BEFORE_TEXT, OLE, ZIP, media_type
 
@@ -58,6 +60,16 @@ def open_office(file: BinaryIO, reading: ReadOptions) -> Iterable[LazyPage]:
     return [partial(page, number - 1, number) for number in page_numbers(reading.pages, len(slides), reading.subject)]
 
 
+def rtf_markdown(data: bytes, builder: PageBuilder) -> str:
+    """The text of a mail's body in RTF."""
+    marker = RunMarker()
+    with _errors(data, builder.reading.subject):
+        document = anydoc.to_document(rtf.as_seen(data, marker), "rtf")
+    if marker.has_left_out:
+        builder.notices.append(INVISIBLE_LEFT_OUT)
+    return MarkdownWriter(document.notes, document.assets, builder).blocks(document.blocks)
+
+
 @contextmanager
 def _errors(data: bytes, name: str) -> Iterator[None]:
     """Explains what goes wrong while a file is parsed."""
@@ -76,7 +88,7 @@ def _errors(data: bytes, name: str) -> Iterator[None]:
         ) from error
     except anydoc.UnsupportedError as error:
         if media_type(data) == OLE:
-            raise RequestError(f"{name} is not {KINDS}. If it is from Outlook, save it as .eml or as a PDF.") from error
+            raise RequestError(f"{name} is not {KINDS}. Export it as a PDF.") from error
         raise RequestError(f"{name} is an archive, and not {KINDS}. Unpack it, or export it as a PDF.") from error
     except BaseException as error:  # a panic in Rust is no Exception
         raise RequestError(f"{name} cannot be read as {KINDS}: {error!s:.200}. Save it again.") from error

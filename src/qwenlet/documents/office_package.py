@@ -34,12 +34,23 @@ def local(name: str) -> str:
     return name.rpartition("}")[2]
 
 
+@contextmanager
+def archive_errors(name: str) -> Iterator[None]:
+    """Explains what goes wrong while a ZIP file is unpacked."""
+    try:
+        yield
+    except (RequestError, MemoryError):
+        raise
+    except Exception as error:  # zipfile and its decompressors raise all kinds
+        raise RequestError(f"{name} is a damaged archive: {error!s:.200}. Save it again.") from error
+
+
 class OfficePackage:
     """Reads the parts of an archive."""
 
     def __init__(self, file: BinaryIO, name: str) -> None:
         self._name = name
-        with self._errors():
+        with archive_errors(self._name):
             self._archive = zipfile.ZipFile(file)
         self.names = dict.fromkeys(self._archive.namelist())
 
@@ -55,30 +66,21 @@ class OfficePackage:
                 "Split it, or save a sheet as CSV."
             )
 
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (RequestError, MemoryError):
-            raise
-        except Exception as error:  # zipfile and its decompressors raise all kinds
-            raise RequestError(f"{self._name} is a damaged archive: {error!s:.200}. Save it again.") from error
-
     def read(self, part: str) -> bytes:
         """A part's bytes. No more is unpacked than its entry declares."""
-        with self._errors(), self._archive.open(part) as file:
+        with archive_errors(self._name), self._archive.open(part) as file:
             return file.read(self._archive.getinfo(part).file_size)
 
     def xml(self, part: str) -> Element:
         """A part's XML, or an empty element if it is absent. Expat fetches no entity, and bounds their expansion."""
         if part not in self.names:
             return Element("absent")
-        with self._errors():
+        with archive_errors(self._name):
             return ElementTree.fromstring(self.read(part))
 
     def stream(self, part: str, *names: str) -> Iterator[Element]:
         """Yields the elements of a large part that have these names. Each is emptied once it has been used."""
-        with self._errors(), self._archive.open(part) as file:
+        with archive_errors(self._name), self._archive.open(part) as file:
             for _, element in ElementTree.iterparse(file):
                 if local(element.tag) in names:
                     yield element

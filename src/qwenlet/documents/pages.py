@@ -20,6 +20,7 @@ PICTURE_LEFT_OUT = "A scan, picture or drawing is left out, since only text is t
 SMALL_PICTURE_LEFT_OUT = "A small picture or drawing, such as a logo, is left out. --as both includes it."
 HIDDEN_TEXT = "[Text that a scanner recognised on this page, which may have errors:]"
 INVISIBLE_LEFT_OUT = "Text that a reader cannot see, such as hidden, blacked-out or white text, is left out."
+UNREADABLE = "[It could not be read.]"
 UNSEEN_PICTURE = "[A picture here is not shown.]"
 MAX_RANGES = 2000
 ORDINAL_ENDINGS = ("st", "nd", "rd", "th", "er", "ère", "ème", "º", "ª")
@@ -74,7 +75,7 @@ class Page:
     number: int | None = None
     notices: Sequence[str] = ()  # what was left out or guessed
     needs_picture: bool = False  # it shows something that its text does not carry
-    attachment: str | None = None  # the name of the file within a mail that it belongs to
+    attachment: str | None = None  # the name of the file within a mail or an archive that it belongs to
     anchors: Sequence[Anchor] = ()  # in order, if it was read with `places`
 
     @property
@@ -201,8 +202,9 @@ class ReadOptions:
     mode: Mode = "auto"
     encoding: str | None = None
     pixels: tuple[int, int] | None = None  # the least and the most for a figure; None measures them, and draws none
-    depth: int = 0  # of mail within mail
+    depth: int = 0  # of mails and archives within each other
     places: bool = False  # whether pages get their anchors
+    attachment: str | None = None  # the only inner file to read, by its `Page.attachment`; "" is a mail's own body
 
     @property
     def subject(self) -> str:
@@ -212,6 +214,18 @@ class ReadOptions:
 
 # Each format opens a file as a series of these, so that only the pages that are wanted cost anything.
 LazyPage = Callable[[], Page]
+
+
+@dataclass(frozen=True)
+class InnerFile:
+    """A file within a mail or an archive."""
+
+    name: str
+    read: Callable[[], bytes]
+    encoding: str | None = None  # if the mail declares one
+
+
+Entry = LazyPage | InnerFile  # what a container holds: the bodies of mails, and files
 
 
 def unpaged(pages: Iterable[LazyPage], reading: ReadOptions) -> Iterator[LazyPage]:

@@ -15,6 +15,7 @@ from qwenlet.media.sizing import default_image_pixels
 from qwenlet.media.sources import OWN_MESSAGES, Attachment, file_name, opened
 
 Source = str | os.PathLike[str] | bytes
+CONTAINER_FORMATS = ("mail", "office")  # archives and Outlook's mail start as Office files do
 
 
 def read_document(
@@ -70,9 +71,42 @@ def count_pages(source: Source) -> int | None:
 
 
 def _count(reading: ReadOptions, file: BinaryIO, num_skipped: int) -> Iterator[int | None]:
-    if not num_skipped:
+    if num_skipped:
+        return
+    if _holds_files(file, reading):
+        yield None
+    else:
         pages = list(open_pages(file, reading))
         yield len(pages) if len(pages) > 1 or pages[0]().number else None
+
+
+def attachment_names(source: Source) -> list[str]:
+    """The values of `ReadOptions.attachment` that together give all of a mail or an archive, without reading them.
+
+    A mail's list starts with "", for its own body. Any other kind of file has none.
+    """
+    attachment = Attachment("file", source)
+    reading = ReadOptions(file_name(attachment), mode="text")
+    with opened(attachment, OWN_MESSAGES) as file:
+        if format_of(head_of(file.content), reading.name) not in CONTAINER_FORMATS:
+            return []
+        (names,) = decoded(partial(_names, reading), file.content, reading.subject)
+    return names
+
+
+def _names(reading: ReadOptions, file: BinaryIO, num_skipped: int) -> Iterator[list[str]]:
+    from qwenlet.documents.containers import inner_names
+
+    if not num_skipped:
+        yield inner_names(file, reading) if _holds_files(file, reading) else []
+
+
+def _holds_files(file: BinaryIO, reading: ReadOptions) -> bool:
+    if format_of(head_of(file), reading.name) not in CONTAINER_FORMATS:
+        return False
+    from qwenlet.documents.containers import is_container
+
+    return is_container(file, reading.name)
 
 
 def _attachment(source: Source, pages: str | int | None, name: str | None) -> Attachment:
@@ -104,7 +138,15 @@ def _read(reading: ReadOptions, only: Sequence[int] | None, file: BinaryIO, num_
 
 
 def open_pages(file: BinaryIO, reading: ReadOptions) -> Iterable[LazyPage]:
-    """Opens a file with its format's library, which is imported only now."""
+    """Opens a file of any format. The libraries for each are imported only when they are needed."""
+    if _holds_files(file, reading):
+        from qwenlet.documents.containers import open_container
+
+        return open_container(file, reading, _open_document)
+    return _open_document(file, reading)
+
+
+def _open_document(file: BinaryIO, reading: ReadOptions) -> Iterable[LazyPage]:
     match format_of(head_of(file), reading.name):
         case "pdf":
             from qwenlet.documents.pdf import open_pdf
@@ -122,10 +164,6 @@ def open_pages(file: BinaryIO, reading: ReadOptions) -> Iterable[LazyPage]:
             from qwenlet.documents.html import read_html
 
             return unpaged([partial(read_html, file.read(), reading)], reading)
-        case "mail":
-            from qwenlet.documents.mail import open_mail
-
-            return unpaged(open_mail(file, reading, open_pages), reading)
         case "video":
             raise RequestError(f"{reading.subject} is video or sound, and no document. Give a video with --video.")
         case _:

@@ -17,13 +17,13 @@ OFFICE_ENDINGS = _endings("doc docx docm dotx ppt pptx pptm ppsx xls xlsx xlsm x
 HTML_ENDINGS = _endings("html htm xhtml")
 MAIL_ENDINGS = _endings("eml mbox mht mhtml")
 TEXT_ENDINGS = _endings("txt text md markdown rst adoc org tex csv tsv json jsonl xml yaml yml toml log srt vtt")
-ENDINGS = _endings("pdf tif tiff") | OFFICE_ENDINGS | HTML_ENDINGS | MAIL_ENDINGS | TEXT_ENDINGS
+ENDINGS = _endings("pdf tif tiff msg zip") | OFFICE_ENDINGS | HTML_ENDINGS | MAIL_ENDINGS | TEXT_ENDINGS
 IMAGE_ENDINGS = _endings("jpg jpeg png webp gif bmp avif heic heif hif")
 
 PDF = "application/pdf"
 ZIP = "application/zip"
 GZIP = "application/gzip"
-OLE = "application/x-ole-storage"  # Office files before 2007, and newer ones with a password
+OLE = "application/x-ole-storage"  # Office files before 2007, newer ones with a password, and Outlook's mail
 PARQUET = "application/vnd.apache.parquet"
 HEIF = "image/heif"
 BEFORE_TEXT = b"\xef\xbb\xbf \t\r\n"  # what an editor may put before a file's first character
