@@ -11,6 +11,7 @@ import tomllib
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 from helpers import CASES, TINY_GGUF, cli, need, serving
 
@@ -19,6 +20,7 @@ from qwenlet.agent.coding_agents import AGENTS
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the stand-in is a script")
 
 NAME = TINY_GGUF.stem
+FOR_CODE = {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "presence_penalty": 0}
 STAND_IN = f"""#!{sys.executable}
 import json, os, pathlib, signal, sys, urllib.request
 
@@ -64,6 +66,8 @@ def test_each_agent_gets_the_server_the_model_and_the_context(keyed, stand_ins, 
     report = json.loads(done.stdout)
     assert [word for word in report["arguments"] if word in ("-p", "-m", "a b")] == ["-p", "-m", "a b"]
     assert all(fact in done.stdout for fact in (keyed, NAME, "40000"))
+    sampling = re.findall(r'(temperature|top_p|top_k|presence_penalty)\\*": ([\d.]+)', done.stdout)
+    assert {name: float(value) for name, value in sampling} == ({} if agent == "codex" else FOR_CODE)
     assert "sesame" in report["environment"].values() and "sesame" not in json.dumps(report["arguments"])
     assert report["environment"]["no_proxy"] == "intranet,127.0.0.1"
     assert not any(Path(path).exists() for path, _ in report["files"])
@@ -96,6 +100,17 @@ def test_a_server_is_started_for_the_agent_and_outlives_its_ctrl_c(stand_ins, em
     with pytest.raises(httpx.ConnectError):
         httpx.get(report["environment"]["OPENAI_BASE_URL"] + "/models")
     assert not list((empty_home / "logs").iterdir())
+
+
+def test_a_started_server_samples_for_code_unless_its_file_says_otherwise(stand_ins, tmp_path):
+    (tmp_path / "server.toml").write_text("top-k = 7")
+    with own_server(stand_ins | {"QWENLET_CONFIG": str(tmp_path / "server.toml")}, "--wait") as launcher:
+        report = json.loads(launcher.stdout.readline())
+        flags = [word for child in psutil.Process(launcher.pid).children() for word in child.cmdline()]
+        launcher.terminate()
+        launcher.communicate(timeout=240)
+    assert {"--temperature=0.6", "--top-p=0.95", "--presence-penalty=0"} <= set(flags)
+    assert "--top-k=20" not in flags and "top_k" not in json.dumps(report["files"])
 
 
 def test_terminating_launch_stops_the_agent_and_the_server(stand_ins):
@@ -170,6 +185,8 @@ def test_a_real_agent_finishes_a_forced_tool_turn(agents_path, tmp_path, agent):
     exchanges = result["exchanges"]
     assert result["status"] == 0 and "Finished" in result["stdout"], result["stderr"] + result["stdout"]
     assert {(exchange["status"], exchange["sent"]["model"]) for exchange in exchanges} == {(200, NAME)}
+    if agent != "codex":
+        assert all(exchange["sent"].items() >= FOR_CODE.items() for exchange in exchanges)
     assert any("tool-42" in json.dumps(exchange["sent"]) for exchange in exchanges)
     cached = re.findall(r'"(?:cached|cache_read_input)_tokens": (\d+)', "".join(each["got"] for each in exchanges))
     assert max(map(int, cached)) > 2000  # the second step finds the agent's instructions in the cache

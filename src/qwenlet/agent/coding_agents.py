@@ -8,7 +8,7 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -21,6 +21,7 @@ PROVIDER = "qwenlet"
 KEY_VARIABLE = "QWENLET_API_KEY"
 LONGEST_REPLY_TOKENS = 32_000
 PATIENCE_MILLISECONDS = str(3_600_000)  # a CPU takes minutes over an agent's first prompt
+CODE_SAMPLING = {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "presence_penalty": 0}  # Qwen3.5's model cards'
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class AgentModel:
     context: int
     sees_images: bool
     can_think: bool
+    sampling: Mapping[str, float] = field(default_factory=CODE_SAMPLING.copy)  # for the agent to send, if it can
 
     @property
     def max_tokens(self) -> int:
@@ -97,7 +99,10 @@ def _claude(served: AgentModel, arguments: Sequence[str], folder: Path) -> Agent
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(served.max_tokens),
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         "ENABLE_TOOL_SEARCH": "true",  # it is off for other servers than Anthropic's, which makes the prompt far longer
+        "CLAUDE_CODE_EXTRA_BODY": os.environ.get("CLAUDE_CODE_EXTRA_BODY") or json.dumps(served.sampling),
         "API_TIMEOUT_MS": PATIENCE_MILLISECONDS,
+        "CLAUDE_STREAM_IDLE_TIMEOUT_MS": PATIENCE_MILLISECONDS,
+        "CLAUDE_ENABLE_STREAM_WATCHDOG": "0",  # it ends a stream that has only keep-alives, as in a prefill
     }
     # `env` in the user's settings wins over the process's, and only --settings wins over that.
     settings = _write(folder / "settings.json", json.dumps({"env": environment}))
@@ -111,6 +116,7 @@ def _opencode(served: AgentModel, arguments: Sequence[str], folder: Path) -> Age
         "reasoning": served.can_think,
         "modalities": {"input": served.inputs, "output": ["text"]},
         "limit": {"context": served.context, "output": served.max_tokens},
+        "options": served.sampling,
     }
     provider = {
         "npm": "@ai-sdk/openai-compatible",
@@ -131,7 +137,11 @@ def _opencode(served: AgentModel, arguments: Sequence[str], folder: Path) -> Age
 
 
 def _qwen_code(served: AgentModel, arguments: Sequence[str], folder: Path) -> AgentSettings:
-    generation = {"contextWindowSize": served.context, "modalities": {"image": served.sees_images}}
+    generation = {
+        "contextWindowSize": served.context,
+        "modalities": {"image": served.sees_images},
+        "samplingParams": {**served.sampling, "max_tokens": served.max_tokens},
+    }
     defaults = {"model": {"generationConfig": generation}, "privacy": {"usageStatisticsEnabled": False}}
     environment = {
         "OPENAI_API_KEY": served.api_key,
@@ -156,6 +166,7 @@ def _pi(served: AgentModel, arguments: Sequence[str], folder: Path) -> AgentSett
         "input": served.inputs,
         "contextWindow": served.context,
         "maxTokens": served.max_tokens,
+        "samplingParams": served.sampling,
         "cost": {"input": 0, "output": 0, "cacheRead": 0, "cacheWrite": 0},
     }
     provider = {"baseUrl": f"{served.url}/v1", "api": "openai-completions", "models": [model]}

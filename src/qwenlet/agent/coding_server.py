@@ -6,15 +6,17 @@ import secrets
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 import httpx
 from pydantic import BaseModel, Field, ValidationError
 
-from qwenlet.agent.coding_agents import KEY_VARIABLE, USUAL_URL, AgentModel, is_loopback
+from qwenlet.agent.coding_agents import CODE_SAMPLING, KEY_VARIABLE, USUAL_URL, AgentModel, is_loopback
 from qwenlet.core.errors import Error
 from qwenlet.core.files import home, writing_to
 from qwenlet.core.network import http_client
@@ -131,6 +133,8 @@ def _started(flags: Sequence[str]) -> Iterator[AgentModel]:
     folder = home() / "logs"
     log_path = folder / f"launch-{os.getpid()}.log"
     command = [sys.executable, "-P", "-m", "qwenlet", "serve", "--host", "127.0.0.1", "--port", "0"]
+    sampling = _unconfigured(CODE_SAMPLING)
+    command += as_flags(sampling)
     with writing_to(folder):
         log = log_path.open("wb")
     with log:
@@ -148,12 +152,33 @@ def _started(flags: Sequence[str]) -> Iterator[AgentModel]:
     try:
         url = _wait_until_serving(server, log_path)
         notice("Started a server, whose log is %s.", log_path)
-        yield _find(url, key, None)
+        yield replace(_find(url, key, None), sampling=sampling)
         keep_log = server.poll() is not None  # it ended by itself, and the log says why
     finally:
         _stop(server)
         if not keep_log:
             log_path.unlink(missing_ok=True)
+
+
+def _unconfigured(settings: Mapping[str, float]) -> dict[str, float]:
+    """The settings that the user's file for the server leaves open. The server reports a file that cannot be read."""
+    configured = set()
+    with suppress(KeyError, OSError, ValueError, RecursionError):
+        text = Path(os.environ["QWENLET_CONFIG"]).expanduser().read_text("utf-8-sig")
+        configured = {key.replace("-", "_") for key in tomllib.loads(text)}
+    return {name: value for name, value in settings.items() if name not in configured}
+
+
+def as_flags(settings: Mapping[str, object]) -> list[str]:
+    """Spells settings as flags of `serve`."""
+    flags = []
+    for name, value in settings.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            flags.append(f"--{flag}" if value else f"--no-{flag}")
+        else:
+            flags.append(f"--{flag}={value}")
+    return flags
 
 
 def _wait_until_serving(server: subprocess.Popen[bytes], log_path: Path) -> str:

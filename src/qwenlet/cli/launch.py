@@ -1,9 +1,5 @@
 """`qwenlet launch`."""
 
-import signal
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 from qwenlet.agent.coding_agents import AGENTS, KEY_VARIABLE, USUAL_URL, require_agent, run_agent
+from qwenlet.agent.signals import exiting_on_termination
 from qwenlet.cli.options import MODEL_HELP, AdapterFolder, loading_flags, thinking_flags, with_flags
 from qwenlet.core.errors import RequestError
 
@@ -46,36 +43,13 @@ def launch(
 
     If no server has the model, one is started, and stopped when the agent ends.
     """
-    from qwenlet.agent.coding_server import server_for_agent
+    from qwenlet.agent.coding_server import as_flags, server_for_agent
 
     require_agent(agent)
-    flags = _as_flags(server_settings)
+    flags = as_flags(server_settings)
     if url and flags:
         flag = flags[0].partition("=")[0]
         raise RequestError(f"{flag} is for a server that launch starts. Leave out either it or --url.")
-    with _exiting_on_termination(), server_for_agent(url, api_key, model, flags) as served:
+    with exiting_on_termination(), server_for_agent(url, api_key, model, flags) as served:
         status = run_agent(agent, served, arguments or [])
     raise typer.Exit(status)
-
-
-def _as_flags(settings: Mapping[str, Any]) -> list[str]:
-    flags = []
-    for name, value in settings.items():
-        flag = name.replace("_", "-")
-        if isinstance(value, bool):
-            flags.append(f"--{flag}" if value else f"--no-{flag}")
-        else:
-            flags.append(f"--{flag}={value}")
-    return flags
-
-
-@contextmanager
-def _exiting_on_termination() -> Iterator[None]:
-    """Turns SIGTERM and a closed terminal into an exit, so that the agent and the server are stopped on the way out."""
-    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    before = {number: signal.signal(number, lambda received, _: sys.exit(128 + received)) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
