@@ -109,4 +109,3 @@ def without_arithmetic(engine):
 def set_budget(engine, size_bytes):
     """As if the model had been loaded with this budget."""
     engine.pool.budget_bytes = size_bytes
-    engine.pool.largest_budget_bytes = size_bytes

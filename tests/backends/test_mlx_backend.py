@@ -67,7 +67,7 @@ def test_a_step_waits_once_and_leaves_the_kv_cache_where_it_is(device, monkeypat
     for count in (9, 1, 1, 3, 1):
         span = Span(state, [5] * count, num_logits=1)
         engine.decoder.commit(span, *engine.decoder.forward([span]))
-        (mirror,) = state.pages[0].mirrors.values()
+        (mirror,) = engine.decoder.backend._mirrors._mirrors.values()
         addresses.add(tuple(np.asarray(array).ctypes.data for layer in mirror.layers.values() for array in layer))
     assert len(waits) == 5 and len(addresses) == 1
 

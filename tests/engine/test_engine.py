@@ -81,7 +81,7 @@ def scripted_request(rng, history, document):
 
 
 def run_with_disturbances(rng, engine, make_request):
-    """Runs seven requests under a random budget, while some are cancelled, evicted and limited. Returns them."""
+    """Runs seven requests under a random budget, while some are cancelled and evicted. Returns them."""
     chunk_tokens = rng.choice([13, 64, 256])
     engine.scheduler._chunk_tokens = chunk_tokens
     budget = int(engine.pool.bytes_for(1024) * rng.choice([1, 1.6, 2.5, 50]))
@@ -98,8 +98,6 @@ def run_with_disturbances(rng, engine, make_request):
             rng.choice(requests).cancelled = True
         if rng.random() < 0.2:
             engine.cache.evict()
-        if rng.random() < 0.1:
-            engine.limit_cache(rng.randrange(budget))
     # Nobody waits for longer than the others' work takes, at half a chunk a step. test_fairness.py has endless loads.
     half_chunk = min(chunk_tokens, SHARED_CHUNK_TOKENS) // 2
     most_steps = sum(len(request.prompt) // half_chunk + request.max_tokens + 4 for request in requests)

@@ -1,5 +1,7 @@
 """A model beside others: one backend, one cache budget, work in the background, and forked processes."""
 
+import itertools
+import random
 import subprocess
 import sys
 import threading
@@ -8,13 +10,14 @@ from dataclasses import replace
 
 import pytest
 from helpers import CASES, TINY_FUSED, TINY_GGUF, WEATHER, as_raw, parts_of, wait_for
-from stepping import assert_no_leak, engine_for, finish, generating, random_tokens
+from stepping import assert_no_leak, engine_for, finish, generating, random_tokens, set_budget, without_arithmetic
 
 import qwenlet
 from qwenlet.backends.native import NativeBackend
 from qwenlet.chat.options import Options
-from qwenlet.engine import turns
-from qwenlet.engine.scheduler import MOST_IDLE
+from qwenlet.chat.prompt import Prompt
+from qwenlet.engine import fairness, turns
+from qwenlet.engine.scheduler import MOST_IDLE, RETRY_STEPS
 from qwenlet.media.sources import MediaAccess
 from qwenlet.runtime.loaded import LoadedModel
 from qwenlet.runtime.settings import Settings
@@ -84,39 +87,77 @@ def test_engines_get_equal_time_however_long_their_steps_are(monkeypatch):
     assert abs(used[1] - used[20]) <= 40
 
 
-def test_a_lower_cache_limit_drops_snapshots_and_cuts_off_no_request():
-    engine = engine_for(TINY_GGUF, speculate=False)
-    prompts = [random_tokens(seed, 250) for seed in range(3)]
-    expected = [listener.tokens for listener in finish(engine, *(generating(prompt, 12) for prompt in prompts))]
-    engine.cache.clear()
-    finish(engine, generating(random_tokens(9, 100), 0))
-    requests = [generating(prompt, 12) for prompt in prompts]
-    engine.submit(*requests)
-    engine.step()
-    engine.limit_cache(0)
-    engine.step()
-    assert engine.cache.num_snapshots == 0 and len(engine.scheduler.running) == 3
-    late = generating(prompts[0], 12)
-    finish(engine, late)
-    assert [request.listener.tokens for request in [*requests, late]] == [*expected, expected[0]]
-    assert engine.pool.used_bytes == 0
-
-    engine.limit_cache(10**9)
-    engine.submit(*(generating(prompt, 2) for prompt in prompts))
-    engine.step()
-    assert len(engine.scheduler.running) == 3
-    finish(engine)
-    assert_no_leak(engine)
+def neighbours(count, num_tokens):
+    """Engines with no arithmetic, under one budget that holds a sequence of this length."""
+    engines = [without_arithmetic(engine_for(TINY_GGUF, speculate=False)) for _ in range(count)]
+    for engine in engines:
+        set_budget(engine, engine.pool.bytes_for(num_tokens))
+    for engine, other in itertools.combinations(engines, 2):
+        engine.scheduler.share_memory_with(other.scheduler)
+    return engines
 
 
-def test_an_idle_model_follows_its_cache_limit(pair):
-    model, _ = pair
-    for index in range(4):
-        model.generate([model.prepare_chat(f"Q{index}", Options(max_tokens=1))])
-    one_snapshot = model.facts.memory.sequence(1)
-    model.limit_cache(2 * one_snapshot)
-    wait_for(lambda: model.stats().cache_bytes == 2 * one_snapshot)
-    model.limit_cache(model.cache_budget)
+def step_all(engines):
+    for engine in engines:
+        engine.step()
+        assert sum(each.pool.used_bytes for each in engines) <= engine.pool.budget_bytes
+
+
+def test_busy_models_stay_within_one_budget_and_lose_no_request():
+    engines = neighbours(3, 1024)
+    for seed in range(6):
+        rng = random.Random(seed)
+        requests = []
+        for index in range(12):
+            prompt = random_tokens(rng.randrange(4), rng.choice([5, 250, 500, 900]))
+            requests.append(generating(prompt, rng.choice([1, 20, 100]), idle=index == 3))
+            rng.choice(engines).submit(requests[-1])
+            for _ in range(rng.choice([0, 1, 30])):
+                step_all(engines)
+        for _ in range(2000):
+            step_all(engines)
+        assert [len(request.listener.tokens) for request in requests] == [request.max_tokens for request in requests]
+    for engine in engines:
+        assert_no_leak(engine)
+
+
+def test_one_model_s_endless_reply_does_not_keep_another_waiting_for_ever(monkeypatch):
+    monkeypatch.setattr(fairness, "TURN_STEPS", 20)
+    engines = neighbours(2, 2048)
+    endless = generating(range(50), 10**6)
+    large = generating(random_tokens(0, 2000), 1)
+    engines[0].submit(endless)
+    engines[1].submit(large)
+    for _ in range(20 + 50 + RETRY_STEPS + 12):
+        step_all(engines)
+    assert large.listener.reason == "length"
+    num_tokens = len(endless.listener.tokens)
+    for _ in range(3):
+        step_all(engines)
+    assert len(endless.listener.tokens) > num_tokens
+
+
+def test_the_least_recently_used_snapshot_of_any_model_goes_first():
+    engines = neighbours(3, 1)
+    for engine in engines:
+        set_budget(engine, 2 * engine.pool.bytes_for(1))
+    for engine in engines:
+        finish(engine, generating([1, 2, 3], 0))
+    assert [engine.cache.num_snapshots for engine in engines] == [0, 1, 1]
+
+
+def test_models_on_one_backend_share_the_budget_that_each_was_given():
+    backend = NativeBackend(1)
+    settings = Settings(model=TINY_GGUF, cache_memory=2_000_000)
+    with LoadedModel(settings, MediaAccess(), backend) as first, LoadedModel(settings, MediaAccess(), backend) as last:
+        prompt = Prompt([70] * (first.facts.context - 8), raw=True)
+        options = Options(ignore_eos=True, max_tokens=100)
+        submissions = [model.submit([model.prepare_completion(prompt, options)]) for model in (first, last)]
+        replies = [reply for submission in submissions for reply in submission.replies()]
+        assert [(reply.finish_reason, reply.usage.completion_tokens) for reply in replies] == [("length", 8)] * 2
+        assert first.stats().cache_bytes + last.stats().cache_bytes <= 2_000_000
+        plan = first.facts.memory
+        assert plan.sequence(first.facts.context) <= 2_000_000 < plan.sequence(first.facts.context + 1)
 
 
 def test_a_request_for_no_tokens_only_prefills(pair):

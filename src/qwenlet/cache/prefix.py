@@ -1,12 +1,13 @@
 """Snapshots of sequences, found by their tokens."""
 
+import math
 import time
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from qwenlet.cache.disk import DiskCache
-from qwenlet.cache.pool import OverBudget, Pool, nothing_to_reclaim
+from qwenlet.cache.pool import OverBudget, Pool
 from qwenlet.cache.snapshot import Snapshot
 from qwenlet.core.batch import SequenceState, pages_for
 from qwenlet.core.tensors import Ints
@@ -46,11 +47,15 @@ class PrefixCache:
         self._disk = disk
         self._snapshots: list[Snapshot] = []  # least recently used first
         self._forgotten: list[Ints] = []  # the tokens of those lately dropped unused, as not worth their memory
-        pool.reclaim = self.evict
+        pool.cache = self
 
     @property
     def num_snapshots(self) -> int:
         return len(self._snapshots)
+
+    @property
+    def oldest_use(self) -> float:
+        return self._snapshots[0].used_at if self._snapshots else math.inf
 
     def find(self, tokens: Ints, marks: Collection[int] = ()) -> Match:
         """The best start for a prompt, leaving its last token to prefill. Snapshots at its marks count as used."""
@@ -147,7 +152,7 @@ class PrefixCache:
     def close(self) -> None:
         """Drops every snapshot, and the pool's reference to this cache."""
         self.clear()
-        self._pool.reclaim = nothing_to_reclaim
+        self._pool.cache = None
 
     def _load(self, tokens: Ints, longer_than: int) -> SequenceState | None:
         if not self._disk:

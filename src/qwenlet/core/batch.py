@@ -17,7 +17,7 @@ class Memory(Protocol):
         """Returns the content. It may be a copy, so changes count only through `Backend.fill`."""
 
 
-@dataclass
+@dataclass(eq=False)
 class SequenceState:
     """What the model has kept of a sequence's first `length` tokens."""
 

@@ -172,5 +172,8 @@ class Backend(Protocol):
     def attention_bytes(self, config: AttentionConfig, kv_type: str) -> int:
         """One layer's share of a page."""
 
+    def mirror_bytes(self, config: AttentionConfig, kv_type: str) -> int:
+        """What each running sequence takes besides, for that share: 0 if attention reads pages where they lie."""
+
     def delta_bytes(self, config: DeltaConfig) -> int:
         """One layer's share of a recurrent state."""

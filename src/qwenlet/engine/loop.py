@@ -22,11 +22,13 @@ from qwenlet.model.decoder import Decoder, SpanOutput
 
 TIDY_SECONDS = 5  # between two looks at the snapshots' ages and the free memory, while there are snapshots
 
+_groups = itertools.count()  # one series, so that jobs of different models can be compared
+
 
 class Engine:
     """Runs requests as one batch, which they join and leave at every step.
 
-    `check`, `submit`, `limit_cache`, `paused` and `close` are safe from any thread. Everything else belongs to the
+    `check`, `submit`, `paused` and `close` are safe from any thread. Everything else belongs to the
     one that runs `step`.
     """
 
@@ -49,14 +51,12 @@ class Engine:
         self.context = context
         self.encoder = Encoder()
         self._num_tokens = num_tokens
-        self._groups = itertools.count()
         self._next_tidy = 0.0
         self._turns = turns_on(decoder.backend)
         self._thread = threading.Thread(target=self._serve, name="qwenlet-engine", daemon=True)
 
-        self._changed = threading.Condition()  # guards the next three
+        self._changed = threading.Condition()  # guards the next two
         self._arrived: list[Job] = []
-        self._new_budget: int | None = None
         self._closed = False
 
     def start(self) -> None:
@@ -71,9 +71,8 @@ class Engine:
             raise RequestError(f"Token ids must be from 0 to {vocab_size - 1}.")
         if not all(0 <= token < self._num_tokens for token in request.sampling.logit_bias):
             raise RequestError(f"The token ids in logit_bias must be from 0 to {self._num_tokens - 1}.")
-        budget_bytes = max(self._new_budget or 0, self.pool.largest_budget_bytes)
-        if self.pool.bytes_for(len(request.prompt)) > budget_bytes:
-            raise CacheTooSmall(len(request.prompt), self.pool, budget_bytes)
+        if len(request.prompt) > self.pool.most_tokens:
+            raise CacheTooSmall(len(request.prompt), self.pool)
 
     def submit(self, *requests: Request) -> None:
         """Queues requests. They arrive in the same step, and share one caller's part of the streams."""
@@ -82,14 +81,8 @@ class Engine:
         with self._changed:
             if self._closed:
                 raise ClosedError
-            group = next(self._groups)
+            group = next(_groups)
             self._arrived += [Job(request, group) for request in requests]
-            self._changed.notify()
-
-    def limit_cache(self, size_bytes: int) -> None:
-        """Sets the pool's budget before the next step, without waiting for that."""
-        with self._changed:
-            self._new_budget = size_bytes
             self._changed.notify()
 
     def close(self) -> None:
@@ -106,13 +99,19 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._arrived or self.scheduler.waiting or self.scheduler.running)
+        # In this order, since another model's engine may move a job from `running` to `waiting` meanwhile.
+        return bool(self._arrived or self.scheduler.running or self.scheduler.waiting)
+
+    @property
+    def longest_sequence(self) -> int:
+        """The most tokens in a prompt and its reply: the context, or fewer if the cache budget holds fewer."""
+        return min(self.context, self.pool.most_tokens)
 
     def step(self) -> None:
         """Lets jobs leave and join, and takes the running ones through the model once."""
         scheduler = self.scheduler
-        if self._arrived or self._new_budget is not None:
-            self._take_changes()
+        if self._arrived:
+            self._take_arrivals()
         for job in scheduler.running + scheduler.waiting:
             if job.request.cancelled or self._closed:
                 self._finish(job, "cancelled")
@@ -131,15 +130,16 @@ class Engine:
             raise ContextError(len(request.prompt), self.context)
 
     def _serve(self) -> None:
-        while self.busy or not self._closed:
-            with self._changed:
-                timeout = TIDY_SECONDS if self.cache.num_snapshots else None
-                self._changed.wait_for(lambda: self.busy or self._closed or self._new_budget is not None, timeout)
-            self._turns.take(self._guarded_step)
+        with self._turns.joined_by(self.scheduler):
+            while self.busy or not self._closed:
+                with self._changed:
+                    timeout = TIDY_SECONDS if self.cache.num_snapshots else None
+                    self._changed.wait_for(lambda: self.busy or self._closed, timeout)
+                self._turns.take(self._guarded_step)
         self.cache.close()
 
     def _guarded_step(self) -> bool:
-        """Runs a step, and says whether there is more to do."""
+        """Runs a step, and says whether there is more to do now, and not only when another model frees memory."""
         try:
             self.step()
             now = time.monotonic()
@@ -148,15 +148,11 @@ class Engine:
                 self.cache.tidy(now)
         except Exception as error:  # no caller may be left waiting
             self._fail([(job, error) for job in self.scheduler.running + self.scheduler.waiting])
-        return self.busy
+        return bool(self.scheduler.running)
 
-    def _take_changes(self) -> None:
+    def _take_arrivals(self) -> None:
         with self._changed:
-            new_budget = self._new_budget
-            self._new_budget = None
             arrived = list(self._arrived)
-        if new_budget is not None:
-            self.scheduler.set_budget(new_budget)
         failures = self.scheduler.add(arrived)
         with self._changed:  # only now, so that `busy` never flickers
             del self._arrived[: len(arrived)]
@@ -221,7 +217,7 @@ class Engine:
 
     def _reserve_drafts(self, job: Job, depth: int) -> int:
         """Makes room for up to this many drafts, and returns how many."""
-        depth = min(depth, job.request.max_tokens - job.num_generated - 1, self.context - len(job.tokens) - 1)
+        depth = min(depth, job.request.max_tokens - job.num_generated - 1, self.longest_sequence - len(job.tokens) - 1)
         return depth if depth > 0 and self.scheduler.reserve(job, depth) else 0
 
     def _record(self, job: Job, span: Span, output: SpanOutput) -> str | None:
@@ -236,7 +232,7 @@ class Engine:
         num_accepted = 0
         while not reason:  # one token, and another for each draft that turns out right
             row = num_accepted - span.num_drafts - 1
-            reason = generate(job, output.logits[row, : self._num_tokens], self.context)
+            reason = generate(job, output.logits[row, : self._num_tokens], self.longest_sequence)
             if reason or num_accepted == span.num_drafts or job.tokens[-1] != span.tokens[first_draft + num_accepted]:
                 break
             num_accepted += 1

@@ -21,15 +21,21 @@ MOST_IDLE = 4  # jobs; older ones are dropped
 MOST_PASSED = 4  # jobs that lack memory, before those behind them are not tried either
 RETRY_STEPS = 16  # between two looks at the queue, unless a job comes, goes or takes a snapshot
 
+_tickets = itertools.count()  # one series, so that jobs of different models can be compared
+
 Failures = list[tuple[Job, Exception]]
 
 
 class CacheTooSmall(ContextError, ResourceError):
     """A prompt would not fit the cache budget even alone. `limit` is the number of tokens that do."""
 
-    def __init__(self, num_tokens: int, pool: Pool, budget_bytes: int) -> None:
-        super().__init__(num_tokens, pool.tokens_within(budget_bytes))
-        self.args = (_too_long(num_tokens, pool, budget_bytes),)
+    def __init__(self, num_tokens: int, pool: Pool) -> None:
+        super().__init__(num_tokens, pool.most_tokens)
+        self.args = (
+            f"{num_tokens:,} tokens need {human_bytes(pool.bytes_for(num_tokens))} of cache, and "
+            f"{human_bytes(pool.budget_bytes)} are allowed. Raise --cache-memory, use --kv-cache q8, or shorten the "
+            "prompt.",
+        )
 
 
 class Attempt(Enum):
@@ -42,7 +48,11 @@ class Attempt(Enum):
 
 
 class Scheduler:
-    """Keeps the queue and the running jobs. fairness.py has its rules, and chunks.py fills each step."""
+    """Keeps the queue and the running jobs. fairness.py has its rules, and chunks.py fills each step.
+
+    Streams are its own. Memory it may share with the schedulers of other models, under the same rules: a job then
+    waits for their jobs, or preempts them. That is safe because only one engine on a backend runs a step at a time.
+    """
 
     def __init__(self, pool: Pool, cache: PrefixCache, max_streams: int, chunk_tokens: int = CHUNK_TOKENS) -> None:
         self.waiting: list[Job] = []
@@ -51,28 +61,35 @@ class Scheduler:
         self._cache = cache
         self._max_streams = max_streams
         self._chunk_tokens = chunk_tokens
-        self._tickets = itertools.count()
+        self._neighbours: list[Scheduler] = []
         self._steps_until_retry = 0
+
+    def share_memory_with(self, other: "Scheduler") -> None:
+        """From now on, each of the two counts the other's memory against its budget."""
+        for one, neighbour in ((self, other), (other, self)):
+            one._neighbours.append(neighbour)
+            one._pool.neighbours.append(neighbour._pool)
+
+    def stop_sharing_memory(self) -> None:
+        for other in self._neighbours:
+            other._neighbours.remove(self)
+            other._pool.neighbours.remove(self._pool)
+        self._neighbours.clear()
+        self._pool.neighbours.clear()
 
     def add(self, jobs: Sequence[Job]) -> Failures:
         """Puts jobs in the queue, and returns those that can never fit."""
         failures: Failures = []
         for job in jobs:
-            job.ticket = next(self._tickets)
+            job.ticket = next(_tickets)
             self.waiting.append(job)
-            length = len(job.request.prompt)
-            if not self._fits_alone(length):
-                failures.append((job, CacheTooSmall(length, self._pool, self._pool.largest_budget_bytes)))
+            if len(job.request.prompt) > self._pool.most_tokens:
+                failures.append((job, CacheTooSmall(len(job.request.prompt), self._pool)))
         idle = sorted((job for job in self.waiting + self.running if job.request.idle), key=lambda job: job.ticket)
         for job in idle[:-MOST_IDLE]:
             job.request.cancelled = True
         self._steps_until_retry = 0
         return failures
-
-    def set_budget(self, size_bytes: int) -> None:
-        """Changes the pool's budget. A job that runs alone may still use the largest that there has been."""
-        self._pool.set_budget(size_bytes)
-        self._steps_until_retry = 0
 
     def admit(self) -> Failures:
         """Starts the waiting jobs whose turn it is, and returns those that find no memory even alone."""
@@ -91,11 +108,11 @@ class Scheduler:
             attempt = self._try_start(job)
             if attempt is Attempt.NO_MEMORY:
                 num_passed += 1
-                if not self.running:
-                    failures.append((job, self._no_memory_for(job)))
+                if not self._all_running():
+                    failures.append((job, MemoryError()))
             if attempt is Attempt.NO_STREAM or num_passed == MOST_PASSED:
                 break
-        self._steps_until_retry = RETRY_STEPS if self.running else 0
+        self._steps_until_retry = RETRY_STEPS if self._all_running() else 0
         return failures
 
     def plan(self) -> Plan:
@@ -106,9 +123,10 @@ class Scheduler:
         """Gives every job a place for its next token, preempting the youngest. Returns a job that cannot go on."""
         for job in list(self.running):
             while job.state and not self.reserve(job, 0):
-                if len(self.running) == 1:
-                    return [(job, self._no_memory_for(job))]
-                self.preempt(self.running[-1])
+                running = self._all_running()
+                if len(running) == 1:
+                    return [(job, MemoryError())]
+                self._owner(running[-1]).preempt(running[-1])
         return []
 
     def reserve(self, job: Job, num_drafts: int) -> bool:
@@ -133,8 +151,8 @@ class Scheduler:
     def preempt(self, job: Job, keep: bool = True) -> None:
         """Returns a running job to its place in the queue. With `keep` its state becomes a snapshot."""
         job.most_computed = max(job.most_computed, job.num_computed)
+        self.waiting.append(job)  # first, so that its engine never seems to have nothing to do
         self.remove(job, keep)
-        self.waiting.append(job)
 
     def remove(self, job: Job, keep: bool) -> None:
         """Takes a job out, whether it runs or waits. With `keep` its state becomes a snapshot."""
@@ -147,12 +165,16 @@ class Scheduler:
         job.state = None
         job.awaited = None
         job.embeddings = {}
-        self._pool.may_overdraw = len(self.running) <= 1
-        self._pool.shrink_to(self._pool.budget_bytes)
-        self._steps_until_retry = 0
+        for scheduler in (self, *self._neighbours):
+            scheduler._steps_until_retry = 0
 
-    def _fits_alone(self, num_tokens: int) -> bool:
-        return self._pool.bytes_for(num_tokens) <= self._pool.largest_budget_bytes
+    def _all_running(self) -> list[Job]:
+        """The jobs that hold memory, of this model and its neighbours, by ticket."""
+        jobs = [job for scheduler in (self, *self._neighbours) for job in scheduler.running]
+        return sorted(jobs, key=lambda job: job.ticket)
+
+    def _owner(self, running: Job) -> "Scheduler":
+        return next(scheduler for scheduler in (self, *self._neighbours) if running in scheduler.running)
 
     def _caches(self, job: Job) -> bool:
         return self._cache.enabled and not job.request.score
@@ -179,47 +201,53 @@ class Scheduler:
             self._start(job, ids, match)
         except OverBudget:
             return Attempt.NO_MEMORY
-        finally:
-            self._pool.may_overdraw = len(self.running) <= 1
         return Attempt.STARTED
 
     def _clear_the_way(self, job: Job, match: Match) -> Attempt | None:
         """Preempts the jobs that must give way to this one, if that lets it start. If not, returns what it lacks."""
-        staying = list(self.running)
+        staying = self._all_running()
         short_of_memory = not self._has_memory(job, match, staying)
-        yielding = giving_way(job, staying, short_of_memory, self._caches)
+        if short_of_memory and not job.request.idle:
+            wanted = [other for other in staying if not other.request.idle]
+            yielding = [other for other in staying if other.request.idle]
+            yielding += giving_way(job, wanted, True, self._caches)
+        else:
+            yielding = giving_way(job, self.running, short_of_memory, self._caches)
         while not (self._has_stream(job, staying) and self._has_memory(job, match, staying)):
             if not yielding:
                 return Attempt.NO_MEMORY if short_of_memory else Attempt.NO_STREAM
             staying.remove(yielding.pop(0))
-        for other in [other for other in self.running if other not in staying]:
-            self.preempt(other)
+        for other in [other for other in self._all_running() if other not in staying]:
+            self._owner(other).preempt(other)
             other.suspect = False
             if other.ticket < job.ticket:  # it must not take the place back as the older of the two
-                other.ticket = next(self._tickets)
+                other.ticket = next(_tickets)
         return None
 
     def _has_stream(self, job: Job, running: Sequence[Job]) -> bool:
-        if job.suspect or any(other.suspect for other in running):
-            return not running
-        return len(running) < self._max_streams
+        own = [other for other in running if other in self.running]
+        if job.suspect or any(other.suspect for other in own):
+            return not own
+        return len(own) < self._max_streams
 
     def _has_memory(self, job: Job, match: Match, running: Sequence[Job]) -> bool:
-        """Whether the job fits beside these, once every snapshot is dropped."""
-        if not running:
-            return self._fits_alone(len(job.tokens))
-        pool = self._pool
-        held = {id(page) for other in running if other.state for page in other.state.pages}
-        num_pages = len(held)
-        if match.state:
-            whole_pages = match.state.pages[: match.length // PAGE_TOKENS]
-            num_pages -= sum(id(page) in held for page in whole_pages)
-        others_bytes = num_pages * pool.page_bytes + len(running) * pool.state_bytes
-        return others_bytes + pool.bytes_for(len(job.tokens)) <= pool.budget_bytes
+        """Whether the job fits beside these, once every snapshot is dropped, within the budget of each of them."""
+        needed_bytes = self._pool.bytes_for(len(job.tokens))
+        budget_bytes = self._pool.budget_bytes
+        shared = match.state.pages[: match.length // PAGE_TOKENS] if match.state else []
+        for scheduler in (self, *self._neighbours):
+            pool = scheduler._pool
+            states = [other.state for other in scheduler.running if other.state and other in running]
+            pages = [id(page) for state in states for page in state.pages]
+            num_pages = len(set(pages) - set(map(id, shared)))
+            needed_bytes += num_pages * pool.page_bytes + len(pages) * pool.mirror_bytes
+            needed_bytes += len(states) * pool.state_bytes
+            if states:
+                budget_bytes = min(budget_bytes, pool.budget_bytes)
+        return needed_bytes <= budget_bytes
 
     def _start(self, job: Job, ids: Ints, match: Match) -> None:
         pool = self._pool
-        pool.may_overdraw = not self.running
         is_first_start = job.num_cached is None
         if is_first_start and self._caches(job):
             job.continued = self._cache.record_start(ids, match)
@@ -245,17 +273,4 @@ class Scheduler:
         bisect.insort(self.running, job, key=lambda other: other.ticket)
         for other in self.waiting:  # its group has had a turn
             if other.group == job.group:
-                other.ticket = next(self._tickets)
-
-    def _no_memory_for(self, job: Job) -> Exception:
-        """Why a job cannot go on even alone: the machine is full, or its reply has outgrown the budget."""
-        if self._fits_alone(len(job.tokens)):
-            return MemoryError()
-        return ResourceError(_too_long(len(job.tokens), self._pool, self._pool.largest_budget_bytes))
-
-
-def _too_long(num_tokens: int, pool: Pool, budget_bytes: int) -> str:
-    return (
-        f"{num_tokens:,} tokens need {human_bytes(pool.bytes_for(num_tokens))} of cache, and "
-        f"{human_bytes(budget_bytes)} are allowed. Raise --cache-memory, use --kv-cache q8, or shorten the prompt."
-    )
+                other.ticket = next(_tickets)

@@ -29,13 +29,19 @@ class SpanOutput(NamedTuple):
 
 def sequence_bytes(backend: Backend, config: ModelConfig, kv_type: str) -> tuple[int, int]:
     """Returns the sizes of a page of the KV cache and of a recurrent state."""
-    num_attention_layers = config.recurrent.count(False)
-    if config.has_mtp:
-        num_attention_layers += 1
-    page_bytes = backend.attention_bytes(config.attention, kv_type) * num_attention_layers
+    page_bytes = backend.attention_bytes(config.attention, kv_type) * _num_attention_layers(config)
     if not config.delta:
         return page_bytes, 0
     return page_bytes, backend.delta_bytes(config.delta) * config.recurrent.count(True)
+
+
+def mirror_bytes(backend: Backend, config: ModelConfig, kv_type: str) -> int:
+    """What a running sequence takes for each of its pages, besides the page."""
+    return backend.mirror_bytes(config.attention, kv_type) * _num_attention_layers(config)
+
+
+def _num_attention_layers(config: ModelConfig) -> int:
+    return config.recurrent.count(False) + int(config.has_mtp)
 
 
 def _load_changes(backend: Backend, layers: Layers, low_rank: LowRankTensors) -> dict[int, LowRank]:

@@ -94,7 +94,6 @@ class LoadedModel(PartsOwner[ModelParts]):
         parts = assemble(settings, access, backend)
         self.facts = parts.facts
         self._background = BackgroundQueue(MOST_IDLE)
-        self.cache_budget = parts.engine.pool.budget_bytes  # at load, whatever `limit_cache` does later
         parts.engine.start()
         super().__init__(parts, partial(_stop, parts, self._background))
 
@@ -206,14 +205,6 @@ class LoadedModel(PartsOwner[ModelParts]):
         require_token_ids(tokens, self.facts.num_tokens)
         if len(prompt.ids) + len(tokens) > self.facts.context:
             raise ContextError(len(prompt.ids) + len(tokens), self.facts.context)
-
-    def limit_cache(self, size_bytes: int) -> None:
-        """Changes the budget for KV cache, recurrent states and snapshots, from the engine's next step on.
-
-        It returns at once. Snapshots are dropped to meet the budget, even while the model is idle. No request is cut
-        off: those that no longer fit together take turns, and one alone may use the largest budget that there has been.
-        """
-        self._parts.engine.limit_cache(size_bytes)
 
     def stats(self) -> EngineStats:
         """What the engine is doing now, and has done so far."""

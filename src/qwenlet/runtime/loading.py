@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from qwenlet.backends.devices import open_backend
 from qwenlet.backends.native.quantizer import quantize_rows
@@ -37,22 +38,21 @@ from qwenlet.runtime.memory import MemoryPlan, plan_memory
 from qwenlet.runtime.settings import Settings
 from qwenlet.runtime.weights import low_rank_pairs, runnable_checkpoint
 
+_cpu_backends = WeakKeyDictionary[Backend, Backend]()
+
 
 @dataclass(frozen=True)
 class ModelFacts:
     """What stays the same while a model is loaded."""
 
     config: ModelConfig
+    context: int  # the most tokens in a prompt and its reply: `config.context`, or fewer if the cache holds fewer
     memory: MemoryPlan
     tensor_bytes: Mapping[str, int]  # by the tensor's name
     num_tokens: int  # that can be generated; the rest of the vocabulary pads the embedding
     is_base: bool  # it has no chat format
     kernels: str  # what does the arithmetic, for people
     threads: int
-
-    @property
-    def context(self) -> int:
-        return self.config.context
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def assemble(settings: Settings, access: MediaAccess, backend: Backend | None = 
     free = backend.free_bytes()
     if needed > free and memory.may_leave_gpu:
         notice(f"Running on the CPU: the model needs {human_bytes(needed)}, and the GPU has {human_bytes(free)} free.")
-        return assemble(settings.model_copy(update={"device": "cpu"}), access)
+        return assemble(settings.model_copy(update={"device": "cpu"}), access, _cpu_beside(backend))
     memory.require(needed)
     try:
         decoder, tokenizer = _load_weights(backend, checkpoint, settings, adapter)
@@ -122,13 +122,14 @@ def assemble(settings: Settings, access: MediaAccess, backend: Backend | None = 
         raise memory.too_large(needed) from None
 
     budget = cache_budget(settings, backend, plan, config.context, free)
-    pool = Pool(backend, plan.page, plan.state, budget)
+    pool = Pool(backend, plan.page, plan.state, budget, plan.mirror)
     cache = PrefixCache(pool, _disk_cache(backend, pool, checkpoint, settings, adapter), settings.prefix_cache)
     scheduler = Scheduler(pool, cache, settings.max_streams)
     speculator = Speculator(decoder, tokenizer.scripts) if settings.speculate else None
     prompter = _prompter(checkpoint, tokenizer, settings)
-    facts = _facts(backend, checkpoint, plan, prompter)
-    engine = Engine(decoder, pool, cache, scheduler, speculator, config.context, facts.num_tokens)
+    num_tokens = min(tokenizer.num_tokens, config.vocab_size)
+    engine = Engine(decoder, pool, cache, scheduler, speculator, config.context, num_tokens)
+    facts = _facts(backend, checkpoint, plan, prompter, engine.longest_sequence, num_tokens)
     tower = LazyTower(partial(_load_tower, backend, path, settings, config.hidden_size, adapter))
     attachments = AttachmentDecoder(tower.checkpoint, config.context, access)
     preparer = RequestPreparer(config, prompter, attachments, checkpoint.sampling, engine.check)
@@ -146,6 +147,13 @@ def predict_memory(settings: Settings, backend: Backend) -> MemoryPlan:
     adapter = open_adapter(settings.adapter) if settings.adapter else None
     checkpoint = runnable_checkpoint(fetch(settings, backend), settings, adapter, quantize=False)
     return plan_memory(backend, checkpoint, settings.kv_type)
+
+
+def _cpu_beside(gpu: Backend) -> Backend:
+    """One backend for all the models that are too large for this GPU, so that they share threads and a budget."""
+    if gpu not in _cpu_backends:
+        _cpu_backends[gpu] = open_backend("cpu", gpu.threads)
+    return _cpu_backends[gpu]
 
 
 def _notice_unused(path: Path, settings: Settings) -> None:
@@ -196,12 +204,15 @@ def _disk_cache(
     return DiskCache(settings.cache_dir, settings.cache_dir_size, " ".join(identity), pool, hidden_size)
 
 
-def _facts(backend: Backend, checkpoint: Checkpoint, plan: MemoryPlan, prompter: PromptBuilder) -> ModelFacts:
+def _facts(
+    backend: Backend, checkpoint: Checkpoint, plan: MemoryPlan, prompter: PromptBuilder, context: int, num_tokens: int
+) -> ModelFacts:
     return ModelFacts(
         config=checkpoint.config,
+        context=context,
         memory=plan,
         tensor_bytes={name: tensor.size_bytes for name, tensor in checkpoint.tensors.items()},
-        num_tokens=min(prompter.tokenizer.num_tokens, checkpoint.config.vocab_size),
+        num_tokens=num_tokens,
         is_base=prompter.is_base,
         kernels=backend.description,
         threads=backend.threads,

@@ -8,7 +8,7 @@ from qwenlet.core.config import ModelConfig, is_matrix
 from qwenlet.core.ops import Backend
 from qwenlet.engine.chunks import CHUNK_TOKENS
 from qwenlet.engine.reuse import fallback_marks
-from qwenlet.model.decoder import DRAFT_HEAD_ROWS, sequence_bytes
+from qwenlet.model.decoder import DRAFT_HEAD_ROWS, mirror_bytes, sequence_bytes
 
 PYTHON_BYTES = 90 * 10**6
 TOKENIZER_BYTES_PER_ENTRY = 700
@@ -24,10 +24,11 @@ class MemoryPlan:
     runtime: int  # Python, the tokenizer and one step's activations
     page: int  # of the KV cache
     state: int  # the recurrent state of one sequence
+    mirror: int = 0  # for each page of a running sequence, on a device that needs its KV cache in one piece
 
     def sequence(self, num_tokens: int) -> int:
-        """The KV cache and the recurrent state of one sequence."""
-        return self.state + pages_for(num_tokens) * self.page
+        """The KV cache and the recurrent state of one running sequence."""
+        return self.state + pages_for(num_tokens) * (self.page + self.mirror)
 
     def snapshots(self, num_tokens: int) -> int:
         """What the prefix cache adds during the prefill of one prompt."""
@@ -49,7 +50,7 @@ def plan_memory(backend: Backend, checkpoint: Checkpoint, kv_type: str) -> Memor
     tokenizer = TOKENIZER_BYTES_PER_ENTRY * config.vocab_size
     runtime = PYTHON_BYTES + tokenizer + _activation_bytes(config) + THREAD_BYTES * backend.threads
     page, state = sequence_bytes(backend, config, kv_type)
-    return MemoryPlan(_weight_bytes(backend, checkpoint), runtime, page, state)
+    return MemoryPlan(_weight_bytes(backend, checkpoint), runtime, page, state, mirror_bytes(backend, config, kv_type))
 
 
 def _weight_bytes(backend: Backend, checkpoint: Checkpoint) -> int:

@@ -71,11 +71,10 @@ class ModelSet(ClosedByWith):
     """
 
     def __init__(self, backend: Backend, idle_seconds: float = math.inf, cache_memory: int | None = None) -> None:
-        """`cache_memory` is for the caches of all the models. By default it follows the free memory."""
+        """The models share one cache budget because they share the backend, and their own settings give its size."""
         self.on_gpu = backend.is_gpu
         self._backend = backend
         self._idle_seconds = idle_seconds
-        self._cache_memory = cache_memory
         self._slots: list[ResidentModel] = []
         self._loading: Path | None = None  # one at a time, so that each sees the memory that the last one took
         self._load_is_dismissed = False
@@ -105,13 +104,11 @@ class ModelSet(ClosedByWith):
             with self._changed:
                 if keep_seconds is not None:
                     slot.keep_seconds = keep_seconds
-                self._share_cache_budget()
             yield cast(Loaded, slot.model)
         finally:
             with self._changed:
                 slot.num_users -= 1
                 slot.last_used = time.monotonic()
-                self._share_cache_budget()
                 self._changed.notify_all()
 
     def unload(self, path: Path) -> bool:
@@ -226,7 +223,6 @@ class ModelSet(ClosedByWith):
         with self._changed:
             if slot in self._slots:
                 self._slots.remove(slot)
-            self._share_cache_budget()
             self._changed.notify_all()
 
     def _unload_idle_models(self) -> None:
@@ -244,24 +240,3 @@ class ModelSet(ClosedByWith):
                     return first
                 self._changed.wait(min(seconds, threading.TIMEOUT_MAX))
             return None
-
-    def _share_cache_budget(self) -> None:
-        """Idle models keep their caches, up to half of the budget between them. Busy ones share the rest."""
-        if self._closed:
-            return
-        busy: list[LoadedModel] = []
-        idle: list[LoadedModel] = []
-        for slot in self._slots:
-            if isinstance(slot.model, LoadedModel) and (slot.num_users or not slot.leaving):
-                (busy if slot.num_users else idle).append(slot.model)
-        if not busy:
-            return
-        budgets = [slot.model.cache_budget for slot in self._slots if isinstance(slot.model, LoadedModel)]
-        budget = self._cache_memory or min(budgets)
-        left = budget
-        for model in idle:
-            kept = min(model.stats().cache_bytes, budget // (2 * len(idle)))
-            model.limit_cache(kept)
-            left -= kept
-        for model in busy:
-            model.limit_cache(left // len(busy))

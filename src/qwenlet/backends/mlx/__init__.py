@@ -96,7 +96,6 @@ class MlxBackend:
         def run(spans: Sequence[Span], tensors: Sequence[Floats], indices: Sequence[Sequence[int]]) -> list[Floats]:
             start = time.perf_counter()
             with self._on_device():
-                self._mirrors.begin_call()
                 ops = MlxOps(spans, self._mirrors)
                 outputs = function(ops, *map(mx.array, tensors), *map(_indices, indices))
                 mx.eval(outputs, ops.changed)  # the step's one wait for the device
@@ -119,6 +118,9 @@ class MlxBackend:
 
     def attention_bytes(self, config: AttentionConfig, kv_type: str) -> int:
         return size_of(page_layout(config, kv_type))
+
+    def mirror_bytes(self, config: AttentionConfig, kv_type: str) -> int:
+        return size_of(page_layout(config, "f16" if kv_type == "q8" else kv_type))
 
     def delta_bytes(self, config: DeltaConfig) -> int:
         return size_of(state_layout(config))

@@ -17,7 +17,6 @@ from qwenlet.core.config import AttentionConfig
 from qwenlet.core.ops import AttentionLayer
 
 KV_TYPES = {"f32": mx.float32, "f16": mx.float16, "q8": mx.int8}
-IDLE_CALLS = 16  # of any program, after which a mirror goes; a step with its drafts makes up to 8
 
 
 def page_layout(config: AttentionConfig, kv_type: str) -> Layout:
@@ -35,35 +34,24 @@ class Mirror:
 
     serials: list[int] = field(default_factory=list)  # of those pages
     layers: dict[int, list[mx.array]] = field(default_factory=dict)
-    last_call: int = 0
 
 
 class Mirrors:
-    """Finds each sequence's mirror. A mirror is kept by the sequence's first page, and so cannot outlive it."""
+    """Keeps each sequence's mirror for as long as its state lives, which is how long the pool counts it."""
 
     def __init__(self) -> None:
-        self._first_pages = weakref.WeakSet[ArrayMemory]()
-        self._num_calls = 0
-
-    def begin_call(self) -> None:
-        """Drops the mirrors of sequences that no longer run."""
-        self._num_calls += 1
-        for page in list(self._first_pages):
-            recent = self._num_calls - IDLE_CALLS
-            page.mirrors = {key: mirror for key, mirror in page.mirrors.items() if mirror.last_call >= recent}
-            if not page.mirrors:
-                self._first_pages.discard(page)
+        self._mirrors: dict[int, Mirror] = {}  # by the `id` of the list of pages
 
     def of(self, state: SequenceState) -> Mirror:
         """The list of pages stands for the sequence, since the copies of a state that draft share it."""
-        pages = cast(list[ArrayMemory], state.pages)
-        serials = [page.serial for page in pages]
-        mirror = pages[0].mirrors.get(id(pages))
+        key = id(state.pages)
+        serials = [page.serial for page in cast(list[ArrayMemory], state.pages)]
+        mirror = self._mirrors.get(key)
+        if not mirror:
+            weakref.finalize(state, self._mirrors.pop, key, None)
         if not mirror or mirror.serials != serials[: len(mirror.serials)]:
-            mirror = pages[0].mirrors[id(pages)] = Mirror()
-            self._first_pages.add(pages[0])
+            mirror = self._mirrors[key] = Mirror()
         mirror.serials = serials
-        mirror.last_call = self._num_calls
         return mirror
 
 

@@ -4,15 +4,11 @@ import itertools
 import math
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import mlx.core as mx
 import numpy as np
 
 from qwenlet.core.tensors import Bytes
-
-if TYPE_CHECKING:
-    from qwenlet.backends.mlx.attention import Mirror
 
 Layout = Sequence[tuple[mx.Dtype, tuple[int, ...]]]  # the parts of one layer's share
 
@@ -29,7 +25,6 @@ class ArrayMemory:
     def __init__(self, size_bytes: int, lock: threading.Lock) -> None:
         """`lock` is held while a program runs, during which arrays may not have been computed yet."""
         self.serial = next(_serials)  # it changes whenever the contents are replaced
-        self.mirrors: dict[int, Mirror] = {}  # of the sequences that begin with this page
         self._size_bytes = size_bytes
         self._lock = lock
         self._loaded: Bytes | None = None  # for the layers that have no arrays yet; None is zeros

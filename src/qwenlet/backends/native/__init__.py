@@ -163,6 +163,9 @@ class NativeBackend:
     def attention_bytes(self, config: AttentionConfig, kv_type: str) -> int:
         return attention_shape(config, kv_type).layer_bytes
 
+    def mirror_bytes(self, config: AttentionConfig, kv_type: str) -> int:
+        return 0
+
     def delta_bytes(self, config: DeltaConfig) -> int:
         return delta_shape(config).layer_bytes
 

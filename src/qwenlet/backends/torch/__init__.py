@@ -154,6 +154,9 @@ class TorchBackend:
     def attention_bytes(self, config: AttentionConfig, kv_type: str) -> int:
         return memory.size_of(memory.page_layout(config, kv_type))
 
+    def mirror_bytes(self, config: AttentionConfig, kv_type: str) -> int:
+        return 0
+
     def delta_bytes(self, config: DeltaConfig) -> int:
         return memory.size_of(memory.state_layout(config))
 
