@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from qwenlet.agent.functions import act
+from qwenlet.agent.functions import function_loop, noting_no_answer
 from qwenlet.agent.loop import DEFAULT_MAX_STEPS
+from qwenlet.agent.results import ResultFitter
 from qwenlet.chat.messages import Messages, Tools
 from qwenlet.chat.options import ChatKeywords, Options
 from qwenlet.chat.prepared import PreparedRequest
@@ -97,10 +98,23 @@ class Model(ClosedByWith):
     ) -> Reply:
         """Lets the model call these Python functions until it answers, and returns its last reply.
 
-        A function's exception goes back to the model as text. If `max_steps` replies bring no answer, the last one is
-        returned with its calls not run.
+        The reply's `messages` are what was added to the conversation. A function's exception goes back to the model as
+        text, and into the reply's `notices`. If `max_steps` replies bring no answer, the last one is returned with its
+        calls not run.
         """
-        return act(self.chat, messages, tools, max_steps, options)
+        loop = function_loop(messages, tools, max_steps, options, result_fitter(self))
+        return noting_no_answer(loop.run(self.chat), max_steps)
+
+    async def aact(
+        self,
+        messages: Messages,
+        tools: Iterable[Callable[..., Any]],
+        max_steps: int = DEFAULT_MAX_STEPS,
+        **options: Unpack[ChatKeywords],
+    ) -> Reply:
+        """The async form of `act`. Async functions run on the caller's event loop, and others on a thread."""
+        loop = function_loop(messages, tools, max_steps, options, result_fitter(self))
+        return noting_no_answer(await loop.arun(self.achat), max_steps)
 
     def batch(
         self,
@@ -167,3 +181,8 @@ class Model(ClosedByWith):
         with self._loaded.submit([prepared], ALL_EVENTS) as submission:
             for _, event in submission:
                 yield event
+
+
+def result_fitter(model: Model) -> ResultFitter:
+    """Returns what fits tools' results to a model, for a tool loop."""
+    return ResultFitter(model._loaded)

@@ -1,20 +1,26 @@
 """MCP servers, real ones, through the client and through `qwenlet run --mcp`."""
 
+import http.server
 import json
 import re
+import signal
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import pexpect
 import psutil
 import pytest
-from helpers import TINY, prompt_of, wait_for
+from helpers import TINY, WEATHER, prompt_of, wait_for
 
 import qwenlet
+from qwenlet.agent.loop import run_loop
 from qwenlet.agent.mcp_client import connect
 from qwenlet.agent.mcp_config import McpServerConfig, read_servers
+from qwenlet.api import result_fitter
 
 SERVER = str(Path(__file__).with_name("weather_server.py"))
 QUESTION = "What is the weather in Rome?"
@@ -29,9 +35,9 @@ def connected(timeout=PATIENCE, **servers):
     return connect({name: McpServerConfig.of(entry) for name, entry in servers.items()}, timeout)
 
 
-def run_command(tmp_path, *flags):
+def run_command(tmp_path, *flags, mode="works"):
     config = tmp_path / "servers.json"
-    config.write_text(json.dumps({"mcpServers": {"weather": stdio(CALLS=str(tmp_path / "calls"))}}))
+    config.write_text(json.dumps({"mcpServers": {"weather": stdio(mode, CALLS=str(tmp_path / "calls"))}}))
     settings = ["-m", str(TINY), "--threads", "1", "--no-think", "--temperature", "0", "--mcp", str(config)]
     return [sys.executable, "-m", "qwenlet", "run", *settings, *flags]
 
@@ -50,12 +56,52 @@ def http_server(transport, tmp_path):
             server.kill()
 
 
+@contextmanager
+def refusing():
+    """Yields the URL of a server that knows no method, and so answers 501."""
+    with http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
 def test_an_allowed_tool_answers_the_question_and_its_server_ends(tmp_path):
     done = run_with_no_terminal(run_command(tmp_path, "--allow", "get_*", QUESTION))
     assert (done.returncode, done.stdout) == (0, "It is rainy.\n"), done.stderr
     assert 'get_weather({"city": "Rome"})' in done.stderr
     city, pid = (tmp_path / "calls").read_text().split()
     assert city == "Rome" and not psutil.pid_exists(int(pid))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a process cannot catch its termination")
+def test_terminating_the_command_ends_a_busy_server(tmp_path):
+    calls = tmp_path / "calls"
+    command = run_command(tmp_path, "--allow", "*", QUESTION, mode="hangs")
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL) as running:
+        pid = wait_for(lambda: calls.exists() and calls.read_text().split()[1:])[0]
+        running.terminate()
+    assert running.returncode == 128 + signal.SIGTERM and not psutil.pid_exists(int(pid))
+
+
+@pytest.mark.parametrize("kind", ["sse", "http"])
+@pytest.mark.parametrize("path", ["/sse?key=${KEY}", "/sse?key=TOP%20SECRET", "/TOP-SECRET/sse"])
+def test_an_error_shows_no_key_from_the_url(tmp_path, monkeypatch, kind, path):
+    monkeypatch.setenv("KEY", "TOP SECRET")
+    with refusing() as url:
+        entry = {"type": kind, "url": url.replace("//", "//me:SECRET@") + path}
+        (tmp_path / "s.json").write_text(json.dumps({"servers": {"a": entry}}))
+        with pytest.raises(qwenlet.Error, match="could not be reached") as raised:
+            connect(read_servers(tmp_path / "s.json"), PATIENCE).__enter__()
+    assert "SECRET" not in str(raised.value)
+
+
+def test_a_server_s_last_words_show_no_key(tmp_path, monkeypatch):
+    monkeypatch.setenv("KEY", "TOP SECRET")
+    script = "import os, sys; exit(f'refused {sys.argv[1]} and {os.environ[\"A_TOKEN\"]}')"
+    entry = {"command": sys.executable, "args": ["-c", script, "${KEY}"], "env": {"A_TOKEN": "sesame"}}
+    (tmp_path / "s.json").write_text(json.dumps({"servers": {"a": entry}}))
+    with pytest.raises(qwenlet.Error, match=re.escape("refused ${KEY} and ***")):
+        connect(read_servers(tmp_path / "s.json"), PATIENCE).__enter__()
 
 
 def test_with_nobody_to_ask_nothing_is_run(tmp_path):
@@ -89,6 +135,11 @@ def test_results_errors_images_and_names_that_clash(tiny):
         assert re.fullmatch("Error: .*no such city", first.run({"city": "Atlantis"}))
         assert re.match("(?s)Error: .*city", first.run({}))
         result = first.run({"city": "Map"})
+        icon = replace(first, description=WEATHER[0], run=lambda _: first.run({"city": "Icon"}))
+        options = {"think": False, "temperature": 0, "max_tokens": 60}
+        reply = run_loop(tiny.chat, [{"role": "user", "content": QUESTION}], [icon], 2, options, result_fitter(tiny))
+    remark, text = reply.messages[1]["content"]
+    assert "cannot be read" in remark["text"] and text["text"] == "rainy" and "is left out" in reply.notices[0]
     prompt = prompt_of(tiny, [{"role": "user", "content": "Hi"}, {"role": "tool", "content": result}])
     assert len(prompt.pictures) == 1 and "A map." in tiny.detokenize(prompt.ids)
 

@@ -32,6 +32,8 @@ def get_weather(city: str, days: int = 1):
         png = io.BytesIO()
         PIL.Image.new("RGB", (64, 64), "red").save(png, "PNG")
         return ["A map.", Image(data=png.getvalue(), format="png")]
+    if city == "Icon":
+        return [Image(data=b"\0\0\1\0\1\0", format="x-icon"), "rainy"]
     return "rainy"
 
 

@@ -20,15 +20,17 @@ from mcp import types
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
-from qwenlet.agent.loop import RunnableTool, ToolResult
+from qwenlet.agent.loop import RunnableTool
 from qwenlet.agent.mcp_config import McpServerConfig
+from qwenlet.agent.results import ToolResult, text_part
 from qwenlet.chat.functions import drop_titles
 from qwenlet.core.errors import Error
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice
 
 MAX_TOOLS = 10_000
-LOG_TAIL_BYTES = 600
+LOG_TAIL_BYTES = 16_384  # more than is shown, so that no secret is cut in two
+SHOWN_CHARACTERS = 600
 CLOSING_SECONDS = 10
 
 
@@ -94,7 +96,7 @@ class _McpConnection:
             raise self._too_slow("start") from None
         if failure:
             verb = "be reached" if self._config.url else "start"
-            raise self._error(f"could not {verb}: {_cause(failure)}. Check its settings.")
+            raise self._error(f"could not {verb}: {self._cause(failure)}. Check its settings.")
         return self._tools.result()
 
     def call(self, tool: str, arguments: Json) -> ToolResult:
@@ -110,8 +112,8 @@ class _McpConnection:
         if not failure:
             return _as_content(running.result())
         if isinstance(failure, mcp.MCPError) and failure.code != types.CONNECTION_CLOSED:
-            return f"Error: {failure.message}"
-        raise self._error(f"failed while it ran {tool}: {_cause(failure)}. Check the server.")
+            return f"Error: {self._config.without_secrets(failure.message)}"
+        raise self._error(f"failed while it ran {tool}: {self._cause(failure)}. Check the server.")
 
     def close(self) -> None:
         """Ends the session, and the process if there is one."""
@@ -150,14 +152,20 @@ class _McpConnection:
         )
         return mcp.stdio_client(parameters, errlog=cast(TextIO, self._log))  # only its descriptor is used
 
+    def _cause(self, error: BaseException) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        line = self._config.without_secrets(str(error)).partition("\n")[0]
+        return line.rstrip(".")[:SHOWN_CHARACTERS] or type(error).__name__
+
     def _too_slow(self, what: str) -> McpError:
         return self._error(f"did not {what} in {self._timeout_seconds:g} s. If it needs longer, raise --mcp-timeout.")
 
     def _error(self, problem: str) -> McpError:
         log = self._log
         log.seek(max(log.seek(0, os.SEEK_END) - LOG_TAIL_BYTES, 0))
-        lines = log.read().decode(errors="replace").strip().splitlines()
-        last_words = f" Its last output was: {lines[-1]}" if lines else ""
+        lines = self._config.without_secrets(log.read().decode(errors="replace")).strip().splitlines()
+        last_words = f" Its last output was: {lines[-1][-SHOWN_CHARACTERS:]}" if lines else ""
         return McpError(f"The MCP server {self.name} {problem}{last_words}")
 
 
@@ -181,40 +189,30 @@ async def _all_tools(client: mcp.Client) -> list[types.Tool]:
     return tools
 
 
-def _cause(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return str(error).partition("\n")[0].rstrip(".")[:300] or type(error).__name__
-
-
 def _as_content(result: types.CallToolResult) -> ToolResult:
     """Text, images and PDFs reach the model. Anything else is named, to the model and to the user."""
     parts = [_part(block) for block in result.content]
     if not parts and result.structured_content is not None:
-        parts = [_text(json.dumps(result.structured_content, ensure_ascii=False))]
+        parts = [text_part(json.dumps(result.structured_content, ensure_ascii=False))]
     for part in parts[:-1]:
         if "text" in part:
             part["text"] += "\n"
     if result.is_error:
-        parts.insert(0, _text("Error: "))
+        parts.insert(0, text_part("Error: "))
     if all("text" in part for part in parts):
         return "".join(part["text"] for part in parts)
     return parts
 
 
-def _text(text: str) -> Json:
-    return {"type": "text", "text": text}
-
-
 def _part(block: types.ContentBlock) -> Json:
     if isinstance(block, types.TextContent):
-        return _text(block.text)
+        return text_part(block.text)
     if isinstance(block, types.ResourceLink):
-        return _text(f"{block.name}: {block.uri}")  # only named: a server must not make us read a file or a URL
+        return text_part(f"{block.name}: {block.uri}")  # only named: a server must not make us read a file or a URL
     if not isinstance(block, types.EmbeddedResource):
         return _binary(block.mime_type, block.data)
     if isinstance(block.resource, types.TextResourceContents):
-        return _text(block.resource.text)
+        return text_part(block.resource.text)
     return _binary(block.resource.mime_type or "binary", block.resource.blob)
 
 
@@ -224,4 +222,4 @@ def _binary(mime_type: str, encoded: str) -> Json:
     if mime_type == "application/pdf":
         return {"type": "file", "file": f"data:application/pdf;base64,{encoded}"}
     notice("A tool returned %.60s data, which the model cannot read, so it is left out.", mime_type)
-    return _text(f"[{mime_type[:60]} data, which cannot be shown]")
+    return text_part(f"[{mime_type[:60]} data, which cannot be shown]")

@@ -6,8 +6,9 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import unquote
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, PrivateAttr
 
 from qwenlet.core.errors import RequestError
 from qwenlet.core.report import notice
@@ -16,6 +17,10 @@ from qwenlet.documents.text import read_file
 
 VARIABLE = re.compile(r"\$\{(?:env:)?(?P<name>\w+)(?::-(?P<default>[^}]*))?\}")
 EXAMPLE = '{"mcpServers": {"NAME": {"command": "...", "args": [...]}}}'
+URL = re.compile(r"(?P<scheme>https?://)(?:[^\s/?#]*@)?(?P<host>[^\s/?#'\"]+)[^\s'\"]*")
+IN_URL = re.compile(r"(?<==)[^&#]+|(?<=:)[^/:@]+(?=@)|(?<=/)[^/?#.:]{16,}")  # a value, a password or a token
+SECRET_NAME = re.compile(r"key|token|secret|pass|auth|cookie", re.IGNORECASE)
+SHORTEST_SECRET = 4
 
 Text = Annotated[str, Must("a string")]
 Texts = Annotated[Mapping[str, str], Must("an object whose values are strings")]
@@ -34,6 +39,19 @@ class McpServerConfig(Record):
     cwd: Text | None = None
     url: Text | None = None
     headers: Texts = {}
+    _variables: dict[str, str] = PrivateAttr(default_factory=dict)  # that were filled in, by name
+
+    def without_secrets(self, complaint: str) -> str:
+        """Hides what may be a key in an error, which may quote these settings. Of a URL, only the host stays."""
+        named = [value for name, value in (*self.env.items(), *self.headers.items()) if SECRET_NAME.search(name)]
+        in_url = IN_URL.findall(self.url or "")
+        secrets = [*(word for value in named for word in value.split()[-1:]), *in_url, *map(unquote, in_url)]
+        shown = dict.fromkeys(secrets, "***") | {value: f"${{{name}}}" for name, value in self._variables.items()}
+        complaint = URL.sub(r"\g<scheme>\g<host>", complaint)
+        for secret in sorted(shown, key=len, reverse=True):
+            if len(secret) >= SHORTEST_SECRET:
+                complaint = complaint.replace(secret, shown[secret])
+        return complaint
 
 
 def read_servers(path: Path) -> dict[str, McpServerConfig]:
@@ -61,6 +79,8 @@ def _server(name: str, entry: dict[str, Any]) -> McpServerConfig:
     if unknown := [key for key in entry if key not in McpServerConfig.model_fields and key != "description"]:
         notice("These settings of the MCP server %s are not used: %s.", name, ", ".join(unknown))
     config = McpServerConfig.of({key: _expanded(entry[key]) for key in McpServerConfig.model_fields if key in entry})
+    names = [match["name"] for match in VARIABLE.finditer(json.dumps(entry))]
+    config._variables = {variable: os.environ[variable] for variable in names if variable in os.environ}
     if bool(config.command) == bool(config.url):
         raise RequestError("it needs either a command or a url.")
     if config.url and not config.url.startswith(("http://", "https://")):

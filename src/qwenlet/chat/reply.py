@@ -54,6 +54,7 @@ class Reply:
     answer_cut: str | None = None  # repetition, if the loop guard ended the answer; the finish reason is then length
     schema_error: str | None = None  # why the answer or a call fails its schema, if the finish reason is invalid
     notices: list[str] = field(default_factory=list)  # of what was left out of the attachments, or guessed
+    messages: list[dict[str, Any]] = field(default_factory=list)  # what `act` added to the conversation, this one last
 
     def __post_init__(self) -> None:
         self.parsed: Any = None

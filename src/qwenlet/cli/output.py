@@ -36,7 +36,9 @@ def visible_json(value: object) -> str:
 def reply_json(reply: Reply) -> str:
     """A reply as `--json` prints it. `parsed` is the answer's JSON value, whatever class it was read into."""
     parsed = None if reply.parsed is None else json.loads(reply.content)
-    return visible_json(dataclasses.asdict(reply) | {"parsed": parsed})
+    fields = dataclasses.asdict(reply)
+    del fields["messages"]  # stderr has shown the calls
+    return visible_json(fields | {"parsed": parsed})
 
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:

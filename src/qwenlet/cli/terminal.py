@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.markdown import Markdown
 
 from qwenlet.agent.loop import RunnableTool, run_loop
-from qwenlet.api import Model
+from qwenlet.api import Model, result_fitter
 from qwenlet.chat.reply import Reply
 from qwenlet.cli.inputs import attachment
 from qwenlet.cli.output import dimmed, show, summarize
@@ -172,7 +172,8 @@ class TerminalChat:
         messages = [*self._messages, {"role": "user", "content": [*self._attached, text]}]
         self._attached = []
         try:
-            reply = run_loop(self._reply, messages, self._tools, self._max_steps, self._options)
+            fitter = result_fitter(self._model)
+            reply = run_loop(self._reply, messages, self._tools, self._max_steps, self._options, fitter)
         except KeyboardInterrupt:
             if self._unfinished or messages[-1]["role"] == "tool":  # the model must know of the calls that were run
                 self._messages = [*messages, {"role": "assistant", "content": self._unfinished}]

@@ -10,9 +10,11 @@ from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
-from qwenlet.agent.loop import RunnableTool, ToolResult
+from qwenlet.agent.loop import RunnableTool
 from qwenlet.agent.mcp_client import McpTools, connect
 from qwenlet.agent.mcp_config import read_servers
+from qwenlet.agent.results import ToolResult
+from qwenlet.agent.signals import exiting_on_termination
 from qwenlet.cli.output import dimmed, visible_json
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
@@ -26,7 +28,7 @@ SHOWN_CHARACTERS = 300  # of a result
 def supervised_tools(config: Path, allowed: Sequence[str], timeout_seconds: float) -> Iterator[McpTools]:
     """The tools of the servers in a file. Those whose names match one of `allowed` run without a question."""
     logging.getLogger("mcp").addHandler(logging.NullHandler())  # the SDK logs tracebacks of what we report in words
-    with connect(read_servers(config), timeout_seconds) as offered:
+    with exiting_on_termination(), connect(read_servers(config), timeout_seconds) as offered:
         names = [tool.name for tool in offered.tools]
         trusted: set[str] = set()
         for pattern in allowed:
