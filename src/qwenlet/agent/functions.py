@@ -14,8 +14,8 @@ import pydantic
 import pydantic_core
 from PIL import Image
 
-from qwenlet.agent.loop import RunnableTool, ToolFailure, ToolLoop
-from qwenlet.agent.results import ResultFitter, ToolResult, text_part
+from qwenlet.agent.loop import RunnableTool, ToolFailure, ToolLoop, ToolResult
+from qwenlet.agent.results import ResultFitter, text_part
 from qwenlet.chat.functions import describe_function
 from qwenlet.chat.messages import Messages
 from qwenlet.chat.reply import Reply

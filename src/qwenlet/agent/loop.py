@@ -3,16 +3,19 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from qwenlet.agent.results import ResultFitter, ToolResult
-from qwenlet.chat.options import Options
 from qwenlet.chat.reply import Reply, ToolCall
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice
 
+if TYPE_CHECKING:
+    from qwenlet.agent.results import ResultFitter  # it brings the engine, which --help does without
+
 DEFAULT_MAX_STEPS = 10
+
+ToolResult = str | list[Json]  # a tool message's content: text, or parts that may be images and files
 
 
 class ToolFailure(Exception):
@@ -46,7 +49,7 @@ class ToolLoop:
         tools: Sequence[RunnableTool],
         max_steps: int,
         options: Mapping[str, Any],
-        fitter: ResultFitter | None,
+        fitter: "ResultFitter | None",
     ) -> None:
         if isinstance(max_steps, bool) or not isinstance(max_steps, int) or max_steps < 1:
             raise RequestError(f"max_steps must be a whole number from 1 up, not {max_steps!r:.40}.")
@@ -59,7 +62,7 @@ class ToolLoop:
         self._num_given = len(messages)
         self._steps_left = max_steps
         self._options = dict(options)
-        self._checked = Options.of({**options, "tools": self._descriptions})
+        self._all_options = {**options, "tools": self._descriptions}
         self._fitter = fitter
         self._notices: list[str] = []
 
@@ -94,7 +97,7 @@ class ToolLoop:
                 await asyncio.to_thread(self._add_result, call, result)
 
     def _make_room(self) -> None:
-        if self._fitter and (text := self._fitter.make_room(self._messages, self._checked)):
+        if self._fitter and (text := self._fitter.make_room(self._messages, self._all_options)):
             self._report(text)
 
     def _goes_on(self, reply: Reply) -> bool:
@@ -120,7 +123,7 @@ class ToolLoop:
 
     def _add_result(self, call: ToolCall, result: ToolResult) -> None:
         if self._fitter:
-            result, reasons = self._fitter.readable(result, self._checked)
+            result, reasons = self._fitter.readable(result, self._all_options)
             for reason in reasons:
                 self._report(f"A part of the result of {call.name} is left out. {reason}")
         self._messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
@@ -141,7 +144,7 @@ def run_loop(
     tools: Sequence[RunnableTool],
     max_steps: int,
     options: Mapping[str, Any],
-    fitter: ResultFitter | None = None,
+    fitter: "ResultFitter | None" = None,
 ) -> Reply:
     """Runs a `ToolLoop`, and returns its last reply."""
     return ToolLoop(messages, tools, max_steps, options, fitter).run(ask)

@@ -20,9 +20,9 @@ from mcp import types
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
-from qwenlet.agent.loop import RunnableTool
+from qwenlet.agent.loop import RunnableTool, ToolResult
 from qwenlet.agent.mcp_config import McpServerConfig
-from qwenlet.agent.results import ToolResult, text_part
+from qwenlet.agent.results import text_part
 from qwenlet.chat.functions import drop_titles
 from qwenlet.core.errors import Error
 from qwenlet.core.json import Json

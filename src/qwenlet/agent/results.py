@@ -3,14 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from qwenlet.agent.loop import ToolResult
 from qwenlet.chat.options import Options
 from qwenlet.core.errors import ContextError, DownloadError, ModelError, RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.report import counted
 from qwenlet.media.sources import Attachment
 from qwenlet.runtime.loaded import LoadedModel
-
-ToolResult = str | list[Json]  # a tool message's content: text, or parts that may be images and files
 
 CUT_MARK = "\n[The rest of this result is cut off, because it does not fit the context. Ask for less at a time.]"
 MOST_REPLY_TOKENS = 16_384  # that are kept free for a reply
@@ -19,12 +18,12 @@ PICTURE_CHARACTERS = 4096  # what a picture counts as, beside text
 
 
 class ResultFitter:
-    """Fits results to one model."""
+    """Fits results to one model. What is `given` are the options of a request, with its tools."""
 
     def __init__(self, model: LoadedModel) -> None:
         self._model = model
 
-    def readable(self, result: ToolResult, options: Options) -> tuple[ToolResult, list[str]]:
+    def readable(self, result: ToolResult, given: Mapping[str, Any]) -> tuple[ToolResult, list[str]]:
         """Returns a result with a remark in place of each picture or file that cannot be read, and the reasons."""
         if isinstance(result, str):
             return result, []
@@ -32,7 +31,7 @@ class ResultFitter:
         reasons = []
         for part in result:
             try:
-                parts.append(self._read(part, options))
+                parts.append(self._read(part, Options.of(given)))
             except (RequestError, ModelError, DownloadError) as error:
                 reasons.append(str(error))
                 parts.append(text_part(f"[The result's {part['type']} is left out, because it cannot be read.]\n"))
@@ -48,11 +47,12 @@ class ResultFitter:
             return part
         return text_part("".join(map(str, content.parts)) + "\n\n")
 
-    def make_room(self, messages: list[Any], options: Options) -> str | None:
+    def make_room(self, messages: list[Any], given: Mapping[str, Any]) -> str | None:
         """If a conversation leaves no room for a reply, replaces its longest results by their starts, and says so."""
         longest = max((_size(message["content"]) for message in messages if _is_result(message)), default=0)
         if not longest:
             return None
+        options = Options.of(given)
         context = self._model.facts.context
         reply_tokens = min(options.max_tokens or context, context // 4, MOST_REPLY_TOKENS)
         num_tokens = self._count(messages, options)

@@ -10,10 +10,9 @@ from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
-from qwenlet.agent.loop import RunnableTool
+from qwenlet.agent.loop import RunnableTool, ToolResult
 from qwenlet.agent.mcp_client import McpTools, connect
 from qwenlet.agent.mcp_config import read_servers
-from qwenlet.agent.results import ToolResult
 from qwenlet.agent.signals import exiting_on_termination
 from qwenlet.cli.output import dimmed, visible_json
 from qwenlet.core.errors import RequestError
