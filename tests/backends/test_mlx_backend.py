@@ -1,5 +1,6 @@
 """The whole engine on the MLX backend. Its ops are tested with the others, in test_kernels.py."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import gguf
@@ -7,8 +8,11 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from helpers import CASES, DATA, MMPROJ, TINY, TINY_FUSED, TINY_GGUF, as_raw, ask, assembled, assert_close, parts_of
+from stepping import finish, generating
 
 import qwenlet
+from qwenlet.backends.mlx import MlxBackend
+from qwenlet.backends.mlx.attention import must_fuse
 from qwenlet.backends.native.quantizer import quantize_rows
 from qwenlet.backends.opening import open_device
 from qwenlet.core import tensors
@@ -70,6 +74,56 @@ def test_a_step_waits_once_and_leaves_the_kv_cache_where_it_is(device, monkeypat
         (mirror,) = engine.decoder.backend._mirrors._mirrors.values()
         addresses.add(tuple(np.asarray(array).ctypes.data for layer in mirror.layers.values() for array in layer))
     assert len(waits) == 5 and len(addresses) == 1
+
+
+@pytest.mark.parametrize("kv_type", ["f16", "q8"])
+def test_the_budget_counts_a_running_sequence_s_mirror_and_only_while_it_runs(kv_type):
+    engine = assembled(TINY_GGUF, device="mlx-cpu", kv_cache=kv_type).engine
+    pool = engine.pool
+    mirrors = engine.decoder.backend._mirrors._mirrors
+    request = generating([5, 6, 7], 50)
+    engine.submit(request)
+    engine.step()
+    mirrored = sum(array.nbytes for mirror in mirrors.values() for layer in mirror.layers.values() for array in layer)
+    assert pool.used_bytes == pool.state_bytes + pool.page_bytes + mirrored == pool.bytes_for(4)
+    request.cancelled = True
+    finish(engine)
+    assert not mirrors and pool.used_bytes == pool.state_bytes + pool.page_bytes
+
+
+@pytest.mark.parametrize(
+    "num_queries, num_keys, head_size, on_gpu, fused",
+    [
+        (256, 30_000, 256, True, True),
+        (256, 30_000, 256, False, False),
+        (256, 300, 256, True, False),
+        (8, 30_000, 256, True, False),
+        (256, 30_000, 48, True, False),
+    ],
+)
+def test_only_a_long_prefill_on_a_gpu_insists_on_the_fused_kernel(num_queries, num_keys, head_size, on_gpu, fused):
+    queries = mx.zeros((1, 16, num_queries, head_size), mx.float16)
+    assert must_fuse(queries, mx.zeros((1, 4, num_keys, head_size), mx.float16), on_gpu) == fused
+
+
+def test_the_gpu_s_share_of_the_memory_is_kept_resident(monkeypatch):
+    limits = []
+    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 5 << 30})
+    monkeypatch.setattr(mx, "set_wired_limit", limits.append)
+    MlxBackend(on_gpu=True, threads=1)
+    assert limits == [5 << 30]
+
+
+def test_a_thread_clears_its_own_streams_when_it_ends(monkeypatch):
+    cleared = []
+    clear = mx.clear_streams
+    monkeypatch.setattr(mx, "clear_streams", lambda: (cleared.append(threading.get_ident()), clear()))
+    double = open_device("mlx-cpu", 1).compile(lambda ops, x: [x + x], 1, 0)
+    thread = threading.Thread(target=lambda: [double([], [np.ones(2, np.float32)], []) for _ in range(2)])
+    thread.start()
+    thread.join()
+    assert cleared == [thread.ident]
+    assert double([], [np.ones(2, np.float32)], [])[0].tolist() == [2, 2]
 
 
 @pytest.mark.parametrize("type_", QUANTIZED, ids=lambda type_: type_.name)

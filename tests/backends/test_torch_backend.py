@@ -22,8 +22,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
 import qwenlet
-from qwenlet.backends.torch import TorchBackend
+from qwenlet.backends.torch import TorchBackend, require_triton_driver
 from qwenlet.core.batch import Span
+from qwenlet.core.errors import ResourceError
 
 DEVICES = ["torch-cpu", *(gpu for gpu in gpus() if gpu != "mlx")]
 
@@ -87,3 +88,20 @@ def test_many_streams_on_a_gpu_give_the_lone_replies(device):
     with qwenlet.load(TINY, device=device, max_streams=6) as model, ThreadPoolExecutor(6) as pool:
         replies = list(pool.map(lambda case: as_raw(ask(model, case)).strip(), cases))
     assert replies == [case["raw"].strip() for case in cases]
+
+
+def test_a_missing_c_compiler_is_named_with_its_fix(tmp_path, monkeypatch):
+    build = pytest.importorskip("triton.runtime.build")
+
+    class Driver:
+        """Like Triton's for CUDA, it compiles a module when it is first used."""
+
+        @property
+        def active(self):
+            return build.compile_module_from_src("int unused;", "stub")
+
+    monkeypatch.setattr("triton.runtime.driver", Driver())
+    monkeypatch.setenv("CC", str(tmp_path / "gcc"))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    with pytest.raises(ResourceError, match=r"apt install gcc python3-dev.*No such file"):
+        require_triton_driver()

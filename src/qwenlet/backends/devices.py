@@ -2,18 +2,18 @@
 
 import os
 import platform
+import runpy
+from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from qwenlet.backends.opening import open_device, torch_device
+from qwenlet.backends.opening import GET_CUDA_TORCH, open_device, torch_device
 from qwenlet.core.errors import ResourceError
 from qwenlet.core.ops import Backend
 from qwenlet.core.report import notice
 
 __all__ = ["asked_for", "likely_gpu", "open_backend", "torch_device", "usable_gpu"]
-
-LIBRARIES = {"cuda": "torch", "mlx": "mlx"}
 
 
 def asked_for(device: str | None) -> str:
@@ -52,14 +52,27 @@ def likely_gpu(root: Path = Path("/")) -> str | None:
 def usable_gpu() -> str | None:
     """The machine's GPU, if the library for it is installed."""
     gpu = likely_gpu()
-    if gpu and find_spec(LIBRARIES[gpu]):
-        return gpu
-    if gpu:
-        _mention(gpu)
+    if gpu and (lack := _lack(gpu)):
+        _mention(lack)
+        return None
+    return gpu
+
+
+def _lack(gpu: str) -> str | None:
+    """What the user has to install for this GPU, if anything."""
+    if gpu == "mlx":
+        return None if find_spec("mlx") else "MLX, and so macOS 14 or later"
+    torch = find_spec("torch")
+    if not torch and platform.system() == "Windows":  # where the extra would bring a torch for the CPU
+        return "a torch with CUDA: run the command for it at pytorch.org/get-started"
+    if not torch:
+        return "the `gpu` extra"
+    with suppress(OSError, ImportError):  # read without importing torch, which takes seconds
+        if not runpy.run_path(str(Path(str(torch.origin)).with_name("version.py"))).get("cuda"):
+            return f"a torch with CUDA, which this one lacks: {GET_CUDA_TORCH}"
     return None
 
 
 @cache
-def _mention(gpu: str) -> None:
-    needs = "the `gpu` extra" if gpu == "cuda" else "MLX, and so macOS 14 or later"
-    notice("Running on the CPU. This machine's GPU needs %s; --device cpu hides this note.", needs)
+def _mention(lack: str) -> None:
+    notice("Running on the CPU. This machine's GPU needs %s. --device cpu hides this note.", lack)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     import torch
 
 DEVICES = ("auto", "cpu", "cuda", "mlx", "mps", "mlx-cpu", "torch-cpu")
+GET_CUDA_TORCH = "run `pip uninstall torch`, and then the command for CUDA at pytorch.org/get-started"
 
 
 def open_device(device: str, threads: int | None) -> Backend:
@@ -34,8 +35,8 @@ def torch_device(kind: str) -> "torch.device":
 
     if kind == "cuda" and not torch.cuda.is_available():
         built = torch.version.cuda or torch.version.hip
-        fix = "Check the driver with nvidia-smi" if built else "This build of torch has no CUDA: install one that has"
-        raise ResourceError(f"There is no CUDA device. {fix}, or use --device cpu.")
+        fix = "Check the driver with nvidia-smi" if built else f"This build of torch has no CUDA: {GET_CUDA_TORCH}"
+        raise ResourceError(f"There is no CUDA device. {fix}. Or use --device cpu.")
     if kind == "mps" and not torch.backends.mps.is_available():
         raise ResourceError("There is no MPS device, which needs an Apple GPU and macOS 14. Use --device cpu.")
     return torch.device(kind.removeprefix("torch-"))

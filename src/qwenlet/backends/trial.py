@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qwenlet.backends.native.quantizer import quantize_rows
-from qwenlet.core.batch import SequenceState, Span
+from qwenlet.core.batch import PAGE_TOKENS, SequenceState, Span, pages_for
 from qwenlet.core.config import AttentionConfig, DeltaConfig
 from qwenlet.core.ops import AttentionLayer, Backend, DeltaLayer, Ops, Tensor
 from qwenlet.core.tensors import Q4_K, Q5_K, Q6_K, Q8_0, Floats, StoredTensor, TensorType
@@ -28,9 +28,11 @@ class Size:
     delta: DeltaConfig = DeltaConfig(16, 32, 128, 128, 4)  # noqa: RUF009
     prefill_tokens: int = 128
     num_pairs: int = 3  # of layers. They share their weights, which are larger than a processor's cache anyway.
+    # Of the long context. From 4,096 keys on MLX uses other kernels, and past 2,048 each of Triton's programs loops.
+    long_pages: int = 17
 
 
-SMALL = Size(256, 512, AttentionConfig(4, 2, 64, 16, True, True), DeltaConfig(2, 4, 64, 64, 4), 70, 2)
+SMALL = Size(256, 512, AttentionConfig(4, 2, 64, 16, True, True), DeltaConfig(2, 4, 64, 64, 4), 70, 2, 3)
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,9 @@ def compare(device: Backend, cpu: Backend, size: Size) -> Comparison:
     """Runs the trial on both."""
     theirs = _run(device, size)
     ours = _run(cpu, size)
+    pairs = [(theirs.results, ours.results), *zip(_attend_far(device, size), _attend_far(cpu, size))]
     return Comparison(
-        error=float(np.abs(theirs.results - ours.results).max() / np.ptp(ours.results)),
+        error=float(np.max([np.abs(got - expected).max() / np.ptp(expected) for got, expected in pairs])),
         prefill_speedup=ours.prefill_seconds / theirs.prefill_seconds,
         decode_speedup=ours.decode_seconds / theirs.decode_seconds,
     )
@@ -137,13 +140,49 @@ def _run(backend: Backend, size: Size) -> Outcome:
         seconds = []
         for count, num_drafts in [(size.prefill_tokens, 0), (4, 3), *[(1, 0)] * DECODE_STEPS]:
             x = rng.standard_normal((count, size.width), np.float32)
-            angles = rng.uniform(0, 6, (count, size.attention.rotary_size // 2)).astype(np.float32)
+            rotation = _rotation(rng, count, size.attention)
             start = time.perf_counter()
-            (out,) = program(
-                [Span(state, [0] * count, num_drafts)], [x, np.hstack((np.cos(angles), np.sin(angles)))], []
-            )
+            (out,) = program([Span(state, [0] * count, num_drafts)], [x, rotation], [])
             seconds.append(time.perf_counter() - start)
             results.append(out - x)
             state.length += count
             state.num_pending = num_drafts
     return Outcome(np.vstack(results), seconds[0], statistics.median(seconds[2:]))
+
+
+def _attend_far(backend: Backend, size: Size) -> list[Floats]:
+    """Attention alone, for a prompt, drafts and a decode step at the end of a long context that is only written."""
+    config = size.attention
+    norm = backend.vector(np.ones(config.head_size, np.float32))
+    layer = AttentionLayer(config, EPSILON, "f16", 0, norm, norm)
+
+    def only_write(ops: Ops, k: Tensor, v: Tensor, rotation: Tensor) -> list[Tensor]:
+        ops.attention(layer, None, k, v, rotation)
+        return []
+
+    write = backend.compile(only_write, 3, 0)
+    attend = backend.compile(lambda ops, q, k, v, rotation: [ops.attention(layer, q, k, v, rotation)], 4, 0)
+    rng = np.random.default_rng(2)
+
+    def keys_and_values(count: int) -> list[Floats]:
+        k, v = rng.standard_normal((2, count, config.num_kv_heads * config.head_size), np.float32)
+        return [k, v, _rotation(rng, count, config)]
+
+    steps = [(size.prefill_tokens, 0), (4, 3), (1, 0)]
+    num_pages = size.long_pages + pages_for(sum(count for count, _ in steps))
+    state = SequenceState(0, [backend.allocate(backend.attention_bytes(config, "f16")) for _ in range(num_pages)])
+    for _ in range(size.long_pages):
+        write([Span(state, [0] * PAGE_TOKENS)], keys_and_values(PAGE_TOKENS), [])
+        state.length += PAGE_TOKENS
+    results = []
+    for count, num_drafts in steps:
+        q = rng.standard_normal((count, 2 * config.num_heads * config.head_size), np.float32)  # with its gates
+        (out,) = attend([Span(state, [0] * count, num_drafts)], [q, *keys_and_values(count)], [])
+        results.append(out.copy())
+        state.length += count
+    return results
+
+
+def _rotation(rng: np.random.Generator, count: int, config: AttentionConfig) -> Floats:
+    angles = rng.uniform(0, 6, (count, config.rotary_size // 2)).astype(np.float32)
+    return np.hstack((np.cos(angles), np.sin(angles)))

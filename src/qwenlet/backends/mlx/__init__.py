@@ -1,5 +1,6 @@
 """The backend on MLX, for Apple's GPU. MLX's CPU build runs the same code, for tests."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,6 +23,22 @@ from qwenlet.core.tensors import Bytes, Floats, StoredTensor
 WORKING_BYTES = 400 * 10**6  # a step's activations, and the freed buffers that MLX keeps for the next
 KEPT_BUFFER_BYTES = 256 << 20
 
+_this_thread = threading.local()
+
+
+class _StreamRelease:
+    """Destroys a thread's streams when that thread ends, while Python still runs on it.
+
+    MLX gives every thread streams of its own, and a thread cannot compute again once they are cleared.
+    """
+
+    def __init__(self) -> None:
+        self._thread_id = threading.get_ident()
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing() and threading.get_ident() == self._thread_id:
+            mx.clear_streams()
+
 
 class MlxBackend:
     """Implements Backend. Every method computes what it has begun, because MLX ties a pending array to its thread."""
@@ -39,9 +56,12 @@ class MlxBackend:
         self._lock = threading.Lock()
         if on_gpu:
             mx.set_cache_limit(KEPT_BUFFER_BYTES)
+            mx.set_wired_limit(_working_set_bytes())  # or macOS may page the weights out between two steps
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
+        if not hasattr(_this_thread, "streams"):
+            _this_thread.streams = _StreamRelease()
         try:
             with self._lock, mx.stream(self._device):
                 yield
@@ -53,7 +73,7 @@ class MlxBackend:
     def free_bytes(self) -> int:
         free = available_memory()
         if self.is_gpu:  # macOS lets the GPU use only a share of the memory, and compresses other programs for it
-            free = int(mx.device_info()["max_recommended_working_set_size"]) - mx.get_active_memory()
+            free = _working_set_bytes() - mx.get_active_memory()
         return max(free - WORKING_BYTES, 0)
 
     def as_head(self, stored: StoredTensor) -> StoredTensor:
@@ -133,6 +153,10 @@ class MlxBackend:
             data = mx.ones(128 << 20) + 1  # `ones` alone may be one value, repeated
             mx.eval(square, data)
             return data.nbytes / _best_seconds(data.sum), side**3 / _best_seconds(lambda: square @ square)
+
+
+def _working_set_bytes() -> int:
+    return int(mx.device_info()["max_recommended_working_set_size"])
 
 
 def _indices(values: Sequence[int]) -> mx.array:

@@ -17,6 +17,7 @@ from qwenlet.core.config import AttentionConfig
 from qwenlet.core.ops import AttentionLayer
 
 KV_TYPES = {"f32": mx.float32, "f16": mx.float16, "q8": mx.int8}
+FUSED_FROM_TOKENS = 4096  # below it, MLX's own choice is the faster, and its scores take little memory
 
 
 def page_layout(config: AttentionConfig, kv_type: str) -> Layout:
@@ -113,12 +114,26 @@ def _append(pages: list[list[mx.array]], held: list[mx.array], start: int, parts
         done += taken
 
 
+def must_fuse(queries: mx.array, keys: mx.array, on_gpu: bool) -> bool:
+    """Whether to insist on the fused kernel, which MLX passes over for more than 8 queries with heads of 256.
+
+    Its other way holds a score for each head, query and key: 8 KiB for each token of the 4B's context, several times
+    over. Insisting is an error where there is no such kernel, as on the CPU.
+    """
+    _, _, num_queries, head_size = queries.shape
+    is_passed_over = num_queries > 8 and head_size == 256 and keys.dtype == mx.float16
+    return on_gpu and is_passed_over and keys.shape[2] >= FUSED_FROM_TOKENS
+
+
 def _attend(held: list[mx.array], length: int, q: mx.array, causal: bool) -> mx.array:
     """Attends from q, [tokens, heads, size], to the first `length` keys and values."""
     keys, values = (array[:, :, :length] for array in held)
     queries = q.swapaxes(0, 1)[None].astype(keys.dtype)
     mask = "causal" if causal and len(q) > 1 else None
-    attended = mx.fast.scaled_dot_product_attention(queries, keys, values, scale=q.shape[-1] ** -0.5, mask=mask)
+    fused = must_fuse(queries, keys, on_gpu=mx.default_device() == mx.gpu)
+    attended = mx.fast.scaled_dot_product_attention(
+        queries, keys, values, scale=q.shape[-1] ** -0.5, mask=mask, force_fused=fused
+    )
     return attended[0].swapaxes(0, 1)
 
 

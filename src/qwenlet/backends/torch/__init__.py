@@ -1,5 +1,7 @@
 """The backend on PyTorch, for GPUs. Sampling and quantizing stay with the C++ core."""
 
+import platform
+import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,6 +20,7 @@ from qwenlet.backends.torch.ops import TorchOps
 from qwenlet.backends.torch.table import only_decodes, span_table
 from qwenlet.core.batch import Memory, Span
 from qwenlet.core.config import AttentionConfig, DeltaConfig
+from qwenlet.core.errors import ResourceError
 from qwenlet.core.ops import Program, Traceable
 from qwenlet.core.report import notice
 from qwenlet.core.system import available_memory, memory_capacity
@@ -35,6 +38,20 @@ def _memory_errors() -> Iterator[None]:
         if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error) or "can't allocate" in str(error):
             raise MemoryError from None
         raise
+
+
+def require_triton_driver() -> None:
+    """Has Triton build its link to the driver now, which it would otherwise do in the middle of a request."""
+    from triton.runtime import driver
+
+    try:
+        _ = driver.active
+    except (RuntimeError, OSError, AssertionError, subprocess.CalledProcessError) as error:
+        raise ResourceError(
+            "Triton could not start. It needs NVIDIA's driver, a C compiler and Python's headers: on Debian or "
+            "Ubuntu, run `sudo apt install gcc python3-dev`, or name a compiler in CC. "
+            f"It said: {' '.join(str(error).split()):.120}"
+        ) from error
 
 
 class TorchBackend:
@@ -55,13 +72,15 @@ class TorchBackend:
         self._running = threading.Lock()  # models that share the backend take turns
         torch.set_num_threads(threads)
         if device.type == "cuda" and find_spec("triton"):
+            require_triton_driver()
             self.use_triton()
             with suppress(ImportError):
                 from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
                 self.chunk_rule = chunk_gated_delta_rule
         elif device.type == "cuda":
-            notice("Triton is not installed, so products run as plain PyTorch, which is much slower.")
+            package = "triton-windows" if platform.system() == "Windows" else "triton"
+            notice("Products run as plain PyTorch, which is much slower than Triton. Run: pip install %s", package)
 
     def use_triton(self) -> None:
         """Runs products, and a decode step's attention and DeltaNet, as Triton kernels."""
