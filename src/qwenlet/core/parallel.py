@@ -3,12 +3,14 @@
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+POLL_SECONDS = 0.1  # how soon a waiting thread sees a Ctrl-C, or that it is cancelled
+
 _client_left = ContextVar[threading.Event | None]("client_left", default=None)
 
 
@@ -33,6 +35,13 @@ def raise_if_cancelled() -> None:
         raise Cancelled
 
 
+def next_item(items: "queue.SimpleQueue[Item]") -> Item:
+    """Waits for an item. On Windows, Ctrl-C cannot interrupt a wait, so this is a series of short ones."""
+    while True:
+        with suppress(queue.Empty):
+            return items.get(timeout=POLL_SECONDS)
+
+
 def in_parallel(work: Callable[[Item], Result], items: Iterable[Item], width: int) -> Iterator[tuple[Item, Result]]:
     """Yields each item with its result, as they finish, with at most `width` in progress.
 
@@ -47,7 +56,7 @@ def in_parallel(work: Callable[[Item], Result], items: Iterable[Item], width: in
             finished.put(error)
 
     def take() -> tuple[Item, Result]:
-        outcome = finished.get()
+        outcome = next_item(finished)
         if isinstance(outcome, BaseException):
             raise outcome
         return outcome

@@ -3,9 +3,7 @@
 import threading
 from collections import deque
 
-from qwenlet.core.parallel import raise_if_cancelled
-
-POLL_SECONDS = 0.1  # how soon a waiting thread sees that it is cancelled
+from qwenlet.core.parallel import POLL_SECONDS, raise_if_cancelled
 
 
 class FairSemaphore:

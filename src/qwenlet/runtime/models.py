@@ -11,13 +11,10 @@ from typing import Generic, TypeVar, cast
 
 from qwenlet.core.errors import ClosedError, RequestError
 from qwenlet.core.ops import Backend
-from qwenlet.core.parallel import raise_if_cancelled
+from qwenlet.core.parallel import POLL_SECONDS, raise_if_cancelled
 from qwenlet.runtime.embedder import LoadedEmbedder
 from qwenlet.runtime.loaded import LoadedModel
 from qwenlet.runtime.ownership import ClosedByWith
-
-POLL_SECONDS = 0.1  # how soon a request that waits for a model notices that its client has left
-
 
 AnyLoadedModel = LoadedModel | LoadedEmbedder
 Loaded = TypeVar("Loaded", bound=AnyLoadedModel, covariant=True)

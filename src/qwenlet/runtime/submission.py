@@ -10,6 +10,7 @@ from typing import Self
 
 from qwenlet.chat.generation import Sink
 from qwenlet.chat.reply import Event, Reply
+from qwenlet.core.parallel import next_item
 from qwenlet.engine.request import Request
 from qwenlet.runtime.ownership import require_process
 
@@ -100,7 +101,7 @@ class Submission:
 
     def _take(self) -> tuple[int, Event]:
         require_process(self._pid)
-        index, item = self._events.items.get()
+        index, item = next_item(self._events.items)
         if isinstance(item, Exception):
             self._running.pop(index, None)
             raise item
