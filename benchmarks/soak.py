@@ -11,6 +11,7 @@ import base64
 import io
 import json
 import random
+import re
 import statistics
 import sys
 import threading
@@ -31,6 +32,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from helpers import CASES, serving
 
 CAP_BYTES = 2 * 10**9
+IDLE_SECONDS = 6  # at the end, before the memory is read
 CHAT = "/v1/chat/completions"
 ANSWERS = [case for case in CASES.values() if not (case["think"] or case["tools"])]
 TEXT_OF_CHUNK = {
@@ -166,14 +168,20 @@ def main() -> None:
                 pool.map(lambda n: (troublesome if n % 10 == 9 else short)(client, n), range(args.requests))
             )
         seconds = time.perf_counter() - start
+        sizes = list(watch.sizes)
+        time.sleep(IDLE_SECONDS)
+        idle = [process.memory_info().rss for process in (watch.server, *watch.server.children())]
+        cache = re.findall(r"^qwenlet_cache_bytes (.*)", client.get("/metrics").text, re.M)[0]
     for (kind, result), count in sorted(Counter((outcome.kind, outcome.result) for outcome in outcomes).items()):
         print(f"{kind}: {result} x {count}")
     waits = sorted(outcome.first_token_seconds for outcome in outcomes if outcome.first_token_seconds)
-    fifth = len(watch.sizes) // 5
-    fifths = [round(statistics.median(watch.sizes[i * fifth : (i + 1) * fifth]) / 1e6) for i in range(5)]
+    fifth = len(sizes) // 5
+    fifths = [round(statistics.median(sizes[i * fifth : (i + 1) * fifth]) / 1e6) for i in range(5)]
     print(f"{seconds:.0f} s in all. Slowest /health: {watch.slowest_seconds:.2f} s")
     print(f"A short request's first token: median {statistics.median(waits):.2f} s, slowest {waits[-1]:.2f} s")
-    print(f"Median MB in each fifth: {fifths}; peak {max(watch.sizes) / 1e6:.0f}")
+    print(f"Median MB in each fifth: {fifths}; peak {max(sizes) / 1e6:.0f}")
+    print(f"MB when idle: {idle[0] / 1e6:.0f}, of which the cache has {float(cache) / 1e6:.0f}")
+    print(f"MB in decoders, which exit after 30 idle seconds: {sum(idle[1:]) / 1e6:.0f}")
     sys.exit(any(outcome.result.startswith(("5", "FAILED")) for outcome in outcomes))
 
 

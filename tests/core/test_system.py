@@ -44,12 +44,27 @@ def test_threads_follow_affinity_and_physical_cores(tmp_path, monkeypatch):
     assert system.default_threads(tmp_path) == 3
 
 
-@pytest.mark.parametrize("status, expected", [(0, 6), (-1, 10)])
-def test_a_mac_gets_its_performance_cores_or_else_all(tmp_path, monkeypatch, status, expected):
+@pytest.mark.parametrize(
+    "tiers, expected",
+    [
+        ({"Performance": 6, "Efficiency": 4}, 6),
+        ({"Super": 4, "Efficiency": 6}, 4),  # an M5
+        ({"Super": 6, "Performance": 12}, 18),  # an M5 Max
+        ({}, 10),
+    ],
+)
+def test_a_mac_gets_its_performance_cores_or_else_all(tmp_path, monkeypatch, tiers, expected):
+    values = {"hw.nperflevels": len(tiers).to_bytes(4, "little")} if tiers else {}
+    for level, (tier, count) in enumerate(tiers.items()):
+        values[f"hw.perflevel{level}.name"] = tier.encode() + b"\0"
+        values[f"hw.perflevel{level}.physicalcpu"] = count.to_bytes(4, "little")
+
     def sysctlbyname(name, value, size, new_value, new_size):
-        assert (name, size.contents.value, new_value) == (b"hw.perflevel0.physicalcpu", 4, None)
-        value.contents.value = 6
-        return status
+        if name.decode() not in values:
+            return -1
+        value.raw = values[name.decode()]
+        size.contents.value = len(values[name.decode()])
+        return 0
 
     monkeypatch.setattr("platform.system", lambda: "Darwin")
     monkeypatch.setattr("ctypes.CDLL", lambda _: SimpleNamespace(sysctlbyname=sysctlbyname))

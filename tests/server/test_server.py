@@ -173,6 +173,17 @@ def test_the_log_has_a_line_for_each_request_and_no_prompt():
     assert r"GET /a\n\x1b[2J" in unknown
 
 
+def test_the_log_never_names_an_attachment():
+    name = "Divorce Maria Lopez.txt"
+    attached = {"type": "file", "file": "data:;base64,SGk=", "filename": name, "pages": "1"}
+    forgotten = {"role": "user", "content": "Hi", "files": [{"digest": "0" * 64, "name": name}]}
+    with serving() as server:
+        reply = httpx.post(server.url + CHAT, json=HELLO | {"messages": [{"role": "user", "content": [attached]}]})
+        httpx.post(f"{server.url}/web{CHAT}", json={"messages": [forgotten]})
+        wait_for(lambda: "status=410" in server.log())
+        assert name in reply.json()["notices"][0] and "Lopez" not in server.log()
+
+
 def test_the_server_s_defaults_apply_and_max_tokens_is_a_ceiling(tmp_path):
     config = tmp_path / "serve.toml"
     config.write_text(f"model = ['{TINY_GGUF}']\r\nmax-tokens = 5\r\ntemperature = 0\r\nspeculate = false", "utf-8-sig")

@@ -5,6 +5,7 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -13,7 +14,9 @@ ROOT = Path("/")
 # For each version of control groups: the file with the memory limit, and the line of memory.stat with what is held.
 MEMORY_LIMITS = {"memory.max": "anon", "memory.limit_in_bytes": "total_rss"}
 CPU_QUOTAS = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
-M_MMAP_THRESHOLD = -3  # glibc's
+M_TRIM_THRESHOLD = -1  # glibc's
+M_MMAP_THRESHOLD = -3
+LARGE_BLOCK_BYTES = 8 << 20
 
 
 def default_threads(root: Path = ROOT) -> int:
@@ -45,10 +48,23 @@ def memory_capacity(root: Path = ROOT) -> int:
 def return_freed_memory() -> None:
     """Makes glibc give large blocks back to the system when they are freed, for the rest of the process.
 
-    It otherwise keeps those of up to 32 MB, and a model's activations leave gigabytes of holes between them.
+    It otherwise keeps those of up to 32 MB, and 64 MB at the end of each thread's heap. Smaller blocks are still
+    reused, so a step's arrays cost no page faults.
     """
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 8 << 20)
+    if libc := _glibc():
+        libc.mallopt(M_MMAP_THRESHOLD, LARGE_BLOCK_BYTES)
+        libc.mallopt(M_TRIM_THRESHOLD, LARGE_BLOCK_BYTES)  # fixing the first would leave this at 128 kB
+
+
+def trim_heap() -> None:
+    """Makes glibc give back the free space between smaller blocks too. It is for a time when nothing runs."""
+    if libc := _glibc():
+        libc.malloc_trim(ctypes.c_size_t(0))
+
+
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def peak_memory() -> int:
@@ -64,20 +80,29 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # bytes on macOS
 
 
-def _performance_cores() -> int | None:
-    """How many fast cores a Mac has. A step waits for its slowest thread, so the efficiency cores are left out."""
+def _performance_cores() -> int:
+    """How many fast cores a Mac has, or 0. A step waits for its slowest thread, so the efficiency cores are left out.
+
+    The tiers are told by name, since an M5 Pro has two fast ones, Super and Performance, and no other.
+    """
     if platform.system() != "Darwin":
-        return None
-    count = ctypes.c_int32()
-    size = ctypes.c_size_t(ctypes.sizeof(count))
+        return 0
+    count = 0
+    for level in range(int.from_bytes(_sysctl("hw.nperflevels"), "little")):
+        if level == 0 or _sysctl(f"hw.perflevel{level}.name").startswith(b"Performance"):
+            count += int.from_bytes(_sysctl(f"hw.perflevel{level}.physicalcpu"), "little")
+    return count
+
+
+def _sysctl(name: str) -> bytes:
+    """A value of macOS's kernel, or nothing if it has none of that name."""
+    value = ctypes.create_string_buffer(64)
+    size = ctypes.c_size_t(ctypes.sizeof(value))
     with suppress(OSError, AttributeError):
-        sysctl = ctypes.CDLL(None).sysctlbyname
-        failed = sysctl(
-            b"hw.perflevel0.physicalcpu", ctypes.pointer(count), ctypes.pointer(size), None, ctypes.c_size_t(0)
-        )
+        failed = ctypes.CDLL(None).sysctlbyname(name.encode(), value, ctypes.pointer(size), None, ctypes.c_size_t(0))
         if not failed:
-            return count.value
-    return None
+            return value.raw[: size.value]
+    return b""
 
 
 def _within_container(size_bytes: int, root: Path) -> int:

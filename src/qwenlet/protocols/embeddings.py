@@ -116,7 +116,7 @@ class RerankBody(AccountedBody):
 def _encoded(vector: Floats, encoding_format: str) -> object:
     if encoding_format == "base64":
         return base64.b64encode(vector.astype("<f4").tobytes()).decode()
-    return vector.tolist()
+    return vector  # as a list it takes eight times the memory
 
 
 def openai_embeddings(embedder: LoadedEmbedder, name: str, body: Json) -> Json:
@@ -140,7 +140,7 @@ def ollama_embed(embedder: LoadedEmbedder, name: str, body: Json) -> Json:
     embeddings, notices = fields.run(embedder, fields.input if body.get("input") else [])
     return {
         "model": name,
-        "embeddings": embeddings.vectors.tolist(),
+        "embeddings": list(embeddings.vectors),
         "total_duration": time.perf_counter_ns() - start,
         "load_duration": 0,
         "prompt_eval_count": embeddings.num_tokens,

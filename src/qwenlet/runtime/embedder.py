@@ -1,9 +1,11 @@
 """The one owner of a loaded embedding model or reranker."""
 
+import itertools
 import os
-import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from qwenlet.core.errors import ModelError, RequestError
 from qwenlet.core.ops import Backend
 from qwenlet.core.parallel import raise_if_cancelled
 from qwenlet.core.report import listed, notice
+from qwenlet.core.semaphore import FairSemaphore
 from qwenlet.core.tensors import Floats, Ints
 from qwenlet.hub.locate import locate_embedder
 from qwenlet.model.pooling import apply_modules, normalized, pool, sigmoid
@@ -21,6 +24,8 @@ from qwenlet.runtime.embedder_loading import EmbedderParts, assemble_embedder, f
 from qwenlet.runtime.ownership import ClosedByWith, PartsOwner
 
 GROUP_TEXTS = 64  # tokenized or run at a time; between two groups, other callers get their turn
+GROUP_CHARACTERS = 200_000  # after which a group to tokenize takes no more texts
+LARGE_CALL_TEXTS = 1024  # calls with more take turns, so that they do not all hold their vectors at once
 CHARACTERS_PER_TOKEN = 64  # far above any real text's mean, so what lies past it is not even tokenized
 MAX_RERANKED_CHARACTERS = 1_000_000  # in one document
 
@@ -57,7 +62,8 @@ class LoadedEmbedder(PartsOwner[EmbedderParts]):
         self.folder = locate_embedder(self.name, source)
         parts = assemble_embedder(self.folder, backend, exact)
         super().__init__(parts)
-        self._running = threading.Lock()
+        self._running = FairSemaphore()
+        self._large_calls = FairSemaphore()
         self.is_reranker = parts.is_reranker
         self.width = parts.width
         self.max_tokens = parts.text.max_tokens
@@ -89,8 +95,12 @@ class LoadedEmbedder(PartsOwner[EmbedderParts]):
             raise RequestError(f"{self.name} is a reranker, which gives no embeddings. Use {DEFAULT_EMBEDDER}.")
         if dimensions is not None and not (type(dimensions) is int and 1 <= dimensions <= self.width):
             raise RequestError(f"dimensions must be from 1 to {self.width} for this model, not {dimensions!r:.40}.")
-        encoded, cut = self._encode(parts, texts, parts.text.prefixes.for_kind(kind), truncate)
-        vectors = normalized(self._run(parts, encoded)[:, :dimensions])
+        with self._turn_for(len(texts)):
+            encoded, cut = self._encode(parts, texts, parts.text.prefixes.for_kind(kind), truncate)
+            vectors = np.empty((len(texts), dimensions or self.width), np.float32)
+            for first in range(0, len(texts), GROUP_TEXTS):
+                rows = slice(first, first + GROUP_TEXTS)
+                vectors[rows] = normalized(self._run(parts, encoded[rows])[:, :dimensions])
         return Embeddings(vectors, sum(len(text.ids) for text in encoded), self._cut_notice(cut))
 
     def rerank(self, query: str, documents: Sequence[str]) -> RerankScores:
@@ -110,22 +120,50 @@ class LoadedEmbedder(PartsOwner[EmbedderParts]):
             return self._cross_encode(parts, query_ids, documents)
         return self._compare(parts, query, documents)
 
+    def _turn_for(self, num_texts: int) -> AbstractContextManager[None]:
+        return self._large_calls if num_texts > LARGE_CALL_TEXTS else nullcontext()
+
     def _cross_encode(self, parts: EmbedderParts, query_ids: Ints, documents: Sequence[str]) -> RerankScores:
         room = self.max_tokens - parts.tokenizer.num_special_in_pair - len(query_ids)
-        windows = [_windows(ids, room) for ids in _tokenized(parts, documents)]
-        pairs = [parts.tokenizer.pair(query_ids, window) for own in windows for window in own]
-        scores = sigmoid(self._run(parts, pairs)[:, 0])
-        return RerankScores(_best_of_each(scores, windows), sum(len(pair.ids) for pair in pairs))
+        frame = partial(parts.tokenizer.pair, query_ids)
+        return self._best_windows(parts, documents, room, frame, lambda outputs: sigmoid(outputs[:, 0]))
 
     def _compare(self, parts: EmbedderParts, query: str, documents: Sequence[str]) -> RerankScores:
         wanted = self.embed([query], "query")
         [prefix] = parts.tokenizer.encode([parts.text.prefixes.document.rstrip()])
         num_unpooled = 0 if parts.layout.pools_prefix else len(prefix)
-        room = max(self.room_for("document"), 1)
-        windows = [_windows(ids, room) for ids in _tokenized(parts, documents)]
-        texts = [parts.tokenizer.single(np.append(prefix, window), num_unpooled) for own in windows for window in own]
-        scores = np.einsum("tw,w->t", normalized(self._run(parts, texts)), wanted.vectors[0])
-        return RerankScores(_best_of_each(scores, windows), wanted.num_tokens + sum(len(text.ids) for text in texts))
+
+        def frame(window: Ints) -> EncodedInput:
+            return parts.tokenizer.single(np.append(prefix, window), num_unpooled)
+
+        def cosines(outputs: Floats) -> Floats:
+            values: Floats = np.einsum("tw,w->t", normalized(outputs), wanted.vectors[0])
+            return values
+
+        scores = self._best_windows(parts, documents, max(self.room_for("document"), 1), frame, cosines)
+        return RerankScores(scores.values, wanted.num_tokens + scores.num_tokens)
+
+    def _best_windows(
+        self,
+        parts: EmbedderParts,
+        documents: Sequence[str],
+        window_tokens: int,
+        frame: Callable[[Ints], EncodedInput],
+        score: Callable[[Floats], Floats],
+    ) -> RerankScores:
+        """Gives each document the score of its best window. Only one group of windows exists at a time."""
+        windows = (
+            (index, frame(window))
+            for index, ids in enumerate(_tokenized(parts, documents))
+            for window in _windows(ids, window_tokens)
+        )
+        best = np.full(len(documents), -np.inf, np.float32)
+        num_tokens = 0
+        while group := list(itertools.islice(windows, GROUP_TEXTS)):
+            texts = [text for _, text in group]
+            np.maximum.at(best, [index for index, _ in group], score(self._run(parts, texts)))
+            num_tokens += sum(len(text.ids) for text in texts)
+        return RerankScores(best, num_tokens)
 
     def _encode(
         self, parts: EmbedderParts, texts: Sequence[str], prefix: str, truncate: bool
@@ -137,7 +175,7 @@ class LoadedEmbedder(PartsOwner[EmbedderParts]):
         num_unpooled = 0 if parts.layout.pools_prefix else len(tokenizer.encode([prefix])[0])
         encoded = []
         cut = []
-        for index, ids in enumerate(_tokenized(parts, [prefix + text[:most_characters] for text in texts])):
+        for index, ids in enumerate(_tokenized(parts, (prefix + text[:most_characters] for text in texts))):
             is_whole = len(texts[index]) <= most_characters
             if len(ids) > room or not is_whole:
                 if not truncate:
@@ -163,26 +201,28 @@ class LoadedEmbedder(PartsOwner[EmbedderParts]):
         subject = f"Input {cut[0]} was" if len(cut) == 1 else f"Inputs {listed(cut, 10)} were"
         return f"{subject} cut to the model's {self.max_tokens:,} tokens. Split longer texts to have all of them count."
 
-    def _run(self, parts: EmbedderParts, texts: Sequence[EncodedInput]) -> Floats:
+    def _run(self, parts: EmbedderParts, group: Sequence[EncodedInput]) -> Floats:
         """Returns [texts, width], pooled and taken through the model's last modules."""
         layout = parts.layout
-        results = np.empty((len(texts), self.width), np.float32)
-        for first in range(0, len(texts), GROUP_TEXTS):
-            group = texts[first : first + GROUP_TEXTS]
-            with self._running:
-                states = parts.network.hidden_states(group)
-                pooled = {text: pool(hidden, layout.pooling, text.num_unpooled) for text, hidden in states}
-            vectors = np.array([pooled[text] for text in group])
-            results[first : first + GROUP_TEXTS] = apply_modules(vectors, layout.modules)
+        with self._running:
+            states = parts.network.hidden_states(group)
+            pooled = {text: pool(hidden, layout.pooling, text.num_unpooled) for text, hidden in states}
+        results = apply_modules(np.array([pooled[text] for text in group]), layout.modules)
         if not np.isfinite(results).all():
             raise ModelError(f"{self.name} gives values that are not finite. Download it again.")
         return results
 
 
-def _tokenized(parts: EmbedderParts, texts: Sequence[str]) -> Iterable[Ints]:
-    for first in range(0, len(texts), GROUP_TEXTS):
-        raise_if_cancelled()
-        yield from parts.tokenizer.encode(texts[first : first + GROUP_TEXTS])
+def _tokenized(parts: EmbedderParts, texts: Iterable[str]) -> Iterator[Ints]:
+    """Tokenizes in groups that are small enough to take little memory, and to stop soon when the caller leaves."""
+    group: list[str] = []
+    for text in texts:
+        group.append(text)
+        if len(group) == GROUP_TEXTS or sum(map(len, group)) >= GROUP_CHARACTERS:
+            raise_if_cancelled()
+            yield from parts.tokenizer.encode(group)
+            group = []
+    yield from parts.tokenizer.encode(group)
 
 
 def _windows(ids: Ints, size: int) -> list[Ints]:
@@ -190,14 +230,6 @@ def _windows(ids: Ints, size: int) -> list[Ints]:
     last_start = max(len(ids) - size, 0)
     starts = [*range(0, last_start, size - size // 4), last_start]
     return [ids[start : start + size] for start in starts]
-
-
-def _best_of_each(scores: Floats, windows: Sequence[Sequence[Ints]]) -> Floats:
-    if not windows:
-        return scores
-    starts = np.cumsum([0, *map(len, windows[:-1])])
-    best: Floats = np.maximum.reduceat(scores, starts)
-    return best
 
 
 def load_embedder(

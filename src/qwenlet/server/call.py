@@ -1,13 +1,16 @@
 """One HTTP request while it is being answered: its body, its worker threads and its response."""
 
 import asyncio
+import io
+import itertools
 import json
 import threading
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack, asynccontextmanager
 from typing import TypeVar
 
+import numpy as np
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Send
@@ -25,6 +28,7 @@ from qwenlet.server.log import CLIENT_LEFT, LogEntry
 BODY_SECONDS = 120
 SMALL_BODY_BYTES = 256 << 10  # is parsed on the event loop, and waits for no other
 LARGE_BODIES_BYTES = 64 << 20  # being received and prepared at once; more wait in their sockets
+PIECE_CHARACTERS = 1 << 19  # an answer in JSON that is longer is written while it is sent
 TOO_MANY_BYTES = f"{MAX_BODY_BYTES >> 20} MiB"
 
 
@@ -66,10 +70,31 @@ async def _receive(pieces: AsyncIterator[bytes], data: bytearray, limit_bytes: i
 Result = TypeVar("Result")
 
 
+class LongResponse(Response):
+    """An answer that `HttpCall.respond` sends a piece at a time, so that it is never in memory whole."""
+
+    def __init__(self, pieces: Iterator[str]) -> None:
+        super().__init__()
+        self.pieces = pieces
+
+
 def json_response(data: Json, status: int = 200) -> Response:
+    """The data may hold NumPy's vectors, each of which becomes a list only when it is written."""
+    # `json.dumps` would hold the GIL for all of a large answer.
+    tokens = json.JSONEncoder(default=np.ndarray.tolist).iterencode(data)
+    pieces = iter(lambda: _next_piece(tokens), "")
+    first = next(pieces)
+    if status == 200 and len(first) >= PIECE_CHARACTERS:
+        return LongResponse(itertools.chain([first], pieces))
     headers = {"Retry-After": "1"} if status == 429 else None
-    text = "".join(json.JSONEncoder().iterencode(data))  # `json.dumps` would hold the GIL for all of a large answer
-    return Response(text, status, headers, "application/json")
+    return Response(first + "".join(pieces), status, headers, "application/json")
+
+
+def _next_piece(tokens: Iterator[str]) -> str:
+    piece = io.StringIO()
+    while piece.tell() < PIECE_CHARACTERS and (text := "".join(itertools.islice(tokens, 1024))):
+        piece.write(text)
+    return piece.getvalue()
 
 
 class HttpCall:
@@ -139,7 +164,13 @@ class HttpCall:
             stop()
 
     async def respond(self, response: Response) -> None:
-        await response(self.request.scope, self.request.receive, self._send)
+        if not isinstance(response, LongResponse):
+            await response(self.request.scope, self.request.receive, self._send)
+            return
+        await self.start_stream("application/json")
+        while piece := await self.in_thread(next, response.pieces, ""):
+            await self.write([piece])
+        await self.end_stream()
 
     async def respond_in_thread(self, answer: Callable[[], Json]) -> None:
         """Sends an answer that is worked out and serialized off the event loop."""

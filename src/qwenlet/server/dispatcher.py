@@ -9,11 +9,14 @@ from starlette.requests import Request
 from starlette.types import Send
 
 from qwenlet.core.parallel import Cancelled
+from qwenlet.core.system import return_freed_memory, trim_heap
+from qwenlet.protocols.embeddings import EMBEDDING, RERANKING
 from qwenlet.protocols.errors import HttpError
 from qwenlet.server.call import HttpCall, LargeBodyQueue, json_response
 from qwenlet.server.guard import AccessPolicy
 
 SPARE_WORKERS = 8  # for the routes that do not count towards the queue
+IDLE_SECONDS = 2  # from the end of a request until free memory goes back to the system
 
 Handler = Callable[[HttpCall], Awaitable[None]]
 
@@ -39,8 +42,11 @@ class RequestDispatcher:
         self._queued: set[HttpCall] = set()
         self._calls: set[HttpCall] = set()
         self._large_bodies = LargeBodyQueue()
+        self._large_embedding_bodies = LargeBodyQueue()  # each is held until its last text has been through the model
         # A thread for each call, so that none waits behind another's slow work. They start only when needed.
         self._workers = ThreadPoolExecutor(max_queue + SPARE_WORKERS, "qwenlet-request")
+        self._trimming: asyncio.TimerHandle | None = None
+        return_freed_memory()
 
     def cancel_all(self) -> None:
         """Ends the calls in progress, each with an error in its API's shape."""
@@ -48,7 +54,8 @@ class RequestDispatcher:
             call.cancel()
 
     async def answer(self, route: ServerRoute, request: Request, send: Send) -> None:
-        call = HttpCall(request, send, self._workers, self._large_bodies)
+        embeds = route.path in EMBEDDING or route.path in RERANKING
+        call = HttpCall(request, send, self._workers, self._large_embedding_bodies if embeds else self._large_bodies)
         call.log.routine = route.routine
         self._calls.add(call)
         try:
@@ -65,6 +72,17 @@ class RequestDispatcher:
         finally:
             self._calls.discard(call)
             call.log.write()
+            self._trim_when_idle()
+
+    def _trim_when_idle(self) -> None:
+        """A timer that is running is not put off, so that a client's polls cannot keep the memory."""
+        if not self._trimming:
+            self._trimming = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._trim)
+
+    def _trim(self) -> None:
+        self._trimming = None
+        if not self._queued:  # or else the end of that request starts the timer again
+            self._workers.submit(trim_heap)
 
     def _join_queue(self, call: HttpCall) -> None:
         if len(self._queued) >= self._max_queue:

@@ -4,6 +4,7 @@ import logging
 import time
 from dataclasses import dataclass, field
 
+from qwenlet.chat import attachments
 from qwenlet.chat.reply import Reply
 from qwenlet.core.errors import RequestError
 from qwenlet.protocols.wire import timings
@@ -20,6 +21,12 @@ def start_log(level: str) -> None:
     LOGGER.setLevel(level.upper())
     LOGGER.addHandler(logging.StreamHandler())
     LOGGER.propagate = False
+    logging.getLogger("qwenlet").addFilter(_is_for_the_operator)
+
+
+def _is_for_the_operator(notice: logging.LogRecord) -> bool:
+    """Notices about an attachment name it, and reach the request's client anyway."""
+    return notice.pathname != attachments.__file__
 
 
 @dataclass

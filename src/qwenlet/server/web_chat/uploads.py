@@ -80,9 +80,9 @@ class UploadStore:
         """The file as a part of a message."""
         data = self._files.get(file.digest)
         if data is None:
-            raise HttpError(
+            raise HttpError(  # this is logged, so it does not name the file
                 410,
-                f"The server no longer holds {file.name:.200}. It keeps {KEPT_BYTES >> 20} MiB of files in all. "
+                f"The server no longer holds an attached file. It keeps {KEPT_BYTES >> 20} MiB of files in all. "
                 "Try again, or leave some files out.",
             )
         return {"type": file.kind, file.kind: data, "filename": file.name}
