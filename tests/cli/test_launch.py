@@ -84,8 +84,8 @@ def test_codex_s_settings_are_toml_and_come_before_the_user_s(keyed, stand_ins):
     assert (settings["model"], settings["model_context_window"]) == (NAME, 40_000)
 
 
-def own_server(environment, *arguments):
-    command = [sys.executable, "-m", "qwenlet", "launch", "qwen-code", "-m", TINY_GGUF, "--threads", "1", "--no-think"]
+def own_server(environment, *arguments, agent="qwen-code"):
+    command = [sys.executable, "-m", "qwenlet", "launch", agent, "-m", TINY_GGUF, "--threads", "1", "--no-think"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([*command, *arguments], env=os.environ | environment, start_new_session=True, **pipes)
 
@@ -102,15 +102,17 @@ def test_a_server_is_started_for_the_agent_and_outlives_its_ctrl_c(stand_ins, em
     assert not list((empty_home / "logs").iterdir())
 
 
-def test_a_started_server_samples_for_code_unless_its_file_says_otherwise(stand_ins, tmp_path):
+def test_a_started_server_s_sampling_and_thinking_reach_the_agent(stand_ins, tmp_path):
     (tmp_path / "server.toml").write_text("top-k = 7")
-    with own_server(stand_ins | {"QWENLET_CONFIG": str(tmp_path / "server.toml")}, "--wait") as launcher:
+    with own_server(stand_ins | {"QWENLET_CONFIG": str(tmp_path / "server.toml")}, "--wait", agent="pi") as launcher:
         report = json.loads(launcher.stdout.readline())
         flags = [word for child in psutil.Process(launcher.pid).children() for word in child.cmdline()]
         launcher.terminate()
         launcher.communicate(timeout=240)
     assert {"--temperature=0.6", "--top-p=0.95", "--presence-penalty=0"} <= set(flags)
-    assert "--top-k=20" not in flags and "top_k" not in json.dumps(report["files"])
+    ((_, extension),) = report["files"]
+    assert "--top-k=20" not in flags and "top_k" not in extension  # the file's value holds
+    assert '"reasoning": false' in extension  # or pi would ask for it, whatever --no-think says
 
 
 def test_terminating_launch_stops_the_agent_and_the_server(stand_ins):

@@ -104,6 +104,8 @@ def _claude(served: AgentModel, arguments: Sequence[str], folder: Path) -> Agent
         "CLAUDE_STREAM_IDLE_TIMEOUT_MS": PATIENCE_MILLISECONDS,
         "CLAUDE_ENABLE_STREAM_WATCHDOG": "0",  # it ends a stream that has only keep-alives, as in a prefill
     }
+    if not served.can_think:
+        environment["MAX_THINKING_TOKENS"] = "0"
     # `env` in the user's settings wins over the process's, and only --settings wins over that.
     settings = _write(folder / "settings.json", json.dumps({"env": environment}))
     return AgentSettings(["--settings", settings, "--model", served.name, *arguments], environment)

@@ -152,7 +152,9 @@ def _started(flags: Sequence[str]) -> Iterator[AgentModel]:
     try:
         url = _wait_until_serving(server, log_path)
         notice("Started a server, whose log is %s.", log_path)
-        yield replace(_find(url, key, None), sampling=sampling)
+        served = _find(url, key, None)
+        can_think = served.can_think and "--no-think" not in flags  # or the agent would ask for it in every request
+        yield replace(served, can_think=can_think, sampling=sampling)
         keep_log = server.poll() is not None  # it ended by itself, and the log says why
     finally:
         _stop(server)
