@@ -24,11 +24,21 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(b"busy", *refusal)
         if hub.status or repo not in hub.repos:
             return self.send_error(hub.status or 401)
-        if rest in ("tree/main", "repo/files"):
-            return self.reply(json.dumps(listing(hub.repos[repo], modelscope=rest == "repo/files")).encode())
-        name = parse_qs(url.query)["FilePath"][0] if rest == "repo" else unquote(rest.removeprefix("resolve/main/"))
+        action, revision, name = (*rest.split("/", 2), "", "")[:3]
+        if action == "repo" or revision == "main":
+            revision = commit(hub, repo)
+        if revision not in hub.commits:
+            return self.send_error(404)
+        files = hub.commits[revision]
+        if action == "revision":
+            return self.reply(json.dumps({"sha": revision}).encode())
+        if action == "tree" or rest == "repo/files":
+            return self.reply(json.dumps(listing(files, modelscope=action == "repo")).encode())
+        name = parse_qs(url.query)["FilePath"][0] if action == "repo" else unquote(name)
+        if status := hub.before(name):
+            return self.send_error(status)
         start = int(self.headers["Range"][6:-1]) if self.headers["Range"] and hub.ranges else 0
-        data = hub.repos[repo][name]
+        data = files[name]
         self.reply(hub.damage(data)[start:], 206 if start else 200, sent=max(0, (hub.cut or len(data)) - start))
 
     def reply(self, data, status=200, headers=(), sent=None):
@@ -40,6 +50,13 @@ class Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def commit(hub, repo):
+    """Each state in which a repo has been seen is a commit."""
+    sha = hashlib.sha1(repr([repo, [(name, hash(data)) for name, data in hub.repos[repo].items()]]).encode())
+    hub.commits[sha.hexdigest()] = dict(hub.repos[repo])
+    return sha.hexdigest()
 
 
 def listing(repo, modelscope):
@@ -54,13 +71,15 @@ def mock_hub(tls=None):
     """Yields the server, which has `url`, `repos` as {repo: {file: bytes}}, and a `log` of (path, range, token).
 
     To make it misbehave, set `status`, `cut` (the byte at which files break off), `ranges`, `damage`, or `refusals`:
-    the (status, headers) of the next requests, with None for one that is served.
+    the (status, headers) of the next requests, with None for one that is served. `before(file)` is called ahead of
+    each file, and may return a status. Clearing `commits` squashes the history.
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         vars(server).update(log=[], status=None, cut=None, ranges=True, damage=bytes, refusals=[])
+        vars(server).update(commits={}, before=lambda name: None)
         server.repos = {
             "Qwen/Qwen3.5-4B": {path.name: path.read_bytes() for path in TINY.iterdir()} | {"other.onnx": b"x"},
             "unsloth/Qwen3.5-4B-MTP-GGUF": {
@@ -83,4 +102,4 @@ def mock_hub(tls=None):
 
 def fetched(hub):
     """The names of the files that have been asked for."""
-    return [path.partition("resolve/main/")[2] for path, _, _ in hub.log if "resolve/main/" in path]
+    return [path.partition("/resolve/")[2].partition("/")[2] for path, _, _ in hub.log if "/resolve/" in path]

@@ -11,7 +11,6 @@ from helpers import DATA, TINY, assert_close, prompt_of
 
 import qwenlet
 from qwenlet.checkpoint.adapter import open_adapter
-from qwenlet.hub.locate import locate
 from qwenlet.runtime.settings import Settings
 
 IDS = list(range(300, 312))
@@ -104,19 +103,9 @@ def test_a_template_saved_with_the_adapter_takes_the_model_s_place(adapter, capl
         (str(TINY), str(TINY)),
         ("Qwen/Qwen3.5-2B", "Qwen/Qwen3.5-2B"),
         ("/home/elsewhere/hub/models--Qwen--Qwen3.5-9B/snapshots/0123", "Qwen/Qwen3.5-9B"),
-        (None, "4b"),
     ],
 )
 def test_the_model_is_the_adapter_s_base_unless_one_is_named(adapter, base, expected):
     set_options(adapter, base_model_name_or_path=base)
     assert Settings.of({"adapter": adapter, "model": None}).model == expected
     assert Settings.of({"adapter": adapter, "model": "4b"}).model == "4b"
-
-
-def test_a_base_that_is_not_here_never_starts_a_download_of_the_default(adapter, hub, caplog):
-    set_options(adapter, base_model_name_or_path="/content/my-model")
-    with pytest.raises(qwenlet.Error, match=r"trained on '/content/my-model'.* -m"):
-        Settings.of({"adapter": adapter})
-    locate("4b")
-    assert Settings.of({"adapter": adapter}).model == "4b"
-    assert "Trying 4b" in caplog.text

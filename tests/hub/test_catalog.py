@@ -78,7 +78,7 @@ def test_rm_takes_one_file_and_with_the_last_the_whole_repo(hub, empty_home):
     run("pull", "4b", "--vision")
     other = run("pull", "qwen3.5:4b-iq4_xs").strip()
     assert run("rm", "qwen3.5:4b") == "Deleted unsloth/Qwen3.5-4B-MTP-GGUF:Qwen3.5-4B-Q4_K_M.gguf (3 MB)\n"
-    assert files_in(empty_home) == [".qwenlet-listing-v1.json", "Qwen3.5-4B-IQ4_XS.gguf", "mmproj-F16.gguf"]
+    assert files_in(empty_home) == [".qwenlet-listing-v2.json", "Qwen3.5-4B-IQ4_XS.gguf", "mmproj-F16.gguf"]
     run("rm", other)
     assert files_in(empty_home) == []
 

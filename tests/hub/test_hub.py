@@ -144,7 +144,7 @@ def test_a_broken_link_counts_as_missing(hub, tmp_path, cache_is_there, target_w
     assert not os.path.lexists(part)
 
 
-@pytest.mark.parametrize("num_served", [0, 1], ids=["listing", "file"])
+@pytest.mark.parametrize("num_served", [0, 1, 2], ids=["commit", "listing", "file"])
 @pytest.mark.parametrize(
     "refusals, seconds",
     [

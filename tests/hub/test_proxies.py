@@ -60,7 +60,7 @@ def socks(hub):
 def test_a_socks_proxy_carries_every_request(hub, socks, monkeypatch, variable, scheme):
     monkeypatch.setenv(variable, f"{scheme}://{socks.address}")
     assert locate("4b").read_bytes() == WEIGHTS
-    assert socks.num_relayed == len(hub.log) == 2
+    assert socks.num_relayed == len(hub.log) == 3
 
 
 @pytest.mark.parametrize(

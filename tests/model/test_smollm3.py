@@ -21,7 +21,7 @@ from qwenlet.checkpoint.gguf_file import read_gguf
 from qwenlet.core.errors import ModelError, RequestError
 from qwenlet.hub.locate import locate, open_checkpoint
 from qwenlet.hub.names import ALIASES
-from qwenlet.hub.repo import Repo
+from qwenlet.hub.versions import Repo
 
 SMALL_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json")
 IDS = list(range(100, 180))
@@ -54,9 +54,8 @@ def save_random(folder, small_files, **settings):
 
 @pytest.fixture(scope="module")
 def small_files(own_home):
-    repo = Repo(ALIASES["smollm3"])
-    repo.refresh()
-    return [repo.fetch(name) for name in SMALL_FILES]
+    with Repo(ALIASES["smollm3"]).updating() as (latest, _):
+        return [latest.fetch(name) for name in SMALL_FILES]
 
 
 @pytest.fixture(scope="module")

@@ -69,13 +69,11 @@ def export(
 
     recipe = _recipe(quant)
     opened = open_adapter(adapter)
-    if not (model or opened.base):
-        raise RequestError("The adapter does not name its model. Add -m.")
     as_gguf = output.suffix == ".gguf"
     if not as_gguf and (quant or calibrate or check):
         raise RequestError("--quant, --calibrate and --check are for GGUF. Let -o end in .gguf.")
     backend = NativeBackend(threads)
-    path = locate_original(model or base_model(adapter, may_guess=False), source)
+    path = locate_original(model or base_model(adapter), source)
     if as_gguf:
         _report(export_gguf(backend, path, output, recipe, opened, calibrate, check, force), as_json)
     else:

@@ -1,42 +1,41 @@
 """The models that have been downloaded to this machine: listing, finding, pulling and removing them."""
 
 import re
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qwenlet.checkpoint.adapter_config import adapter_folder, named_base
 from qwenlet.checkpoint.embedder import holds_embedder, holds_reranker
-from qwenlet.checkpoint.gguf_file import part_names
-from qwenlet.checkpoint.safetensors_model import shard_names
-from qwenlet.core.errors import ModelError, ResourceError
-from qwenlet.core.report import notice
-from qwenlet.hub.copies import QuantizedCopy, quantized_copies, seal_path
-from qwenlet.hub.locate import (
-    DownloadOptions,
-    choose_gguf,
-    existing_path,
-    gguf_models,
-    has_safetensors,
-    locate,
-    with_quant,
-)
+from qwenlet.core.errors import ModelError, RequestError
+from qwenlet.hub.copies import QuantizedCopy, quantized_copies
+from qwenlet.hub.locate import TYPE_IN_NAME, DownloadOptions, choose_gguf, existing_path, locate_on_hub, with_quant
 from qwenlet.hub.names import (
     ALIASES,
-    DEFAULT_MODEL,
     OLLAMA_ALIASES,
     OLLAMA_FAMILY,
     SIZES,
     HubName,
     gguf_repos,
+    name_key,
     read_name,
 )
-from qwenlet.hub.repo import OnProgress, Repo, cached_repos, chosen_source
+from qwenlet.hub.repo import OnProgress, RepoVersion
+from qwenlet.hub.versions import (
+    Repo,
+    chosen_source,
+    delete,
+    discard_copies,
+    discard_model,
+    gguf_models,
+    has_safetensors,
+    stored_repos,
+    weight_files,
+    whole_models,
+)
 
 COPY_LABEL = "(quantized copy) "
-TYPE_IN_NAME = re.compile(r"[-._]((?:UD-)?(?:I?Q\d\w*|BF16|F16|F32))(?:-\d+-of-\d+)?\.gguf$", re.IGNORECASE)
 IN_HUB_CACHE = re.compile(r"models--(?P<owner>[\w.-]+?)--(?P<name>[\w.-]+)[/\\]snapshots[/\\]")
 
 
@@ -54,8 +53,13 @@ class LocalModel:
     size_bytes: int
     modified: float  # in seconds since 1970
     is_embedder: bool  # it embeds or reranks, and does not chat
-    repo: str
-    source: str
+    version: RepoVersion
+    pulled_as: tuple[str, ...] = ()  # those of its names that a pull was given
+
+    @property
+    def listed_names(self) -> tuple[str, ...]:
+        """The names under which a server lists it."""
+        return self.pulled_as or self.aliases[:1] or (self.name,)
 
 
 @dataclass(frozen=True)
@@ -80,8 +84,8 @@ class RemovedItem:
 
 def local_models() -> list[LocalModel]:
     """Every downloaded model, by hub and then by name."""
-    models = [model for repo in cached_repos() for model in _models_in(repo)]
-    return [replace(model, aliases=_aliases(model, models)) for model in models]
+    models = [model for repo in stored_repos() for model in _models_in(repo)]
+    return [_with_names(model, models) for model in models]
 
 
 def stored_models() -> Iterator[StoredItem]:
@@ -95,16 +99,36 @@ def stored_models() -> Iterator[StoredItem]:
         yield StoredItem(COPY_LABEL + copy.name, copy.size_bytes, str(copy.path), "copy")
 
 
-def find_local(name: str, source: str | None = None) -> LocalModel | None:
+def find_local(name: str, source: str | None = None, quant: str | None = None) -> LocalModel | None:
     """The downloaded model that a name means. It never uses the network, and never takes the name for a path."""
-    return _find(name, source, local_models())
+    return _find(name, source, local_models(), quant)
 
 
 def pull(name: str, on_progress: OnProgress | None = None, source: str | None = None) -> Path:
-    """Downloads or updates a model of any kind from a hub, and returns its file or folder."""
-    if existing_path(name):
-        raise ModelError(f"{name} is a path on this machine, so there is nothing to pull. Name a model on a hub.")
-    return locate(name, None, source, DownloadOptions(update=True, encoders=True, on_progress=on_progress))
+    """Downloads or updates a model of any kind, and returns its file or folder. The name is never taken for a path."""
+    wanted = read_name(name)
+    if not wanted:
+        raise NotDownloaded(
+            f"The model {name!r:.80} is not found on a hub, and nothing is fetched from Ollama's registry. Name a size "
+            "such as qwen3.5:4b, or a repo such as hf.co/OWNER/REPO:Q4_K_M."
+        )
+    before = find_local(name, source)
+    path = locate_on_hub(wanted, None, source, DownloadOptions(update=True, encoders=True, on_progress=on_progress))
+    note_pulled_name(name, source, before)
+    return path
+
+
+def note_pulled_name(name: str, source: str | None, before: LocalModel | None) -> None:
+    """Has a download listed under this name, beside those that it had `before`."""
+    model = find_local(name, source)
+    if not model:
+        return
+    with Repo(model.version.name, model.version.source).locked():
+        version = RepoVersion(model.version.name, model.version.source, model.version.folder)
+        names = [*version.listing.pulled_as, *(before.listed_names if before else ()), name]
+        if version.files:
+            distinct = {name_key(name): name for name in names}
+            version.save(replace(version.listing, pulled_as=list(distinct.values())))
 
 
 def remove(name: str, source: str | None = None) -> list[RemovedItem]:
@@ -114,7 +138,7 @@ def remove(name: str, source: str | None = None) -> list[RemovedItem]:
     """
     model = find_local(name, source)
     if model:
-        return _remove_model(model)
+        return remove_model(model)
     copies = [copy for copy in quantized_copies() if copy.name == name.removeprefix(COPY_LABEL)]
     removed = _remove_copies(copies) or _remove_unfinished(name, source)
     if not removed:
@@ -133,82 +157,92 @@ def remove_name_or_path(given: str, source: str | None = None) -> list[RemovedIt
     path = path.resolve()
     for model in local_models():
         if model.path.parent.resolve() / model.path.name == path:
-            return _remove_model(model)
+            return remove_model(model)
     copies = [copy for copy in quantized_copies() if copy.path.resolve() == path]
     return _remove_copies(copies or quantized_copies(path))
 
 
-def _remove_model(model: LocalModel) -> list[RemovedItem]:
-    """Deletes a model and its quantized copies. A repo's last model takes the vision file and the folder with it."""
-    repo = Repo(model.repo, model.source)
-    removed = _remove_copies(quantized_copies(model.path))
-    if len(list(_models_in(repo))) == 1:
-        return [RemovedItem(model.name, _delete(repo.folder)), *removed]
-    return [RemovedItem(model.name, sum(map(_delete, _weight_files(model.path)))), *removed]
+def remove_model(model: LocalModel) -> list[RemovedItem]:
+    """Deletes every version of a model, with its quantized copies. It waits for a download from the same repo."""
+    repo = Repo(model.version.name, model.version.source)
+    size_bytes = 0
+    copies = []
+    with repo.locked():
+        for version in reversed(repo.versions()):  # an older one must not come to light meanwhile
+            if path := whole_models(version).get(model.name):
+                copies += quantized_copies(path)
+                size_bytes += discard_model(version, path)
+        for version in repo.versions():
+            if not whole_models(version):
+                size_bytes += delete(version.folder)
+    return [RemovedItem(model.name, size_bytes), *map(_removed_copy, copies)]
+
+
+def _removed_copy(copy: QuantizedCopy) -> RemovedItem:
+    return RemovedItem(COPY_LABEL + copy.name, copy.size_bytes)
 
 
 def _remove_copies(copies: list[QuantizedCopy]) -> list[RemovedItem]:
     """Deletes quantized copies. Each is made again if its model is run."""
-    removed = []
-    for copy in copies:
-        removed.append(RemovedItem(COPY_LABEL + copy.name, _delete(copy.path)))
-        seal_path(copy.path).unlink(missing_ok=True)
-    return removed
+    discard_copies(copies)
+    return list(map(_removed_copy, copies))
 
 
-def _weight_files(path: Path) -> list[Path]:
-    if path.suffix == ".gguf" and not path.is_dir():
-        return [path.with_name(name) for name in part_names(path.name)]
-    if (path / "model.safetensors").exists():
-        return [path / "model.safetensors"]
-    return [path / name for name in shard_names(path)]
+def _models_in(repo: Repo) -> list[LocalModel]:
+    """Each in the newest version that has all of it."""
+    models: dict[str, LocalModel] = {}
+    for version in repo.versions():
+        for name, path in whole_models(version).items():
+            with suppress(OSError, ModelError):  # it is being deleted
+                stats = [file.stat() for file in weight_files(version, path)]
+                model = LocalModel(
+                    name=name,
+                    aliases=(),
+                    path=path,
+                    size_bytes=sum(stat.st_size for stat in stats),
+                    modified=max((stat.st_mtime for stat in stats), default=0),
+                    is_embedder=path.is_dir() and ("modules.json" in version.files or holds_embedder(path)),
+                    version=version,
+                )
+                models.setdefault(name, model)
+    return list(models.values())
 
 
-def _models_in(repo: Repo) -> Iterator[LocalModel]:
-    paths = {f"{repo.name}:{name}": repo.folder / name for name in gguf_models(repo.files)}
-    if has_safetensors(repo):
-        paths = {repo.name: repo.folder} | paths
-    for name, path in paths.items():
-        with suppress(OSError, ModelError):  # one of its files is not here
-            stats = [file.stat() for file in _weight_files(path)]
-            yield LocalModel(
-                name=name,
-                aliases=(),
-                path=path,
-                size_bytes=sum(stat.st_size for stat in stats),
-                modified=max((stat.st_mtime for stat in stats), default=0),
-                is_embedder=path.is_dir() and ("modules.json" in repo.files or holds_embedder(path)),
-                repo=repo.name,
-                source=repo.source,
-            )
+def _with_names(model: LocalModel, models: list[LocalModel]) -> LocalModel:
+    """Gives a model those of the names that could mean it which do."""
+
+    def own(names: Iterable[str]) -> tuple[str, ...]:
+        return tuple(name for name in names if _find(name, model.version.source, models) is model)
+
+    return replace(model, aliases=own(_possible_aliases(model)), pulled_as=own(model.version.listing.pulled_as))
 
 
-def _aliases(model: LocalModel, models: list[LocalModel]) -> tuple[str, ...]:
-    """Those of the names that could mean this model which do."""
+def _possible_aliases(model: LocalModel) -> list[str]:
     gguf_type = TYPE_IN_NAME.search(model.name)
     names = []
     for size in SIZES:
-        if model.repo in gguf_repos(size):
+        if model.version.name in gguf_repos(size):
             names.append(f"{OLLAMA_FAMILY}:{size}")
             if gguf_type:
                 names.append(f"{OLLAMA_FAMILY}:{size}-{gguf_type[1].lower()}")
             names.append(size)
-    names += [alias for alias, repo in (ALIASES | OLLAMA_ALIASES).items() if repo == model.repo]
+    names += [alias for alias, repo in (ALIASES | OLLAMA_ALIASES).items() if repo == model.version.name]
     if gguf_type:
-        names.append(f"{model.repo}:{gguf_type[1]}")
-    return tuple(name for name in names if _find(name, model.source, models) is model)
+        names.append(f"{model.version.name}:{gguf_type[1]}")
+    return names
 
 
-def _find(name: str, source: str | None, models: list[LocalModel]) -> LocalModel | None:
+def _find(name: str, source: str | None, models: list[LocalModel], quant: str | None = None) -> LocalModel | None:
     wanted = read_name(name)
     if not wanted:
         return None
-    repos = [repo.lower() for repo in wanted.repos]
+    picking = with_quant(wanted, quant)
+    repos = [repo.lower() for repo in picking.repos]
     preferred = chosen_source(wanted.source or source)
-    candidates = [model for model in models if model.repo.lower() in repos]
-    candidates.sort(key=lambda model: (model.source != preferred, repos.index(model.repo.lower())))
+    candidates = [model for model in models if model.version.name.lower() in repos]
+    candidates.sort(key=lambda model: (model.version.source != preferred, repos.index(model.version.name.lower())))
     for model in candidates:
-        if _is_picked(model, with_quant(wanted, None)):
+        if _is_picked(model, picking):
             return model
     if len(candidates) == 1 and not wanted.tag:
         return candidates[0]
@@ -217,11 +251,11 @@ def _find(name: str, source: str | None, models: list[LocalModel]) -> LocalModel
 
 def _is_picked(model: LocalModel, wanted: HubName) -> bool:
     """Whether `locate` would take this model from its repo."""
-    repo = Repo(model.repo, model.source)
-    if has_safetensors(repo) and not wanted.tag:
-        return model.path == repo.folder
+    version = model.version
+    if has_safetensors(version) and not wanted.tag:
+        return model.path == version.folder
     try:
-        return model.path == repo.folder / choose_gguf(repo.name, gguf_models(repo.files), wanted.tag)
+        return model.path == version.folder / choose_gguf(version.name, gguf_models(version.files), wanted.tag)
     except ModelError:
         return False
 
@@ -231,48 +265,29 @@ def _remove_unfinished(name: str, source: str | None) -> list[RemovedItem]:
     if not wanted:
         return []
     removed = []
-    for repo_name in wanted.repos:
-        repo = Repo(repo_name, wanted.source or source)
-        leftovers = list(repo.folder.rglob("*.part"))
-        if repo.folder.exists() and not any(_models_in(repo)):
-            leftovers = [repo.folder]
-        if leftovers:
-            removed.append(RemovedItem(f"(unfinished download) {repo.name}", sum(map(_delete, leftovers))))
+    for repo in (Repo(repo_name, wanted.source or source) for repo_name in wanted.repos):
+        if not repo.versions():
+            continue
+        with repo.locked():
+            leftovers: list[Path] = []
+            for version in repo.versions():
+                leftovers += version.folder.rglob("*.part") if whole_models(version) else [version.folder]
+            if leftovers:
+                removed.append(RemovedItem(f"(unfinished download) {repo.name}", sum(map(delete, leftovers))))
     return removed
 
 
-def _delete(path: Path) -> int:
-    """Deletes a file or a folder, and returns the bytes that it held. Of a link, only the link goes."""
-    try:
-        if path.is_symlink() or not path.is_dir():
-            size_bytes = path.lstat().st_size
-            path.unlink()
-        else:
-            size_bytes = sum(file.lstat().st_size for file in path.rglob("*") if file.is_file())
-            shutil.rmtree(path)
-    except OSError as error:
-        raise ResourceError(
-            f"Cannot delete {path}: {error.strerror}. Stop any program that runs the model, and check the permissions."
-        ) from error
-    return size_bytes
-
-
-def base_model(adapter: Path, may_guess: bool = True) -> str:
-    """The name or path of an adapter's base, or the default model if it names none.
-
-    With `may_guess`, a base that is not here gives way to the default model, if that is.
-    """
+def base_model(adapter: Path) -> str:
+    """The name or path of the model that an adapter was trained on. It is never guessed."""
     folder = adapter_folder(adapter)
     base = named_base(folder)
     if not base:
-        return DEFAULT_MODEL
+        raise RequestError(f"The adapter in {folder} does not name its model. Name that model with -m.")
     if existing_path(base) or read_name(base):
         return base
     cached = IN_HUB_CACHE.search(base)  # of the machine that trained it
     if cached:
         return f"{cached['owner']}/{cached['name']}"
-    problem = f"The adapter in {folder} was trained on {base!r:.200}, which is not on this machine."
-    if not (may_guess and find_local(DEFAULT_MODEL)):
-        raise ModelError(f"{problem} Name that model with -m.")
-    notice("%s Trying %s; -m names another.", problem, DEFAULT_MODEL)
-    return DEFAULT_MODEL
+    raise ModelError(
+        f"The adapter in {folder} was trained on {base!r:.200}, which is not on this machine. Name that model with -m."
+    )

@@ -18,7 +18,7 @@ from qwenlet.core import network
 from qwenlet.core.errors import DownloadError
 from qwenlet.core.parallel import raise_if_cancelled
 from qwenlet.core.report import human_bytes, progress
-from qwenlet.hub.repo import NoSuchRepo, RemoteFile
+from qwenlet.hub.repo import INSIDE_THE_FOLDER, Listing, NoSuchRepo, RemoteFile
 
 FRUITLESS_ATTEMPTS = 3  # transfers in a row that gain nothing
 MAX_LISTING_PAGES = 100
@@ -33,11 +33,17 @@ class HubConnection:
         self._repo_name = repo_name
         self._is_modelscope = source == "modelscope"
 
-    def list_files(self) -> dict[str, RemoteFile]:
-        """Every file in the repo, by its path there."""
-        return self._list_modelscope() if self._is_modelscope else self._list_hugging_face()
+    def latest(self) -> Listing:
+        """The repo's latest commit, with every file by its path there."""
+        if self._is_modelscope:  # it is asked by branch, and gives every file's SHA-256
+            commit = ""
+            files = self._list_modelscope()
+        else:
+            commit = quote(self._get(f"/api/models/{self._repo_name}/revision/main").json()["sha"], safe="")
+            files = self._list_hugging_face(commit)
+        return Listing({name: file for name, file in files.items() if INSIDE_THE_FOLDER.fullmatch(name)}, commit)
 
-    def download(self, name: str, size: int, part: Path, on_progress: Callable[[int], object]) -> None:
+    def download(self, name: str, commit: str, size: int, part: Path, on_progress: Callable[[int], object]) -> None:
         """Completes `part`, and resumes a transfer that breaks off for as long as that gains something."""
         most_bytes = part.stat().st_size
         num_fruitless = 0
@@ -45,7 +51,7 @@ class HubConnection:
             while part.stat().st_size < size:
                 time.sleep(0.5 * num_fruitless)
                 broken: Exception = DownloadError(f"The hub keeps sending only part of {name}. Try again later.")
-                with self._open_file(name, part.stat().st_size) as response:
+                with self._open_file(name, commit, part.stat().st_size) as response:
                     try:
                         with part.open("ab" if response.status_code == httpx.codes.PARTIAL_CONTENT else "wb") as out:
                             for data in response.iter_bytes():
@@ -63,12 +69,12 @@ class HubConnection:
                     raise broken
 
     @contextmanager
-    def _open_file(self, name: str, start: int) -> Iterator[httpx.Response]:
+    def _open_file(self, name: str, commit: str, start: int) -> Iterator[httpx.Response]:
         """Streams a file from this byte on. A server that cannot resume answers 200, and sends all of it."""
         if self._is_modelscope:
             url = f"/api/v1/models/{self._repo_name}/repo?Revision=master&FilePath={quote(name, safe='')}"
         else:
-            url = f"/{self._repo_name}/resolve/main/{quote(name)}"
+            url = f"/{self._repo_name}/resolve/{commit}/{quote(name)}"
         headers = {"Accept-Encoding": "identity"}
         if start:
             headers["Range"] = f"bytes={start}-"
@@ -77,11 +83,11 @@ class HubConnection:
             self._check(response)
             yield response
 
-    def _list_hugging_face(self) -> dict[str, RemoteFile]:
+    def _list_hugging_face(self, commit: str) -> dict[str, RemoteFile]:
         files = {}
         query = "recursive=true"
         for _ in range(MAX_LISTING_PAGES):
-            response = self._get(f"/api/models/{self._repo_name}/tree/main?{query}")
+            response = self._get(f"/api/models/{self._repo_name}/tree/{commit}?{query}")
             for entry in response.json():
                 if entry["type"] == "file":
                     content = entry.get("lfs") or entry

@@ -1,36 +1,37 @@
 """From a model's name to its files on this machine."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from qwenlet.checkpoint.base import Checkpoint
 from qwenlet.checkpoint.embedder import ENCODER_TYPES, foreign_embedder
-from qwenlet.checkpoint.gguf_file import part_names
+from qwenlet.checkpoint.gguf_file import part_names, read_gguf
 from qwenlet.checkpoint.gguf_model import open_gguf
 from qwenlet.checkpoint.safetensors_config import ARCHITECTURES
-from qwenlet.checkpoint.safetensors_model import (
-    INDEX,
-    SIDE_FILES,
-    open_safetensors,
-    read_folder_config,
-    read_json,
-    shard_names,
-)
+from qwenlet.checkpoint.safetensors_model import INDEX, SIDE_FILES, open_safetensors, read_folder_config, read_json
 from qwenlet.checkpoint.vision import holds_vision, read_vision
-from qwenlet.core.errors import ModelError
+from qwenlet.core.errors import ModelError, RequestError
 from qwenlet.core.vision import VisionCheckpoint
 from qwenlet.hub.names import ALIASES, SIZES, HubName, is_short_name, read_name, release_repo
-from qwenlet.hub.repo import NoSuchRepo, OnProgress, Repo, fetch_mmproj, mmproj_files
+from qwenlet.hub.repo import NoSuchRepo, OnProgress, RepoVersion
+from qwenlet.hub.versions import (
+    EMBEDDER_FILES,
+    Repo,
+    fetch_mmproj,
+    gguf_models,
+    has_safetensors,
+    mmproj_names,
+    require_still_here,
+    version_of,
+    weight_files,
+)
 
 USUAL_TAGS = ("Q4_K_M", "Q8_0")  # taken, in this order, when nothing picks among a repo's files
-# What sentence-transformers adds to a model: its modules, each in a numbered folder, and a WordPiece vocabulary.
-EMBEDDER_FILES = re.compile(
-    r"(modules|sentence_bert_config|config_sentence_transformers|special_tokens_map)\.json|vocab\.txt"
-    r"|\d+_\w+/(config\.json|model\.safetensors)"
-)
+TYPE_IN_NAME = re.compile(r"(?:^|[-._])((?:UD-)?(?:I?Q\d\w*|BF16|F16|F32))(?:-\d+-of-\d+)?\.gguf$", re.IGNORECASE)
+FILE_TYPES = {2: "q4_0", 7: "q8_0", 15: "q4_k_m", 17: "q5_k_m", 18: "q6_k", 32: "bf16"}  # by general.file_type
 
 
 @dataclass(frozen=True)
@@ -61,12 +62,14 @@ def open_checkpoint(path: Path) -> Checkpoint:
 
 def open_vision(model: Path, mmproj: Path | None, text_width: int) -> VisionCheckpoint:
     """Opens the tower in `mmproj`, or else the model's own, which is downloaded if the model was."""
+    require_still_here(model)
     return read_vision(model, mmproj, text_width, fetch_mmproj)
 
 
 def has_vision(model: Path, mmproj: Path | None) -> bool:
     """Whether `open_vision` would find a tower to try. It downloads nothing."""
-    return bool(mmproj or holds_vision(model) or mmproj_files(model))
+    version = version_of(model)
+    return bool(mmproj or holds_vision(model) or (version and mmproj_names(version)))
 
 
 def locate(
@@ -82,22 +85,27 @@ def locate(
             f"There is no model {name!r}. Name a size ({', '.join(SIZES)}), {', '.join(ALIASES)}, a Hub repo such as "
             "Qwen/Qwen3.5-4B, or the path of a GGUF file or a model folder."
         )
+    return locate_on_hub(wanted, quant, source, options)
+
+
+def locate_on_hub(wanted: HubName, quant: str | None, source: str | None, options: DownloadOptions) -> Path:
+    """The same for a name that is not to be taken for a path."""
     wanted = with_quant(wanted, quant)
-    repos = [Repo(repo, wanted.source or source, options.on_progress) for repo in wanted.repos]
+    repos = [Repo(repo, wanted.source or source) for repo in wanted.repos]
     if not options.update:
         for repo in repos:
-            with suppress(FileNotFoundError, ModelError):
-                return _gather(repo, wanted.tag, quant, options, download=False)
+            for version in repo.versions():
+                with suppress(FileNotFoundError, ModelError):
+                    return _gather(version, wanted.tag, quant, options)
     failures: list[Exception] = []
     for repo in repos:  # the first that has the model is taken
         try:
-            repo.refresh()
-            path = _gather(repo, wanted.tag, quant, options, download=True)
+            with repo.updating() as (latest, others):
+                path = _gather(latest, wanted.tag, quant, options, others)
+                repo.retire(latest, path)
+                return path
         except (NoSuchRepo, ModelError) as error:
             failures.append(error)
-        else:
-            repo.save_listing()
-            return path
     raise failures[-1]
 
 
@@ -139,17 +147,6 @@ def existing_path(name: str) -> Path | None:
     return None
 
 
-def gguf_models(names: Iterable[str]) -> list[str]:
-    """The files that start a model: no vision towers, lone MTP heads or later parts."""
-    first_parts = [name for name in names if name.endswith(".gguf") and part_names(name)[0] == name]
-    return sorted(name for name in first_parts if not re.search(r"mmproj|imatrix|(^|/)mtp-", name))
-
-
-def has_safetensors(repo: Repo) -> bool:
-    """Whether the hub lists a model in safetensors for this repo."""
-    return INDEX in repo.files or "model.safetensors" in repo.files
-
-
 def choose_gguf(where: object, names: list[str], tag: str | None) -> str:
     """The file that a tag picks. The shortest name wins, so that Q4_K_M does not pick UD-Q4_K_M."""
     if not tag and len(names) == 1:
@@ -165,12 +162,36 @@ def choose_gguf(where: object, names: list[str], tag: str | None) -> str:
     raise ModelError(f"{where} has no {missing} file. It has: {', '.join(names) or 'no GGUF model'}.")
 
 
+def require_quant(file: Path, quant: str | None) -> Path:
+    """Returns a GGUF file, unless `quant` asks for another type than it has."""
+    if not _file_tag(quant):
+        return file
+    named = TYPE_IN_NAME.search(file.name)
+    if named:
+        own: str | None = named[1].lower().removeprefix("ud-")
+    elif file.exists():
+        own = FILE_TYPES.get(read_gguf(file).metadata.get("general.file_type", 0))
+    else:
+        own = None
+    if own != quant:
+        raise RequestError(
+            f"{file.name} is not in {quant}, and a GGUF file runs as it is. Leave out --quant, or name the model's "
+            "safetensors or a file of that type."
+        )
+    return file
+
+
+def _file_tag(quant: str | None) -> str | None:
+    """`none` runs any file at its stored precision, so it picks none."""
+    return None if quant == "none" else quant
+
+
 def _from_path(path: Path, quant: str | None) -> Path:
     if not path.is_dir():
-        return path.parent if path.suffix == ".safetensors" else path
+        return path.parent if path.suffix == ".safetensors" else require_quant(path, quant)
     names = gguf_models(file.name for file in path.glob("*.gguf"))
     if names and not any(path.glob("*.safetensors")):
-        return path / choose_gguf(path, names, quant)
+        return path / choose_gguf(path, names, _file_tag(quant))
     if (path / "config.json").exists():
         return path
     if (path / "adapter_config.json").exists():
@@ -178,40 +199,51 @@ def _from_path(path: Path, quant: str | None) -> Path:
     raise ModelError(f"{path} has no config.json and no GGUF file. Name the folder that holds the model.")
 
 
-def _gather(repo: Repo, tag: str, quant: str | None, options: DownloadOptions, download: bool) -> Path:
-    """Makes sure of a model's files. Without `download`, one that is missing raises FileNotFoundError."""
+def _gather(
+    version: RepoVersion,
+    tag: str,
+    quant: str | None,
+    options: DownloadOptions,
+    others: Sequence[RepoVersion] | None = None,
+) -> Path:
+    """Makes sure of a model's files. Without `others` to draw on, one that is missing raises FileNotFoundError.
+
+    The weights come last, since a version counts as having the model from the moment that they are whole.
+    """
 
     def need(names: Iterable[str]) -> None:
         for name in names:
-            if download:
-                repo.fetch(name)
-            elif not repo.has(name):
+            if others is not None:
+                version.fetch(name, others, options.on_progress)
+            elif not version.has(name):
                 raise FileNotFoundError(name)
 
-    if tag or not has_safetensors(repo):
-        first = choose_gguf(repo.name, gguf_models(repo.files), tag or quant)
-        path = repo.folder / first
+    if tag or not has_safetensors(version):
+        first = choose_gguf(version.name, gguf_models(version.files), tag or _file_tag(quant))
+        path = require_quant(version.folder / first, quant)
         weights = part_names(first)
+        towers = [name for name in mmproj_names(version) if any(other.has(name) for other in others or ())]
     else:
         need(["config.json"])
-        _check_kind(repo, options.encoders)
-        need(name for name in (*SIDE_FILES, INDEX) if name in repo.files)
+        _check_kind(version, options.encoders)
+        need(name for name in (*SIDE_FILES, INDEX) if name in version.files)
         if options.encoders:
-            need(filter(EMBEDDER_FILES.fullmatch, repo.files))
-        path = repo.folder
-        weights = ["model.safetensors"] if "model.safetensors" in repo.files else shard_names(repo.folder)
-    if download and options.before_download and not all(map(repo.is_current, weights)):
-        size_bytes = sum(repo.files[name].size for name in weights if name in repo.files)
+            need(filter(EMBEDDER_FILES.fullmatch, version.files))
+        path = version.folder
+        weights = [file.name for file in weight_files(version, path)]
+        towers = []
+    if others is not None and options.before_download and not all(map(version.has, weights)):
+        size_bytes = sum(version.files[name].size for name in weights if name in version.files)
         options.before_download(PendingDownload(path, size_bytes))
-    need(weights)
+    need([*towers, *weights])  # a model that could see offline still can after an update
     return path
 
 
-def _check_kind(repo: Repo, encoders: bool) -> None:
+def _check_kind(version: RepoVersion, encoders: bool) -> None:
     """Refuses a model that cannot be run, before gigabytes of it are fetched."""
-    model_type = str(read_json(repo.folder / "config.json").get("model_type"))
+    model_type = str(read_json(version.folder / "config.json").get("model_type"))
     if encoders and model_type in ENCODER_TYPES:
         return
-    if encoders and model_type not in ARCHITECTURES and "modules.json" in repo.files:
-        raise foreign_embedder(repo.name, model_type)
-    read_folder_config(repo.folder)
+    if encoders and model_type not in ARCHITECTURES and "modules.json" in version.files:
+        raise foreign_embedder(version.name, model_type)
+    read_folder_config(version.folder)

@@ -1,8 +1,11 @@
 """The ways to name a model on a hub: a size, an alias, a repo, its address, or Ollama's spelling."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from urllib.parse import unquote
+
+from qwenlet.core.errors import RequestError
 
 DEFAULT_MODEL = "4b"
 SIZES = {"0.8b": "Q8_0", "2b": "Q8_0", "4b": "Q4_K_M", "9b": "Q4_K_M"}  # the small ones lose most at 4 bits
@@ -20,6 +23,7 @@ OLLAMA_ALIASES = {
 OLLAMA_FAMILY = "qwen3.5"
 OLLAMA_LARGE_SIZES = {"27b": "27B", "35b": "35B-A3B", "35b-a3b": "35B-A3B"}  # as the repos spell them
 OLLAMA_NAME = re.compile(r"qwen3\.5(:(?P<size>[\d.]+b(-a\d+b)?)(-(?P<tag>[\w-]+))?)?")
+OF_A_KNOWN_FAMILY = re.compile(r"(qwen3\.5|smollm[23]|qwen3-embedding|all-minilm):.*", re.IGNORECASE)
 REPO_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 # As a browser or Ollama writes it: of a repo, with or without a tag, or of one of its files.
 ADDRESS = re.compile(
@@ -43,6 +47,34 @@ class HubName:
 def is_short_name(name: str) -> bool:
     """Whether a name is a size or an alias, which comes before a file or a folder that is called the same."""
     return name.lower().partition(":")[0] in SIZES or name.lower() in ALIASES
+
+
+def is_url(name: str) -> bool:
+    """Whether a name is an endpoint's address, as opposed to a model's name or its page on a hub."""
+    return name.lower().startswith(("http://", "https://")) and not ADDRESS.match(name)
+
+
+def split_spec(spec: str, allowed: Collection[str]) -> tuple[str, dict[str, str]]:
+    """Returns the name in a text such as `4b,think=off`, and the settings that follow it."""
+    name, *pairs = re.split(r",\s*(?=[\w-]+=)", spec)
+    settings = {}
+    for pair in pairs:
+        key, _, value = pair.partition("=")
+        key = key.replace("-", "_").lower()
+        if key not in allowed:
+            raise RequestError(f"{key}= cannot follow this model's name. These can: {', '.join(allowed)}.")
+        settings[key] = value
+    return name, settings
+
+
+def name_key(name: str) -> str:
+    """What all spellings of one name share: neither its case nor `:latest` matters."""
+    return name.lower().removesuffix(":latest")
+
+
+def names_a_model(name: str) -> bool:
+    """Whether a name means a particular model to qwenlet, as `qwen3.5:9b` does and `gpt-4o` does not."""
+    return bool(read_name(name) or OF_A_KNOWN_FAMILY.fullmatch(name))
 
 
 def read_name(name: str) -> HubName | None:

@@ -1,21 +1,22 @@
-"""A hub's repo, as far as it is on this machine. Files that are here are served with no network."""
+"""One version of a hub's repo, as far as it is on this machine. Files that are here are served with no network."""
 
 import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+import shutil
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 
 from qwenlet.core.errors import DownloadError
-from qwenlet.core.files import home, require_space, writing_to
+from qwenlet.core.files import require_space, writing_to
 from qwenlet.core.writer import write_text
 
-SOURCES = ("huggingface", "modelscope")
-LISTING = ".qwenlet-listing-v1.json"
+LISTING = ".qwenlet-listing-v2.json"
+FIRST_LISTING = ".qwenlet-listing-v1.json"  # it has only the files
 INSIDE_THE_FOLDER = re.compile(r"(\w[\w. +()=,-]*/)*\w[\w. +()=,-]*")
 SHA256_LENGTH = 64
 
@@ -24,6 +25,16 @@ SHA256_LENGTH = 64
 class RemoteFile:
     size: int
     digest: str  # SHA-256 where the hub gives one, else another id of the content
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The files of one commit."""
+
+    files: dict[str, RemoteFile] = field(default_factory=dict)
+    commit: str = ""  # empty where the hub names none, so that only the digests hold the files together
+    rank: int = 0  # among a repo's versions on this machine, the newest has the highest
+    pulled_as: Sequence[str] = ()  # the names under which its models were asked for
 
 
 @dataclass(frozen=True)
@@ -43,32 +54,22 @@ class NoSuchRepo(DownloadError):
     """The hub does not have the repo, or does not let this user see it."""
 
 
-def chosen_source(source: str | None) -> str:
-    """The hub that the argument or the environment names."""
-    source = source or os.environ.get("QWENLET_SOURCE") or SOURCES[0]
-    if source not in SOURCES:
-        raise DownloadError(f"The source {source!r} is unknown. Choose {' or '.join(SOURCES)}.")
-    return source
+class RepoVersion:
+    """A folder of files that all belong to its listing's commit. None is ever replaced by other content.
 
+    A file has its own name only when it is whole; until then it is a `.part` file.
+    """
 
-def cached_repos() -> Iterator["Repo"]:
-    """Every repo from which a model has been downloaded."""
-    for source in SOURCES:
-        for listing in sorted((home() / "models" / source).glob(f"*/*/{LISTING}")):
-            owner, name = listing.parts[-3:-1]
-            yield Repo(f"{owner}/{name}", source)
-
-
-class Repo:
-    """The folder of one repo. A file has its own name only when it is whole; until then it is a `.part` file."""
-
-    def __init__(self, name: str, source: str | None = None, on_progress: OnProgress | None = None) -> None:
+    def __init__(self, name: str, source: str, folder: Path) -> None:
         self.name = name
-        self.source = chosen_source(source)
-        self.folder = home() / "models" / self.source / name
-        self.files = self._read_listing()  # what the hub held when it was last asked
-        self._stale: set[str] = set()  # changed on the hub since they were fetched
-        self._on_progress = on_progress
+        self.source = source
+        self.folder = folder
+        self.listing = _read_listing(folder)
+
+    @property
+    def files(self) -> dict[str, RemoteFile]:
+        """All that the commit has, whether it is here or not."""
+        return self.listing.files
 
     def has(self, name: str) -> bool:
         """Whether a file is here. A link that does not lead to the whole file does not count."""
@@ -77,61 +78,57 @@ class Repo:
             return path.exists() and path.stat().st_size == self.files[name].size
         return path.exists()
 
-    def is_current(self, name: str) -> bool:
-        """Whether a file is here, and the hub is not known to have a newer one."""
-        return name not in self._stale and self.has(name)
+    def save(self, listing: Listing) -> None:
+        """Records the listing, so that later runs need no network."""
+        with writing_to(self.folder):
+            write_text(self.folder / LISTING, json.dumps(asdict(listing)))
+        self.listing = listing
 
-    def refresh(self) -> None:
-        """Asks the hub what the repo holds now. Call `save_listing` once the files that matter are here."""
-        from qwenlet.hub.connection import connect
+    def discard_strays(self, listing: Listing) -> None:
+        """Of a folder with no listing, deletes the files that cannot be shown to belong to this one."""
+        for name, file in listing.files.items():
+            path = self.folder / name
+            if path.is_file() and not (len(file.digest) == SHA256_LENGTH and _is_intact(path, file)):
+                path.unlink()
 
-        with connect(self.name, self.source) as hub:
-            listed = hub.list_files()
-        self._stale = {name for name, file in self.files.items() if listed.get(name, file) != file}
-        self.files = {name: file for name, file in listed.items() if INSIDE_THE_FOLDER.fullmatch(name)}
-
-    def fetch(self, name: str) -> Path:
-        """Returns the path of a file, after downloading it if it is missing or outdated."""
-        from filelock import FileLock
-
+    def fetch(self, name: str, others: Sequence["RepoVersion"] = (), on_progress: OnProgress | None = None) -> Path:
+        """Returns the path of a file. If it is missing, it is taken from one of the other versions, or downloaded."""
         if name not in self.files:
             raise DownloadError(f"{self.name} has no file {name}. Check that it holds a whole model.")
         path = self.folder / name
-        if not self.is_current(name):
-            with writing_to(path.parent), FileLock(f"{path}.lock"):
-                if not self.is_current(name):  # another process may have fetched it meanwhile
-                    self._obtain(name)
-        self._report(name, self.files[name].size)
+        report = partial(self._report, on_progress, name)
+        if not self.has(name):
+            part = self._part(name)
+            with writing_to(path.parent):
+                if not (self._take_from(others, name) or self._link_from_hub_cache(self.files[name], part)):
+                    self._download(name, report)
+                part.replace(path)
+        report(self.files[name].size)
         return path
 
-    def save_listing(self) -> None:
-        """Records the repo's files, so that later runs need no network."""
-        for name in self._stale & self.files.keys():  # not asked for this time: remember that it is outdated
-            self.files[name] = replace(self.files[name], digest="outdated")
-        with writing_to(self.folder):
-            write_text(self.folder / LISTING, json.dumps({name: asdict(file) for name, file in self.files.items()}))
-
-    def _read_listing(self) -> dict[str, RemoteFile]:
-        """A listing that is missing or damaged is empty, and is then asked for again."""
-        with suppress(OSError, ValueError, TypeError, AttributeError):
-            listing = json.loads((self.folder / LISTING).read_bytes())
-            return {name: RemoteFile(**file) for name, file in listing.items() if INSIDE_THE_FOLDER.fullmatch(name)}
-        return {}
-
-    def _report(self, name: str, done_bytes: int) -> None:
-        if self._on_progress:
+    def _report(self, on_progress: OnProgress | None, name: str, done_bytes: int) -> None:
+        if on_progress:
             file = self.files[name]
-            self._on_progress(FileProgress(name, file.digest, min(done_bytes, file.size), file.size))
+            on_progress(FileProgress(name, file.digest, min(done_bytes, file.size), file.size))
 
-    def _obtain(self, name: str) -> None:
+    def _part(self, name: str) -> Path:
+        """Its name depends on the content, so that a file which changed on the hub is not resumed."""
         content = hashlib.sha256(self.files[name].digest.encode()).hexdigest()[:8]
-        part = self.folder / f"{name}.{content}.part"  # so that a file which changed on the hub is not resumed
-        if not self._link_from_hub_cache(self.files[name], part):
-            if part.is_symlink():
-                part.unlink()
-            self._download(name, part)
-        part.replace(self.folder / name)
-        self._stale.discard(name)
+        return self.folder / f"{name}.{content}.part"
+
+    def _take_from(self, others: Sequence["RepoVersion"], name: str) -> bool:
+        """Takes what other versions have of the same file, and says whether that is all of it."""
+        part = self._part(name)
+        for other in others:
+            if other.files.get(name) != self.files[name]:
+                continue
+            if other.has(name):
+                part.unlink(missing_ok=True)
+                link_or_copy(other.folder / name, part)
+                return True
+            if other._part(name).exists() and not part.exists():
+                other._part(name).replace(part)
+        return False
 
     def _link_from_hub_cache(self, file: RemoteFile, part: Path) -> bool:
         """Makes a hard link to the file, if huggingface_hub has already downloaded it to the same disk."""
@@ -145,15 +142,18 @@ class Repo:
                 return True
         return False
 
-    def _download(self, name: str, part: Path) -> None:
+    def _download(self, name: str, report: Callable[[int], object]) -> None:
         from qwenlet.hub.connection import connect
 
         file = self.files[name]
+        part = self._part(name)
+        if part.is_symlink():
+            part.unlink()
         part.touch()
         try:
             require_space(part.parent, file.size - part.stat().st_size)
             with connect(self.name, self.source) as hub:
-                hub.download(name, file.size, part, partial(self._report, name))
+                hub.download(name, self.listing.commit, file.size, part, report)
         finally:
             if file.size and not part.stat().st_size:
                 part.unlink()
@@ -162,19 +162,25 @@ class Repo:
             raise DownloadError(f"{name} arrived damaged and was discarded. Run the command again.")
 
 
-def fetch_mmproj(model: Path) -> Path | None:
-    """The vision file of the repo that a model came from: one that is here already, or else the one in F16."""
-    files = mmproj_files(model)
-    if not files:
-        return None
-    name = max(files, key=lambda name: (files[name].has(name), "-f16" in name.lower()))
-    return files[name].fetch(name)
+def link_or_copy(source: Path, target: Path) -> None:
+    """Gives a file a second name, or copies it where the file system has no hard links."""
+    try:
+        os.link(source.resolve(), target)
+    except OSError:
+        shutil.copy2(source, target)
 
 
-def mmproj_files(model: Path) -> dict[str, Repo]:
-    """The vision files that are listed in the repo that a model came from."""
-    repos = [repo for repo in cached_repos() if repo.folder in model.parents]
-    return {name: repo for repo in repos for name in repo.files if "mmproj" in name and name.endswith(".gguf")}
+def _read_listing(folder: Path) -> Listing:
+    """A listing that is missing or damaged is empty, and is then asked for again."""
+    with suppress(OSError, ValueError, TypeError, AttributeError, KeyError):
+        if (folder / LISTING).exists():
+            stored = json.loads((folder / LISTING).read_bytes())
+        else:
+            stored = {"files": json.loads((folder / FIRST_LISTING).read_bytes())}
+        files = stored["files"].items()
+        stored["files"] = {name: RemoteFile(**file) for name, file in files if INSIDE_THE_FOLDER.fullmatch(name)}
+        return Listing(**stored)
+    return Listing()
 
 
 def _is_intact(path: Path, file: RemoteFile) -> bool:

@@ -161,7 +161,7 @@ def _available_model(
 ) -> AvailableModel:
     aliases = [name, path.name, path.name.removesuffix(".gguf"), *more]
     if downloaded:
-        aliases += [downloaded.name, downloaded.repo, *downloaded.aliases]
+        aliases += [downloaded.name, downloaded.version.name, *downloaded.aliases]
     kind = ModelKind.CHAT
     if holds_embedder(path):
         kind = ModelKind.RERANKER if holds_reranker(path) else ModelKind.EMBEDDER
