@@ -63,18 +63,21 @@ def test_logprobs_are_those_of_the_logits(tiny):
 
 
 @pytest.mark.parametrize(
-    "width, think, expected",
+    "width, think, pictures, expected",
     [
-        (1024, False, (1.0, 1.0, 2.0)),
-        (2048, True, (1.0, 0.95, 1.5)),
-        (2560, False, (0.7, 0.8, 1.5)),
-        (4096, True, (1.0, 0.95, 1.5)),
+        (1024, False, False, (1.0, 1.0, 2.0)),
+        (1024, False, True, (0.7, 0.8, 1.5)),
+        (2048, True, False, (1.0, 0.95, 1.5)),
+        (2048, True, True, (0.6, 0.95, 0.0)),
+        (2560, False, False, (0.7, 0.8, 1.5)),
+        (2560, True, True, (1.0, 0.95, 1.5)),
+        (4096, True, False, (1.0, 0.95, 1.5)),
     ],
 )
-def test_defaults_are_the_model_cards(tiny, width, think, expected):
+def test_defaults_are_the_model_cards(tiny, width, think, pictures, expected):
     from dataclasses import replace
 
-    defaults = default_sampling(replace(parts_of(tiny).engine.decoder.config, hidden_size=width), think, {})
+    defaults = default_sampling(replace(parts_of(tiny).engine.decoder.config, hidden_size=width), think, {}, pictures)
     sampling = Options().sampling(defaults)
     assert (sampling.temperature, sampling.top_p, sampling.presence_penalty, sampling.top_k) == (*expected, 20)
     assert (

@@ -4,6 +4,7 @@ import pytest
 
 from qwenlet.chat.options import Options
 from qwenlet.protocols.exchange import ServedModel
+from qwenlet.protocols.history import ResponseStore
 from qwenlet.protocols.routes import GENERATING
 
 
@@ -20,7 +21,7 @@ def claude(url):
 
 @pytest.fixture
 def served(tiny):
-    return ServedModel("tiny", tiny._loaded, Options())
+    return ServedModel("tiny", tiny._loaded, Options(), ResponseStore())
 
 
 @pytest.fixture

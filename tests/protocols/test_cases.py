@@ -100,9 +100,13 @@ def test_ollama_context(url):
 @pytest.mark.parametrize("name", SCHEMA_CASES)
 def test_a_good_ending_means_that_the_schema_holds(smollm2_url, name):
     body = CASES[name]["body"]
-    answer = send(smollm2_url, name)
+    response = post(smollm2_url, CASES[name]["route"], body)
+    answer = response.json()
+    if response.status_code == 422:
+        assert answer["error"]["schema_error"]
+        return
     (choice,) = answer["choices"]
-    assert ("schema_error" in choice) == (choice["finish_reason"] == "invalid")
+    assert "schema_error" not in choice
     if choice["finish_reason"] == "stop":
         jsonschema.validate(json.loads(choice["message"]["content"]), body["response_format"]["json_schema"]["schema"])
     if choice["finish_reason"] == "tool_calls":

@@ -13,15 +13,15 @@ from qwenlet.core.errors import ClosedError, ContextError, DownloadError, ModelE
 from qwenlet.protocols.errors import describe, diagnose
 from qwenlet.protocols.routes import GENERATING
 
-# Where each API gives the reason for a reply's end, and its words for a good, a cut and an invalid one.
+# Where each API gives the reason for a reply's end, and its words for a good and a cut one.
 REASONS = {
-    CHAT: ("finish_reason", "stop", "length", "invalid"),
-    "/v1/completions": ("finish_reason", "stop", "length", "invalid"),
-    "/v1/responses": ("status", "completed", "incomplete", "failed"),
-    "/v1/messages": ("stop_reason", "end_turn", "max_tokens", "schema_enforcement_failed"),
-    "/api/chat": ("done_reason", "stop", "length", "invalid"),
-    "/api/generate": ("done_reason", "stop", "length", "invalid"),
-    "/infill": ("stop_type", "eos", "limit", "invalid"),
+    CHAT: ("finish_reason", "stop", "length"),
+    "/v1/completions": ("finish_reason", "stop", "length"),
+    "/v1/responses": ("status", "completed", "incomplete"),
+    "/v1/messages": ("stop_reason", "end_turn", "max_tokens"),
+    "/api/chat": ("done_reason", "stop", "length"),
+    "/api/generate": ("done_reason", "stop", "length"),
+    "/infill": ("stop_type", "eos", "limit"),
 }
 ASK_LOGPROBS = {
     CHAT: {"logprobs": True, "top_logprobs": 2},
@@ -57,17 +57,15 @@ def ending_of(route, objects):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("route", REASONS)
-def test_a_cut_or_invalid_reply_is_never_shown_as_good(served, route, stream):
+def test_a_cut_reply_is_never_shown_as_good(served, route, stream):
     def ending(**fields):
         objects = answer(served, route, body_for(route, stream=stream), Reply("a", **fields), [Event("content", "a")])
         return ending_of(route, objects)
 
-    key, good, cut, invalid = REASONS[route]
+    key, good, cut = REASONS[route]
     assert ending()[key] == good
     looped = ending(finish_reason="length", answer_cut="repetition")
     assert (looped[key], looped["answer_cut"]) == (cut, "repetition")
-    failed = ending(finish_reason="invalid", schema_error="It has a repeat.")
-    assert (failed[key], failed["schema_error"]) == (invalid, "It has a repeat.")
 
 
 def test_responses_never_hand_over_a_call_that_fails_its_schema(served):

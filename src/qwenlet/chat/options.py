@@ -128,14 +128,19 @@ class Options(Sampling):
         return chosen
 
 
-def default_sampling(config: ModelConfig, think: bool, published: Mapping[str, float]) -> Sampling:
+def default_sampling(
+    config: ModelConfig, think: bool, published: Mapping[str, float], has_pictures: bool = False
+) -> Sampling:
     """The sampling that Qwen3.5's model cards advise, or for another family what its publisher suggests."""
     if config.architecture == "smollm3":  # its model card's, since a GGUF file brings none
         published = {"temperature": 0.6, "top_p": 0.95, **published}
     if config.architecture != "qwen35":
         return Sampling.of({"temperature": 0.3, "top_k": 40, "top_p": 0.9, **published})
+    is_small = config.hidden_size < SMALLEST_THINKER
+    if think and is_small and has_pictures:
+        return Sampling(temperature=0.6, top_k=20, top_p=0.95)
     if think:
         return Sampling(temperature=1.0, top_k=20, top_p=0.95, presence_penalty=1.5)
-    if config.hidden_size < SMALLEST_THINKER:
+    if is_small and not has_pictures:
         return Sampling(temperature=1.0, top_k=20, top_p=1.0, presence_penalty=2.0)
     return Sampling(temperature=0.7, top_k=20, top_p=0.8, presence_penalty=1.5)

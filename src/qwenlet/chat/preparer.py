@@ -69,7 +69,7 @@ class RequestPreparer:
         """Prepares the continuation of tokens that are already in the model's format."""
         room = max(self._config.context - len(prompt.ids), 1)
         max_tokens = min(options.max_tokens or room, room)
-        defaults = default_sampling(self._config, self.thinks(options), self._published_sampling)
+        defaults = default_sampling(self._config, self.thinks(options), self._published_sampling, bool(prompt.pictures))
         sampling = options.sampling(defaults)
         self._check(Request(prompt.ids, sampling=sampling, max_tokens=max_tokens))
         reply_format = self._formats.prepare(tools, options, prompt.thinking)

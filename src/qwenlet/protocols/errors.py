@@ -35,6 +35,17 @@ class BodyTooLarge(RequestError):
         super().__init__(f"The body has more than {limit}. Send less.")
 
 
+class SchemaFailure(Error):
+    """What the model wrote fails its schema, in an API that has no way to end a reply as failed."""
+
+    def __init__(self, reason: str, answer: Json | None = None) -> None:
+        """`answer` is the whole answer, unless it has been streamed."""
+        super().__init__(f"{reason} Ask again, or loosen the schema.")
+        self.details: Json = {"schema_error": reason}
+        if answer:
+            self.details["answer"] = answer
+
+
 @dataclass(frozen=True)
 class Diagnosis:
     """What an error means to a client and to the log."""
@@ -50,6 +61,8 @@ def diagnose(error: Exception) -> Diagnosis:
         return Diagnosis(error.status, str(error))
     if isinstance(error, BodyTooLarge):
         return Diagnosis(413, str(error))
+    if isinstance(error, SchemaFailure):
+        return Diagnosis(422, str(error), "What the model wrote fails its schema.")
     if isinstance(error, ContextError):
         # Clients look for these words before they shorten a conversation.
         return Diagnosis(400, f"The request exceeds the available context size. {error}", str(error))
@@ -75,7 +88,7 @@ def describe(path: str, error: Exception) -> tuple[int, Json]:
     if diagnosis.status == 500 and not isinstance(error, Error | HttpError):
         _log_place(error)
     if path.startswith("/api/"):
-        return diagnosis.status, {"error": diagnosis.message}
+        return diagnosis.status, _ollama_body(diagnosis, error)
     if path.startswith("/v1/messages"):
         return diagnosis.status, _anthropic_body(diagnosis, error)
     return diagnosis.status, _openai_body(diagnosis, error)
@@ -93,6 +106,11 @@ def _kind(status: int) -> str:
     return KINDS.get(status, "invalid_request_error")
 
 
+def _ollama_body(diagnosis: Diagnosis, error: Exception) -> Json:
+    details = error.details if isinstance(error, SchemaFailure) else {}
+    return {"error": diagnosis.message} | details
+
+
 def _anthropic_body(diagnosis: Diagnosis, error: Exception) -> Json:
     message = diagnosis.message
     if isinstance(error, ContextError):  # Claude Code reads both counts from these words
@@ -104,4 +122,6 @@ def _openai_body(diagnosis: Diagnosis, error: Exception) -> Json:
     details: Json = {"message": diagnosis.message, "type": _kind(diagnosis.status), "param": None, "code": None}
     if isinstance(error, ContextError):  # the counts have llama.cpp's names
         details |= {"code": "context_length_exceeded", "n_prompt_tokens": error.num_tokens, "n_ctx": error.limit}
+    if isinstance(error, SchemaFailure):
+        details |= {"code": "schema_enforcement_failed"} | error.details
     return {"error": details}

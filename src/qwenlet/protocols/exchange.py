@@ -1,7 +1,7 @@
 """What an API's adapter provides. Adapters only translate: they know nothing of sockets or of the engine's thread."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from qwenlet.chat.options import Options
@@ -9,6 +9,7 @@ from qwenlet.chat.prepared import PreparedRequest
 from qwenlet.chat.reply import Event, Reply
 from qwenlet.core.json import Json
 from qwenlet.protocols.bodies import ExchangeBody
+from qwenlet.protocols.errors import SchemaFailure
 from qwenlet.protocols.history import ResponseStore
 from qwenlet.protocols.tools import Toolset
 from qwenlet.protocols.wire import notices_field, server_sent
@@ -23,7 +24,7 @@ class ServedModel:
     name: str
     model: LoadedModel
     defaults: Options  # for requests that leave them out
-    history: ResponseStore = field(default_factory=ResponseStore)
+    history: ResponseStore | None = None  # the server's; a batch job has none
 
     def options(self, **given: Any) -> Options:
         """Validates a request's options, and fills in the server's defaults. None counts as not given."""
@@ -94,3 +95,22 @@ class Exchange:
     def _notices_field(self, replies: Sequence[Reply]) -> Json:
         """The `notices` of an answer: what was left out of the request or of its documents."""
         return notices_field(*self.notices, *(notice for reply in replies for notice in reply.notices))
+
+
+class SchemaFailuresAsErrors(Exchange):
+    """Stands before an exchange whose API's clients take every ending for an answer, and raises SchemaFailure."""
+
+    def whole(self, replies: Sequence[Reply]) -> Json:
+        answer = super().whole(replies)
+        reasons = [reply.schema_error for reply in replies if reply.schema_error]
+        if not reasons:
+            return answer
+        is_job = self.served.history is None
+        if is_job and replies[0].schema_error:  # a job fails that line itself, and may send it to another model
+            return answer
+        raise SchemaFailure(reasons[0], answer)
+
+    def chunks(self, index: int, event: Event) -> Iterable[str]:
+        if event.reply and event.reply.schema_error:
+            raise SchemaFailure(event.reply.schema_error)
+        return super().chunks(index, event)

@@ -11,7 +11,7 @@ from qwenlet.chat.reply import Event, Reply, Usage
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.protocols.exchange import Exchange, ServedModel
-from qwenlet.protocols.history import StoredResponse
+from qwenlet.protocols.history import ResponseStore, StoredResponse
 from qwenlet.protocols.limits import MAX_ECHO_BYTES
 from qwenlet.protocols.openai.response_input import ResponsesBody, gather_input, translate
 from qwenlet.protocols.openai.response_output import ResponseOutput
@@ -27,7 +27,7 @@ class ResponsesExchange(Exchange):
 
     def __init__(self, served: ServedModel, body: Json) -> None:
         super().__init__(served, body)
-        items, self._input_texts = gather_input(served.history, self.body)
+        items, self._input_texts = gather_input(served.history or ResponseStore(), self.body)
         self._chat = translate(served, self.body, items)
         self.notices += self._chat.notices
         self._id_stem = uuid.uuid4().hex
@@ -87,7 +87,7 @@ class ResponsesExchange(Exchange):
         """The whole response, which is stored unless the client said not to."""
         response = self._response() | _ending(reply) | {"usage": _usage(reply.usage)}
         response |= remarks(reply) | self._notices_field([reply])
-        if self.body.store:
+        if self.body.store and self.served.history:
             output = {item.id: json.dumps(item.as_json()) for item in self._output.items if item.status == "completed"}
             self.served.history.save(self._id, StoredResponse(json.dumps(response), self._input_texts, output))
         return response
