@@ -79,7 +79,7 @@ def test_an_unknown_field_gets_a_notice(url, route, stream):
         ("/v1/responses", {"text": {"verbosity": "low"}}, "text.verbosity"),
         ("/v1/responses", {"truncation": "auto"}, "truncation"),
         ("/v1/responses", {"input": [*FRANCE, {"type": "file_search_call"}]}, "file_search_call"),
-        ("/v1/messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash"),
+        ("/v1/messages", {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search"),
         ("/v1/messages", {"context_management": {"edits": [{"type": "compact_20260112"}]}}, "compact_20260112"),
         ("/api/chat", {"options": {"num_predict": 1, "repeat_last_n": 8}}, "options.repeat_last_n"),
         ("/api/generate", {"raw": True, "system": "Be brief."}, "system"),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from qwenlet.chat.content import AttachmentBudget, AttachmentContent, FileDecoder, Part
-from qwenlet.chat.messages import Message
+from qwenlet.chat.messages import DetailedImage, Message
 from qwenlet.chat.options import Options
 from qwenlet.core.lru_cache import LruCache
 from qwenlet.core.parallel import raise_if_cancelled
@@ -13,7 +13,7 @@ from qwenlet.core.semaphore import FairSemaphore
 from qwenlet.core.vision import VisionCheckpoint
 from qwenlet.documents.pages import ReadOptions
 from qwenlet.documents.text import checked_encoding
-from qwenlet.media.sizing import PictureLimits
+from qwenlet.media.sizing import PictureLimits, tokens_for_detail
 from qwenlet.media.sources import Attachment, MediaAccess, file_name, opened
 
 KEPT_BYTES = 128 << 20  # of decoded attachments, since a chat sends them again with every turn
@@ -67,7 +67,10 @@ class AttachmentDecoder:
 
     def _read(self, attachment: Attachment, options: Options, budget: AttachmentBudget) -> AttachmentContent:
         raise_if_cancelled()
-        sizes = (options.image_tokens, options.video_tokens, options.video_fps)
+        image_tokens = options.image_tokens
+        if isinstance(attachment, DetailedImage):
+            image_tokens = tokens_for_detail(attachment.detail, image_tokens, self._context)
+        sizes = (image_tokens, options.video_tokens, options.video_fps)
 
         def limits() -> PictureLimits:
             return PictureLimits.of(self._open_tower(), *sizes)

@@ -13,6 +13,7 @@ from qwenlet.chat.size import BYTES_PER_MESSAGE, PromptSize
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json, require_shallow
 from qwenlet.core.vision import Picture
+from qwenlet.media.sizing import DETAIL_TOKENS
 from qwenlet.media.sources import Attachment
 
 Messages = str | Sequence[Mapping[str, Any]]
@@ -21,6 +22,13 @@ Tools = Sequence[Mapping[str, Any] | Callable[..., Any]]
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 SOURCE_KEYS = ("image_url", "video_url", "file_url", "image", "video", "file", "file_data", "url", "path")
 LONGEST_TOOL_NAME = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetailedImage(Attachment):
+    """An image whose part says how closely to look at it."""
+
+    detail: str  # a key of DETAIL_TOKENS
 
 
 @dataclass
@@ -146,8 +154,22 @@ def read_part(where: str, part: Any) -> str | Attachment:
         raise RequestError(
             f"{where} has a {part_type!r:.40} part with no text, image, video or file in it. Send the content itself."
         )
-    pages = fields.get("pages")
-    return Attachment(kind, source, None if pages is None else str(pages), _file_name(fields))
+    pages = None if fields.get("pages") is None else str(fields["pages"])
+    if kind == "image" and (detail := _detail(where, fields)):
+        return DetailedImage(kind, source, pages, _file_name(fields), detail=detail)
+    return Attachment(kind, source, pages, _file_name(fields))
+
+
+def _detail(where: str, fields: Mapping[str, Any]) -> str | None:
+    """An image's `detail`, unless it asks for the usual size."""
+    detail = fields.get("detail")
+    if detail is None and isinstance(fields.get("image_url"), Mapping):
+        detail = fields["image_url"].get("detail")
+    if detail in (None, "", "auto", "medium"):
+        return None
+    if not isinstance(detail, str) or detail not in DETAIL_TOKENS:
+        raise RequestError(f"The detail of an image in {where} must be auto or one of {', '.join(DETAIL_TOKENS)}.")
+    return detail
 
 
 def _source_in(value: object) -> object:

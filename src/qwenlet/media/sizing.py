@@ -7,6 +7,8 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.vision import TOKEN_SIDE, VisionCheckpoint
 
 DEFAULT_IMAGE_TOKENS = 1024
+DETAIL_TOKENS = {"low": 256, "high": 2560, "original": 8192}  # enough for 512 x 512, 1920 x 1200 and 3840 x 2160
+IMAGES_PER_CONTEXT = 8  # however detailed, this many fit
 DEFAULT_VIDEO_TOKENS = 4096
 DEFAULT_FPS = 2.0
 MAX_ASPECT = 200
@@ -35,6 +37,13 @@ def _bounds(published: tuple[int, int], tokens: int | None, default: int, pixels
     published_least, published_most = published
     most = tokens * pixels_per_token if tokens else min(default * pixels_per_token, published_most)
     return min(published_least, most // 4), most
+
+
+def tokens_for_detail(detail: str, image_tokens: int | None, context: int) -> int:
+    """The most tokens of an image with a `detail`. That can lower `image_tokens`, and never raises it."""
+    if image_tokens:
+        return min(DETAIL_TOKENS[detail], image_tokens) if detail == "low" else image_tokens
+    return min(DETAIL_TOKENS[detail], max(context // IMAGES_PER_CONTEXT, DEFAULT_IMAGE_TOKENS))
 
 
 def default_image_pixels(image_tokens: int | None) -> tuple[int, int]:

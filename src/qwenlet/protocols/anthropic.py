@@ -12,7 +12,7 @@ from pydantic import BeforeValidator
 
 from qwenlet.chat.options import Options
 from qwenlet.chat.prepared import PreparedRequest
-from qwenlet.chat.reply import Event, Reply, Usage
+from qwenlet.chat.reply import Event, Reply, ToolCall, Usage
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.validation import Between
@@ -28,10 +28,16 @@ from qwenlet.protocols.bodies import (
     listed_names,
     shorthand,
 )
+from qwenlet.protocols.builtin import anthropic_computer
+from qwenlet.protocols.builtin.anthropic_computer import COMPUTER, AnthropicAction, AnthropicComputer
+from qwenlet.protocols.builtin.calls import numbered_id, translated_events, translated_reply
+from qwenlet.protocols.builtin.functions import anthropic_function
+from qwenlet.protocols.builtin.screen import Screen, Side
+from qwenlet.protocols.errors import ThreadsUnsupported
 from qwenlet.protocols.exchange import Exchange, ServedModel, TranslatedChat
 from qwenlet.protocols.limits import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS
 from qwenlet.protocols.options import ResponseFormat, SharedOptions, Strings, budget_for, first_given
-from qwenlet.protocols.tools import ClientTool, Toolset
+from qwenlet.protocols.tools import BUILT_IN, ClientTool, Toolset
 from qwenlet.protocols.wire import named_event, remarks
 
 UNSIGNED = "unsigned"  # clients drop a thinking block that has no signature
@@ -79,6 +85,7 @@ class ContentBlock(Body):
     id: str = ""
     name: str = ""
     input: Json = {}
+    toolset_name: str = ""
     tool_use_id: str = ""
     is_error: bool = False
     tool_name: str = ""  # of a tool reference
@@ -94,6 +101,12 @@ class AnthropicMessage(Body):
     content: Blocks
 
 
+class MemberConfig(Body):
+    """The settings of one tool of a toolset."""
+
+    enabled: bool = True
+
+
 class AnthropicTool(Body):
     type: str = "custom"
     name: str = ""
@@ -102,6 +115,9 @@ class AnthropicTool(Body):
     input_examples: Many[Json] = []
     strict: bool = False
     defer_loading: bool = False
+    display_width_px: Side | None = None
+    display_height_px: Side | None = None
+    configs: dict[str, MemberConfig | None] = {}
 
 
 class AnthropicToolChoice(Body):
@@ -150,7 +166,6 @@ class MessagesBody(SharedOptions, ExchangeBody):
         "container": Unsupported("This server runs no code. Give the model a tool of your own."),
         "mcp_servers": Unsupported("Connect to them in the client, and send their tools in tools."),
         "resumption": Unsupported("Send the whole conversation in messages."),
-        "thread": Unsupported("Send the whole conversation in messages."),
     }
 
     messages: Annotated[Many[AnthropicMessage], at_most(MAX_MESSAGES)]
@@ -163,6 +178,7 @@ class MessagesBody(SharedOptions, ExchangeBody):
     output_config: OutputConfig = OutputConfig()
     output_format: ResponseFormat = ResponseFormat()
     context_management: ContextManagement = ContextManagement()
+    thread: object = None
 
     def notices(self) -> list[str]:
         notices = super().notices()
@@ -187,14 +203,19 @@ def reasoning_in(signature: str) -> str:
 
 def translate(served: ServedModel, body: MessagesBody) -> TranslatedChat:
     """What the model is asked."""
-    tools = _toolset(body.tools)
-    translator = _BlockTranslator(tools)
+    if body.thread:
+        raise ThreadsUnsupported
+    computer = _computer(body)
+    tools = _toolset(body.tools, computer)
+    translator = _BlockTranslator(tools, computer)
     translator.add_system(body.system)
     for turn in body.messages:
         translator.add(turn)
     if body.tool_choice.name:
-        tools.offer([body.tool_choice.name])
+        tools.offer([_model_name(tools, body.tool_choice.name)])
     notices = tools.notices()
+    if computer:
+        notices += computer.screen.drop_old_screenshots()
     if translator.wants_citations:
         notices.append(NO_CITATIONS)
     return TranslatedChat(translator.messages, _options(served, body, tools), tools, notices)
@@ -204,7 +225,8 @@ def _options(served: ServedModel, body: MessagesBody, tools: Toolset) -> Options
     given = body.shared_options()
     given["stop"] = first_given(body.stop_sequences, body.stop)
     choice = body.tool_choice
-    choices = {"auto": "auto", "none": "none", "any": "required", "tool": choice.name or "required"}
+    named = _model_name(tools, choice.name) if choice.name else "required"
+    choices = {"auto": "auto", "none": "none", "any": "required", "tool": named}
     return served.options(
         **given,
         tools=tools.definitions(),
@@ -218,23 +240,46 @@ def _options(served: ServedModel, body: MessagesBody, tools: Toolset) -> Options
     )
 
 
-def _toolset(declared: Sequence[AnthropicTool]) -> Toolset:
+def _model_name(tools: Toolset, name: str) -> str:
+    """What the model calls a tool. The computer has the same name whether it is one tool or a toolset."""
+    if name == COMPUTER and not tools.called(name).function:  # no function of the client's has that name
+        return tools.model_name(COMPUTER, BUILT_IN)
+    return tools.model_name(name)
+
+
+def _computer(body: MessagesBody) -> AnthropicComputer | None:
+    tool = next((tool for tool in body.tools if tool.type in anthropic_computer.VERSIONS), None)
+    if not tool:
+        return None
+    width, height = tool.display_width_px, tool.display_height_px
+    screen = Screen((width, height) if width and height else None)
+    disabled = [name for name, config in tool.configs.items() if config and not config.enabled]
+    return AnthropicComputer(screen, tool.type, disabled, not body.tool_choice.disable_parallel_tool_use)
+
+
+def _toolset(declared: Sequence[AnthropicTool], computer: AnthropicComputer | None) -> Toolset:
     tools = Toolset()
     for tool in declared:
-        if tool.input_schema is None:
-            tools.leave_out(tool.name or tool.type)
+        if computer and tool.type in anthropic_computer.VERSIONS:
+            tools.add(ClientTool(COMPUTER, computer.function(), namespace=BUILT_IN, translate=computer.translate))
+        elif function := _function(tool):
+            tools.add(ClientTool(tool.name, function, deferred=tool.defer_loading))
         else:
-            tools.add(ClientTool(tool.name, _function(tool), deferred=tool.defer_loading))
+            tools.leave_out(tool.name or tool.type)
     if any(tool.type.startswith("tool_search_tool") for tool in declared):  # only Anthropic's servers can run it
         tools.offer_all()
     return tools
 
 
-def _function(tool: AnthropicTool) -> Json:
-    description = tool.description
+def _function(tool: AnthropicTool) -> Json | None:
+    """A tool as the prompt shows it, or None if it cannot be offered."""
+    function = anthropic_function(tool.type, tool.name)
+    if tool.input_schema is not None:
+        function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
+    if not function:
+        return None
     for example in tool.input_examples:
-        description += f"\nExample arguments: {json.dumps(example, ensure_ascii=False)}"
-    function: Json = {"name": tool.name, "description": description, "parameters": tool.input_schema}
+        function["description"] += f"\nExample arguments: {json.dumps(example, ensure_ascii=False)}"
     if tool.strict:
         function["strict"] = True
     return function
@@ -243,10 +288,14 @@ def _function(tool: AnthropicTool) -> Json:
 class _BlockTranslator:
     """Collects turns into messages, and loads the deferred tools that they refer to."""
 
-    def __init__(self, tools: Toolset) -> None:
+    def __init__(self, tools: Toolset, computer: AnthropicComputer | None) -> None:
         self.messages: list[Json] = []
         self.wants_citations = False
         self._tools = tools
+        self._computer = computer
+        self._computer_name = tools.model_name(COMPUTER, BUILT_IN)
+        self._screen_calls: set[str] = set()  # the ids of the calls whose results show the whole screen
+        self._added_screenshots: dict[str, str] = {}  # by id, with that of the model's call that each was added to
 
     def add_system(self, blocks: Sequence[ContentBlock]) -> None:
         parts = self._parts([block for block in blocks if not block.text.startswith(BILLING_LINE)])
@@ -255,22 +304,56 @@ class _BlockTranslator:
 
     def add(self, turn: AnthropicMessage) -> None:
         """A turn's tool results come first, each as a message of its own."""
-        results = [self._result(block) for block in turn.content if block.type == "tool_result"]
+        results = self._results([block for block in turn.content if block.type == "tool_result"])
         self.messages += results
         content = [block for block in turn.content if block.type not in NOT_CONTENT]
-        calls = [self._call(block) for block in turn.content if block.type == "tool_use"]
+        calls = [call for block in turn.content if block.type == "tool_use" for call in self._calls(block)]
         if results and not content and not calls:
             return
         reasoning = "".join(block.thinking or reasoning_in(block.signature) for block in turn.content)
-        message = {"role": turn.role, "content": self._parts(content), "reasoning": reasoning, "tool_calls": calls}
-        self.messages.append(message)
+        parts = self._parts(content)
+        if self._computer and turn.role == "user":
+            parts = self._computer.screen.with_user_images(parts)
+        self.messages.append({"role": turn.role, "content": parts, "reasoning": reasoning, "tool_calls": calls})
 
-    def _call(self, block: ContentBlock) -> Json:
-        self._tools.offer([block.name])
-        return {"id": block.id, "function": {"name": block.name, "arguments": block.input}}
+    def _calls(self, block: ContentBlock) -> list[Json]:
+        """The model's calls that a block stands for."""
+        name = _model_name(self._tools, block.name)
+        all_arguments = [block.input]
+        if self._computer and (block.toolset_name == COMPUTER or name == self._computer_name):
+            name = self._computer_name
+            all_arguments = self._recall(self._computer, block)
+        self._tools.offer([name])
+        return [{"id": block.id, "function": {"name": name, "arguments": arguments}} for arguments in all_arguments]
+
+    def _recall(self, computer: AnthropicComputer, block: ContentBlock) -> list[Json]:
+        try:
+            action = AnthropicAction.read(block.input | {"action": block.name} if block.toolset_name else block.input)
+        except RequestError:  # another model's faulty call must not break every later turn
+            return [block.input]
+        if action.action != "zoom":
+            self._screen_calls.add(block.id)
+        first_id = block.id.rpartition("_")[0]
+        if action.action == "screenshot" and first_id in self._screen_calls and block.id == numbered_id(first_id, 1):
+            self._added_screenshots[block.id] = first_id
+            return []
+        return computer.recall(action.step())
+
+    def _results(self, blocks: Sequence[ContentBlock]) -> list[Json]:
+        """A screenshot that the model did not ask for joins the result of the action that it was added to."""
+        results: list[Json] = []
+        for block in blocks:
+            result = self._result(block)
+            if results and results[-1]["tool_call_id"] == self._added_screenshots.get(block.tool_use_id):
+                results[-1]["content"] += ["\n", *result["content"]]
+            else:
+                results.append(result)
+        return results
 
     def _result(self, block: ContentBlock) -> Json:
         parts = self._parts(block.content)
+        if self._computer and block.tool_use_id in self._screen_calls:
+            parts = self._computer.screen.with_screenshots(parts)
         if block.is_error:
             parts.insert(0, "Error: ")
         return {"role": "tool", "tool_call_id": block.tool_use_id, "content": parts}
@@ -293,7 +376,7 @@ class _BlockTranslator:
             case "text":
                 return [block.text] if block.text else []
             case "tool_reference":
-                return [self._tools.load(block.tool_name)]
+                return [self._tools.load(_model_name(self._tools, block.tool_name))]
             case "search_result":
                 return _heading(block.title, source.url) + self._parts(block.content)
             case "document" if source.type == "text":
@@ -353,17 +436,16 @@ class MessagesExchange(Exchange):
         return [prepared]
 
     def whole(self, replies: Sequence[Reply]) -> Json:
-        reply = replies[0]
+        reply = translated_reply(self._chat.tools, replies[0])
         content: list[Json] = []
         if reply.reasoning:
             shown = "" if self._hides_thinking else reply.reasoning
             content.append({"type": "thinking", "thinking": shown, "signature": self._signature(reply.reasoning)})
         if reply.content:
             content.append({"type": "text", "text": reply.content})
-        for call in reply.tool_calls:
-            content.append({"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments})
+        content += map(self._tool_use, reply.tool_calls)
         message = self._header | {"content": content, "usage": _usage(reply.usage)}
-        return message | _ending(reply) | self._notices_field(replies)
+        return message | _ending(reply) | self._notices_field([reply])
 
     def opening(self, requests: Sequence[PreparedRequest]) -> Iterator[str]:
         usage = _usage(Usage(prompt_tokens=len(requests[0].prompt.ids)))
@@ -371,6 +453,10 @@ class MessagesExchange(Exchange):
         yield _event("message_start", message=self._header | empty)
 
     def chunks(self, index: int, event: Event) -> Iterator[str]:
+        for translated in translated_events(self._chat.tools, event):
+            yield from self._chunks_of(translated)
+
+    def _chunks_of(self, event: Event) -> Iterator[str]:
         if event.reply:
             yield from self._stop_block()
             notices = self._notices_field([event.reply])
@@ -389,13 +475,18 @@ class MessagesExchange(Exchange):
     def broken(self, error: Json) -> str:
         return named_event(error)
 
+    def _tool_use(self, call: ToolCall) -> Json:
+        tool = self._chat.tools.called(call.name)
+        fields = call.arguments if tool.translate else {"name": tool.name, "input": call.arguments}
+        return {"type": "tool_use", "id": call.id} | fields
+
     def _start_block(self, event: Event) -> str:
         self._index += 1
         self._open_kind = event.kind
         self._reasoning = []
         block: Json
         if event.call:
-            block = {"type": "tool_use", "id": event.call.id, "name": event.call.name, "input": {}}
+            block = self._tool_use(event.call) | {"input": {}}
         elif event.kind == "reasoning":
             block = {"type": "thinking", "thinking": "", "signature": ""}
         else:
@@ -403,7 +494,9 @@ class MessagesExchange(Exchange):
         return _event("content_block_start", index=self._index, content_block=block)
 
     def _grow_block(self, event: Event) -> Iterator[str]:
-        if event.call:
+        if event.call and self._chat.tools.called(event.call.name).translate:
+            yield self._delta(type="input_json_delta", partial_json=json.dumps(event.call.arguments["input"]))
+        elif event.call:
             yield self._delta(type="input_json_delta", partial_json=event.text)
         elif event.kind == "content":
             yield self._delta(type="text_delta", text=event.text)

@@ -35,6 +35,13 @@ class BodyTooLarge(RequestError):
         super().__init__(f"The body has more than {limit}. Send less.")
 
 
+class ThreadsUnsupported(RequestError):
+    """Anthropic's SDK knows this error by its code, and goes on without a thread."""
+
+    def __init__(self) -> None:
+        super().__init__("thread is not supported. Send the whole conversation in messages.")
+
+
 class SchemaFailure(Error):
     """What the model wrote fails its schema, in an API that has no way to end a reply as failed."""
 
@@ -115,7 +122,10 @@ def _anthropic_body(diagnosis: Diagnosis, error: Exception) -> Json:
     message = diagnosis.message
     if isinstance(error, ContextError):  # Claude Code reads both counts from these words
         message = f"prompt is too long: {error.num_tokens} tokens > {error.limit} maximum. {message}"
-    return {"type": "error", "error": {"type": _kind(diagnosis.status), "message": message}}
+    fields: Json = {"type": _kind(diagnosis.status), "message": message}
+    if isinstance(error, ThreadsUnsupported):
+        fields["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": fields}
 
 
 def _openai_body(diagnosis: Diagnosis, error: Exception) -> Json:

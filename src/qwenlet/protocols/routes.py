@@ -9,7 +9,7 @@ from qwenlet.protocols.llama_cpp import InfillExchange, detokenize, tokenize
 from qwenlet.protocols.ollama import OllamaChatExchange, OllamaGenerateExchange
 from qwenlet.protocols.openai.chat import ChatCompletionExchange
 from qwenlet.protocols.openai.completions import CompletionExchange
-from qwenlet.protocols.openai.responses import ResponsesExchange
+from qwenlet.protocols.openai.responses import ResponsesExchange, count_input_tokens, refuse_compaction
 
 
 def _with_schema_errors(exchange: type[Exchange]) -> type[Exchange]:
@@ -34,6 +34,10 @@ GENERATING: dict[str, type[Exchange]] = {
 # POST, answered on a worker thread from the model and the body.
 POSTS: dict[str, Callable[[ServedModel, Json], Json]] = {
     "/v1/messages/count_tokens": count_tokens,
+    "/v1/responses/input_tokens": count_input_tokens,
+    "/v1/responses/compact": refuse_compaction,
+    "/responses/input_tokens": count_input_tokens,
+    "/responses/compact": refuse_compaction,
     "/tokenize": tokenize,
     "/detokenize": detokenize,
 }

@@ -1,7 +1,7 @@
 """The tools of one request: what the model is offered, and how its calls map back to what the client declared."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -11,6 +11,16 @@ from qwenlet.protocols.bodies import listed_names
 from qwenlet.protocols.limits import MAX_TOOLS
 
 ToolKind = Literal["function", "custom", "search"]
+BUILT_IN = "built_in"  # the namespace of built-in tools that have no name, so that a function may be called the same
+
+
+@dataclass(frozen=True)
+class Translation:
+    """What the model's call of a built-in tool becomes in an API."""
+
+    calls: Sequence[Json] = ()  # the fields of each item or block
+    text: str = ""  # for the answer, from a call that only ends the task
+    notices: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -22,6 +32,7 @@ class ClientTool:
     kind: ToolKind = "function"  # a custom tool takes free text, and a search tool loads deferred tools
     namespace: str | None = None
     deferred: bool = False  # the model learns of it from a tool's result, if at all
+    translate: Callable[[Json], Translation] | None = None  # takes a call's arguments, if the API has its own form
 
 
 class Toolset:
@@ -38,6 +49,7 @@ class Toolset:
         self._model_names: dict[tuple[str | None, str], str] = {}  # by namespace and name
         self._loaded: set[str] = set()
         self._hosted: list[str] = []
+        self.translates_calls = False  # whether any tool has `translate`
 
     def __iter__(self) -> Iterator[ClientTool]:
         return iter(self._tools.values())
@@ -49,6 +61,8 @@ class Toolset:
         earlier = self._tools.get(model_name, tool)
         function = tool.function | {"name": model_name}
         self._tools[model_name] = replace(tool, function=function, deferred=tool.deferred and earlier.deferred)
+        if tool.translate:
+            self.translates_calls = True
         if len(self._tools) > MAX_TOOLS:
             raise RequestError(f"A request may have {MAX_TOOLS:,} tools. Send fewer.")
         return model_name
@@ -101,12 +115,13 @@ class Toolset:
         """Tells the client which of its tools the model was not offered, if any."""
         if not self._hosted:
             return []
-        return [f"This server has no built-in tools, so these were left out: {listed_names(self._hosted)}."]
+        return [f"This server cannot offer these built-in tools, so they were left out: {listed_names(self._hosted)}."]
 
     def _free_name(self, tool: ClientTool) -> str:
-        if tool.name not in self._tools:
-            return tool.name
-        name = f"{tool.namespace or 'functions'}__{tool.name}"
+        wanted: str = tool.function["name"] if tool.translate else tool.name
+        if wanted not in self._tools:
+            return wanted
+        name = f"{tool.namespace or 'functions'}__{wanted}"
         if name in self._tools:
             raise RequestError(f"Two tools would both be called {name!r:.80}. Rename one of them.")
         return name

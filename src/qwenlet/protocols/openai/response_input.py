@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from qwenlet.chat.functions import FREE_TEXT
 from qwenlet.chat.options import Options
@@ -12,6 +12,9 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.validation import Between
 from qwenlet.protocols.bodies import AccountedBody, Body, Many, Part, Unsupported, at_most, listed_names, shorthand
+from qwenlet.protocols.builtin import openai_tools
+from qwenlet.protocols.builtin.computer import COMPUTER_USE
+from qwenlet.protocols.builtin.openai_computer import OpenAiAction, OpenAiComputer
 from qwenlet.protocols.errors import BodyTooLarge
 from qwenlet.protocols.exchange import ServedModel, TranslatedChat
 from qwenlet.protocols.history import MAX_RESPONSE_BYTES, ResponseStore
@@ -19,12 +22,13 @@ from qwenlet.protocols.limits import MAX_MESSAGES, MAX_PARTS, MAX_TOOLS, JsonLim
 from qwenlet.protocols.openai.common import ConversationBody
 from qwenlet.protocols.openai.tools import SEARCH_TOOL, OpenAiToolset
 from qwenlet.protocols.options import ResponseFormat, first_given
-from qwenlet.protocols.tools import Toolset
+from qwenlet.protocols.tools import BUILT_IN, Toolset
 
 LOGPROBS = "message.output_text.logprobs"  # in `include`
 
 # `chat.messages` validates each part.
 Parts = Annotated[Many[Json], at_most(MAX_PARTS), shorthand(lambda text: [{"type": "text", "text": text}])]
+Outputs = Annotated[Parts, BeforeValidator(lambda value: [value] if isinstance(value, dict) else value)]
 
 
 class InputItem(Body):
@@ -34,12 +38,17 @@ class InputItem(Body):
     role: str = "user"
     content: Parts = []
     summary: Parts = []  # of reasoning
+    id: Any = None
     call_id: str = ""
+    status: Any = None
     name: str = ""
     namespace: str | None = None
     arguments: Any = ""  # JSON text, or the object itself in a tool search
     input: str = ""  # of a custom tool's call
-    output: Parts = []
+    action: Json = {}  # of a shell's or a computer's call
+    actions: Annotated[Many[Json], at_most(MAX_PARTS)] = []
+    operation: Json = {}  # of a patch
+    output: Outputs = []
     tools: Annotated[Many[Json], at_most(MAX_TOOLS)] = []
 
 
@@ -147,17 +156,18 @@ def _resolved(history: ResponseStore, item: Json) -> str:
 
 def translate(served: ServedModel, body: ResponsesBody, items: Sequence[InputItem]) -> TranslatedChat:
     """What the model is asked."""
-    tools = OpenAiToolset()
+    computer = openai_tools.declared_computer(body.tools)
+    tools = OpenAiToolset(computer)
     for declaration in body.tools:
         tools.declare(declaration)
-    translator = _ItemTranslator(tools)
+    translator = _ItemTranslator(tools, computer)
     for item in items:
         translator.add(item)
     tools.offer_unsearchable()
     if body.tool_choice:
         tools.offer(body.tool_choice.chosen(tools))
     system = [{"role": "system", "content": text} for text in (tools.about_namespaces(), body.instructions) if text]
-    notices = tools.notices() + translator.notices()
+    notices = tools.notices() + translator.notices() + computer.screen.drop_old_screenshots()
     return TranslatedChat(system + translator.messages, _options(served, body, tools), tools, notices)
 
 
@@ -174,15 +184,19 @@ def _options(served: ServedModel, body: ResponsesBody, tools: Toolset) -> Option
 class _ItemTranslator:
     """Collects items into messages, and the tools that items declare into the toolset."""
 
-    def __init__(self, tools: OpenAiToolset) -> None:
+    def __init__(self, tools: OpenAiToolset, computer: OpenAiComputer) -> None:
         self.messages: list[Json] = []
         self._tools = tools
+        self._computer = computer
+        self._has_screen = any(tool.name == COMPUTER_USE and tool.translate for tool in tools)
         self._left_out: list[str] = []
 
     def add(self, item: InputItem) -> None:
         match item.type:
             case "message" if item.role == "assistant":
                 self._assistant_without("content", "tool_calls")["content"] = item.content
+            case "message" if item.role == "user" and self._has_screen:
+                self.messages.append({"role": "user", "content": self._computer.screen.with_user_images(item.content)})
             case "message":
                 self.messages.append({"role": item.role, "content": item.content})
             case "reasoning":
@@ -200,6 +214,30 @@ class _ItemTranslator:
             case "additional_tools":
                 for declaration in item.tools:
                     self._tools.declare(declaration)
+            case _:
+                self._add_built_in(item)
+
+    def _add_built_in(self, item: InputItem) -> None:
+        match item.type:
+            case "shell_call" | "local_shell_call":
+                self._add_call(
+                    item, item.type.removesuffix("_call"), openai_tools.shell_arguments(item.action), BUILT_IN
+                )
+            case "apply_patch_call":
+                self._add_call(item, "apply_patch", openai_tools.patch_arguments(item.operation), BUILT_IN)
+            case "computer_call":
+                self._add_computer_call(item)
+            case "shell_call_output":
+                self._add_result(item, openai_tools.shell_result(item.output))
+            case "local_shell_call_output":
+                self._add_result(item, item.output)
+            case "apply_patch_call_output" if item.status == "failed":
+                self._add_result(item, ["Error: the patch failed. ", *item.output])
+            case "apply_patch_call_output":
+                self._add_result(item, item.output or ["The patch was applied."])
+            case "computer_call_output":
+                parts = openai_tools.screenshot_result(item.output)
+                self._add_result(item, self._computer.screen.with_screenshots(parts))
             case hosted if hosted.endswith("_call"):
                 self._left_out.append(hosted)
             case _:
@@ -210,7 +248,7 @@ class _ItemTranslator:
     def notices(self) -> list[str]:
         if not self._left_out:
             return []
-        return [f"The calls of built-in tools were left out of the input: {listed_names(self._left_out)}."]
+        return [f"The calls of hosted tools were left out of the input: {listed_names(self._left_out)}."]
 
     def _assistant_without(self, *keys: str) -> Json:
         """The assistant's turn that an item belongs to. A turn arrives as reasoning, then text, then calls."""
@@ -219,14 +257,21 @@ class _ItemTranslator:
             self.messages.append({"role": "assistant"})
         return self.messages[-1]
 
-    def _add_call(self, item: InputItem, name: str, arguments: object) -> None:
-        model_name = self._tools.model_name(name, item.namespace)
+    def _add_call(self, item: InputItem, name: str, arguments: object, namespace: str | None = None) -> None:
+        model_name = self._tools.model_name(name, namespace or item.namespace)
         self._tools.offer([model_name])
         call = {"id": item.call_id, "function": {"name": model_name, "arguments": arguments}}
         self._assistant_without().setdefault("tool_calls", []).append(call)
 
+    def _add_computer_call(self, item: InputItem) -> None:
+        for action in item.actions or [item.action]:
+            for step in OpenAiAction.read(action).steps():
+                for arguments in self._computer.recall(step):
+                    self._add_call(item, COMPUTER_USE, arguments, BUILT_IN)
+
     def _add_result(self, item: InputItem, content: Sequence[Part]) -> None:
-        self.messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
+        call_id = item.call_id or item.id  # the local shell's result has it there
+        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
 
     def _load_found_tools(self, item: InputItem) -> str:
         names = [name for declaration in item.tools for name in self._tools.declare(declaration, deferred=True)]

@@ -59,8 +59,14 @@ class CallItem(OutputItem):
     call: ToolCall
     tool: ClientTool
 
+    @property
+    def is_function(self) -> bool:
+        return self.tool.kind == "function" and not self.tool.translate
+
     def as_json(self) -> Json:
         item: Json = {"id": self.id, "status": self.status, "call_id": self.call.id}
+        if self.tool.translate:
+            return item | self.call.arguments
         ended = self.status != "in_progress"  # until then the engine's thread is filling in the call's arguments
         if self.tool.kind == "search":
             arguments = self.call.arguments if ended else {}
@@ -134,7 +140,7 @@ class ResponseOutput:
             logprobs = logprob_entries(self._tokenizer, chances)
             item.logprobs += logprobs
             yield _about(item, "output_text.delta", content_index=0, delta=text, logprobs=logprobs)
-        elif isinstance(item, CallItem) and item.tool.kind == "function":
+        elif isinstance(item, CallItem) and item.is_function:
             yield _about(item, "function_call_arguments.delta", delta=text)
 
     def _finish(self, reply: Reply, unsent: Sequence[TokenChance]) -> Iterator[Json]:
@@ -173,7 +179,7 @@ def _done(item: OutputItem) -> Iterator[Json]:
     elif isinstance(item, MessageItem):
         yield _about(item, "output_text.done", content_index=0, text=item.text, logprobs=item.logprobs)
         yield _about(item, "content_part.done", content_index=0, part=item.part())
-    elif isinstance(item, CallItem) and item.tool.kind == "function":
+    elif isinstance(item, CallItem) and item.is_function:
         yield _about(item, "function_call_arguments.done", arguments=item.text, name=item.tool.name)
     elif isinstance(item, CallItem) and item.tool.kind == "custom":
         yield _about(item, "custom_tool_call_input.delta", delta=free_text(item.call))

@@ -10,12 +10,38 @@ from qwenlet.chat.prepared import PreparedRequest
 from qwenlet.chat.reply import Event, Reply, Usage
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
+from qwenlet.protocols.builtin.calls import translated_events, translated_reply
+from qwenlet.protocols.builtin.openai_tools import FUNCTION_NAMES
+from qwenlet.protocols.errors import HttpError
 from qwenlet.protocols.exchange import Exchange, ServedModel
 from qwenlet.protocols.history import ResponseStore, StoredResponse
 from qwenlet.protocols.limits import MAX_ECHO_BYTES
 from qwenlet.protocols.openai.response_input import ResponsesBody, gather_input, translate
 from qwenlet.protocols.openai.response_output import ResponseOutput
 from qwenlet.protocols.wire import named_event, remarks
+
+ECHOED_TOOLS = ("function", "custom", "namespace", *FUNCTION_NAMES)
+
+
+def count_input_tokens(served: ServedModel, body: Json) -> Json:
+    """POST /v1/responses/input_tokens."""
+    fields = ResponsesBody.read(body | {"input": ""} if _has_no_input(body) else body)
+    items, _ = gather_input(served.history or ResponseStore(), fields)
+    chat = translate(served, fields, items)
+    return {
+        "object": "response.input_tokens",
+        "input_tokens": len(served.model.prompt(chat.messages, chat.options).ids),
+    }
+
+
+def _has_no_input(body: Json) -> bool:
+    """Clients count their tools or instructions alone in this way."""
+    return body.get("input") in (None, []) and not body.get("previous_response_id")
+
+
+def refuse_compaction(served: ServedModel, body: Json) -> Json:
+    """POST /v1/responses/compact."""
+    raise HttpError(404, "This server does not compact. Ask the model for a summary, and send that as the input.")
 
 
 class ResponsesExchange(Exchange):
@@ -53,14 +79,19 @@ class ResponsesExchange(Exchange):
         return [prepared]
 
     def whole(self, replies: Sequence[Reply]) -> Json:
-        self._output.fill(replies[0])
-        return self._finished(replies[0])
+        reply = translated_reply(self._chat.tools, replies[0])
+        self._output.fill(reply)
+        return self._finished(reply)
 
     def opening(self, requests: Sequence[PreparedRequest]) -> Iterator[str]:
         yield self._event({"type": "response.created", "response": self._response()})
         yield self._event({"type": "response.in_progress", "response": self._response()})
 
     def chunks(self, index: int, event: Event) -> Iterator[str]:
+        for translated in translated_events(self._chat.tools, event):
+            yield from self._chunks_of(translated)
+
+    def _chunks_of(self, event: Event) -> Iterator[str]:
         for change in self._output.add(event):
             yield self._event(change)
         if event.reply:
@@ -105,7 +136,7 @@ def _echoed(body: ResponsesBody, given: Json) -> Json:
         "temperature": given.get("temperature"),
         "text": given.get("text"),
         "tool_choice": given.get("tool_choice") or "auto",
-        "tools": [tool for tool in body.tools if tool.get("type") in ("function", "custom", "namespace")],
+        "tools": [tool for tool in body.tools if tool.get("type") in ECHOED_TOOLS],
         "top_p": given.get("top_p"),
     }
 

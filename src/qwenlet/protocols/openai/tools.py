@@ -14,8 +14,10 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.validation import explain
 from qwenlet.protocols.bodies import Body, Many, at_most
+from qwenlet.protocols.builtin.openai_computer import OpenAiComputer
+from qwenlet.protocols.builtin.openai_tools import FUNCTION_NAMES, built_in_tool
 from qwenlet.protocols.limits import MAX_TOOLS
-from qwenlet.protocols.tools import ClientTool, Toolset
+from qwenlet.protocols.tools import BUILT_IN, ClientTool, Toolset
 
 SEARCH_TOOL = "tool_search"
 NOT_FOR_THE_PROMPT = frozenset({"type", "defer_loading", "allowed_callers"})
@@ -60,8 +62,10 @@ class ToolDeclaration(FlattenedBody):
 class OpenAiToolset(Toolset):
     """Reads OpenAI's declarations."""
 
-    def __init__(self) -> None:
+    def __init__(self, computer: OpenAiComputer | None = None) -> None:
+        """Built-in tools are offered only with a `computer`, by Responses: chat completions have no form for a call."""
         super().__init__()
+        self._computer = computer
         self._namespaces: dict[str, str] = {}  # the description of each
 
     def declare(self, given: Json, namespace: str | None = None, deferred: bool = False) -> list[str]:
@@ -74,6 +78,8 @@ class OpenAiToolset(Toolset):
         if declared.type == "tool_search" and declared.execution == "client":
             function = {"name": SEARCH_TOOL, "description": declared.description, "parameters": given.get("parameters")}
             return [self.add(ClientTool(SEARCH_TOOL, function, "search"))]
+        if self._computer and (built_in := built_in_tool(declared.type, given, self._computer)):
+            return [self.add(built_in)]
         if declared.type not in ("function", "custom", "namespace"):
             self.leave_out(declared.type)
             return []
@@ -95,7 +101,7 @@ class OpenAiToolset(Toolset):
         """Text for the system message that says what the namespaces of the offered tools are for."""
         members: dict[str, list[str]] = {}
         for tool in self:
-            if tool.namespace and not tool.deferred and self._namespaces[tool.namespace]:
+            if tool.namespace and not tool.deferred and self._namespaces.get(tool.namespace):
                 members.setdefault(tool.namespace, []).append(tool.function["name"])
         return "\n".join(f"{name} ({', '.join(tools)}): {self._namespaces[name]}" for name, tools in members.items())
 
@@ -132,6 +138,9 @@ class ChosenTool(FlattenedBody):
             return [tool.function["name"] for tool in tools if tool.namespace == self.name]
         if self.type == "tool_search":
             return [tool.function["name"] for tool in tools if tool.kind == "search"]
+        if self.type in FUNCTION_NAMES:
+            wanted = (BUILT_IN, FUNCTION_NAMES[self.type])
+            return [tool.function["name"] for tool in tools if (tool.namespace, tool.name) == wanted]
         if self.type in ("function", "custom") and self.name:
             return [tools.model_name(self.name, self.namespace)]
         return []
