@@ -190,6 +190,82 @@ def test_what_an_answer_may_be(judge, schema, good, bad):
     assert allows(good) and not allows(bad)
 
 
+LAYOUTS = [
+    {"separators": (",", ":")},
+    {},
+    *({"indent": indent} for indent in (0, 1, 2, 3, 4, "\t")),
+]
+ORDER = {"id": 7, "tags": ["a", "b"], "lines": [{"what": "tea", "size": {"g": 2.5}}], "at": [1, {"x": []}], "more": {}}
+ORDER_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "id": {"type": "integer", "minimum": 1},
+        "tags": {"type": "array", "items": {"enum": ["a", "b"]}, "uniqueItems": True},
+        "note": {"type": "string"},
+        "lines": {"items": {"properties": {"what": {"type": "string"}, "size": {}}, "required": ["what"]}},
+        "at": {"enum": [None, [1, {"x": []}]]},
+        "more": {"type": "object", "additionalProperties": {"type": "integer"}},
+    },
+    "required": ["id", "lines"],
+}
+
+
+def laid_out(value):
+    texts = [json.dumps(value, **layout) for layout in LAYOUTS]
+    padded = json.dumps(value).replace("{", "{ ").replace("}", " }")
+    return [*texts, padded, json.dumps(value, indent=2).replace("\n", "\r\n")]
+
+
+@pytest.mark.parametrize("schema", [ORDER_SCHEMA, {"type": "object"}, {}], ids=["schema", "JSON mode", "anything"])
+def test_an_answer_may_be_compact_spaced_or_indented(judge, schema):
+    allows = judge(schema=schema)
+    for text in [*laid_out(ORDER), '{\n  "id": 7,\n  "tags": ["a","b"],\n  "lines": [\n    {"what": "tea"}\n  ]\n}']:
+        assert allows(text), text
+    for text in laid_out(ORDER | {"id": 0}):
+        assert allows(text) == (schema != ORDER_SCHEMA), text
+
+
+def test_json_in_a_call_may_be_compact_spaced_or_indented(judge):
+    in_json = forced(judge, ORDER_SCHEMA, "json")
+    for text in laid_out({"name": "f", "arguments": ORDER}):
+        assert in_json(f"<tool_call>\n{text}\n</tool_call>"), text
+    in_tags = forced(judge, ORDER_SCHEMA)
+    for lines, at in zip(laid_out(ORDER["lines"]), laid_out(ORDER["at"]), strict=True):
+        assert in_tags(call(id=7, lines=lines, at=at)), lines
+
+
+def test_alternatives_that_begin_alike_all_stay_open(judge):
+    listed = {"properties": {"b": {"type": "integer"}}, "required": ["b"]}
+    firsts = {"x": {}, "y": listed, "z": {"const": {"b": 1}}}
+    ways = [{"properties": {"a": first, key: {}}, "required": ["a", key]} for key, first in firsts.items()]
+    allows = judge(schema={"type": "object", "anyOf": ways})
+    for key in firsts:
+        assert all(map(allows, laid_out({"a": {"b": 1}, key: 1})))
+
+
+@pytest.mark.parametrize("schema", [ORDER_SCHEMA, {"type": "object"}], ids=["schema", "JSON mode"])
+def test_white_space_ends_everywhere(judge, schema):
+    allows = judge(schema=schema)
+    marks = ["{", '"id"', ":", "7", ",", '"lines"', ":", "[", "]", ",", '"more"', ":", "{", "}", "}"]
+    assert allows("".join(marks)) and allows('{"id":7,"lines":[\n\n' + " " * 64 + '{"what":""}]}')
+    for place in range(len(marks) + 1):
+        for run in (" " * 3, "\n" * 5, "\n " * 3, "\n" + " " * 130, "\n" + "\t" * 130):
+            assert not allows("".join([*marks[:place], run, *marks[place:]])), (place, run)
+
+
+@pytest.mark.parametrize("layout", [{"separators": (",", ":")}, {}, {"indent": 2}, {"indent": 4}, {"indent": "\t"}])
+def test_the_text_between_values_leaves_no_choice_once_the_style_is_chosen(judge, layout):
+    schema = {"properties": {key: {"type": "integer"} for key in "abc"}, "required": list("abc")}
+    constraint = judge.formats["tags"].prepare([], Options.of({"schema": schema}), after_reasoning=False).constraint
+    text = json.dumps({"a": 1, "b": 2, "c": 3}, **layout)
+    fixed = [*range(text.index("1") + 2, text.index("2")), *range(text.index("2") + 2, text.index("3"))]
+    for place, character in enumerate(text):
+        tokens = np.flatnonzero(np.unpackbits(constraint.allowed().view(np.uint8), bitorder="little"))
+        if place in fixed:
+            assert {judge.tokenizer.token_bytes(token)[:1] for token in tokens.tolist()} == {character.encode()}
+        constraint.advance(judge.ids[character.encode()])
+
+
 scalars = st.sampled_from([None, True, 0, 1, 3, 2.5, "", "a", "ab"])
 values = st.recursive(
     scalars,
@@ -226,13 +302,13 @@ leaves = st.one_of(
 
 
 @settings(max_examples=80)
-@given(st.recursive(leaves, around, max_leaves=4), st.lists(values, min_size=8, max_size=8))
-def test_no_valid_value_is_forbidden_and_the_check_agrees_with_jsonschema(judge, schema, candidates):
+@given(st.recursive(leaves, around, max_leaves=4), st.lists(values, min_size=8, max_size=8), st.sampled_from(LAYOUTS))
+def test_no_valid_value_is_forbidden_and_the_check_agrees_with_jsonschema(judge, schema, candidates, layout):
     validator = jsonschema.Draft202012Validator(schema)
     for value in candidates:
         assert (read_schema(schema).why_not(value) is None) == validator.is_valid(value)
         if validator.is_valid(value):
-            assert judge(schema=schema)(json.dumps(value, sort_keys=True))
+            assert judge(schema=schema)(json.dumps(value, sort_keys=True, **layout))
 
 
 def doubling(keyword):
@@ -276,3 +352,14 @@ def test_preparing_stops_when_the_client_leaves(judge):
     left.set()
     with cancelled_by(left), pytest.raises(Cancelled):
         forced(judge, BOMBS["product"])
+
+
+def test_an_object_with_thousands_of_keys_is_enforced(judge):
+    keys = [f"k{index}" for index in range(3000)]
+    allows = judge(schema={"properties": {key: {"type": "integer"} for key in keys}, "required": keys[2:]})
+    assert not allows('{"k2": 1}')
+
+
+def test_an_enum_of_thousands_of_objects_is_enforced(judge):
+    allows = judge(schema={"enum": [{"a": index, "b": "x"} for index in range(3000)]})
+    assert all(map(allows, laid_out({"a": 2999, "b": "x"}))) and not allows('{"a": 3000, "b": "x"}')

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from qwenlet.chat.grammar.rules import Rules
-from qwenlet.chat.grammar.values import COMMA, NUM_BITS, ValueRules, counts, repeat
+from qwenlet.chat.grammar.spacing import COMMA, STYLE_BITS, STYLED_COMMA, in_any_style
+from qwenlet.chat.grammar.values import NUM_BITS, Member, ValueRules, counts, repeat
 from qwenlet.chat.qwen_format import CallForm
 from qwenlet.core.errors import RequestError
 from qwenlet.schema.normal import LARK_KEYWORD, NormalizedSchema
@@ -33,8 +34,10 @@ FORMATS = {
 class CallRules(ABC):
     """The rules for one tool's calls, in one form."""
 
-    separator = ""  # between two parameters
-    ending: str  # of the call, after its last parameter
+    separator = ""  # before a listed parameter that is not the first
+    other_separator = ""  # likewise, before one that is not listed
+    first_bit = 0  # of a rule's parameter that is free to count the tool's parameters
+    ending: str  # after the last parameter
 
     def __init__(self, rules: Rules, name: str, parameters: NormalizedSchema) -> None:
         self._rules = rules
@@ -45,11 +48,10 @@ class CallRules(ABC):
     def call(self, with_schema: bool) -> str:
         """The rule for all that follows `<tool_call>`."""
         ways = self._argument_ways() if with_schema else []
-        arguments = " | ".join(ways) or f"{self._any_parameters()} {self.ending}"
-        return f"{self._opening()} {self._rules.rule(arguments)}"
+        return self._call(self._rules.rule(" | ".join(ways) or self._any_arguments()))
 
     def _argument_ways(self) -> list[str]:
-        """The alternatives for the parameters and the ending, or none if the schema cannot be written as rules."""
+        """The alternatives for all the parameters, or none if the schema cannot be written as rules."""
         ways: list[str] = []
         for shape in self._shapes.of(self._shapes.root):
             if not self._shapes.spend(shape.cost):
@@ -61,41 +63,52 @@ class CallRules(ABC):
         return ways
 
     def _parameters(self, shape: Shape) -> Iterator[str]:
-        """Parameters come in any order. The rule's own parameter has a bit for each of the first 64 that has come."""
+        """Parameters come in any order. The rule's own parameter has a bit for each that has come, while bits last."""
         rest = self._rules.new_name()
         ways = []
+        later_ways = []
         optional = [key for key in shape.keys if key not in shape.required]
-        for bit, key in enumerate([*shape.required, *optional]):
-            if parameter := self._parameter(key, self._shapes.member(shape, key)):
+        for bit, key in enumerate([*shape.required, *optional], self.first_bit):
+            if parameter := self._parameter(key, self._shapes.member(shape, key), rest):
                 once = f"set_bit({bit}) %if bit_clear({bit})" if bit < NUM_BITS else "_"
-                ways.append(f"{parameter} {rest}::{once}")
+                ways.append(f"{parameter}::{once}")
+                later_ways.append(f"{self.separator} {ways[-1]}")
             elif key in shape.required:
                 return
         if other := self._other_parameter(shape):
             ways.append(f"{other} {rest}::_")
+            later_ways.append(f"{self.other_separator} {ways[-1]}")
         if not ways:
-            yield self.ending
+            yield self._no_arguments()
             return
-        num_required = min(len(shape.required), NUM_BITS)
-        end = f"{self.ending} %if {f'is_ones([0:{num_required}])' if num_required else 'true'}"
-        self._rules.define(f"{rest}::_", "\n | ".join([*(f"{self.separator} {way}" for way in ways), end]))
+        required_bits = f"[{self.first_bit}:{min(self.first_bit + len(shape.required), NUM_BITS)}]"
+        end = f"{self.ending} %if {f'is_ones({required_bits})' if shape.required else 'true'}"
+        self._rules.define(f"{rest}::_", "\n | ".join([*later_ways, end]))
         first = rest
         if self.separator:
             first = self._rules.new_name()
             self._rules.define(f"{first}::_", "\n | ".join([*ways, end]))
-        yield f"{first}::0"
+        yield self._arguments(first)
 
     @abstractmethod
-    def _opening(self) -> str:
-        """The rule for all that comes before the first parameter."""
+    def _call(self, arguments: str) -> str:
+        """The rule for a call, given that for its arguments."""
 
     @abstractmethod
-    def _any_parameters(self) -> str:
+    def _arguments(self, first: str) -> str:
+        """The rule for the arguments, given the name of that for all from the first parameter on."""
+
+    @abstractmethod
+    def _no_arguments(self) -> str:
+        """The rule for the arguments of a tool that takes none."""
+
+    @abstractmethod
+    def _any_arguments(self) -> str:
         """The rule for any parameters with any values."""
 
     @abstractmethod
-    def _parameter(self, key: str, nodes: Nodes) -> str | None:
-        """The rule for a listed parameter, or None if no value fits."""
+    def _parameter(self, key: str, nodes: Nodes, rest: str) -> str | None:
+        """The rule for a listed parameter and then `rest`, or None if no value fits. It ends in a rule's name."""
 
     @abstractmethod
     def _other_parameter(self, shape: Shape) -> str | None:
@@ -111,18 +124,27 @@ def _is_open(shape: Shape) -> bool:
 class JsonCallRules(CallRules):
     """`{"name": "f", "arguments": {"key": "value"}}`, with or without a line of its own."""
 
-    separator = COMMA
-    ending = '"}}" CALL_END'
+    separator = STYLED_COMMA
+    other_separator = COMMA
+    first_bit = STYLE_BITS
+    ending = "CLOSE_OBJECT"
 
-    def _opening(self) -> str:
-        name = json.dumps(self._name, ensure_ascii=False)
-        return self._rules.terminal('"\\n"? ' + self._rules.literal(f'{{"name": {name}, "arguments": {{'))
+    def _call(self, arguments: str) -> str:
+        members = [Member("name", self._json.constant(self._name), True), Member("arguments", arguments, True)]
+        return f'"\\n"? {self._json.object_of(members)} CALL_END'
 
-    def _any_parameters(self) -> str:
-        return f'(STRING ": " any ({COMMA} STRING ": " any)*)?'
+    def _arguments(self, first: str) -> str:
+        return in_any_style(first)
 
-    def _parameter(self, key: str, nodes: Nodes) -> str | None:
-        return self._json.member(key, nodes)
+    def _no_arguments(self) -> str:
+        return "OPEN_OBJECT CLOSE_OBJECT"
+
+    def _any_arguments(self) -> str:
+        return "any_object"
+
+    def _parameter(self, key: str, nodes: Nodes, rest: str) -> str | None:
+        value = self._json.rule(nodes)
+        return value and self._json.member(key, value, f"{rest}::_")
 
     def _other_parameter(self, shape: Shape) -> str | None:
         return self._json.other_member(shape) if _is_open(shape) or shape.every("patternProperties") else None
@@ -133,16 +155,23 @@ class TagCallRules(CallRules):
 
     ending = json.dumps("</function>\n</tool_call>")
 
-    def _opening(self) -> str:
-        return self._rules.literal(f"\n<function={self._name}>\n")
+    def _call(self, arguments: str) -> str:
+        opening = self._rules.literal(f"\n<function={self._name}>\n")
+        return f"{opening} {arguments}"
 
-    def _any_parameters(self) -> str:
-        return f'("<parameter=" {OTHER_KEY} ">\\n" {self._rules.terminal(f"BARE {VALUE_END}")})*'
+    def _arguments(self, first: str) -> str:
+        return f"{first}::0"
 
-    def _parameter(self, key: str, nodes: Nodes) -> str | None:
+    def _no_arguments(self) -> str:
+        return self.ending
+
+    def _any_arguments(self) -> str:
+        return f'("<parameter=" {OTHER_KEY} ">\\n" {self._rules.terminal(f"BARE {VALUE_END}")})* {self.ending}'
+
+    def _parameter(self, key: str, nodes: Nodes, rest: str) -> str | None:
         opening = self._rules.literal(f"<parameter={key}>\n")
         value = self._value(nodes)
-        return value and f"{opening} {value}"
+        return value and f"{opening} {value} {rest}"
 
     def _other_parameter(self, shape: Shape) -> str | None:
         ways = []
@@ -172,8 +201,9 @@ class TagCallRules(CallRules):
 
     def _ways(self, shape: Shape) -> Iterator[str]:
         if shape.values is not None:
-            spellings = [self._rules.literal(word) for value in shape.values for word in _spellings(value)]
-            yield self._rules.terminal(f"({' | '.join(spellings)}) {VALUE_END}")
+            if spellings := [self._rules.literal(word) for value in shape.values for word in _spellings(value)]:
+                yield self._rules.terminal(f"({' | '.join(spellings)}) {VALUE_END}")
+            yield from (f"{way} {VALUE_END}" for way in self._json.nested_constants(shape.values))
             return
         if "string" in shape.types:
             yield self._text(shape)
@@ -203,6 +233,9 @@ CALL_RULES: dict[CallForm, type[CallRules]] = {"tags": TagCallRules, "json": Jso
 
 
 def _spellings(value: Any) -> list[str]:
+    """The ways to write a scalar in a tag."""
+    if isinstance(value, list | dict):
+        return []
     if isinstance(value, str):
         return [value]
     if isinstance(value, bool | None):

@@ -1,9 +1,12 @@
 """Compiles the grammar of a whole turn, which is an answer or calls, and follows a reply through it."""
 
 import json
+import threading
 import time
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import llguidance
 import numpy as np
@@ -24,6 +27,11 @@ from qwenlet.schema.shapes import Shapes
 SPARE_SECONDS = 1.0
 SECONDS_PER_TOKEN = 0.1
 MOST_COUNTED_SECONDS = 0.5  # of one mask, which may have had to wait for the tokenizer to index its vocabulary
+
+# llguidance compiles a rule by recursion into those that it names, and the keys of an object are one chain of rules.
+MAX_LINES_ON_ANY_STACK = 150
+STACK_BYTES = 255 << 20  # the most that Windows gives a thread
+_stack_size_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -158,12 +166,26 @@ class GrammarCompiler:
                 problem = f"its grammar takes over {MAX_CHARACTERS >> 20} MiB"
                 continue
             raise_if_cancelled()
-            matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
+            matcher = self._new_matcher(grammar)
             matcher.compute_bitmask()  # some faults show only here
             if not matcher.is_error():
                 return Matcher(matcher, checked_later=turn.options.regex is None)
             problem = _first_line(matcher.get_error())
         raise RequestError(f"The answer's format cannot be enforced: {problem}. Correct or simplify it.")
+
+    def _new_matcher(self, grammar: str) -> llguidance.LLMatcher:
+        """Compiles a long grammar on a thread with a large stack, since an overflow would end the process."""
+        create = partial(llguidance.LLMatcher, self._tokenizer, grammar, log_level=0, limits=LIMITS)
+        if grammar.count("\n") <= MAX_LINES_ON_ANY_STACK:
+            return create()
+        with ThreadPoolExecutor(1) as pool:
+            with _stack_size_lock:
+                usual = threading.stack_size(STACK_BYTES)
+                try:
+                    created = pool.submit(create)
+                finally:
+                    threading.stack_size(usual)
+            return created.result()
 
 
 def _first_line(error: str) -> str:

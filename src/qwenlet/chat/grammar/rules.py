@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import llguidance
 
+from qwenlet.chat.grammar.spacing import SPACING_RULES
 from qwenlet.core.parallel import raise_if_cancelled
 from qwenlet.schema.patterns import Pattern, translate
 
@@ -13,7 +14,7 @@ MAX_CHARACTERS = 4 << 20
 MAX_TRIAL_SECONDS = 5.0  # of CPU time, for compiling single rules to see whether llguidance takes them
 MAX_FORCED = 2_000  # characters in a row that leave the model no choice
 MAX_FORCING_GRAMMAR = 200_000
-LIMITS = llguidance.LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
+LIMITS = llguidance.LLParserLimits(max_items_in_row=50_000, verbose_errors=False)
 
 
 def _line_not_starting_with(words: list[str]) -> str:
@@ -37,9 +38,11 @@ STRING: /"(?:[^"\\\x00-\x1f\x7f]|\\["\\bfnrt]|\\u00[01][0-9a-fA-F])*"/
 PLAIN_KEY: /[^"\\\x00-\x1f\x7f]*/
 INTEGER: /-?(?:0|[1-9][0-9]{{0,63}})/
 NUMBER: INTEGER /(?:\.[0-9]{{1,64}})?(?:[eE](?:-[0-9]{{1,3}}|\+?[01]?[0-9]{{1,2}}))?/
+"""
+ANY_JSON = """
 any: STRING | NUMBER | "true" | "false" | "null" | any_list | any_object
-any_list: "[" (any (", " any)*)? "]"
-any_object: "{{" (STRING ": " any (", " STRING ": " any)*)? "}}"
+any_list: OPEN_LIST (any (COMMA any)*)? CLOSE_LIST
+any_object: OPEN_OBJECT (STRING COLON any (COMMA STRING COLON any)*)? CLOSE_OBJECT
 """
 
 
@@ -48,7 +51,7 @@ class GrammarTooLarge(Exception):
 
 
 class Rules:
-    """A grammar in the making. Its white space is fixed, since a small model that may add more does so for ever."""
+    """A grammar in the making."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
@@ -76,6 +79,13 @@ class Rules:
         """The name of a rule with this body."""
         if body not in self._names:
             self._names[body] = self.define(self.new_name(), body)
+        return self._names[body]
+
+    def styled_rule(self, body: str) -> str:
+        """The name of a rule with this body, whose parameter is an object's style."""
+        if body not in self._names:
+            self._names[body] = self.new_name()
+            self.define(f"{self._names[body]}::_", body)
         return self._names[body]
 
     def terminal(self, body: str) -> str:
@@ -115,7 +125,7 @@ class Rules:
 
     def grammar(self, start: str) -> str:
         """The whole text."""
-        lines = [f"start: {start}", *self._lines, PRELUDE]
+        lines = [f"start: {start}", *self._lines, PRELUDE, SPACING_RULES, ANY_JSON]
         # Text that leaves no choice is forced in its usual tokens, for which all of it is tokenized at every step.
         if self._longest_forced > MAX_FORCED or self._num_characters > MAX_FORCING_GRAMMAR:
             lines.insert(0, '%llguidance {"no_forcing": true}')

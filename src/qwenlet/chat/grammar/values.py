@@ -6,16 +6,18 @@ checked against all of it.
 
 import json
 from collections import deque
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from qwenlet.chat.grammar.rules import Rules
+from qwenlet.chat.grammar.spacing import COLON, COMMA, STYLED_COMMA, after_colon, in_any_style
 from qwenlet.core.json import Json
 from qwenlet.schema.shapes import Nodes, Shape, Shapes, comparable, identity
 
 MAX_COUNT = 100_000  # of items or characters; a limit above it is only checked
+MAX_KEYS = 5_000  # listed in one object; one with more is only checked
+MAX_CONSTANT_RULES = 100  # of lists and objects in one enum; more are one terminal, which spares the parser
 NUM_BITS = 64  # in the parameter of an llguidance rule
-COMMA = '", "'
 FORMATS = {"date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 BOUNDS = {"minimum": max, "exclusiveMinimum": max, "maximum": min, "exclusiveMaximum": min}
 
@@ -29,6 +31,14 @@ def counts(shape: Shape, what: str) -> tuple[int, int | None]:
 
 def repeat(least: int, most: int | None) -> str:
     return f"{{{least},{'' if most is None else most}}}"
+
+
+class Member(NamedTuple):
+    """A listed key of an object, and the rule for its value."""
+
+    key: str
+    value: str
+    required: bool
 
 
 class ValueRules:
@@ -68,8 +78,9 @@ class ValueRules:
     def ways_of_shape(self, shape: Shape, types: frozenset[str]) -> Iterator[str]:
         """The alternatives for a value of one of these types."""
         if shape.values is not None:
-            if shape.values:
-                yield self._rules.terminal(" | ".join(map(self._constant, shape.values)))
+            if scalars := [value for value in shape.values if not isinstance(value, list | dict)]:
+                yield self._rules.terminal(" | ".join(map(self.constant, scalars)))
+            yield from self.nested_constants(shape.values)
             return
         if "null" in types:
             yield '"null"'
@@ -84,8 +95,19 @@ class ValueRules:
         if "object" in types:
             yield from self._object(shape)
 
-    def _constant(self, value: Any) -> str:
+    def constant(self, value: Any) -> str:
+        """The rule for just this value. That for a scalar is a literal."""
+        if isinstance(value, list):
+            return f"OPEN_LIST {f' {COMMA} '.join(map(self.constant, value))} CLOSE_LIST"
+        if isinstance(value, dict):
+            members = (f"{self.constant(key)} {COLON} {self.constant(each)}" for key, each in value.items())
+            return f"OPEN_OBJECT {f' {COMMA} '.join(members)} CLOSE_OBJECT"
         return self._rules.literal(json.dumps(value, ensure_ascii=False))
+
+    def nested_constants(self, values: Sequence[Any]) -> list[str]:
+        """The alternatives for the lists and objects among these values."""
+        ways = [self.constant(value) for value in values if isinstance(value, list | dict)]
+        return ways if len(ways) <= MAX_CONSTANT_RULES else [self._rules.terminal(" | ".join(ways))]
 
     def _first_that_compiles(self, schemas: list[Json], otherwise: str) -> str:
         """Has llguidance write the rule for a number or a string, from the first of these schemas that it takes."""
@@ -145,7 +167,7 @@ class ValueRules:
         for index in reversed(range(len(items))):
             from_here = self._rules.rule(f"{COMMA if index else ''} {items[index]} {rest}")
             rest = from_here if index < least else f"{from_here}?"
-        yield f'"[" {rest} "]"'
+        yield f"OPEN_LIST {rest} CLOSE_LIST"
 
     def _few_values(self, nodes: Nodes) -> list[Any] | None:
         """All the values that fit, if the schemas list them."""
@@ -161,10 +183,10 @@ class ValueRules:
         if least > most:
             return
         if least == 0:
-            yield '"[" "]"'
+            yield "OPEN_LIST CLOSE_LIST"
         if most > 0:
             write = self._in_any_order if len(choices) <= NUM_BITS else self._in_their_order
-            yield f'"[" {write(list(map(self._constant, choices)), least, most)}::0 "]"'
+            yield f"OPEN_LIST {write(list(map(self.constant, choices)), least, most)}::0 CLOSE_LIST"
 
     def _in_any_order(self, choices: list[str], least: int, most: int) -> str:
         """The rules' parameter has a bit for each choice that was taken."""
@@ -194,40 +216,49 @@ class ValueRules:
 
     def _object(self, shape: Shape) -> Iterator[str]:
         """The listed keys come in their order, and any others after them."""
-        members: list[tuple[str, bool]] = []  # each with whether it is required
+        if len(shape.keys) > MAX_KEYS:
+            yield "any_object"
+            return
+        members: list[Member] = []
         for key in shape.keys:
-            if member := self.member(key, self._shapes.member(shape, key)):
-                members.append((member, key in shape.required))
+            if value := self.rule(self._shapes.member(shape, key)):
+                members.append(Member(key, value, key in shape.required))
             elif key in shape.required:
                 return
         least, most = counts(shape, "Properties")
         num_required = len(shape.required)
         if most is not None and most <= num_required:
-            members = [(member, required) for member, required in members if required]
-        # `first` is for the members from some place on, of which there is at least one; `rest` follows a member.
-        first: list[str] = []
-        rest = ""
+            members = [member for member in members if member.required]
+        ending = "CLOSE_OBJECT"
         room = None if most is None else most - num_required
         if (room is None or room > 0) and (other := self.other_member(shape)):
             needed = max(least - len(members), 0)
-            rest = self._rules.rule(f"({COMMA} {other}){repeat(needed, room and max(room, needed))}")
-            more = repeat(max(needed - 1, 0), room and max(room, needed) - 1)
-            first = [other if room == 1 else f"{other} ({COMMA} {other}){more}"]
-        for member, required in reversed(members):
-            starts_here = f"{member} {rest}"
-            if required:
-                first.clear()
-            first.append(starts_here)
-            rest = self._rules.rule(f"{COMMA} {starts_here}" if required else f"({COMMA} {member})? {rest}")
-        if first:
-            yield f'"{{" {self._rules.rule(" | ".join(first))} "}}"'
+            ending = self._rules.rule(f"({COMMA} {other}){repeat(needed, room and max(room, needed))} CLOSE_OBJECT")
+            if not any(member.required for member in members):
+                more = repeat(max(needed - 1, 0), room and max(room, needed) - 1)
+                others = other if room == 1 else f"{other} ({COMMA} {other}){more}"
+                yield f"OPEN_OBJECT {others} CLOSE_OBJECT"
+        if members:
+            yield self.object_of(members, ending)
         if not num_required and not least:
-            yield '"{" "}"'
+            yield "OPEN_OBJECT CLOSE_OBJECT"
 
-    def member(self, key: str, nodes: Nodes) -> str | None:
-        """The rule for a key with its value, or None if no value fits."""
-        value = self.rule(nodes)
-        return value and f'{self._constant(key)} ": " {value}'
+    def object_of(self, members: list[Member], ending: str = "CLOSE_OBJECT") -> str:
+        """The rule for an object with at least one of these members, in their order and in one style."""
+        later = ""  # the rule for all from a later member on
+        may_end = True
+        for key, value, required in reversed(members):
+            rest = f"{STYLED_COMMA} {later}::_" if later else ending
+            if later and may_end:
+                rest = self._rules.styled_rule(f"{rest} | {ending}") + "::_"
+            skipped = f" | {later}::_" if later and not required else ""
+            later = self._rules.styled_rule(f"{self.member(key, value, rest)}::_{skipped}")
+            may_end = may_end and not required
+        return self._rules.rule(in_any_style(later))
+
+    def member(self, key: str, value: str, rest: str) -> str:
+        """The rule for a listed key, its value and the rest of the object. It ends in a name that needs the style."""
+        return f"{self.constant(key)} {self._rules.styled_rule(after_colon(f'{value} {rest}'))}"
 
     def other_member(self, shape: Shape) -> str | None:
         """The rule for a key that is not listed, with its value."""
@@ -235,10 +266,10 @@ class ValueRules:
         regexes = {pattern: self._regex(pattern) for pattern in shape.key_patterns}
         for pattern, regex in regexes.items():
             if value := self.rule(shape.other_member(pattern)):
-                ways += [f'{key} ": " {value}' for key in self._other_key(shape, [regex] if regex else [])]
+                ways += [f"{key} {COLON} {value}" for key in self._other_key(shape, [regex] if regex else [])]
         if shape.wants_other_keys and (value := self.rule(shape.other_member())):
             unmatched = [f"~{regex}" for regex in regexes.values() if regex]
-            ways += [f'{key} ": " {value}' for key in self._other_key(shape, unmatched)]
+            ways += [f"{key} {COLON} {value}" for key in self._other_key(shape, unmatched)]
         return self._rules.rule(" | ".join(ways)) if ways else None
 
     def _other_key(self, shape: Shape, limits: list[str]) -> Iterator[str]:
@@ -248,7 +279,7 @@ class ValueRules:
         for names in self._shapes.of(tuple(shape.every("propertyNames"))):
             if names.values is not None:
                 unlisted = [name for name in names.values if isinstance(name, str) and name not in shape.keys]
-                yield from map(self._constant, unlisted)
+                yield from map(self.constant, unlisted)
                 continue
             wanted = [*limits, *filter(None, map(self._regex, names.every("pattern")))]
             if counts(names, "Length") != (0, None):
