@@ -247,9 +247,9 @@ def test_alternatives_that_begin_alike_all_stay_open(judge):
 def test_white_space_ends_everywhere(judge, schema):
     allows = judge(schema=schema)
     marks = ["{", '"id"', ":", "7", ",", '"lines"', ":", "[", "]", ",", '"more"', ":", "{", "}", "}"]
-    assert allows("".join(marks)) and allows('{"id":7,"lines":[\n\n' + " " * 64 + '{"what":""}]}')
+    assert allows("".join(marks)) and allows('{"id":7,"lines":[\n\n' + " " * 48 + '{"what":""}]}')
     for place in range(len(marks) + 1):
-        for run in (" " * 3, "\n" * 5, "\n " * 3, "\n" + " " * 130, "\n" + "\t" * 130):
+        for run in (" " * 3, "\n" * 5, "\n " * 3, "\n" + " " * 99, "\n" + "\t" * 25, "\n \t \t"):
             assert not allows("".join([*marks[:place], run, *marks[place:]])), (place, run)
 
 

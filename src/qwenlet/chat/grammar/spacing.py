@@ -2,7 +2,7 @@ r"""The white space that JSON may have, in llguidance's Lark dialect.
 
 A model that is denied its own way to lay out JSON writes nonsense in its place, and a small one that may add white
 space freely does so for ever. So after a bracket, comma or colon, and before a closing bracket, there may be a space,
-two line breaks and `MAX_INDENT` characters of indentation.
+two line breaks and an indent. That is of spaces or of tabs, since a mix lets a model spend a token on each.
 
 The listed keys of one object all keep to the style of the first, so that the text from one value to the next leaves no
 choice. The style is the parameter of the object's rules. What ends a value is never restricted, since a model that
@@ -15,7 +15,8 @@ punctuation, and alternatives that begin alike end at the same place.
 import json
 from typing import NamedTuple
 
-MAX_INDENT = 64
+MAX_SPACES = 48
+MAX_TABS = 12
 COMMON_INDENTS = ("  ", " " * 4, " " * 6, " " * 8, " " * 12, "\t")  # each costs a parser item for each object
 STYLE_BITS = 4  # the lowest of a rule's parameter
 
@@ -61,7 +62,7 @@ def _by_style(marks: list[str]) -> str:
 
 _OPENINGS = "\n".join(f"O{index}: {style.opening}" for index, style in enumerate(STYLES))
 SPACING_RULES = rf"""
-SPACE: / ?(?:(?:\r?\n){{1,2}}[ \t]{{0,{MAX_INDENT}}})?/
+SPACE: / ?(?:(?:\r?\n){{1,2}}(?: {{0,{MAX_SPACES}}}|\t{{1,{MAX_TABS}}}))?/
 OPEN_OBJECT: "{{" SPACE
 CLOSE_OBJECT: SPACE "}}"
 OPEN_LIST: "[" SPACE
