@@ -172,3 +172,11 @@ def test_a_body_is_never_changed(served):
     assert json.dumps(body) == before
     with pytest.raises(ValueError, match="frozen"):
         exchange.body.n = 2
+
+
+def test_the_model_is_told_which_of_several_users_speaks(prompt_for):
+    def prompt(*names):
+        return prompt_for(CHAT, {"messages": [{"role": "user", "name": name, "content": "Hi"} for name in names]})
+
+    assert "user\nAnn: Hi<|im_end|>\n<|im_start|>user\nBo: Hi<|im_end|>" in prompt("Ann", "Bo")
+    assert "Ann" not in prompt("Ann", "Ann")

@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from qwenlet.chat.functions import describe_function
@@ -57,11 +57,30 @@ def _conversation(messages: Sequence[Mapping[str, Any]], size: PromptSize) -> li
         raise RequestError("messages must be a string or a list of at least one message.")
     size.add(len(messages) * BYTES_PER_MESSAGE)
     read = [_message(f"messages[{index}]", message, size) for index, message in enumerate(messages)]
+    read = _with_speakers(messages, read, size)
     ordered = [read[index] for index in _results_in_call_order(messages)]
     last = ordered[-1]
     if len(ordered) > 1 and last.role == "assistant" and not (last.content.strip() or last.calls):
         ordered.pop()  # some clients append an empty message for the reply
     return _with_one_system_text(ordered)
+
+
+def _with_speakers(given: Sequence[Mapping[str, Any]], read: list[Message], size: PromptSize) -> list[Message]:
+    """Where several users take part, begins their messages with their `name`, which no chat format has a place for."""
+    names = {
+        index: message["name"]
+        for index, message in enumerate(given)
+        if message["role"] == "user" and isinstance(message.get("name"), str) and message["name"]
+    }
+    if len(set(names.values())) < 2:
+        return read
+    named = list(read)
+    for index, name in names.items():
+        size.add_text(name)
+        message = read[index]
+        parts = [f"{name}: ", *message.parts] if message.parts else ()
+        named[index] = replace(message, content=f"{name}: {message.content}", parts=parts)
+    return named
 
 
 def _with_one_system_text(messages: list[Message]) -> list[Message]:

@@ -146,6 +146,7 @@ def test_a_zoom_or_a_faulty_call_does_not_change_the_screen(claude, script):
         *turn("screenshot", {}, (1998, 999)),
         *turn("zoom", {"region": [0, 0, 9, 9]}, (64, 64)),
         *turn("left_click", {"coordinate": "there"}, (64, 64)),
+        *turn("wait", {"duration": "inf"}, (64, 64)),
     ]
     message = create(claude, messages=history, tools=[{"type": "computer_toolset_20260801"}])
     assert json.dumps(message.content[0].input) == '{"coordinate": [200, 200]}'

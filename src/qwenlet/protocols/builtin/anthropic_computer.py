@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from pydantic import FiniteFloat
+
 from qwenlet.core.json import Json
 from qwenlet.protocols.bodies import Body
 from qwenlet.protocols.builtin.computer import (
@@ -52,7 +54,7 @@ class AnthropicAction(Body):
     text: str = ""
     scroll_direction: str = "down"
     scroll_amount: int = 0
-    duration: float = 0
+    duration: FiniteFloat = 0
 
     def step(self) -> Step:
         """The same under the model's names."""
