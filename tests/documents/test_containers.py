@@ -134,4 +134,4 @@ def test_outlook_s_mail_with_its_pictures_files_and_mails():
 def test_outlook_s_mail_whose_body_is_rtf(body):
     rtf = compress(rb"{\rtf1\ansi\ansicpg1252" + body + b"}")
     markdown = read_document(compound_file(properties(32, {0x1000: "plain", 0x1009: rtf}))).markdown
-    assert markdown in ("5 € Ł^2", "5 € Ł2")
+    assert markdown == "5 € Ł^2"

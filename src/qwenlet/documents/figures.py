@@ -9,7 +9,6 @@ from typing import BinaryIO
 from PIL import ExifTags, Image
 
 from qwenlet.core.errors import RequestError
-from qwenlet.documents.looks import with_marks
 from qwenlet.documents.pages import (
     PICTURE_LEFT_OUT,
     SMALL_PICTURE_LEFT_OUT,
@@ -19,6 +18,7 @@ from qwenlet.documents.pages import (
     ReadOptions,
     page_numbers,
 )
+from qwenlet.documents.seen.looks import with_marks
 from qwenlet.media.images import SIDEWAYS, image_errors, open_image, upright_pixels, upright_size
 from qwenlet.media.sizing import MAX_ASPECT, fitted
 

@@ -5,8 +5,6 @@ import io
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from html import escape
-from html.parser import HTMLParser
 from urllib.parse import unquote
 
 import html_to_markdown
@@ -14,6 +12,8 @@ import html_to_markdown
 from qwenlet.core.errors import RequestError
 from qwenlet.documents.figures import PageBuilder
 from qwenlet.documents.pages import Page, ReadOptions
+from qwenlet.documents.seen.html import html_as_seen
+from qwenlet.documents.seen.looks import RunMarker
 from qwenlet.documents.text import checked_encoding, read_text
 from qwenlet.media.sources import inline_bytes
 
@@ -21,7 +21,6 @@ _DECLARED = re.compile(rb"<(?:meta[^>]+charset|\?xml[^>]+encoding)\s*=\s*[\"']?(
 _IMAGE = re.compile(
     r"!\[((?:[^\[\]\\]|\\.|\[[^\[\]]*\])*)\]\((?:<([^<>]*)>|((?:[^\s()]|\([^\s()]*\))*))(?: \"[^\n]*?\")?\)"
 )
-_INPUT = re.compile(r"""<input\b(?:"[^"]*"|'[^']*'|[^<>"'])*>""", re.IGNORECASE)
 _LINKED_DATA = re.compile(r"\]\(<?data:[^)]*\)")
 _TITLE = re.compile(r"\A---\n(.*?)\n---\n", re.DOTALL)
 
@@ -57,10 +56,12 @@ def html_markdown(text: str, builder: PageBuilder, related: Mapping[str, bytes])
         compact_tables=True,
         preprocessing=html_to_markdown.PreprocessingOptions(enabled=False),  # it would drop forms and navigation
     )
+    marker = RunMarker()
     try:
-        result = html_to_markdown.convert(_INPUT.sub(_shown_value, text), options)
+        result = html_to_markdown.convert(html_as_seen(text, marker), options)
     except Exception as error:
         raise RequestError(f"{builder.reading.subject} cannot be read as HTML: {error}. Save it as a PDF.") from error
+    builder.notices += marker.notices
     builder.notices += [f"Some of its HTML is left out: {warning.message.rstrip('.')}." for warning in result.warnings]
 
     def picture(match: re.Match[str]) -> str:
@@ -76,29 +77,6 @@ def html_markdown(text: str, builder: PageBuilder, related: Mapping[str, bytes])
     if not markdown.strip() and "<script" in text.lower():
         builder.notices.append("It has no text but what its scripts would make. Print it to a PDF in a browser.")
     return _LINKED_DATA.sub("]", markdown)
-
-
-class _Attributes(HTMLParser):
-    """Reads the attributes of one tag."""
-
-    def __init__(self, tag: str) -> None:
-        super().__init__()
-        self.values: dict[str, str | None] = {}
-        self.feed(tag)
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        self.values = dict(attrs)
-
-
-def _shown_value(tag: re.Match[str]) -> str:
-    """What a form's input shows, which the library would drop."""
-    attributes = _Attributes(tag[0]).values
-    kind = (attributes.get("type") or "text").lower()
-    if kind in ("checkbox", "radio"):
-        return " [x] " if "checked" in attributes else " [ ] "
-    if kind in ("hidden", "password"):
-        return ""
-    return f" {escape(attributes.get('value') or '')} "
 
 
 def _title_only(front_matter: re.Match[str]) -> str:

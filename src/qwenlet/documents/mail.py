@@ -7,6 +7,7 @@ import mailbox
 import mimetypes
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from email.message import EmailMessage
 from functools import partial
 from typing import BinaryIO
@@ -154,7 +155,8 @@ def _body_page(
         sections.append(text.strip())
     if message.get_content_type() in ("multipart/encrypted", "application/pkcs7-mime", "application/x-pkcs7-mime"):
         builder.notices.append("It is encrypted or sealed. Open it in a mail program, and save it as a PDF.")
-    return builder.page("\n\n".join(filter(None, sections)))
+    page = builder.page("\n\n".join(filter(None, sections)))
+    return replace(page, is_plain_text=all(body.get_content_subtype() == "plain" for body in bodies))
 
 
 def _inner_file(part: EmailMessage, number: int) -> InnerFile:

@@ -8,6 +8,7 @@ import datetime
 import operator
 import re
 from contextlib import suppress
+from dataclasses import replace
 from decimal import Decimal
 from functools import lru_cache
 from typing import NamedTuple
@@ -15,12 +16,15 @@ from typing import NamedTuple
 from openpyxl.styles.numbers import is_date_format, is_timedelta_format
 from openpyxl.utils.datetime import WINDOWS_EPOCH, from_excel
 
+from qwenlet.documents.seen.looks import BLACK, WHITE, Look
+
 SECTION = re.compile(r'(?:^|;)((?:"[^"]*"|[\\_*].|\[[^\]]*\]|[^;])*)', re.DOTALL)
 PIECE = re.compile(
     r"""
     "(?P<quoted>[^"]*)" | \\(?P<escaped>.) | \[\$(?P<currency>[^\]-]*)[^\]]*\]
     | \[(?P<comparison><>|[<>]=?|=)\ *(?P<bound>[-+]?\d*\.?\d+(?:e[-+]?\d+)?)\]
-    | [_*]. | \[[^\]]*\]  # padding, or a colour
+    | \[(?P<color>black|blue|cyan|green|magenta|red|white|yellow|color\ ?\d+)\]
+    | [_*]. | \[[^\]]*\]  # padding, or a language
     | (?P<place>General | [0\#?.,@] | (?<=[0\#?])(?:e[-+] | /[1-9]\d* | /(?=[\#?])))
     | (?P<other>.)
     """,
@@ -29,6 +33,7 @@ PIECE = re.compile(
 COMPARISONS = {"<": operator.lt, "<=": operator.le, "=": operator.eq, "<>": operator.ne}
 COMPARISONS |= {">": operator.gt, ">=": operator.ge}
 LABEL = re.compile(r"[^\s()+\-−$¢-¥₠-⃀]+")  # a word or an arrow, but no sign and no currency's symbol
+FORMAT_COLORS = {"white": WHITE, "color2": WHITE, "black": BLACK, "color1": BLACK}  # the others are taken to show
 PLACE = "\0"
 LEAST_POSITIVE = 5e-324
 MAX_EXPONENT = 20  # a number beyond it, either way, is not written out in zeros
@@ -43,6 +48,7 @@ class Section(NamedTuple):
     mask: str  # the same with PLACE for each, and with the text among them, as in a telephone number
     suffix: str
     is_percent: bool
+    color: str | None  # such as red
 
 
 def cell_text(value: str | float, number_format: str, epoch: datetime.datetime = WINDOWS_EPOCH) -> str:
@@ -50,11 +56,37 @@ def cell_text(value: str | float, number_format: str, epoch: datetime.datetime =
     if isinstance(value, str):
         section = _text_section(number_format)
         return (section.prefix + value + section.suffix) if section and value else value
+    if number_format == "General" and isinstance(value, int) and abs(value) < 10**MAX_EXPONENT:
+        return str(value)
     if not _is_date(number_format):
         return _signed(value, _number_sections(number_format))
     with suppress(OverflowError, ValueError):
         return date_text(from_excel(value, epoch, timedelta=is_timedelta_format(number_format)))
     return cell_text(value, "General")
+
+
+def formatted_look(value: str | float, number_format: str, look: Look) -> Look:
+    """The look that a format gives a value: one such as `;;;` hides it, and `[White]` colours it.
+
+    A zero that is not shown, as is the custom in accounts, is no secret, and stays.
+    """
+    if not re.search(r'[;\["]', number_format):
+        return look
+    if isinstance(value, str):
+        codes = SECTION.findall(number_format)
+        section = _section(codes[3]) if len(codes) > 3 else _text_section(number_format)
+    else:
+        sections = _number_sections(number_format)
+        section = _section_for(value, sections)
+        if value == 0 and _is_blank(section):
+            section = sections[0]
+    if section and _is_blank(section):
+        return replace(look, is_hidden=True)
+    return replace(look, color=FORMAT_COLORS.get(section.color)) if section and section.color else look
+
+
+def _is_blank(section: Section) -> bool:
+    return not (section.places or section.prefix.strip())
 
 
 def date_text(value: datetime.date | datetime.time | datetime.timedelta) -> str:
@@ -88,14 +120,18 @@ def _number_sections(number_format: str) -> list[Section]:
     return [*sections, _section("General")]
 
 
+@lru_cache(256)
 def _section(code: str) -> Section:
     condition = None
+    color = None
     places = ""
     text = ""
     is_percent = False
     for piece in PIECE.finditer(code):
         if piece["comparison"]:
             condition = piece["comparison"], float(piece["bound"])
+        elif piece["color"]:
+            color = piece["color"].lower().replace(" ", "")
         elif piece["place"]:
             places += piece["place"]
             text += PLACE
@@ -104,7 +140,7 @@ def _section(code: str) -> Section:
             text += piece["quoted"] or piece["escaped"] or piece["currency"] or piece["other"] or ""
     start = text.find(PLACE) if places else len(text)
     end = text.rfind(PLACE) + 1 if places else len(text)
-    return Section(condition, text[:start].lstrip(), places, text[start:end], text[end:].rstrip(), is_percent)
+    return Section(condition, text[:start].lstrip(), places, text[start:end], text[end:].rstrip(), is_percent, color)
 
 
 def _section_for(value: float, sections: list[Section]) -> Section:

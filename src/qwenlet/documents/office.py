@@ -1,73 +1,137 @@
-"""Word, PowerPoint, Excel, OpenDocument, RTF and EPUB files. anydoc parses all but .xlsx and .xls workbooks."""
+"""Word, PowerPoint, Excel, OpenDocument, RTF and EPUB files. anydoc parses all but most workbooks and .ppt slides."""
 
 import io
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 import anydoc
 
 from qwenlet.core.errors import RequestError
-from qwenlet.core.report import listed
-from qwenlet.documents import rtf
 from qwenlet.documents.figures import PageBuilder
-from qwenlet.documents.looks import RunMarker
-from qwenlet.documents.number_formats import cell_text
-from qwenlet.documents.office_extras import OfficeExtras, extras_of
-from qwenlet.documents.office_markdown import MarkdownWriter, sheet_table
-from qwenlet.documents.office_package import DIVIDER, ODF, OfficePackage
-from qwenlet.documents.pages import INVISIBLE_LEFT_OUT, LazyPage, Page, ReadOptions, page_numbers, unpaged
-from qwenlet.documents.workbook import Sheet, xls_sheets, xlsx_sheets
+from qwenlet.documents.ods import ods_sheets
+from qwenlet.documents.office_extras import OLD_FORMATS, OfficeExtras, extras_of
+from qwenlet.documents.office_markdown import MarkdownWriter
+from qwenlet.documents.office_package import DIVIDER, OfficePackage
+from qwenlet.documents.old_slides import OldSlide, old_slides
+from qwenlet.documents.pages import LazyPage, Page, ReadOptions, page_numbers, unpaged
+from qwenlet.documents.seen import doc, docx, html, odf, pptx, rtf
+from qwenlet.documents.seen.looks import RunMarker
+from qwenlet.documents.workbook import Sheet, leave_out_hidden_extras, xls_sheets, xlsx_sheets
+from qwenlet.documents.workbook_page import WorkbookText
 from qwenlet.media.formats import BEFORE_TEXT, OLE, ZIP, media_type
 
 KINDS = "a Word, PowerPoint, Excel, OpenDocument, RTF or EPUB file"
-ODF_VALUE = f"{{{ODF}:office:1.0}}value"
-MARGIN_CODES = re.compile(r'&"[^"]*"|&K\w{6}|&\d+|&[A-Z]')  # fonts, colours, sizes and fields in Excel's headers
+HIDDEN_SLIDE = "A hidden slide is left out. Unhide it to include it."
+
+Slide = TypeVar("Slide")
 
 
 def open_office(file: BinaryIO, reading: ReadOptions) -> Iterable[LazyPage]:
     """The chosen slides of a presentation, or any other such file as one page."""
-    data = file.read()
+    data = file.read().lstrip(BEFORE_TEXT)
     package = OfficePackage(io.BytesIO(data), reading.subject) if media_type(data) == ZIP else None
     if package:
         package.require_small()
     with _errors(data, reading.subject):
-        sheets = xlsx_sheets(package) if package else None
-        if media_type(data) == OLE and anydoc.format_from_bytes(data) == "xlsx":  # its name for .xls too
-            sheets = xls_sheets(data)
+        if package and package.kind in ("pptx", "odp"):
+            return _open_slides(data, package, reading)
+        if not package and anydoc.format_from_bytes(data) == "ppt" and (slides := old_slides(data)):
+            return _chosen(slides, partial(_old_slide_page, reading), reading)
+        sheets = _sheets(data, package)
         if sheets is not None:
-            (extras,) = extras_of(data, package, "", 1)
-            return unpaged([partial(_workbook_page, data, sheets, extras, reading)], reading)
-        divided = package.with_slide_dividers() if package else None
-        changed = divided or (package and _with_exact_numbers(package))
-        # Only `to_document` is called, which has no way to the library's hosted OCR.
-        document = anydoc.to_document(changed or data.lstrip(BEFORE_TEXT))
-    writer = partial(MarkdownWriter, document.notes, document.assets)
-    slides = _slides(document.blocks) if divided else [document.blocks]
-    whole_text = writer(None).blocks(document.blocks) + writer(None).all_notes()
-    extras_by_page = extras_of(data, package, whole_text, len(slides))
+            return unpaged([partial(_workbook_page, data, package, sheets, reading)], reading)
+        return unpaged([_open_text(data, package, reading)], reading)
 
-    def page(index: int, number: int | None) -> Page:
-        builder = PageBuilder(reading)
-        markdown = writer(builder)
-        sections = [markdown.blocks(slides[index]), markdown.used_notes() if number else markdown.all_notes()]
-        return _page(builder, sections, extras_by_page[index], number)
 
-    if not divided:
-        return unpaged([partial(page, 0, None)], reading)
-    return [partial(page, number - 1, number) for number in page_numbers(reading.pages, len(slides), reading.subject)]
+def _chosen(slides: Sequence[Slide | None], page: Callable[[Slide, int], Page], reading: ReadOptions) -> list[LazyPage]:
+    """The pages of the slides that are asked for. A hidden one keeps its number, and gives only a notice."""
+    pages: list[LazyPage] = []
+    for number in page_numbers(reading.pages, len(slides), reading.subject):
+        slide = slides[number - 1]
+        pages.append(partial(Page, [], number, [HIDDEN_SLIDE]) if slide is None else partial(page, slide, number))
+    return pages
+
+
+def _open_slides(data: bytes, package: OfficePackage, reading: ReadOptions) -> list[LazyPage]:
+    markers = pptx.edit_slides(package) if package.kind == "pptx" else odf.edit_slides(package)
+    if not markers:
+        return [partial(Page, [], notices=["It has no slides."])]
+    package.divide_slides()
+    document = _parsed(package.saved())
+    slides = _slides(document.blocks)
+    if len(slides) != len(markers):
+        raise ValueError("its slides cannot be told apart")
+    shown = [block for blocks, marker in zip(slides, markers) if marker for block in blocks]
+    extras_by_page = extras_of(data, package, MarkdownWriter(document, None).blocks(shown), len(slides))
+
+    def page(marker: RunMarker, number: int) -> Page:
+        builder = PageBuilder(reading, marker.notices)
+        writer = MarkdownWriter(document, builder)
+        sections = [writer.blocks(slides[number - 1]), writer.used_notes()]
+        return _page(builder, sections, extras_by_page[number - 1], number)
+
+    return _chosen(markers, page, reading)
+
+
+def _old_slide_page(reading: ReadOptions, slide: OldSlide, number: int) -> Page:
+    return PageBuilder(reading, [*slide.marker.notices, OLD_FORMATS["ppt"]]).page(slide.markdown, number)
+
+
+def _open_text(data: bytes, package: OfficePackage | None, reading: ReadOptions) -> LazyPage:
+    marker = RunMarker()
+    changed = _package_as_seen(package, marker) if package else _unzipped_as_seen(data, marker)
+    document = _parsed(changed or data)
+    emphasis_is_script = bool(changed) and media_type(data) == OLE
+
+    def sections(builder: PageBuilder | None) -> list[str]:
+        writer = MarkdownWriter(document, builder, emphasis_is_script)
+        return [writer.blocks(document.blocks), writer.all_notes()]
+
+    (extras,) = extras_of(data, package, "\n".join(sections(None)), 1)
+
+    def page() -> Page:
+        builder = PageBuilder(reading, marker.notices)
+        return _page(builder, sections(builder), extras, None)
+
+    return page
+
+
+def _package_as_seen(package: OfficePackage, marker: RunMarker) -> bytes | None:
+    match package.kind:
+        case "docx":
+            docx.edit_document(package, marker)
+        case "odt":
+            odf.edit_text_document(package, marker)
+        case "epub":
+            html.edit_book(package, marker)
+        case _:
+            return None
+    return package.saved()
+
+
+def _unzipped_as_seen(data: bytes, marker: RunMarker) -> bytes | None:
+    if media_type(data) != OLE:
+        return rtf.as_seen(data, marker)
+    changed = doc.as_seen(data, marker)
+    marker.is_unsure = not changed
+    return changed
+
+
+def _parsed(data: bytes) -> anydoc.Document:
+    """Only `to_document` is called, which has no way to the library's hosted OCR."""
+    return anydoc.to_document(data)
 
 
 def rtf_markdown(data: bytes, builder: PageBuilder) -> str:
     """The text of a mail's body in RTF."""
     marker = RunMarker()
     with _errors(data, builder.reading.subject):
-        document = anydoc.to_document(rtf.as_seen(data, marker), "rtf")
-    if marker.has_left_out:
-        builder.notices.append(INVISIBLE_LEFT_OUT)
-    return MarkdownWriter(document.notes, document.assets, builder).blocks(document.blocks)
+        document = _parsed(rtf.as_seen(data, marker))
+    builder.notices += marker.notices
+    return MarkdownWriter(document, builder).blocks(document.blocks)
 
 
 @contextmanager
@@ -105,47 +169,23 @@ def _slides(blocks: list[anydoc.Block]) -> list[list[anydoc.Block]]:
     return slides or [blocks]
 
 
-def _workbook_page(data: bytes, sheets: list[Sheet], extras: OfficeExtras, reading: ReadOptions) -> Page:
-    builder = PageBuilder(reading)
-    if hidden := [f"{sheet.name!r:.40}" for sheet in sheets if sheet.is_hidden]:
-        builder.notices.append(f"Hidden sheets are left out: {listed(hidden)}. Unhide them to include them.")
-    visible = [sheet for sheet in sheets if not sheet.is_hidden]
-    sections = []
-    for sheet in visible:
-        with _errors(data, reading.subject):
-            table = sheet_table(sheet)
-            layout = sheet.layout()
-        if table and len(visible) > 1:
-            sections.append(f"## {sheet.name}")
-        sections.append(table)
-        builder.notices += layout.notices()
-        if layout.hidden_rows or layout.hidden_columns:
-            builder.notices.append("Hidden rows or columns are left out. Unhide them to include them.")
-        for label, text in layout.margins:
-            words = MARGIN_CODES.sub(" ", text).split()
-            if words not in ([], ["Page"]):
-                extras.add(label, [" ".join(words)])
-    return _page(builder, sections, extras, None)
+def _sheets(data: bytes, package: OfficePackage | None) -> list[Sheet] | None:
+    if package:
+        return ods_sheets(package) if package.kind == "ods" else xlsx_sheets(package)
+    return xls_sheets(data) if anydoc.format_from_bytes(data) == "xlsx" else None  # its name for .xls too
 
 
-def _with_exact_numbers(package: OfficePackage) -> bytes | None:
-    """A copy of an OpenDocument sheet whose cells give their number, too, where they hide its sign or some digits."""
-    if "mimetype" not in package.names or b"spreadsheet" not in package.read("mimetype") or package.is_encrypted():
-        return None
-    content = package.xml("content.xml")
-    for cell in content.iterfind(f".//{{*}}table-cell[@{ODF_VALUE}]"):
-        paragraph = cell.find("{*}p")
-        if paragraph is None:
-            continue
-        is_percent = cell.get(f"{ODF_VALUE}-type") == "percentage"
-        exact = cell_text(float(cell.attrib[ODF_VALUE]), "0%" if is_percent else "General")
-        shown = "".join(paragraph.itertext())
-        hides_digits = re.sub(r"\D", "", exact).strip("0") not in re.sub(r"\D", "", shown)
-        hides_sign = exact.startswith("-") and not re.search("[-−]", shown)
-        if hides_digits or hides_sign:
-            paragraph.clear()
-            paragraph.text = f"{exact} (shown as {shown})"
-    return package.with_parts({"content.xml": content})
+def _workbook_page(data: bytes, package: OfficePackage | None, sheets: list[Sheet], reading: ReadOptions) -> Page:
+    marker = RunMarker()
+    with _errors(data, reading.subject):
+        text = WorkbookText(sheets, reading.places)
+        if package:
+            leave_out_hidden_extras(package, sheets, marker)
+        (extras,) = extras_of(data, package, "", 1)
+    for label, words in text.margins:
+        extras.add(label, [words])
+    page = _page(PageBuilder(reading, text.notices + marker.notices), [text.markdown], extras, None)
+    return replace(page, anchors=text.anchors)
 
 
 def _page(builder: PageBuilder, body: list[str], extras: OfficeExtras, number: int | None) -> Page:

@@ -8,16 +8,18 @@ from xml.etree.ElementTree import Element
 
 import anydoc
 
-from qwenlet.documents.office_package import PRESENTATION, OfficePackage, local
+from qwenlet.documents.office_package import DIVIDER, OfficePackage, local
 
 OLD_FORMATS = {
     "doc": "Headers, footers, comments and text boxes, if it has any, are left out. Save it as .docx to include them.",
-    "ppt": "Its slides are not numbered, and its charts and comments are left out. Save it as .pptx to include them.",
+    "ppt": "Pictures, charts and comments, if it has any, are left out, and text that is covered or has the colour of "
+    "its ground is given as if it were seen. Save it as .pptx to mend both.",
     "xlsx": "Comments, pictures and charts, if it has any, are left out. Save it as .xlsx to include them.",
 }
 BINARY_WORKBOOK = (
     "Its numbers are given as displayed, so they may be rounded, or lack a sign that is only a colour. "
-    "Hidden cells, comments and charts, if it has any, are left out. Save it as .xlsx to have all of these."
+    "Hidden cells, comments and charts, if it has any, are left out. "
+    "White text is given, and raised text is not marked. Save it as .xlsx to mend all of these."
 )
 CHART = "A chart is given only as its numbers. Export the file as a PDF to show its picture."
 SHAPES = "A diagram is given only as its text. Export the file as a PDF to show its shapes and arrows."
@@ -64,7 +66,7 @@ def extras_of(data: bytes, package: OfficePackage | None, given_text: str, num_p
     given = _ParsedWords(given_text)
     if not package:
         _check_unzipped(data, extras_by_page[0])
-    elif PRESENTATION in package.names:
+    elif package.kind == "pptx":
         for part, extras in zip(package.slides(), extras_by_page):
             _check_slide(package, part, given, extras)
     elif "content.xml" in package.names:
@@ -102,6 +104,12 @@ def _parts(names: Iterable[str], pattern: str) -> list[str]:
     return [part for part in names if re.fullmatch(pattern, part)]
 
 
+def _used_by(package: OfficePackage, part: str) -> list[str]:
+    """The parts that a part still refers to, now that what is hidden is out of it."""
+    values = {value for element in package.xml(part).iter() for value in element.attrib.values()}
+    return [target for key, target in package.related(part).items() if key in values]
+
+
 def _has(root: Element, *names: str) -> bool:
     return any(local(element.tag) in names for element in root.iter())
 
@@ -128,7 +136,7 @@ def _check_word(package: OfficePackage, given: _ParsedWords, extras: OfficeExtra
         parts = package.matching(rf"word/{pattern}\.xml")
         extras.add(label, (text for part in parts for text in _paragraphs(package.xml(part))))
         for part in parts:
-            extras.pictures += map(package.read, _parts(package.related(part).values(), ".*/media/.*"))
+            extras.pictures += map(package.read, _parts(_used_by(package, part), ".*/media/.*"))
     if package.matching(r"word/charts/[^/]*\.xml"):
         extras.notices.append(CHART)
 
@@ -138,9 +146,9 @@ def _check_slide(package: OfficePackage, part: str, given: _ParsedWords, extras:
         extras.notices.append("The slide is missing from the file. Save the file again.")
         return
     slide = package.xml(part)
-    related = package.related(part).values()
+    related = _used_by(package, part)
     extras.add("Other text", given.lacking(_paragraphs(slide)))
-    for comments in _parts(related, r"ppt/comments/.*\.xml"):
+    for comments in _parts(package.related(part).values(), r"ppt/comments/.*\.xml"):
         extras.add("Comment", _paragraphs(package.xml(comments), ("p", "text")))
     for medium in _parts(related, "ppt/media/.*"):
         if re.search(r"\.(mp[34]|m4[av]|mov|wav|wm[av]|avi)$", medium):
@@ -162,9 +170,11 @@ def _check_workbook(package: OfficePackage, extras: OfficeExtras) -> None:
     for part in package.matching(r"xl/comments[^.]*\.xml"):
         for comment in package.xml(part).iterfind("{*}commentList/{*}comment"):
             extras.add(f"Comment on {comment.get('ref')}", _paragraphs(comment, ("text",)))
+    hidden_parts: set[str] = set()
     for part in package.matching(r"xl/drawings/[^/]*\.xml"):
         extras.add("Text box", _paragraphs(package.xml(part)))
-    extras.pictures += map(package.read, package.matching("xl/media/.+"))
+        hidden_parts |= set(package.related(part).values()) - set(_used_by(package, part))
+    extras.pictures += [package.read(part) for part in package.matching("xl/media/.+") if part not in hidden_parts]
     if package.matching(r"xl/charts/[^/]*\.xml"):
         extras.notices.append(CHART)
 
@@ -181,7 +191,8 @@ def _check_boxes(drawing: str) -> Iterator[str]:
 
 def _check_open_document(package: OfficePackage, given: _ParsedWords, extras_by_page: list[OfficeExtras]) -> None:
     content = package.xml("content.xml")
-    slides = content.findall("{*}body/{*}presentation/{*}page")
+    pages = content.iterfind("{*}body/{*}presentation/{*}page")
+    slides = [page for page in pages if page.findtext("*/*/{*}p") != DIVIDER]
     is_sheet = content.find("{*}body/{*}spreadsheet") is not None
     for root, extras in zip(slides or [content], extras_by_page):
         extras.add("Other text", given.lacking(_paragraphs(root)))

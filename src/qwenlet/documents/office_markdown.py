@@ -1,11 +1,11 @@
 """Writes sheets and anydoc's blocks as Markdown. Its own writer would drop pictures, and cannot write one slide."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import anydoc
 
 from qwenlet.documents.figures import MARK, UNREADABLE_PICTURE, PageBuilder
-from qwenlet.documents.workbook import Sheet
+from qwenlet.documents.seen.looks import Look, RunMarker, as_plain_text, struck
 
 ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50, "xl": 40}
 ROMAN |= {"x": 10, "ix": 9, "v": 5, "iv": 4, "i": 1}
@@ -14,10 +14,11 @@ ROMAN |= {"x": 10, "ix": 9, "v": 5, "iv": 4, "i": 1}
 class MarkdownWriter:
     """Writes one page. Nothing is escaped but a bar in a table, since the reader is a model and not a parser."""
 
-    def __init__(self, notes: Sequence[anydoc.Note], assets: Sequence[anydoc.Asset], page: PageBuilder | None) -> None:
-        """Without a `page`, pictures give only their descriptions."""
-        self._notes = {note.id: note for note in notes}
-        self._assets = assets
+    def __init__(self, document: anydoc.Document, page: PageBuilder | None, emphasis_is_script: bool = False) -> None:
+        """Without a `page`, pictures give only their descriptions. See `seen.doc` for `emphasis_is_script`."""
+        self._notes = {note.id: note for note in document.notes}
+        self._assets = document.assets
+        self._emphasis_is_script = emphasis_is_script
         self._page = page
         self._note_numbers: dict[str, int] = {}
 
@@ -58,7 +59,7 @@ class MarkdownWriter:
             case "rule":
                 return "---"
             case _:
-                return self._inlines(block.content).strip()
+                return as_plain_text(self._inlines(block.content).strip())
 
     def _list(self, items: anydoc.List) -> str:
         lines = []
@@ -75,18 +76,18 @@ class MarkdownWriter:
         rows: list[list[str]] = []
         for slots in grid:
             rows.append([self._cell(slot, column, rows) for column, slot in enumerate(slots)])
-        return _table(rows, max(map(len, rows))) if any(map(any, rows)) else ""
+        return _table(rows) if any(map(any, rows)) else ""
 
     def _cell(self, slot: anydoc.CellSlot, column: int, rows_above: list[list[str]]) -> str:
         """A cell that is merged downwards is repeated in each of its rows, since it applies to each."""
         if slot.cell:
-            return _in_cell(self.blocks(slot.cell.blocks, "\n"))
+            return in_cell(self.blocks(slot.cell.blocks, "\n"))
         if slot.origin_col == column and slot.origin_row is not None and slot.origin_row < len(rows_above):
             return rows_above[slot.origin_row][column].replace(MARK, "")
         return ""
 
     def _inlines(self, inlines: Sequence[anydoc.Inline] | None) -> str:
-        return "".join(self._inline(inline) for inline in inlines or []).replace("~~~~", "")
+        return "".join(self._inline(inline) for inline in inlines or [])
 
     def _inline(self, inline: anydoc.Inline) -> str:
         match inline.kind:
@@ -107,8 +108,10 @@ class MarkdownWriter:
                 return "[x] " if inline.checked else "[ ] "
             case _:
                 text = inline.text or ""
-                is_struck_out = inline.style and inline.style.strike and text.strip()
-                return f"~~{text}~~" if is_struck_out else text
+                style = inline.style
+                if style and self._emphasis_is_script and (style.bold or style.italic):
+                    text = RunMarker().shown(text, Look(script="raised" if style.bold else "lowered"))
+                return struck(text) if style and style.strike else text
 
     def _picture(self, inline: anydoc.Inline) -> str:
         description = inline.alt or ""
@@ -123,32 +126,14 @@ class MarkdownWriter:
         return f"[Picture: {description}]" if description else ""
 
 
-def sheet_table(sheet: Sheet) -> str:
-    """A sheet's visible cells, without the columns that are empty. Empty rows in a run become one."""
-    layout = sheet.layout()
-    lines: list[str] = []  # each row is one string, which takes a fraction of the memory of its cells
-    filled: set[int] = set()
-    previous = 0
-    for number, cells in sheet.rows(layout.merged):
-        if number in layout.hidden_rows:
-            continue
-        if lines and not layout.hidden_rows.issuperset(range(previous + 1, number)):
-            lines.append("")
-        previous = number
-        filled.update(column for column, text in enumerate(cells, 1) if text)
-        lines.append("\n".join(map(_in_cell, cells)))
-    shown = [column for column in sorted(filled) if not any(column in hidden for hidden in layout.hidden_columns)]
-    by_column = (dict(enumerate(line.split("\n"), 1)) for line in lines)
-    return _table(([row.get(column, "") for column in shown] for row in by_column), len(shown)) if shown else ""
-
-
-def _table(rows: Iterable[list[str]], num_columns: int) -> str:
+def _table(rows: list[list[str]]) -> str:
     lines = [f"| {' | '.join(row)} |" for row in rows]
-    lines.insert(1, "|" + " --- |" * num_columns)
+    lines.insert(1, "|" + " --- |" * max(map(len, rows)))
     return "\n".join(lines)
 
 
-def _in_cell(text: str) -> str:
+def in_cell(text: str) -> str:
+    """Text as a cell of a Markdown table can hold it."""
     return "<br>".join(text.strip().replace("|", "\\|").splitlines())
 
 

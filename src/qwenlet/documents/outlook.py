@@ -13,7 +13,7 @@ import olefile
 from compressed_rtf import decompress
 
 from qwenlet.core.errors import RequestError
-from qwenlet.documents.rtf import encapsulated_html
+from qwenlet.documents.seen.rtf import encapsulated_html
 
 PROPERTIES = "__properties_version1.0"
 ATTACHED_MESSAGE = "__substg1.0_3701000D"

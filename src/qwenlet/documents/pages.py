@@ -4,7 +4,8 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import accumulate, pairwise, takewhile
 from typing import TYPE_CHECKING, Literal
 
 from qwenlet.core.errors import RequestError
@@ -24,7 +25,7 @@ UNREADABLE = "[It could not be read.]"
 UNSEEN_PICTURE = "[A picture here is not shown.]"
 MAX_RANGES = 2000
 ORDINAL_ENDINGS = ("st", "nd", "rd", "th", "er", "ère", "ème", "º", "ª")
-HEADING = re.compile(r"^(#{1,6}) +(.+)\n", re.MULTILINE)
+FRONT_MATTER = re.compile(r"\A---\n.*?\n---$", re.DOTALL | re.MULTILINE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +45,7 @@ class Figure:
         return fromarray(self.pixels)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Anchor:
     """Ties some characters of a page's Markdown to where a reader finds them."""
 
@@ -53,6 +54,15 @@ class Anchor:
     box: PageBox | None = None
     sheet: str | None = None
     cell: str | None = None  # such as B7
+
+
+@dataclass(frozen=True)
+class Heading:
+    """A heading in a page's Markdown."""
+
+    end: int
+    level: int
+    title: str
 
 
 @dataclass(frozen=True)
@@ -77,6 +87,7 @@ class Page:
     needs_picture: bool = False  # it shows something that its text does not carry
     attachment: str | None = None  # the name of the file within a mail or an archive that it belongs to
     anchors: Sequence[Anchor] = ()  # in order, if it was read with `places`
+    is_plain_text: bool = False  # and no Markdown, so that no line is a heading
 
     @property
     def markdown(self) -> str:
@@ -97,11 +108,31 @@ class Page:
         if boxes := [anchor.box for anchor in anchors if anchor.box]:
             lefts, tops, rights, bottoms = zip(*boxes)
             box = (min(lefts), min(tops), max(rights), max(bottoms))
-        headings: dict[int, str] = {}
-        for marks, title in HEADING.findall(self.markdown, 0, start):
-            headings = {level: text for level, text in headings.items() if level < len(marks)} | {len(marks): title}
+        path: list[Heading] = []
+        for heading in takewhile(lambda heading: heading.end <= start, self.headings):
+            path = [*(outer for outer in path if outer.level < heading.level), heading]
         first = anchors[0] if anchors else Anchor(start, end)
-        return Place(self.number, box, first.sheet, first.cell, list(headings.values()), self.attachment)
+        titles = [first.sheet] if first.sheet else [heading.title for heading in path]
+        return Place(self.number, box, first.sheet, first.cell, titles, self.attachment)
+
+    @cached_property
+    def headings(self) -> list[Heading]:
+        """The headings of its Markdown, in order."""
+        return [] if self.is_plain_text else _headings(self.markdown)
+
+
+def _headings(markdown: str) -> list[Heading]:
+    """Those that are not within code, a list, a quotation or the metadata at the top."""
+    from markdown_it import MarkdownIt
+
+    body = FRONT_MATTER.sub(lambda match: re.sub(".", " ", match[0]), markdown)
+    tokens = MarkdownIt("commonmark", {"html": False}).disable("inline").parse(body)
+    ends = list(accumulate(len(line) + 1 for line in body.split("\n")))
+    headings = []
+    for opening, inline in pairwise(tokens):
+        if opening.type == "heading_open" and not opening.level and opening.map and "\n" not in inline.content:
+            headings.append(Heading(ends[min(opening.map[1], len(ends)) - 1], int(opening.tag[1]), inline.content))
+    return headings
 
 
 @dataclass(frozen=True)
@@ -143,7 +174,7 @@ def marked_script(text: str, is_raised: bool, following: str) -> str:
     as a dagger or the ending of 1st, get no mark.
     """
     run = text.strip()
-    if re.fullmatch(r"[*†‡§¶®™©℠°]*", run) or (is_raised and run in ORDINAL_ENDINGS):
+    if re.fullmatch(r"[*†‡§¶®™©℠°]*|\[[^\]]*\]", run) or (is_raised and run in ORDINAL_ENDINGS):
         return text
     before, _, after = text.partition(run)
     following = (after + following)[:2]

@@ -4,13 +4,14 @@ import itertools
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import partial
+from pathlib import PurePath
 from typing import BinaryIO, get_args
 
 from qwenlet.core.errors import RequestError
 from qwenlet.documents.pages import Document, LazyPage, Mode, Page, ReadOptions, split_pages, unpaged
 from qwenlet.documents.text import checked_encoding, read_text
 from qwenlet.media.decoders import MAX_MEMORY_BYTES, decoded
-from qwenlet.media.formats import format_of, head_of
+from qwenlet.media.formats import MARKDOWN_ENDINGS, format_of, head_of
 from qwenlet.media.sizing import default_image_pixels
 from qwenlet.media.sources import OWN_MESSAGES, Attachment, file_name, opened
 
@@ -174,4 +175,6 @@ def text_page(file: BinaryIO, reading: ReadOptions) -> Page:
     """A plain text file, as it is."""
     notices: list[str] = []
     text = read_text(file, reading.subject, reading.encoding, notices.append)
-    return Page([text], notices=["It" + notice.removeprefix(reading.subject) for notice in notices])
+    is_markdown = PurePath(reading.name or "").suffix.lower() in ("", *MARKDOWN_ENDINGS)
+    notices = ["It" + notice.removeprefix(reading.subject) for notice in notices]
+    return Page([text], notices=notices, is_plain_text=not is_markdown)

@@ -5,9 +5,11 @@ or unsaved formulas.
 """
 
 import io
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
@@ -18,45 +20,60 @@ from openpyxl.utils.datetime import MAC_EPOCH, WINDOWS_EPOCH, from_ISO8601
 from openpyxl.utils.escape import unescape
 
 from qwenlet.core.report import counted, listed
-from qwenlet.documents.number_formats import cell_text, date_text
+from qwenlet.documents.number_formats import cell_text, date_text, formatted_look
 from qwenlet.documents.office_package import OfficePackage, local, reference
+from qwenlet.documents.seen.drawingml import edit_drawing, theme_colors
+from qwenlet.documents.seen.looks import Look, RunMarker, with_marks
+from qwenlet.documents.seen.xlsx import CellLooks, xls_look
 
 EAST_ASIAN_DATES = [*range(27, 37), *range(50, 59)]
 # The formats that a file need not define. openpyxl's number 44 lacks its semicolons.
 IMPLIED_FORMATS = BUILTIN_FORMATS | dict.fromkeys(EAST_ASIAN_DATES, "yyyy-mm-dd") | {44: '"$"#,##0.00'}
 TRUE = ("1", "true")
+HIDDEN_LINES = "Hidden rows or columns are left out, as are rows that a filter hides. Unhide them to include them."
 
 # A row's number, from 1, and the text of its cells, from column A.
 SheetRow = tuple[int, list[str]]
+RichText = str | list[tuple[str, Element | None]]  # or its runs, each with its font
+PLAIN = Look()
 
 
-class MergedRange(NamedTuple):
-    """A range of merged cells, counted from 1, ends included."""
+class CellRange(NamedTuple):
+    """A range of cells, counted from 1, ends included."""
 
     left: int
     top: int
     right: int
     bottom: int
 
+    def holds(self, column: int, row: int) -> bool:
+        return self.left <= column <= self.right and self.top <= row <= self.bottom
+
 
 @dataclass
 class SheetLayout:
     """What a sheet has besides its cells. Rows and columns are counted from 1."""
 
-    merged: list[MergedRange] = field(default_factory=list)
+    merged: list[CellRange] = field(default_factory=list)
     hidden_rows: set[int] = field(default_factory=set)
     hidden_columns: list[range] = field(default_factory=list)
     unsaved_formulas: list[str] = field(default_factory=list)  # the cells' names
     margins: list[tuple[str, str]] = field(default_factory=list)  # Header or Footer, and its text with Excel's codes
+    recolored: list[CellRange] = field(default_factory=list)  # by a condition or by a table's style
     has_drawings: bool = False
 
-    def notices(self) -> list[str]:
-        """Says which cells have no value to read."""
+    def is_hidden_column(self, column: int) -> bool:
+        return any(column in hidden for hidden in self.hidden_columns)
+
+    def notices(self, reads_hidden: bool = False) -> list[str]:
+        """Says which cells are hidden, and which have no value to read."""
+        notices = [HIDDEN_LINES] if (self.hidden_rows or self.hidden_columns) and not reads_hidden else []
         if not self.unsaved_formulas:
-            return []
+            return notices
         return [
+            *notices,
             f"It has a formula with no saved value in {counted(len(self.unsaved_formulas), 'cell')}, read as empty "
-            f"({listed(self.unsaved_formulas, 5)}). Open the file in a spreadsheet program, and save it."
+            f"({listed(self.unsaved_formulas, 5)}). Open the file in a spreadsheet program, and save it.",
         ]
 
 
@@ -66,14 +83,26 @@ class Sheet:
 
     name: str
     is_hidden: bool
-    stored_rows: Callable[[], Iterator[SheetRow]]  # a merged range has its value in its first cell only
+    # A merged range has its value in its first cell only. With a marker, text is given as it is seen.
+    stored_rows: Callable[[RunMarker | None], Iterator[SheetRow]]
     layout: Callable[[], SheetLayout]  # it takes a pass over the whole sheet
+    part: str = ""  # of an .xlsx file
 
-    def rows(self, merged: Sequence[MergedRange]) -> Iterator[SheetRow]:
+    def visible_rows(self, marker: RunMarker, spreads_merged: bool = True) -> Iterator[SheetRow]:
+        """Yields the rows as a reader sees them. The cells of hidden columns are empty."""
+        layout = self.layout()
+        for number, cells in self.rows(layout.merged if spreads_merged else (), marker):
+            for hidden in layout.hidden_columns:
+                for column in range(hidden.start, min(hidden.stop, len(cells) + 1)):
+                    cells[column - 1] = ""
+            if number not in layout.hidden_rows and any(cells):
+                yield number, cells
+
+    def rows(self, merged: Sequence[CellRange], marker: RunMarker | None = None) -> Iterator[SheetRow]:
         """Yields the rows that have text. Every cell of a merged range gets the range's value."""
         ahead = sorted(merged, key=lambda span: span.top, reverse=True)
-        spanning: dict[MergedRange, str] = {}
-        for number, cells in self.stored_rows():
+        spanning: dict[CellRange, str] = {}
+        for number, cells in self.stored_rows(marker):
             while ahead and ahead[-1].top <= number:
                 begun = ahead.pop()
                 if begun.top == number and begun.left <= len(cells) and cells[begun.left - 1]:
@@ -84,7 +113,7 @@ class Sheet:
                 yield number, cells
 
 
-def _fill(cells: list[str], spanning: dict[MergedRange, str]) -> None:
+def _fill(cells: list[str], spanning: dict[CellRange, str]) -> None:
     """Gives a row's merged cells their value. A title that is merged across the table stays one cell."""
     stands_alone = sum(map(bool, cells)) == 1
     for span, value in spanning.items():
@@ -107,12 +136,12 @@ class _Xlsx:
         book = package.xml(part)
         is_from_1904 = any(entry.get("date1904") in TRUE for entry in book.iterfind("{*}workbookPr"))
         self._epoch = MAC_EPOCH if is_from_1904 else WINDOWS_EPOCH
-        self._strings: list[str] = []
+        self._strings: list[RichText] = []
         for strings in package.matching(r"(xl/)?sharedStrings\d*\.xml"):
             self._strings += map(_string, package.stream(strings, "si"))
-        self._formats: dict[str, str] = {}
-        for styles in package.matching(r"(xl/)?styles\d*\.xml"):
-            self._formats = _formats_by_style(package.xml(styles))
+        styles = package.xml(next(iter(package.matching(r"(xl/)?styles\d*\.xml")), ""))
+        self._formats = _formats_by_style(styles)
+        self._looks = CellLooks(styles, theme_colors(package.xml(package.related_of_kind(part, "theme"))))
         parts = package.related(part)
         self.sheets = [self._sheet(entry, parts) for entry in book.iterfind("{*}sheets/{*}sheet")]
 
@@ -122,9 +151,10 @@ class _Xlsx:
         if not part:
             raise ValueError(f"its sheet {name!r:.40} is missing")
         is_hidden = entry.get("state", "visible") != "visible"
-        return Sheet(name, is_hidden, partial(self._rows, part), cache(partial(self._layout, part)))
+        layout = cache(partial(self._layout, part))
+        return Sheet(name, is_hidden, partial(self._rows, part, layout), layout, part)
 
-    def _rows(self, part: str) -> Iterator[SheetRow]:
+    def _rows(self, part: str, layout: Callable[[], SheetLayout], marker: RunMarker | None) -> Iterator[SheetRow]:
         number = 0
         for row in self._package.stream(part, "row"):
             number = _row_number(row, number)
@@ -133,38 +163,51 @@ class _Xlsx:
             for cell in row:
                 letters = cell.get("r", "").rstrip("0123456789")
                 column = column_index_from_string(letters) if letters else column + 1
-                if text := self._text(cell):
+                value = self._value(cell)
+                if value == "":
+                    continue
+                style = cell.get("s", "0")
+                look = self._looks.by_style.get(style, PLAIN)
+                if marker and look.blends_in and any(each.holds(column, number) for each in layout().recolored):
+                    look = replace(look, ground=None)
+                if text := self._text(value, self._formats.get(style, "General"), look, marker):
                     cells += [""] * (column - len(cells))
                     cells[column - 1] = text
             yield number, cells
 
-    def _text(self, cell: Element) -> str:
+    def _value(self, cell: Element) -> RichText | float:
         stored = _stored(cell)
-        if not stored:
-            return ""
-        number_format = self._formats.get(cell.get("s", "0"), "General")
+        if not (stored and isinstance(stored, str)):
+            return stored
         match cell.get("t", "n"):
             case "n":
-                number = int(stored) if stored.removeprefix("-").isdecimal() else float(stored)
-                return cell_text(number, number_format, self._epoch)
+                return int(stored) if stored.removeprefix("-").isdecimal() else float(stored)
             case "s":
                 if int(stored) >= len(self._strings):
                     raise ValueError(f"the text of the cell {cell.get('r')} is missing")
-                return cell_text(self._strings[int(stored)], number_format)
+                return self._strings[int(stored)]
             case "b":
                 return str(stored in TRUE)
             case "d":
                 return date_text(from_ISO8601(stored))
-            case "e":
-                return stored
             case _:
-                return cell_text(stored, number_format)
+                return stored
+
+    def _text(self, value: RichText | float, number_format: str, look: Look, marker: RunMarker | None) -> str:
+        if not isinstance(value, list):
+            return _seen(value, number_format, self._epoch, look, marker)
+        if not marker:
+            return cell_text("".join(text for text, _ in value), number_format)
+        runs = ((text, look if font is None else self._looks.of_font(font, look.ground)) for text, font in value)
+        return _seen_runs(runs, number_format, marker)
 
     def _layout(self, part: str) -> SheetLayout:
         layout = SheetLayout()
         number = 0
-        for element in self._package.stream(part, "row", "col", "mergeCell", "drawing", "headerFooter"):
-            is_hidden = element.get("hidden") in TRUE
+        for element in self._package.stream(
+            part, "row", "col", "mergeCell", "drawing", "headerFooter", "conditionalFormatting"
+        ):
+            is_hidden = element.get("hidden") in TRUE or float(element.get("ht") or element.get("width") or 1) == 0
             match local(element.tag):
                 case "row":
                     number = _row_number(element, number)
@@ -173,13 +216,61 @@ class _Xlsx:
                     layout.unsaved_formulas += [cell.get("r", "?") for cell in element if _is_unsaved(cell)]
                 case "col" if is_hidden:
                     layout.hidden_columns.append(range(int(element.get("min", 1)), int(element.get("max", 0)) + 1))
-                case "mergeCell" if all(edges := range_boundaries(element.get("ref", "A1"))):
-                    layout.merged.append(MergedRange(*edges))
+                case "mergeCell":
+                    layout.merged += _ranges(element.get("ref", ""))
+                case "conditionalFormatting":
+                    layout.recolored += _ranges(element.get("sqref", ""))
                 case "drawing":
                     layout.has_drawings = True
                 case "headerFooter":  # of oddHeader, firstFooter and the like
                     layout.margins += [(margin.tag[-len("Header") :], margin.text or "") for margin in element]
+        for table in self._package.related(part).values():
+            if "/tables/" in table:
+                layout.recolored += _ranges(self._package.xml(table).get("ref", ""))
         return layout
+
+
+def _ranges(references: str) -> list[CellRange]:
+    return [CellRange(*edges) for edges in map(range_boundaries, references.split()) if all(edges)]
+
+
+def _seen(value: str | float, number_format: str, epoch: datetime, look: Look, marker: RunMarker | None) -> str:
+    """A cell's text, and with a marker as it is seen."""
+    text = cell_text(value, number_format, epoch)
+    if not marker:
+        return text
+    look = formatted_look(value, number_format, look)
+    return text if look.is_plain else with_marks(marker.shown(text, look)).strip()
+
+
+def _seen_runs(runs: Iterable[tuple[str, Look]], number_format: str, marker: RunMarker) -> str:
+    text = "".join(marker.shown(text, formatted_look(text, number_format, look)) for text, look in runs)
+    return cell_text(with_marks(text).strip(), number_format)
+
+
+def leave_out_hidden_extras(package: OfficePackage, sheets: Sequence[Sheet], marker: RunMarker) -> None:
+    """Takes the comments and drawings of what is hidden out of an .xlsx file, and the shapes that are hidden."""
+
+    def parts_of(are_hidden: bool) -> set[str]:
+        own = [sheet.part for sheet in sheets if sheet.part and sheet.is_hidden == are_hidden]
+        direct = {target for part in own for target in package.related(part).values()}
+        return direct | {target for part in direct for target in package.related(part).values()}
+
+    package.forget(parts_of(True) - parts_of(False))
+    for sheet in sheets:
+        if not sheet.part or sheet.is_hidden:
+            continue
+        if part := package.related_of_kind(sheet.part, "comments"):
+            package.replace(part, root := package.xml(part))
+            for comments in root.iterfind("{*}commentList"):
+                comments[:] = [each for each in comments if not _is_hidden(each.get("ref", ""), sheet.layout())]
+        if part := package.related_of_kind(sheet.part, "drawing"):
+            package.replace(part, root := package.xml(part))
+            edit_drawing(root, {}, marker)
+
+
+def _is_hidden(reference: str, layout: SheetLayout) -> bool:
+    return any(cell.top in layout.hidden_rows or layout.is_hidden_column(cell.left) for cell in _ranges(reference))
 
 
 def _formats_by_style(styles: Element) -> dict[str, str]:
@@ -193,13 +284,15 @@ def _row_number(row: Element, previous: int) -> int:
     return int(float(row.get("r", previous + 1)))
 
 
-def _string(item: Element) -> str:
-    """A string's text, or that of its runs, without their phonetic guides."""
-    pieces = [piece for child in item if local(child.tag) != "rPh" for piece in child.iter()]
-    return str(unescape("".join(piece.text or "" for piece in pieces if local(piece.tag) == "t")))
+def _string(item: Element) -> RichText:
+    """A string's text, or its runs, without their phonetic guides."""
+    if len(item) == 1 and not len(item[0]):
+        return str(unescape(item[0].text or ""))
+    holders = [item, *item.iterfind("{*}r")]
+    return [(str(unescape(holder.findtext("{*}t") or "")), holder.find("{*}rPr")) for holder in holders]
 
 
-def _stored(cell: Element) -> str:
+def _stored(cell: Element) -> RichText:
     """A cell's value as the file has it."""
     for child in cell:
         if local(child.tag) == "v" and child.text:
@@ -229,24 +322,35 @@ def xls_sheets(data: bytes) -> list[Sheet]:
     ]
 
 
-def _xls_rows(sheet: Any) -> Iterator[SheetRow]:
+def _xls_rows(sheet: Any, marker: RunMarker | None) -> Iterator[SheetRow]:
+    look = cache(lambda style, font: xls_look(sheet.book, sheet.book.xf_list[style], font))
     for index in range(sheet.nrows):
-        yield index + 1, [_xls_text(cell, sheet.book) for cell in sheet.row(index)]
+        runs = (sheet.rich_text_runlist_map.get((index, column)) for column in range(sheet.row_len(index)))
+        yield index + 1, [_xls_text(cell, sheet.book, own, look, marker) for cell, own in zip(sheet.row(index), runs)]
 
 
-def _xls_text(cell: Any, book: Any) -> str:
+def _xls_text(
+    cell: Any, book: Any, runs: list[tuple[int, int]] | None, look: Callable[[int, int], Look], marker: RunMarker | None
+) -> str:
+    """`runs` has where each run starts, with its font."""
+    value = cell.value
     if cell.ctype == xlrd.XL_CELL_BOOLEAN:
-        return str(bool(cell.value))
-    if cell.ctype == xlrd.XL_CELL_ERROR:
-        return str(xlrd.error_text_from_code.get(cell.value, "#N/A"))
-    key = book.xf_list[cell.xf_index].format_key
-    number_format = book.format_map[key].format_str or IMPLIED_FORMATS.get(key, "General")
-    return cell_text(cell.value, number_format, MAC_EPOCH if book.datemode else WINDOWS_EPOCH)
+        value = str(bool(value))
+    elif cell.ctype == xlrd.XL_CELL_ERROR:
+        value = str(xlrd.error_text_from_code.get(value, "#N/A"))
+    style = book.xf_list[cell.xf_index]
+    number_format = book.format_map[style.format_key].format_str or IMPLIED_FORMATS.get(style.format_key, "General")
+    if runs and marker:
+        edges = pairwise([(0, style.font_index), *runs, (len(value), 0)])
+        pieces = ((value[start:end], look(cell.xf_index, font)) for (start, font), (end, _) in edges)
+        return _seen_runs(pieces, number_format, marker)
+    epoch = MAC_EPOCH if book.datemode else WINDOWS_EPOCH
+    return _seen(value, number_format, epoch, look(cell.xf_index, style.font_index), marker)
 
 
 def _xls_layout(sheet: Any) -> SheetLayout:
     return SheetLayout(
-        merged=[MergedRange(left + 1, top + 1, right, bottom) for top, bottom, left, right in sheet.merged_cells],
+        merged=[CellRange(left + 1, top + 1, right, bottom) for top, bottom, left, right in sheet.merged_cells],
         hidden_rows={index + 1 for index, row in sheet.rowinfo_map.items() if row.hidden},
         hidden_columns=[range(index + 1, index + 2) for index, column in sheet.colinfo_map.items() if column.hidden],
     )

@@ -16,6 +16,7 @@ def _endings(names: str) -> frozenset[str]:
 OFFICE_ENDINGS = _endings("doc docx docm dotx ppt pptx pptm ppsx xls xlsx xlsm xlsb odt ods odp rtf epub")
 HTML_ENDINGS = _endings("html htm xhtml")
 MAIL_ENDINGS = _endings("eml mbox mht mhtml")
+MARKDOWN_ENDINGS = _endings("md markdown mdx qmd rmd")
 TEXT_ENDINGS = _endings("txt text md markdown rst adoc org tex csv tsv json jsonl xml yaml yml toml log srt vtt")
 ENDINGS = _endings("pdf tif tiff msg zip") | OFFICE_ENDINGS | HTML_ENDINGS | MAIL_ENDINGS | TEXT_ENDINGS
 IMAGE_ENDINGS = _endings("jpg jpeg png webp gif bmp avif heic heif hif")

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import re
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,9 @@ from typing import TYPE_CHECKING
 
 from qwenlet.core.errors import Error, RequestError
 from qwenlet.core.report import listed, notice
+from qwenlet.documents.folders import PROGRESS_ENDINGS
 from qwenlet.documents.office_package import OfficePackage
+from qwenlet.documents.seen.looks import RunMarker
 from qwenlet.documents.text import encoding_of, read_file
 from qwenlet.media.formats import GZIP, HEAD_BYTES, OLE, PARQUET, PDF, ZIP, media_type
 from qwenlet.tables import objects
@@ -170,7 +173,9 @@ def _sheets(path: Path) -> Iterator[dict[str, "Sheet"]]:
 def _workbook_tables(path: Path, likely_columns: Collection[str], wanted: Sequence[str]) -> list[Table]:
     """Returns the wanted sheets, or else the visible one whose header fits best, and names those left out."""
     with _sheets(path) as sheets:
-        found = {name: find_header(sheet.rows(()), likely_columns) for name, sheet in sheets.items()}
+        found = {
+            name: find_header(_grid(path, sheet, RunMarker(), False), likely_columns) for name, sheet in sheets.items()
+        }
         headers = {name: header for name, header in found.items() if header}
         visible = [name for name in headers if not sheets[name].is_hidden]
         chosen = _named_sheets(path, wanted, list(headers), visible)
@@ -184,6 +189,17 @@ def _workbook_tables(path: Path, likely_columns: Collection[str], wanted: Sequen
         if not chosen:
             raise _no_rows(path)
         return [_sheet_table(path, sheets[name], headers[name], len(chosen) > 1) for name in chosen]
+
+
+def _is_output(path: Path) -> bool:
+    return any(path.with_name(path.name + ending).exists() for ending in PROGRESS_ENDINGS)
+
+
+def _grid(path: Path, sheet: "Sheet", marker: RunMarker, spreads_merged: bool) -> Grid:
+    """A sheet as it is seen. A job's output is read as stored: a filter or a colour in it is no edit."""
+    if _is_output(path):
+        return sheet.rows(sheet.layout().merged if spreads_merged else ())
+    return sheet.visible_rows(marker, spreads_merged)
 
 
 def _named_sheets(path: Path, wanted: Sequence[str], filled: list[str], visible: list[str]) -> list[str]:
@@ -205,15 +221,18 @@ def _sheet_table(path: Path, sheet: "Sheet", header: Header, among_others: bool)
     title = sheet.name
     name = f"{path}, sheet {title}" if among_others else str(path)
     layout = sheet.layout()
-    report_rows_above(sheet.rows(()), header, name)
-    for text in layout.notices():
+    marker = RunMarker()
+    grid = _grid(path, sheet, marker, False)
+    report_rows_above(grid, header, name)
+    deque(grid, 0)  # so that the marker has met every cell
+    for text in layout.notices(reads_hidden=_is_output(path)) + marker.notices:
         notice(f"{name}: {text}")
     if layout.has_drawings:
         notice("%s: its pictures and charts are left out. Save them as files, and name those in a column.", name)
 
     def rows() -> Iterator[Row]:
         with _sheets(path) as sheets:
-            for row in rows_under(sheets[title].rows(layout.merged), header):
+            for row in rows_under(_grid(path, sheets[title], RunMarker(), True), header):
                 if among_others and not row.has("sheet"):
                     row.values = {"sheet": title} | row.values
                 yield row

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import NamedTuple
 
-from qwenlet.documents.looks import BLACK, WHITE, Color, Look, RunMarker, Script
+from qwenlet.documents.seen.looks import BLACK, WHITE, Color, Look, RunMarker, Script
 
 _TOKEN = re.compile(rb"\\([a-zA-Z]+)(-?\d{1,10})? ?|\\'[\da-fA-F]{2}|\\.|[{}]|[\r\n]+|[^\\{}\r\n]+|\\", re.DOTALL)
 # Groups whose text is not the document's. So is any that starts with \*, unless it is among the next.
@@ -149,12 +149,16 @@ def _color(entry: bytes) -> Color | None:
 def as_seen(data: bytes, marker: RunMarker) -> bytes:
     """A copy without the text that is invisible, and with marks around what is raised or lowered."""
     formatting = _Formatting(data)
+    named = re.findall(rb"\\s(\d{1,9})\b[^;{}]{0,999}? heading ([1-6]);", data, re.IGNORECASE)
+    levels = {int(style): int(level) - 1 for style, level in named}  # anydoc knows a heading only by its level
     copy = bytearray()
     for is_text, group in groupby(_tokens(data), _TextRuns().continues):
         if not is_text:
             for token in group:
                 formatting.follow(token)
                 copy += token.raw
+                if token.word == "s" and token.number in levels:
+                    copy += b"\\outlinelevel%d " % levels[token.number]
             continue
         raw = b"".join(token.raw for token in group)
         look = formatting.look()

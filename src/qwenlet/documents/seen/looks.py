@@ -6,9 +6,10 @@ program's own use, and `with_marks` turns those into Markdown once the text arou
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
-from qwenlet.documents.pages import marked_script
+from qwenlet.documents.pages import INVISIBLE_LEFT_OUT, marked_script
 
 Color = tuple[int, int, int]
 Script = Literal["raised", "lowered"]
@@ -23,6 +24,9 @@ STRUCK = "\ufdd5\ufdd6"
 BLOT = "\ufdd7"
 PLAIN = "\ufdd8"  # before a # that starts no heading
 BLACKED_OUT = "[blacked out]"
+FORMATTING_UNKNOWN = (
+    "Its formatting cannot be read, so hidden text may be given, and a raised digit may join a number. Save it again."
+)
 _ANY_MARK = re.compile("[\ufdd1-\ufdd8]")
 _SCRIPT = re.compile(f"([{RAISED[0]}{LOWERED[0]}])([^\ufdd1-\ufdd4\n]*)[{RAISED[1]}{LOWERED[1]}]")
 
@@ -49,7 +53,7 @@ class Look:
     def is_invisible(self) -> bool:
         return self.is_hidden or self.blends_in or (self.points is not None and self.points < LEAST_POINTS)
 
-    @property
+    @cached_property
     def is_plain(self) -> bool:
         return not (self.script or self.is_struck or self.is_invisible)
 
@@ -63,7 +67,8 @@ class Look:
     @property
     def marks(self) -> tuple[str, str]:
         """What goes before and after visible text."""
-        before, after = RAISED if self.script == "raised" else LOWERED if self.script else ("", "")
+        pair = {"raised": RAISED, "lowered": LOWERED, None: ""}[self.script]
+        before, after = pair[:1], pair[1:]
         return (STRUCK[0] + before, after + STRUCK[1]) if self.is_struck else (before, after)
 
 
@@ -72,6 +77,15 @@ class RunMarker:
     """Gives runs as a reader sees them, and remembers whether any text was left out."""
 
     has_left_out: bool = False
+    is_unsure: bool = False  # the formatting of some text could not be followed
+
+    @property
+    def notices(self) -> list[str]:
+        return [
+            text
+            for text, holds in ((INVISIBLE_LEFT_OUT, self.has_left_out), (FORMATTING_UNKNOWN, self.is_unsure))
+            if holds
+        ]
 
     def shown(self, text: str, look: Look) -> str:
         """The text between its marks, or what stands in its place."""
@@ -90,6 +104,11 @@ class RunMarker:
 def between(text: str, before: str, after: str) -> str:
     """Puts marks around each line, within its white space."""
     return re.sub(r"\S(?:.*\S)?", lambda line: before + line[0] + after, text)
+
+
+def struck(text: str) -> str:
+    """Marks text as struck, of which some may be marked so already."""
+    return between(re.sub(f"[{STRUCK}]", "", text), STRUCK[0], STRUCK[1])
 
 
 def as_plain_text(text: str) -> str:
