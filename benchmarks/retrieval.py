@@ -68,7 +68,7 @@ def found(index: Index, question: Question) -> list[bool]:
     results = []
     for scores in (evidence.coverage, evidence.similarity, evidence.scores()):
         best = np.argsort(-scores, kind="stable")[:TOP]
-        passages = [index.passage(int(evidence.ids[place])) for place in best if scores[place]]
+        passages = [index.hit(int(evidence.ids[place]), scores[place]) for place in best if scores[place]]
         results.append(any(number_of(p.file) in question.relevant and question.answer in p.text for p in passages))
     return results
 

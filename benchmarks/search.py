@@ -21,8 +21,9 @@ import psutil
 from embeddings import passages
 
 from qwenlet.checkpoint.embedder import DEFAULT_EMBEDDER
+from qwenlet.documents.pages import Page
 from qwenlet.retrieval.catalog import list_indexes
-from qwenlet.retrieval.updating import Splitter
+from qwenlet.retrieval.passages import Splitter
 from qwenlet.runtime.embedder import LoadedEmbedder
 
 QUERY = "How much memory does a long conversation take?"
@@ -62,7 +63,7 @@ def make_pages(count: int, num_words: int) -> list[str]:
 
 def own_seconds_per_page(embedder: LoadedEmbedder, pages: list[str]) -> float:
     splitter = Splitter(embedder.token_starts, embedder.room_for("document"))
-    texts = [text for page in pages for text in splitter.split(page)]
+    texts = [text for page in pages for _, text in splitter.split(Page([page]))]
     start = time.perf_counter()
     embedder.embed(texts, "document")
     return (time.perf_counter() - start) / len(pages)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from qwenlet.chat.reply import Event, Reply, ToolCall, Usage
     from qwenlet.documents.reader import read_document
     from qwenlet.media.images import box_to_pixels
+    from qwenlet.retrieval.index import Hit, search
     from qwenlet.runtime.embedder import Embedder, load_embedder
 
 __version__ = "0.3.0"
@@ -18,6 +19,7 @@ __all__ = [
     "Embedder",
     "Error",
     "Event",
+    "Hit",
     "Model",
     "Reply",
     "ToolCall",
@@ -27,11 +29,13 @@ __all__ = [
     "load_embedder",
     "parse_reply",
     "read_document",
+    "search",
 ]
 
 _MODULES = {
     "Embedder": "runtime.embedder",
     "Event": "chat.reply",
+    "Hit": "retrieval.index",
     "Model": "api",
     "Reply": "chat.reply",
     "ToolCall": "chat.reply",
@@ -41,6 +45,7 @@ _MODULES = {
     "load_embedder": "runtime.embedder",
     "parse_reply": "chat.parser",
     "read_document": "documents.reader",
+    "search": "retrieval.index",
 }
 
 

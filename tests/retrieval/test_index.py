@@ -1,6 +1,7 @@
 """The index, with a real embedding model."""
 
 import os
+import pkgutil
 import sqlite3
 import stat
 import subprocess
@@ -10,69 +11,29 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from embedders import MINILM, downloaded
 from helpers import TINY, wait_for
+from indexed_notes import NOTES
 from PIL import Image
 from reportlab.pdfgen.canvas import Canvas
 
+import qwenlet
 from qwenlet.chat.options import Options
 from qwenlet.core.errors import Error, RequestError
 from qwenlet.media.sources import MediaAccess
 from qwenlet.retrieval.asking import AskedQuestion, DocumentChat, find_sources
 from qwenlet.retrieval.catalog import list_indexes, remove_indexes
 from qwenlet.retrieval.index import open_index
-from qwenlet.retrieval.updating import COMMIT_PASSAGES, PASSAGE_CHARACTERS, IndexingOptions
-from qwenlet.runtime.embedder import LoadedEmbedder
+from qwenlet.retrieval.passages import PASSAGE_CHARACTERS
+from qwenlet.retrieval.reading import IndexingOptions
+from qwenlet.retrieval.updating import COMMIT_PASSAGES
 from qwenlet.runtime.loaded import LoadedModel
 from qwenlet.runtime.settings import Settings
-
-NOTES = {
-    "lease.txt": "The tenant pays 900 pounds on the first day of each month.",
-    "garden/birds.md": "# Birds\n\nRed kites nest in tall oaks.",
-    "a.txt": "Invoice QX-4711 has been settled.",
-    "b.txt": "Invoice QX-4717 has been settled.",
-    "zh.txt": "仓库的钥匙放在前台。",
-}
-
-
-class Counting(LoadedEmbedder):
-    """Notes the passages that it embeds."""
-
-    def embed(self, texts, kind=None, **options):
-        if kind == "document":
-            self.embedded += texts
-        return super().embed(texts, kind, **options)
 
 
 def num_passages(index):
     with suppress(sqlite3.Error), closing(sqlite3.connect(index.path)) as database:
         return database.execute("SELECT count(*) FROM passages").fetchone()[0]
     return 0
-
-
-@pytest.fixture(scope="module")
-def embedder():
-    with Counting(downloaded(MINILM), threads=1) as embedder:
-        yield embedder
-
-
-@pytest.fixture
-def folder(tmp_path, empty_home):
-    for name, text in NOTES.items():
-        path = tmp_path / "notes" / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
-    return tmp_path / "notes"
-
-
-@pytest.fixture
-def search(embedder, folder):
-    def search(query, path=folder, options=None, count=50):
-        embedder.embedded = []
-        with open_index(path, embedder, options) as index:
-            return [hit.passage for hit in index.search(query, count)]
-
-    return search
 
 
 @pytest.mark.parametrize(
@@ -87,7 +48,7 @@ def search(embedder, folder):
 )
 def test_meaning_and_exact_words_both_count(search, folder, query, name):
     best = search(query)[0]
-    assert (best.file, best.page, best.text) == (str(folder / name), None, NOTES[name])
+    assert (best.file, best.page, best.text) == (str(folder / name), None, NOTES[name].split("\n")[-1])
 
 
 def test_a_file_alone_is_searched_by_page(search, tmp_path):
@@ -103,7 +64,7 @@ def test_a_file_alone_is_searched_by_page(search, tmp_path):
 
 def test_only_what_changed_is_embedded(search, embedder, folder):
     search("a")
-    assert sorted(embedder.embedded) == sorted(NOTES.values())
+    assert sorted(embedder.embedded) == sorted(text.removeprefix("# ").replace("\n\n", "\n") for text in NOTES.values())
     (folder / "a.txt").rename(folder / "moved.txt")
     (folder / "b.txt").unlink()
     (folder / "zh.txt").touch()
@@ -120,23 +81,28 @@ def test_only_what_changed_is_embedded(search, embedder, folder):
     assert NOTES["b.txt"].encode() not in Path(list_indexes()[0].path).read_bytes()
 
 
-def test_what_is_not_indexed_is_said_each_time(search, folder, caplog):
+def test_what_is_not_indexed_is_said_once(search, folder, caplog):
     (folder / "broken.pdf").write_bytes(b"%PDF-1.7 and no more")
-    (folder / "backup.7z").write_bytes(b"PK")
+    (folder / "setup.exe").write_bytes(b"MZ")
     (folder / "empty.txt").touch()
     (folder / "loop").symlink_to(folder)
     Image.new("RGB", (600, 800), "red").save(folder / "scan.png")
-    for _ in range(2):
-        caplog.clear()
-        assert len(search("a")) == len(NOTES)
-        for words in (
-            "broken.pdf could not be indexed",
-            "as no documents: backup.7z",
-            "loop is a link",
-            "on 1 page are not indexed, in scan.png",
-            "--ocr",
-        ):
-            assert words in caplog.text
+    assert len(search("a")) == len(NOTES)
+    for words in (
+        "broken.pdf could not be indexed",
+        "as no documents: setup.exe",
+        "loop is a link",
+        "on 1 page are not indexed, in scan.png",
+        "--ocr",
+    ):
+        assert words in caplog.text
+    caplog.clear()
+    search("a")
+    assert not caplog.text
+    (folder / "other.pdf").write_bytes(b"%PDF-1.7 and no more")
+    search("a")
+    assert "other.pdf could not be indexed" in caplog.text
+    assert "broken.pdf" not in caplog.text
 
 
 def test_a_page_is_transcribed_once(search, folder, caplog):
@@ -217,6 +183,41 @@ def test_a_damaged_foreign_or_newer_index(search, caplog):
         search("rent")
 
 
+def test_python_has_search_whatever_was_imported(embedder, folder):
+    [best] = qwenlet.search(str(folder), "kites", 1, only="garden", embedder=embedder.folder, threads=1)
+    assert isinstance(best, qwenlet.Hit)
+    assert (best.file, best.name, best.headings) == (str(folder / "garden/birds.md"), "garden/birds.md", ("Birds",))
+    assert not {module.name for module in pkgutil.iter_modules(qwenlet.__path__)} & set(qwenlet.__all__)
+    for arguments in ((None, "a"), ("", "a"), (folder, None), (folder, "a", 0), (folder, "a", "5")):
+        with pytest.raises(RequestError, match="must"):
+            qwenlet.search(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("only", "expected"),
+    [
+        (["garden"], ["garden/birds.md"]),
+        (["./Garden/"], ["garden/birds.md"]),
+        (["{folder}/garden"], ["garden/birds.md"]),
+        (["*.MD"], ["garden/birds.md"]),
+        (["garden/**/*.md"], ["garden/birds.md"]),
+        (["birds.md", "?.txt"], ["a.txt", "b.txt", "garden/birds.md"]),
+        (["gardens [old]"], ["gardens [old]/copy.txt"]),
+    ],
+)
+def test_results_are_limited_before_the_best_are_taken(search, folder, only, expected):
+    (folder / "gardens [old]").mkdir()
+    (folder / "gardens [old]/copy.txt").write_text(NOTES["a.txt"])
+    hits = search("rent", count=len(expected), only=[pattern.format(folder=folder) for pattern in only])
+    assert sorted(hit.name for hit in hits) == expected
+    assert not any(hit.copies for hit in hits)
+
+
+def test_a_pattern_that_matches_nothing_is_an_error(search):
+    with pytest.raises(RequestError, match="No file matches 'gard'"):
+        search("a", only=["gard"])
+
+
 def test_nothing_to_search(search, tmp_path):
     (tmp_path / "empty").mkdir()
     with pytest.raises(RequestError, match="holds no text"):
@@ -231,4 +232,4 @@ def test_a_follow_up_finds_what_the_last_question_was_about(embedder, folder):
     embedder.embedded = []
     with open_index(folder, embedder) as index:
         hits = find_sources(index, "And how high?", [AskedQuestion("Where do red kites nest?", "In oaks.")], 2)
-    assert any("oaks" in hit.passage.text for hit in hits)
+    assert any("oaks" in hit.text for hit in hits)

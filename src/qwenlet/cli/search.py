@@ -1,6 +1,5 @@
-"""`qwenlet search` and `qwenlet ask`."""
+"""`qwenlet search`, `qwenlet ask` and `qwenlet mcp`."""
 
-import json
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+import qwenlet
 from qwenlet.cli.inputs import checked_options, read_piped, text_or_file
 from qwenlet.cli.options import (
     AsJson,
@@ -22,9 +22,9 @@ from qwenlet.cli.options import (
     thinking_flags,
     with_flags,
 )
-from qwenlet.cli.output import plain, show_plainly
+from qwenlet.cli.output import plain, show_plainly, visible_json
 from qwenlet.core.errors import RequestError
-from qwenlet.core.report import notice
+from qwenlet.core.report import listed, notice, printable
 
 if TYPE_CHECKING:
     from qwenlet.retrieval.asking import DocumentChat
@@ -33,6 +33,10 @@ if TYPE_CHECKING:
 CHAT_HELP = "Ask about the documents. Ctrl-C stops an answer, /clear starts again, and /exit or Ctrl-D leaves.\n"
 
 Documents = Annotated[Path, Argument(metavar="PATH", help="A folder of documents, or one file.", show_default=False)]
+Only = Annotated[
+    list[str] | None,
+    Option(metavar="PATTERN", help="Search only this subfolder, or files such as '*.pdf'. It can be repeated."),
+]
 
 
 def index_flags(
@@ -53,6 +57,7 @@ def search(
     path: Documents,
     query: Annotated[list[str], Argument(help="Words or a question, in any language.", show_default=False)],
     top: Annotated[int, Option(min=1, help="How many passages to print.")] = 5,
+    only: Only = None,
     as_json: AsJson = False,
 ) -> None:
     """Find the best passages in a folder or a file."""
@@ -63,7 +68,7 @@ def search(
     if "model" in settings and not indexing["ocr"]:
         notice("--model is used only with --ocr. The embedding model is chosen with --embedder.")
     with open_documents(path, Settings.of(settings), **indexing) as (index, _):
-        hits = index.search(wanted, top)
+        hits = index.search(wanted, top, only or ())
     if as_json:
         _print_json([hit.as_json() for hit in hits])
     else:
@@ -82,6 +87,7 @@ def ask(
     path: Documents,
     question: Annotated[list[str] | None, Argument(help="Without one, it is a chat.", show_default=False)] = None,
     top: Annotated[int, Option(min=1, help="How many passages the model reads.")] = 5,
+    only: Only = None,
     system: System = None,
     as_json: AsJson = False,
 ) -> None:
@@ -101,13 +107,23 @@ def ask(
             raise RequestError('There is no question. Give one, as in qwenlet ask contracts "When is the rent due?"')
         asked = checked_query(asked)
     with open_documents(path, Settings.of(settings), **indexing) as (index, model):
-        chat = DocumentChat(index, model(), Options.of(options), system, top)
+        chat = DocumentChat(index, model(), Options.of(options), system, top, only or ())
         if is_chat:
             from qwenlet.cli.terminal import converse
 
             converse(CHAT_HELP, partial(_print_answer, chat, as_json), chat.turns.clear)
         else:
             _print_answer(chat, as_json, asked)
+
+
+@with_flags(indexing=[index_flags], settings=model_flags)
+def mcp(indexing: dict[str, Any], settings: dict[str, Any], path: Documents) -> None:
+    """Let an agent search and read a folder, as an MCP server on stdio."""
+    from qwenlet.retrieval.index import open_documents
+    from qwenlet.retrieval.mcp_server import serve
+    from qwenlet.runtime.settings import Settings
+
+    serve(path, partial(open_documents, path, Settings.of(settings), confined=True, **indexing), qwenlet.__version__)
 
 
 def _print_answer(chat: "DocumentChat", as_json: bool, question: str) -> None:
@@ -122,8 +138,12 @@ def _print_answer(chat: "DocumentChat", as_json: bool, question: str) -> None:
 
 def _print_hits(hits: Sequence["Hit"]) -> None:
     """Every line of a passage is indented, so none can pass for a heading."""
-    plain("\n".join(f"[{n}] {hit.place}\n{indent(hit.passage.text, '    ')}\n" for n, hit in enumerate(hits, 1)))
+    entries = []
+    for number, hit in enumerate(hits, 1):
+        copies = " ".join(f"(also in {listed(hit.copies)})".split()) + "\n" if hit.copies else ""
+        entries.append(f"[{number}] {hit.place()}\n{copies}{indent(printable(hit.text), '    ')}\n")
+    plain(printable("\n".join(entries)))  # a pipe may end at a terminal too
 
 
 def _print_json(value: object) -> None:
-    print(json.dumps(value, ensure_ascii=False, indent=2), flush=True)
+    print(visible_json(value), flush=True)

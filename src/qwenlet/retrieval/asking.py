@@ -61,6 +61,7 @@ class DocumentChat:
     options: Options
     system: str | None
     top: int
+    only: Sequence[str] = ()  # patterns of the files to search
     turns: list[AskedQuestion] = field(default_factory=list)
 
     def ask(self, question: str, watch: Callable[[Iterable[Event]], object] | None = None) -> SourcedAnswer:
@@ -78,7 +79,7 @@ class DocumentChat:
 
     def _prepare(self, question: str) -> tuple[PreparedRequest, list[Hit]]:
         """If the prompt is past the context, it gives up the earliest turns and then the weakest passages."""
-        found = find_sources(self.index, question, self.turns, self.top)
+        found = find_sources(self.index, question, self.turns, self.top, self.only)
         earlier = list(self.turns)
         sources = list(found)
         while True:
@@ -98,16 +99,18 @@ class DocumentChat:
         return request, sources
 
 
-def find_sources(index: Index, question: str, earlier: Sequence[AskedQuestion], count: int) -> list[Hit]:
+def find_sources(
+    index: Index, question: str, earlier: Sequence[AskedQuestion], count: int, only: Sequence[str] = ()
+) -> list[Hit]:
     """Finds passages for a question. One that follows others may lean on them, so half are sought with those too."""
-    alone = index.search(question, count)
+    alone = index.search(question, count, only)
     if not earlier:
         return alone
-    in_context = index.search(" ".join([*(turn.question for turn in earlier[-2:]), question]), count)
-    by_passage: dict[object, Hit] = {}
+    in_context = index.search(" ".join([*(turn.question for turn in earlier[-2:]), question]), count, only)
+    by_passage: dict[str, Hit] = {}
     for pair in zip(alone, in_context):
         for hit in pair:
-            by_passage.setdefault(hit.passage, hit)
+            by_passage.setdefault(hit.with_headings, hit)
     return list(by_passage.values())[:count]
 
 
@@ -119,7 +122,7 @@ def messages_for(
     for turn in earlier:
         messages.append({"role": "user", "content": turn.question})
         messages.append({"role": "assistant", "content": _CITATION.sub("", turn.answer)})
-    quoted = [f"[{number}] {hit.place}\n{_quoted(hit.passage.text)}" for number, hit in enumerate(sources, 1)]
+    quoted = [f"[{number}] {hit.place(short=True)}\n{_quoted(hit.text)}" for number, hit in enumerate(sources, 1)]
     messages.append({"role": "user", "content": "\n\n".join([*quoted, TASK, f"Question: {question}"])})
     return messages
 

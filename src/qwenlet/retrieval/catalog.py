@@ -47,14 +47,24 @@ def remove_indexes(given: str) -> list[RemovedItem]:
     removed = []
     for index in list_indexes():
         if index.name == given or path in (index.indexed, os.path.realpath(index.path)):
-            delete_files(Path(index.path))
+            delete_database(replacement_of(Path(index.path)))
+            delete_database(Path(index.path))
             Path(index.path).with_suffix(".lock").unlink(missing_ok=True)
             removed.append(RemovedItem(index.name, index.size_bytes))
     return removed
 
 
-def delete_files(path: Path) -> None:
-    """Deletes an index, and the journal that a kill may have left beside it."""
+def journal_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}-journal")
+
+
+def replacement_of(path: Path) -> Path:
+    """Where an index is begun, before it takes the old one's place."""
+    return path.with_suffix(".new")
+
+
+def delete_database(path: Path) -> None:
+    """Deletes an SQLite file, and the journal that a kill may have left beside it."""
     with writing_to(path.parent):
-        path.with_name(f"{path.name}-journal").unlink(missing_ok=True)
+        journal_of(path).unlink(missing_ok=True)
         path.unlink(missing_ok=True)

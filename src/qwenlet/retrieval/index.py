@@ -2,11 +2,13 @@
 
 import os
 import sqlite3
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from filelock import FileLock, Timeout
@@ -18,45 +20,58 @@ from qwenlet.core.errors import RequestError, ResourceError
 from qwenlet.core.files import writing_to
 from qwenlet.core.json import Json
 from qwenlet.core.report import counted, listed, notice
-from qwenlet.documents.folders import FolderListing, FoundFile, list_folder
+from qwenlet.documents.folders import FoundFile
 from qwenlet.documents.pages import Page
 from qwenlet.documents.text import checked_encoding
-from qwenlet.media.formats import ENDINGS, IMAGE_ENDINGS
 from qwenlet.media.sources import OWN_MESSAGES
 from qwenlet.retrieval.catalog import index_name, index_path
+from qwenlet.retrieval.passages import Passage
 from qwenlet.retrieval.ranking import PassageScores, score_passages
-from qwenlet.retrieval.store import FileRecord, IndexStore, Passage, is_damage
-from qwenlet.retrieval.updating import IndexingOptions, IndexUpdater
+from qwenlet.retrieval.reading import IndexingOptions, read_file
+from qwenlet.retrieval.rebuilding import open_store
+from qwenlet.retrieval.sources import Source, without_outward_links
+from qwenlet.retrieval.store import FileRecord, IndexStore, is_damage
+from qwenlet.retrieval.updating import IndexUpdater
 from qwenlet.runtime.embedder import LoadedEmbedder
 from qwenlet.runtime.loaded import LoadedModel
 from qwenlet.runtime.ocr import transcribed
 from qwenlet.runtime.settings import Settings
 
-MAX_NOTICES = 10  # repeated at each search; all are given when their files are read
 MAX_QUERY_CHARACTERS = 100_000
 
+Result = TypeVar("Result")
 
-@dataclass(frozen=True)
-class Hit:
-    passage: Passage  # its file is a path that opens from where the source was named
+
+@dataclass(frozen=True, kw_only=True)
+class Hit(Passage):
+    """A passage that a search found."""
+
+    file: str  # a path that opens from where the folder was named
+    name: str  # the file's, within the folder
     score: float
+    copies: tuple[str, ...] = ()  # the other files that have the same passage
 
-    @property
-    def place(self) -> str:
-        """Where the passage is, for people."""
-        parts = [self.passage.file]
-        if self.passage.attachment:
-            parts.append(f"attachment {self.passage.attachment}")
-        if self.passage.page is not None:
-            parts.append(f"page {self.passage.page}")
+    def place(self, short: bool = False) -> str:
+        """Where the passage is, on one line. A model is given the `short` form, with no path to the folder."""
+        parts = [self.name if short else self.file]
+        if self.attachment:
+            parts.append(f"attachment {self.attachment}")
+        if self.page is not None:
+            parts.append(f"page {self.page}")
+        headings = self.headings
+        if self.sheet:
+            parts.append(f"sheet {self.sheet}")
+            headings = headings[1:]
+        if self.cell:
+            parts.append(f"from cell {self.cell}")
+        if headings:
+            parts.append(f"under {' > '.join(headings)}")
         return " ".join(", ".join(parts).split())
 
     def as_json(self) -> Json:
-        passage = self.passage
-        fields = {"file": passage.file, "page": passage.page, "text": passage.text, "score": round(self.score, 3)}
-        if passage.attachment:
-            fields["attachment"] = passage.attachment
-        return fields
+        always = {"file": self.file, "page": self.page, "headings": list(self.headings), "text": self.text}
+        if_any = {"attachment": self.attachment, "sheet": self.sheet, "cell": self.cell, "copies": list(self.copies)}
+        return always | {"score": round(self.score, 3)} | {key: value for key, value in if_any.items() if value}
 
 
 def checked_query(query: str) -> str:
@@ -68,26 +83,29 @@ def checked_query(query: str) -> str:
 
 
 class Index:
-    """An index that `open_index` has brought up to date."""
+    """An index, for one thread at a time. If it is `confined`, no link leads out of its folder."""
 
-    def __init__(self, store: IndexStore, embedder: LoadedEmbedder, given: Path, is_folder: bool) -> None:
-        self._store = store
+    def __init__(self, source: Source, embedder: LoadedEmbedder, options: IndexingOptions, confined: bool) -> None:
+        self.source = source
+        self.files: dict[str, FoundFile] = {}  # those that are searched, by name
         self._embedder = embedder
-        self._given = given
-        self._is_folder = is_folder
+        self._fingerprint = embedder.fingerprint()
+        self._options = options
+        self._confined = confined
+        self._path = index_path(source.path, embedder.folder)
+        self._store: IndexStore
+        self._owned = ExitStack()
 
-    def search(self, query: str, count: int) -> list[Hit]:
-        """Returns the best passages, best first."""
-        self._store.begin_reading()
-        try:
-            if not self._store.num_passages():
-                return []
-            matches = self.evidence(query)
-            scores = matches.scores()
-            best = np.argsort(-scores, kind="stable")[:count]
-            return [Hit(self.passage(int(matches.ids[place])), float(scores[place])) for place in best]
-        finally:
-            self._store.commit()
+    def close(self) -> None:
+        self._owned.close()
+
+    def refresh(self) -> None:
+        """Makes the index or brings it up to date, and says what it newly lacks."""
+        self._repairing(self._update)
+
+    def search(self, query: str, count: int, only: Sequence[str] = ()) -> list[Hit]:
+        """Returns the best passages, best first, of all files or of those that a pattern in `only` names."""
+        return self._repairing(lambda: self._search(query, count, only))
 
     def evidence(self, query: str) -> PassageScores:
         """Each passage's two scores, before they are combined."""
@@ -97,10 +115,132 @@ class Index:
             notice("The query is longer than the embedding model takes, so its end counts only by its words.")
         return score_passages(self._store, query, embeddings.vectors[0])
 
-    def passage(self, id_: int) -> Passage:
-        stored = self._store.passage(id_)
-        path = self._given / stored.file if self._is_folder else self._given
-        return replace(stored, file=valid_text(str(path)))
+    def hit(self, id_: int, score: float) -> Hit:
+        name = self._store.copies(id_)[id_]
+        passage = self._store.passage(id_)
+        return Hit(**vars(passage), file=self.source.path_of(name), name=valid_text(name), score=score)
+
+    def pages(self, name: str) -> Iterator[Page]:
+        """Yields the pages of one of `files` as they were indexed, with their transcripts."""
+        record = self._repairing(lambda: self._store.files()).get(name) or FileRecord(0, name)
+        options = IndexingOptions(record.encoding)
+        return read_file(self._store, self.files[name], record.digest, options, self._store.commit)
+
+    def _repairing(self, work: Callable[[], Result]) -> Result:
+        """Does some work. If that meets damage, the index is built again, and the work is done once more."""
+        try:
+            try:
+                return work()
+            except sqlite3.Error as error:
+                if not is_damage(error):
+                    raise
+            self._update(is_damaged=True)
+            return work()
+        except sqlite3.Error as error:
+            raise ResourceError(
+                f"The index {self._path} failed ({error}). Check the disk's free space and permissions, or delete it "
+                f"with: qwenlet rm {index_name(self._path)}"
+            ) from error
+
+    def _update(self, is_damaged: bool = False) -> None:
+        self.close()
+        with writing_to(self._path.parent):
+            self._path.parent.chmod(0o700)
+        with _only_writer(self._path):
+            listing = self.source.listing()
+            if not listing.files:
+                raise self._no_files(listing.notices)
+            store = open_store(self._path, self.source.path, self._fingerprint, is_damaged)
+            self._store = self._owned.enter_context(closing(store))
+            files = without_outward_links(listing.files) if self._confined else listing.files
+            self.files = {file.name: file for file in files}
+            known = store.files()
+            missing = known.keys() - {file.name for file in listing.files}
+            folders = store.folders()
+            away = self.source.out_of_reach(missing, folders)
+            if IndexUpdater(store, self._embedder, self._options).update(files, known, list(missing - away.keys())):
+                known = store.files()
+            kept = {name: folders[name] for name in folders.keys() & self.source.folder_identities(away).keys()}
+            if (identities := kept | self.source.folder_identities(self.files)) != folders:
+                store.save_folders(identities)
+            records = [known[name] for name in self.files]
+            _report(store, [*listing.notices, *_away_notices(list(away.values())), *_lacks(records)])
+            store.commit()
+        if not store.num_passages():
+            raise self._no_text()
+
+    def _no_text(self) -> RequestError:
+        given = self.source.given
+        return RequestError(f"{given} holds no text to search. Name a folder of documents, or add --ocr for scans.")
+
+    def _no_files(self, notices: Sequence[str]) -> RequestError:
+        for line in notices:
+            notice("%s", valid_text(line))
+        if not self._path.exists():
+            return self._no_text()
+        return RequestError(
+            f"{self.source.given} holds no documents now. If it is a drive or a share, mount it. Its index is kept, "
+            f"with the documents' text. To delete that, run: qwenlet rm {index_name(self._path)}"
+        )
+
+    def _search(self, query: str, count: int, only: Sequence[str]) -> list[Hit]:
+        names = self.source.matching(self.files, only) if only else self.files.keys()
+        self._store.begin_reading()
+        try:
+            allowed = self._store.passages_of(names)
+            if not len(allowed):
+                return []
+            matches = self.evidence(query)
+            scores = matches.scores()
+            best = np.argsort(-scores, kind="stable")
+            hits: list[Hit] = []
+            shown: set[int] = set()
+            for place in best[np.isin(matches.ids[best], allowed)]:
+                id_ = int(matches.ids[place])
+                if id_ in shown:
+                    continue
+                copies = self._store.copies(id_)
+                shown.update(copies)
+                others = sorted({name for name in copies.values() if name in names} - {copies[id_]})
+                hit = self.hit(id_, float(scores[place]))
+                hits.append(replace(hit, copies=tuple(map(self.source.path_of, others))))
+                if len(hits) == count:
+                    break
+            return hits
+        finally:
+            self._store.commit()
+
+
+def search(
+    path: str | os.PathLike[str],
+    query: str,
+    top: int = 5,
+    *,
+    only: str | Sequence[str] = (),
+    embedder: str | os.PathLike[str] = DEFAULT_EMBEDDER,
+    encoding: str | None = None,
+    ocr: bool = False,
+    model: str | os.PathLike[str] | None = None,
+    image_tokens: int | None = None,
+    threads: int | None = None,
+) -> list[Hit]:
+    """Returns the `top` passages of a folder or a file, best first. Its index is made or updated first.
+
+    `only` names subfolders, or patterns such as "*.pdf". With `ocr`, the `model` reads scans and pictures.
+    """
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
+        raise RequestError(f"path must name a folder or a file, not {path!r:.40}.")
+    if not isinstance(query, str):
+        raise RequestError(f"query must be a string, not {query!r:.40}.")
+    if type(top) is not int or top < 1:
+        raise RequestError(f"top must be a whole number from 1, not {top!r:.40}.")
+    patterns = [only] if isinstance(only, str | os.PathLike) else only or []
+    checked_query(query)
+    settings = Settings.of({"model": model, "threads": threads})
+    with open_documents(
+        Path(path), settings, embedder=os.fspath(embedder), ocr=ocr, image_tokens=image_tokens, encoding=encoding
+    ) as (index, _):
+        return index.search(query, top, [os.fspath(pattern) for pattern in patterns])
 
 
 @contextmanager
@@ -112,10 +252,11 @@ def open_documents(
     ocr: bool = False,
     image_tokens: int | None = None,
     encoding: str | None = None,
+    confined: bool = False,
 ) -> Iterator[tuple[Index, Callable[[], LoadedModel]]]:
     """Yields the index, and a function that loads the language model at its first call, as a page for OCR does."""
     # A mistake must not wait for a download.
-    _checked_source(given)
+    Source(given)
     Options.of({"image_tokens": image_tokens})
     if encoding:
         checked_encoding(encoding)
@@ -126,31 +267,21 @@ def open_documents(
             return next(transcribed(model(), [page], image_tokens))
 
         loaded = owned.enter_context(LoadedEmbedder(embedder, source=settings.source, threads=settings.threads))
-        with open_index(given, loaded, IndexingOptions(encoding, transcribe if ocr else None, image_tokens)) as index:
+        options = IndexingOptions(encoding, transcribe if ocr else None, image_tokens)
+        with open_index(given, loaded, options, confined) as index:
             yield index, model
 
 
 @contextmanager
-def open_index(given: Path, embedder: LoadedEmbedder, options: IndexingOptions | None = None) -> Iterator[Index]:
-    """Makes or updates the index of a folder or a file, and says what it lacks."""
+def open_index(
+    given: Path, embedder: LoadedEmbedder, options: IndexingOptions | None = None, confined: bool = False
+) -> Iterator[Index]:
+    """Yields the index of a folder or a file, up to date."""
     if embedder.is_reranker:
         raise RequestError(f"{embedder.name} is a reranker, which gives no embeddings. Use {DEFAULT_EMBEDDER}.")
-    source = _checked_source(given)
-    path = index_path(source, embedder.folder)
-    with writing_to(path.parent):
-        path.parent.chmod(0o700)
-    with _explained(path), ExitStack() as owned:
-        with _only_writer(path):
-            store = owned.enter_context(closing(IndexStore(path, source, embedder.fingerprint())))
-            listing = _list_source(source)
-            known = store.files()
-            said_before = {line for record in known.values() for line in record.notices}
-            if IndexUpdater(store, embedder, options or IndexingOptions()).update(listing.files, known):
-                known = store.files()
-            _report(listing.notices, list(known.values()), said_before)
-        if not store.num_passages():
-            raise RequestError(f"{given} holds no text to search. Name a folder of documents, or add --ocr for scans.")
-        yield Index(store, embedder, given, source.is_dir())
+    with closing(Index(Source(given), embedder, options or IndexingOptions(), confined)) as index:
+        index.refresh()
+        yield index
 
 
 def _only_writer(path: Path) -> AbstractContextManager[object]:
@@ -163,45 +294,33 @@ def _only_writer(path: Path) -> AbstractContextManager[object]:
         return lock.acquire()
 
 
-@contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except sqlite3.Error as error:
-        fix = "Delete it" if is_damage(error) else "Check the disk's free space and permissions, or delete it"
-        raise ResourceError(f"The index {path} failed ({error}). {fix} with: qwenlet rm {index_name(path)}") from error
-
-
-def _report(unlisted: Sequence[str], records: Sequence[FileRecord], said_before: set[str]) -> None:
-    """Says what the index lacks. That holds for every search, so it is said each time, up to a point."""
-    lines = [*unlisted, *(line for record in records for line in record.notices)]
-    repeats = [line for line in lines if line in said_before]
-    left_out = set(repeats[MAX_NOTICES:])
-    for line in lines:
-        if line not in left_out:
+def _report(store: IndexStore, notices: list[str]) -> None:
+    """Gives the notices that did not hold at the last update."""
+    given = store.given_notices()
+    if notices == given:
+        return
+    repeats = set(given)
+    for line in notices:
+        if line not in repeats:
             notice("%s", valid_text(line))
-    if left_out:
-        notice("There are %s more such notices, which were given when the files were indexed.", f"{len(left_out):,}")
-    pictured = [record for record in records if record.num_unread_pictures]
-    if pictured:
+    store.save_given_notices(notices)
+
+
+def _away_notices(folders: Sequence[str]) -> list[str]:
+    return [
+        f"The subfolder {folder} is empty or cannot be listed, so the index keeps {counted(count, 'file')} from it "
+        "unsearched. If it is a drive or a share, mount it. If the files are gone, delete the subfolder."
+        for folder, count in sorted(Counter(folders).items())
+    ]
+
+
+def _lacks(records: Sequence[FileRecord]) -> list[str]:
+    """Says what the index does not have of its files."""
+    lines = [line for record in records for line in record.notices]
+    if pictured := [record for record in records if record.num_unread_pictures]:
         pages = counted(sum(record.num_unread_pictures for record in pictured), "page")
-        files = listed([valid_text(record.name) for record in pictured], 3)
-        notice("Scans or pictures on %s are not indexed, in %s. Add --ocr to have the model read them.", pages, files)
-
-
-def _checked_source(given: Path) -> Path:
-    """Returns the absolute path of a folder or a file that can be indexed."""
-    path = Path(os.path.realpath(given.expanduser()))
-    if not path.exists():
-        raise RequestError(f"There is no folder or file {given}. Check the path.")
-    if not (path.is_dir() or path.is_file()):
-        raise RequestError(f"{given} is not a folder or an ordinary file. Save its content to one first.")
-    if not os.access(path, os.R_OK):
-        raise RequestError(f"{given} cannot be read. Check its permissions.")
-    return path
-
-
-def _list_source(source: Path) -> FolderListing:
-    if source.is_dir():
-        return list_folder(source, {*ENDINGS, *IMAGE_ENDINGS, ""})
-    return FolderListing([FoundFile.of(source.name, str(source), source.stat())])
+        files = listed([record.name for record in pictured], 3)
+        lines.append(
+            f"Scans or pictures on {pages} are not indexed, in {files}. Add --ocr to have the model read them."
+        )
+    return lines

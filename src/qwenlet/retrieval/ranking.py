@@ -9,7 +9,7 @@ import numpy as np
 import regex
 
 from qwenlet.core.tensors import Floats
-from qwenlet.retrieval.store import Ids, IndexStore
+from qwenlet.retrieval.store import DamageError, Ids, IndexStore
 
 WORD_WEIGHT = 8.0  # a passage with all of a query's words gains this many standard deviations of similarity
 MAX_TERMS = 256  # of a query; the rarest count
@@ -74,7 +74,7 @@ def score_passages(store: IndexStore, query: str, vector: Floats) -> PassageScor
     """Scores every passage of an index, which must have at least one."""
     id_blocks = []
     cosine_blocks = []
-    for ids, vectors in store.vector_blocks():
+    for ids, vectors in store.vector_blocks(len(vector)):
         id_blocks.append(ids)
         cosine_blocks.append(np.einsum("pw,w->p", vectors, vector))
     ids = np.concatenate(id_blocks)
@@ -93,7 +93,10 @@ def _coverage(store: IndexStore, query: str, ids: Ids) -> Floats:
     scores = np.zeros(total, np.float32)
     for term in telling[:MAX_TERMS]:
         found, bm25 = store.passages_with(term)
-        scores[np.searchsorted(ids, found)] += bm25 / _fts5_rarity(counts[term], total) * weights[term]
+        places = np.searchsorted(ids, found)
+        if not np.array_equal(ids.take(places, mode="clip"), found):
+            raise DamageError("a word's passage is missing")
+        scores[places] += bm25 / _fts5_rarity(counts[term], total) * weights[term]
     return scores / sum(weights.values()) if weights else scores
 
 
