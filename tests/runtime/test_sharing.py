@@ -16,6 +16,7 @@ import qwenlet
 from qwenlet.backends.native import NativeBackend
 from qwenlet.chat.options import Options
 from qwenlet.chat.prompt import Prompt
+from qwenlet.diagnostics.description import describe_model
 from qwenlet.engine import fairness, turns
 from qwenlet.engine.scheduler import MOST_IDLE, RETRY_STEPS
 from qwenlet.media.sources import MediaAccess
@@ -158,6 +159,7 @@ def test_models_on_one_backend_share_the_budget_that_each_was_given():
         assert first.stats().cache_bytes + last.stats().cache_bytes <= 2_000_000
         plan = first.facts.memory
         assert plan.sequence(first.facts.context) <= 2_000_000 < plan.sequence(first.facts.context + 1)
+    assert describe_model(settings).usable_context == first.facts.context
 
 
 def test_a_request_for_no_tokens_only_prefills(pair):

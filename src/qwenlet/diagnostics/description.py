@@ -27,6 +27,7 @@ class ModelDescription:
     recurrent_layers: int
     mtp: bool
     context: int
+    usable_context: int  # as much of it as the cache budget holds
     type_bytes: dict[str, int]  # by the tensors' type, the largest first
     kv_cache: str
     memory_bytes: dict[int, int]  # by the tokens in one conversation
@@ -45,6 +46,9 @@ class ModelDescription:
         if self.mtp:
             architecture += ", with an MTP head"
         machine = f"{human_bytes(self.available_bytes)} free, {self.threads} threads, {self.kernels} kernels"
+        context = f"{self.context:,} tokens, with the KV cache in {self.kv_cache}"
+        if self.usable_context < self.context:
+            context += f", of which {self.usable_context:,} fit --cache-memory"
         ceiling = (
             f"{human_bytes(self.ceiling_bytes)}, when requests and cached prefixes fill --cache-memory "
             f"({human_bytes(self.cache_budget_bytes)})"
@@ -54,7 +58,7 @@ class ModelDescription:
             ("Architecture", architecture),
             ("Layers", f"{self.recurrent_layers} DeltaNet and {self.layers - self.recurrent_layers} attention"),
             ("Weights", ", ".join(f"{kind} {human_bytes(size)}" for kind, size in self.type_bytes.items())),
-            ("Context", f"{self.context:,} tokens, with the KV cache in {self.kv_cache}"),
+            ("Context", context),
             *((f"Memory at {length:,} tokens", human_bytes(size)) for length, size in self.memory_bytes.items()),
             ("Memory at most", ceiling),
             ("This machine", machine),
@@ -83,6 +87,7 @@ def describe_model(settings: Settings) -> ModelDescription:
         recurrent_layers=sum(config.recurrent),
         mtp=config.has_mtp,
         context=config.context,
+        usable_context=min(config.context, plan.tokens_within(budget)),
         type_bytes=dict(type_bytes.most_common()),
         kv_cache=settings.kv_type,
         memory_bytes={length: plan.conversation(length) for length in [*shorter, config.context]},

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from qwenlet.checkpoint.base import Checkpoint
-from qwenlet.core.batch import pages_for
+from qwenlet.core.batch import PAGE_TOKENS, pages_for
 from qwenlet.core.config import ModelConfig, is_matrix
 from qwenlet.core.ops import Backend
 from qwenlet.engine.chunks import CHUNK_TOKENS
@@ -29,6 +29,10 @@ class MemoryPlan:
     def sequence(self, num_tokens: int) -> int:
         """The KV cache and the recurrent state of one running sequence."""
         return self.state + pages_for(num_tokens) * (self.page + self.mirror)
+
+    def tokens_within(self, cache_budget: int) -> int:
+        """The length of the longest sequence that this budget holds."""
+        return max(cache_budget - self.state, 0) // (self.page + self.mirror) * PAGE_TOKENS
 
     def snapshots(self, num_tokens: int) -> int:
         """What the prefix cache adds during the prefill of one prompt."""

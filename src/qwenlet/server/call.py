@@ -23,7 +23,7 @@ from qwenlet.protocols.errors import BodyTooLarge, HttpError, describe, diagnose
 from qwenlet.protocols.limits import MAX_BODY_BYTES, parse_body
 from qwenlet.runtime.library import NoSuchModel
 from qwenlet.runtime.models import ModelRemoved
-from qwenlet.server.log import CLIENT_LEFT, LogEntry
+from qwenlet.server.log import CLIENT_LEFT, LogEntry, PrivateHttpError
 
 BODY_SECONDS = 120
 SMALL_BODY_BYTES = 256 << 10  # is parsed on the event loop, and waits for no other
@@ -205,6 +205,7 @@ class HttpCall:
             error = HttpError(404, str(error))
         status, body = describe(self.path, error)
         diagnosis = diagnose(error)
+        cause = error.cause if isinstance(error, PrivateHttpError) else diagnosis.cause
         self.log.status = CLIENT_LEFT if self._client_left else status
-        self.log.cause = "The client left." if self._client_left else diagnosis.cause or diagnosis.message
+        self.log.cause = "The client left." if self._client_left else cause or diagnosis.message
         return status, body

@@ -7,11 +7,20 @@ from dataclasses import dataclass, field
 from qwenlet.chat import attachments
 from qwenlet.chat.reply import Reply
 from qwenlet.core.errors import RequestError
+from qwenlet.protocols.errors import HttpError
 from qwenlet.protocols.wire import timings
 
 LOGGER = logging.getLogger("qwenlet.requests")
 CLIENT_LEFT = 499  # nginx's status for it
 LOG_LEVELS = ("debug", "info", "warning", "error")
+
+
+class PrivateHttpError(HttpError):
+    """Its message quotes the request, so only the client gets that, and the log gets `cause`."""
+
+    def __init__(self, status: int, message: str, cause: str) -> None:
+        super().__init__(status, message)
+        self.cause = cause
 
 
 def start_log(level: str) -> None:

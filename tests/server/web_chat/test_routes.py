@@ -23,7 +23,7 @@ def test_the_store_is_bounded_and_forgets_what_was_used_longest_ago():
     assert uploads.missing({"digests": [first]}) == {"missing": []}
     third = upload(uploads, b"c" * 10)
     assert uploads.missing({"digests": [first, second, third]}) == {"missing": [second]}
-    with pytest.raises(HttpError, match=r"no longer holds an attached file"):
+    with pytest.raises(HttpError, match=r"no longer holds b\.txt"):
         uploads.part(UploadedFile(digest=second, name="b.txt"))
 
 

@@ -15,9 +15,9 @@ from qwenlet.core.lru_cache import LruCache
 from qwenlet.core.vision import Picture
 from qwenlet.media.sources import Attachment, data_url
 from qwenlet.protocols.bodies import Body, Many
-from qwenlet.protocols.errors import HttpError
 from qwenlet.protocols.exchange import ServedModel
 from qwenlet.protocols.openai.chat import ChatCompletionExchange
+from qwenlet.server.log import PrivateHttpError
 
 KEPT_BYTES = 256 << 20
 JPEG_QUALITY = 85
@@ -80,10 +80,11 @@ class UploadStore:
         """The file as a part of a message."""
         data = self._files.get(file.digest)
         if data is None:
-            raise HttpError(  # this is logged, so it does not name the file
+            raise PrivateHttpError(
                 410,
-                f"The server no longer holds an attached file. It keeps {KEPT_BYTES >> 20} MiB of files in all. "
+                f"The server no longer holds {file.name:.200}. It keeps {KEPT_BYTES >> 20} MiB of files in all. "
                 "Try again, or leave some files out.",
+                cause="The server no longer holds an attached file.",
             )
         return {"type": file.kind, file.kind: data, "filename": file.name}
 
