@@ -61,6 +61,11 @@ def test_names_are_distinct_across_a_mailbox():
     assert read(data, "a (2).txt", "inbox.mbox") == [("a (2).txt", "y\n")]
 
 
+def test_one_notice_serves_all_the_files_that_it_is_about():
+    (notice,) = read_document(zipped({"a.txt": "", "b.txt": ""})).notices
+    assert notice.startswith("The file, attachments a.txt") and "b.txt: It is left out." in notice
+
+
 def with_first_entry(data, offset, layout, value):
     """Changes a field of the first entry in an archive's directory."""
     changed = bytearray(data)

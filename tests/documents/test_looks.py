@@ -23,6 +23,7 @@ from qwenlet import read_document
 from qwenlet.documents.pages import INVISIBLE_LEFT_OUT, ReadOptions
 from qwenlet.documents.reader import pages_of
 from qwenlet.documents.seen.looks import Look, RunMarker, with_marks
+from qwenlet.jobs.journal import journal_path
 from qwenlet.tables.read import TableSource
 
 RESAVED = parts_in(DOCUMENTS / "resaved.zip")
@@ -115,6 +116,24 @@ def test_a_text(ending):
     assert_seen(document, [*MARKED, *kept, bar, "25 bold\n", "7^3", "\nAB\n"])
     (page,) = document.pages
     assert page.place(page.markdown.index("End"), len(page.markdown)).headings == ["Terms"]
+
+
+def test_a_text_s_theme_colors_backdrops_and_hidden_footnotes():
+    backdrop = '<w:r><w:pict><w:rect style="position:absolute;z-index:-1"/></w:pict></w:r>'
+    body = [
+        line(run("secret1", '<w:color w:val="000000" w:themeColor="background1"/>')),
+        line(run("Fee"), '<w:r><w:rPr><w:vanish/></w:rPr><w:footnoteReference w:id="2"/></w:r>'),
+        line(backdrop, run("Cover", '<w:color w:val="FFFFFF"/>')),
+    ]
+    parts = parts_in(DOCUMENTS / "contract.docx")
+    kind = "http://schemas.openxmlformats.org/officeDocument/2006/relationships/footnotes"
+    relation = f'<Relationship Id="notes" Type="{kind}" Target="footnotes.xml"/></Relationships>'
+    relations = "word/_rels/document.xml.rels"
+    parts[relations] = parts[relations].decode().replace("</Relationships>", relation)
+    note = f'<w:footnote w:id="2">{line(run("secret2"))}</w:footnote>'
+    parts["word/footnotes.xml"] = f"<w:footnotes {WORD}>{note}</w:footnotes>"
+    parts["word/document.xml"] = f"<w:document {WORD}><w:body>{''.join(body)}</w:body></w:document>"
+    assert_seen(read_document(zipped(parts)), ["Fee\n", "Cover"])
 
 
 def solid(color):
@@ -225,6 +244,13 @@ def test_a_table_s_rows_are_those_of_the_document(tmp_path, caplog):
     assert [row.get("value").removesuffix(".00") for row in table.rows()] == CELLS
     assert table.columns == ["item", "value"]
     assert "Hidden rows or columns" in caplog.text and INVISIBLE_LEFT_OUT in caplog.text
+
+
+def test_a_filter_in_a_job_s_output_deletes_no_row(tmp_path):
+    (path := tmp_path / "out.xlsx").write_bytes(workbook_file())
+    journal_path(path).touch()
+    (table,) = TableSource([path]).open(["item"])
+    assert [row.get("value") for row in table.rows()][2::7] == ["90", "secret6"]
 
 
 def test_white_cells_stay_where_a_condition_may_fill_them():

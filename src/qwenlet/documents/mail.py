@@ -3,7 +3,6 @@
 import email
 import email.policy
 import io
-import mailbox
 import mimetypes
 import re
 from collections.abc import Iterable, Iterator
@@ -27,23 +26,16 @@ TRANSFER_ENCODING = "Content-Transfer-Encoding"
 ENVELOPE = re.compile(rb"From \S+ .*\d:\d\d")  # the line before each message of an mbox file
 
 
-class _OpenMailbox(mailbox.mbox):
-    """A mailbox in an open file. The library's own takes only a path, which it opens for writing."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self._toc = None
-
-    def messages(self) -> Iterator[bytes]:
-        """Yields each message. The library also splits at a sentence that starts with From, which is put back."""
-        pieces: list[bytes] = []
-        for key in self.iterkeys():
-            piece = self.get_bytes(key, from_=True)
-            if pieces and ENVELOPE.match(piece):
-                yield b"\n".join(pieces)
-                pieces = []
-            pieces.append(piece)
-        yield b"\n".join(pieces)
+def _mailbox_messages(file: BinaryIO) -> Iterator[bytes]:
+    """Yields each message as it is reached. Python's `mailbox` would first go through all of the file."""
+    file.seek(0)
+    lines: list[bytes] = []
+    for line in file:
+        if line.startswith(b"From ") and lines and ENVELOPE.match(line):
+            yield b"".join(lines)
+            lines = []
+        lines.append(line)
+    yield b"".join(lines)
 
 
 def mail_entries(file: BinaryIO, reading: ReadOptions) -> Iterator[Entry]:
@@ -59,11 +51,11 @@ def mail_entries(file: BinaryIO, reading: ReadOptions) -> Iterator[Entry]:
 def _messages(file: BinaryIO, reading: ReadOptions) -> Iterable[bytes]:
     head = file.read(8)
     if head.startswith(b"From "):
-        return _OpenMailbox(file).messages()
+        return _mailbox_messages(file)
     data = (head + file.read()).lstrip(BEFORE_TEXT)
     if b"\0" in head:  # an editor saved it as UTF-16
         data = read_text(io.BytesIO(data), reading.subject, notify=lambda _: None).encode()
-    return _OpenMailbox(io.BytesIO(data)).messages() if data.startswith(b"From ") else [data]
+    return _mailbox_messages(io.BytesIO(data)) if data.startswith(b"From ") else [data]
 
 
 def message_entries(message: EmailMessage, reading: ReadOptions) -> list[Entry]:

@@ -204,7 +204,7 @@ class OfficePackage:
             for prefix, address in re.findall(rb"""xmlns:(\w+)=["']([^"']*)""", self.read(part)):
                 if prefix.decode() in required and not re.fullmatch(rb"ns\d+", prefix):
                     root.set(f"xmlns:{prefix.decode()}", address.decode(errors="replace"))
-        return ElementTree.tostring(root, "utf-8")
+        return bytes(ElementTree.tostring(root, "utf-8"))
 
 
 def _relations_of(part: str) -> str:

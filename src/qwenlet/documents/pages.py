@@ -9,6 +9,7 @@ from itertools import accumulate, pairwise, takewhile
 from typing import TYPE_CHECKING, Literal
 
 from qwenlet.core.errors import RequestError
+from qwenlet.core.report import listed
 from qwenlet.core.tensors import Bytes
 
 if TYPE_CHECKING:
@@ -213,14 +214,16 @@ def notices_of(name: str | None, pages: Iterable[Page]) -> list[str]:
             numbers = numbers_by_notice.setdefault((page.attachment, text), [])
             if page.number:
                 numbers.append(page.number)
-    notices = []
+    attachments_by_notice: dict[tuple[bool, str], list[str]] = {}
     for (attachment, text), numbers in numbers_by_notice.items():
-        place = name or "The file"
-        if attachment:
-            place += f", attachment {attachment}"
-        if numbers:
-            place += f", {'page' if len(set(numbers)) == 1 else 'pages'} {written_ranges(numbers)}"
-        notices.append(f"{place}: {text}")
+        word = "page" if len(set(numbers)) == 1 else "pages"
+        ending = f", {word} {written_ranges(numbers)}: {text}" if numbers else f": {text}"
+        attachments_by_notice.setdefault((bool(attachment), ending), []).append(attachment or "")
+    notices = []
+    for (is_attached, ending), attachments in attachments_by_notice.items():
+        word = "attachment" if len(attachments) == 1 else "attachments"
+        place = f", {word} {listed(attachments)}" if is_attached else ""
+        notices.append(f"{name or 'The file'}{place}{ending}")
     return notices
 
 

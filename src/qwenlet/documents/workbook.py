@@ -168,7 +168,8 @@ class _Xlsx:
                     continue
                 style = cell.get("s", "0")
                 look = self._looks.by_style.get(style, PLAIN)
-                if marker and look.blends_in and any(each.holds(column, number) for each in layout().recolored):
+                may_blend_in = look.blends_in or isinstance(value, list)
+                if marker and may_blend_in and any(each.holds(column, number) for each in layout().recolored):
                     look = replace(look, ground=None)
                 if text := self._text(value, self._formats.get(style, "General"), look, marker):
                     cells += [""] * (column - len(cells))
@@ -219,7 +220,7 @@ class _Xlsx:
                 case "mergeCell":
                     layout.merged += _ranges(element.get("ref", ""))
                 case "conditionalFormatting":
-                    layout.recolored += _ranges(element.get("sqref", ""))
+                    layout.recolored += _ranges(element.get("sqref") or element.findtext("{*}sqref") or "")
                 case "drawing":
                     layout.has_drawings = True
                 case "headerFooter":  # of oddHeader, firstFooter and the like

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from qwenlet.core.errors import Error, RequestError
 from qwenlet.core.report import listed, notice
+from qwenlet.core.writer import fitting_name
 from qwenlet.documents.folders import PROGRESS_ENDINGS
 from qwenlet.documents.office_package import OfficePackage
 from qwenlet.documents.seen.looks import RunMarker
@@ -192,7 +193,8 @@ def _workbook_tables(path: Path, likely_columns: Collection[str], wanted: Sequen
 
 
 def _is_output(path: Path) -> bool:
-    return any(path.with_name(path.name + ending).exists() for ending in PROGRESS_ENDINGS)
+    """Whether a job's journal lies beside it."""
+    return path.with_name(fitting_name(path.name, PROGRESS_ENDINGS[0])).exists()
 
 
 def _grid(path: Path, sheet: "Sheet", marker: RunMarker, spreads_merged: bool) -> Grid:

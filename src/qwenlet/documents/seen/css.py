@@ -16,12 +16,12 @@ from qwenlet.documents.seen.looks import BLACK, WHITE, Color, Look, Script
 SCREEN_PIXELS = 1280  # the width for which media queries are answered
 FAR_POINTS = 700  # a box that is moved this far up or left is off the screen
 DEFAULT_POINTS = 12.0
-POINTS_BY_UNIT = {"px": 0.75, "": 0.75, "pt": 1.0, "pc": 12.0, "in": 72.0, "cm": 28.35, "mm": 2.835, "rem": 12.0}
+POINTS_BY_UNIT = {"px": 0.75, "": 0.75, "pt": 1.0, "pc": 12.0, "in": 72.0, "cm": 28.35, "mm": 2.835}
 SCRIPTS: dict[str, Script] = {"super": "raised", "sub": "lowered"}
 PROPERTIES = re.compile(
     r"display|visibility|opacity|color|background(-color|-image|-clip)?|font(-size)?|(max-)?(height|width)|position"
     r"|overflow(-[xy])?|left|top|margin-(left|top)|text-(indent|shadow|decoration(-line)?)|clip(-path)?|transform"
-    r"|vertical-align|-webkit-(background-clip|text-stroke)|--.*"
+    r"|animation(-name)?|vertical-align|-webkit-(background-clip|text-stroke)|--.*"
 )
 BY_TAG = {"sup": "vertical-align:super", "sub": "vertical-align:sub", "a": "color:#00e", "mark": "background:#ff0"}
 BY_TAG |= dict.fromkeys(("s", "del", "strike"), "text-decoration:line-through")
@@ -57,6 +57,8 @@ def element_looks(
     while pending:
         node, outer = pending.pop()
         style = _style(node, declared.get(node.mem_id, []), outer.variables)
+        if node.tag in ("html", "body"):  # a page is hidden whole only until its scripts have run
+            style = {name: value for name, value in style.items() if name not in ("display", "visibility", "opacity")}
         own = _inherit(style, outer) if style else outer
         if lacks_sheets and "class" in node.attributes:  # the missing sheet may give it any colours
             color = own.look.color if "color" in style else None
@@ -190,7 +192,9 @@ def _is_removed(style: Style) -> bool:
         given = (_points(style[name], DEFAULT_POINTS) for name in names if name in style)
         return [points for points in given if points is not None]
 
-    if style.get("display") == "none" or re.fullmatch(r"0*\.?0+%?|0?\.0[0-4]\d*", style.get("opacity", "")):
+    is_clear = re.fullmatch(r"0*\.?0+%?|0?\.0[0-4]\d*", style.get("opacity", ""))
+    fades_in = style.get("animation-name", style.get("animation", "none")) != "none"
+    if style.get("display") == "none" or (is_clear and not fades_in):
         return True
     is_clipping = any(style.get(name) in ("hidden", "clip") for name in ("overflow", "overflow-x", "overflow-y"))
     if is_clipping and any(points < 1 for points in lengths("height", "max-height", "width", "max-width")):
@@ -237,5 +241,7 @@ def _points(length: str, font_points: float) -> float | None:
     match = re.fullmatch(r"(-?\d*\.?\d+)([a-z%]*)", length)
     if not match:
         return None
+    if not float(match[1]):
+        return 0
     unit = (POINTS_BY_UNIT | {"em": font_points, "%": font_points / 100}).get(match[2])
     return None if unit is None else float(match[1]) * unit

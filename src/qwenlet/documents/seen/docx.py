@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from xml.etree.ElementTree import Element
 
 from qwenlet.documents.office_package import OfficePackage, attribute, local
+from qwenlet.documents.seen.drawingml import Palette, theme_colors
 from qwenlet.documents.seen.looks import BLACK, WHITE, Color, Look, RunMarker, Script, hex_color
 
 OFF = ("0", "false", "off")
@@ -12,6 +13,8 @@ HIGHLIGHTS |= {"red": "FF0000", "yellow": "FFFF00", "white": "FFFFFF", "darkBlue
 HIGHLIGHTS |= {"darkGreen": "008000", "darkMagenta": "800080", "darkRed": "800000", "darkYellow": "808000"}
 HIGHLIGHTS |= {"darkGray": "808080", "lightGray": "C0C0C0"}
 SCRIPTS: dict[str, Script] = {"superscript": "raised", "subscript": "lowered"}
+THEME_NAMES = {"background1": "lt1", "text1": "dk1", "background2": "lt2", "text2": "dk2"}
+THEME_NAMES |= {"light1": "lt1", "dark1": "dk1", "light2": "lt2", "dark2": "dk2"}
 LEAST_SHIFT = 4  # half points; less is a nudge
 BACKDROP_EMU = 3_600_000  # 10 cm: a drawing in a header that is this tall reaches under the body
 STRUCTURE = ("rPr", "t", "fldChar", "instrText")  # what a hidden run keeps
@@ -62,7 +65,8 @@ def edit_document(package: OfficePackage, marker: RunMarker) -> None:
     page = hex_color(attribute(roots[main].find("{*}background"), "color")) or WHITE
     headers = [root for root in roots.values() if local(root.tag) in ("hdr", "ftr")]
     has_backdrop = roots[main].find("{*}background/*") is not None or any(map(_has_backdrop, headers))
-    editor = _Editor(styles, marker, None if has_backdrop else page)
+    palette = theme_colors(roots.get(package.related_of_kind(main, "theme"), Element("theme")), THEME_NAMES)
+    editor = _Editor(styles, palette, marker, None if has_backdrop else page)
     for part, root in roots.items():
         if local(root.tag) in ("document", "hdr", "ftr", "footnotes", "endnotes", "comments"):
             editor.edit_part(root)
@@ -77,15 +81,18 @@ def _has_backdrop(header: Element) -> bool:
 class _Editor:
     """Goes through the parts of one document, its body first."""
 
-    def __init__(self, styles: _Styles, marker: RunMarker, page: Color | None) -> None:
+    def __init__(self, styles: _Styles, palette: Palette, marker: RunMarker, page: Color | None) -> None:
         self._styles = styles
+        self._palette = palette
         self._marker = marker
         self._page = page
-        self._num_floating = 0  # drawings on this page, over which text may lie
+        self._has_backdrop = False  # a drawing on this page, over which text may lie
+        self._num_drawings = 0  # in this part
         self._hidden_notes: set[tuple[str, str]] = set()  # each by its kind and its id
 
     def edit_part(self, root: Element) -> None:
-        self._num_floating = 0
+        self._has_backdrop = False
+        self._num_drawings = len(root.findall(".//{*}drawing"))
         for note in list(root):
             if (local(note.tag), attribute(note, "id")) in self._hidden_notes:
                 self._leave_out(root, note)
@@ -134,21 +141,23 @@ class _Editor:
         if len(shapes) != 1:
             return None
         if shapes[0].find("{*}noFill") is not None:
-            return self._page if self._num_floating <= 1 and not around.grounds else None
+            return self._page if self._num_drawings == 1 and not around.grounds else None
         fill = shapes[0].find("{*}solidFill/{*}srgbClr")
         return hex_color(fill.get("val")) if fill is not None and not len(fill) else None
 
     def _edit_paragraph(self, paragraph: Element, around: _Surroundings) -> None:
         if paragraph.find("{*}r/{*}lastRenderedPageBreak") is not None:
-            self._num_floating = 0
-        floating = paragraph.findall(".//{*}anchor") or paragraph.findall(".//{*}pict")
-        self._num_floating += len(floating)
+            self._has_backdrop = False
+        floating = paragraph.findall(".//{*}anchor/{*}wrapNone") or [
+            shape for shape in paragraph.iterfind("{*}r/{*}pict/*") if "absolute" in shape.get("style", "")
+        ]
+        self._has_backdrop = self._has_backdrop or bool(floating)
         own = _properties(paragraph.find("{*}pPr"))
         style = _value(own.get("pStyle")) or self._styles.normal
         shading = (self._styles.properties(style, "pPr") | own).get("shd")
         self._edit(paragraph, _shaded(replace(around, paragraph_style=style), shading))
         if not floating and any(attribute(each, "type") == "page" for each in paragraph.iterfind("{*}r/{*}br")):
-            self._num_floating = 0
+            self._has_backdrop = False
 
     def _edit_run(self, run: Element, around: _Surroundings) -> None:
         look = self._look(_properties(run.find("{*}rPr")), around)
@@ -177,8 +186,11 @@ class _Editor:
 
         highlight = hex_color(HIGHLIGHTS.get(_value(given.get("highlight"))))
         own_grounds = (highlight,) if highlight else _fill(given.get("shd"))
-        ground = (None if self._num_floating else self._page, *around.grounds, *own_grounds)[-1]
-        color = hex_color(_value(given.get("color")))
+        ground = (None if self._has_backdrop else self._page, *around.grounds, *own_grounds)[-1]
+        color = self._color(given.get("color"))
+        is_clear = (
+            "textFill" in given and given["textFill"].find("{*}noFill") is not None and "textOutline" not in given
+        )
         if around.has_table_colors and "color" not in own | of_run:
             color = None
         if color is None and own_grounds:  # automatic text turns white on a dark cell, but a bar over a run hides it
@@ -188,7 +200,13 @@ class _Editor:
         if not script and abs(shift) >= LEAST_SHIFT:
             script = "raised" if shift > 0 else "lowered"
         points = _number(_value(given.get("sz"))) / 2 or None
-        return Look(is_on("vanish"), color, ground, points, script, is_on("strike") or is_on("dstrike"))
+        return Look(is_on("vanish") or is_clear, color, ground, points, script, is_on("strike") or is_on("dstrike"))
+
+    def _color(self, element: Element | None) -> Color | None:
+        """A theme's colour overrules the value beside it, which is only taken for a tint or a shade of one."""
+        is_changed = attribute(element, "themeTint") or attribute(element, "themeShade")
+        of_theme = None if is_changed else self._palette.get(attribute(element, "themeColor"))
+        return of_theme or hex_color(_value(element))
 
 
 def _is_hidden_drawing(drawing: Element) -> bool:

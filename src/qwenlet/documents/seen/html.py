@@ -16,20 +16,18 @@ from qwenlet.documents.seen.looks import Look, RunMarker
 
 NO_TEXT = ("script", "style", "title", "noscript", "template", "iframe")
 PICTURES = ("img", "svg", "image", "video", "object")
+CELLS = ("td", "th")  # which hold their columns even when they are hidden
 PLACE = "data-place"
 
 
 def html_as_seen(text: str, marker: RunMarker) -> str:
     """A page without what is invisible, with marks in its text, and with what its inputs show as text."""
     page = LexborHTMLParser(text)
-    for node, look in list(element_looks(page)):
+    for node, look in reversed(list(element_looks(page))):  # what an element holds comes before it
         if node.tag in NO_TEXT:
             continue
         if node.tag == "input":
             node.replace_with(marker.shown(_shown_value(node), look))
-            continue
-        if look.is_hidden and node.tag in PICTURES:
-            node.decompose(recursive=False)
             continue
         for child in list(node.iter(include_text=True)) if not look.is_plain else ():
             if child.is_text_node:
@@ -37,6 +35,8 @@ def html_as_seen(text: str, marker: RunMarker) -> str:
         # The converter would judge these again, and without the cascade.
         for attribute in {"style", "hidden", *(("href", "title") if look.is_hidden else ())} & set(node.attributes):
             del node.attrs[attribute]
+        if look.is_hidden and node.tag not in CELLS and not node.text().strip():
+            node.decompose()
     page.unwrap_tags(["s", "del", "strike"])
     return page.html or ""
 

@@ -42,7 +42,7 @@ class Look:
     script: Script | None = None
     is_struck: bool = False
 
-    @property
+    @cached_property
     def blends_in(self) -> bool:
         """Whether it has the colour of its ground."""
         if self.color is None or self.ground is None:
