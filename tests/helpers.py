@@ -266,3 +266,36 @@ def invoke(*arguments):
     finally:
         torch.set_flush_denormal(False)
     return out.getvalue()
+
+
+def random_embedder(folder):
+    """A small BERT with 512 positions, whose publisher cuts text at 16 tokens. It knows only the word `a`."""
+    from safetensors.numpy import save_file
+
+    layer = "encoder.layer.0."
+    dense = [f"attention.self.{name}" for name in ("query", "key", "value")]
+    dense += ["attention.output.dense", "intermediate.dense", "output.dense"]
+    tables = {"word": 5, "position": 512, "token_type": 2}
+    shapes = {f"embeddings.{name}_embeddings.weight": (rows, 32) for name, rows in tables.items()}
+    for name in dense:
+        shapes |= {f"{layer}{name}.weight": (32, 32), f"{layer}{name}.bias": (32,)}
+    for name in ("embeddings.", f"{layer}attention.output.", f"{layer}output."):
+        shapes |= {f"{name}LayerNorm.weight": (32,), f"{name}LayerNorm.bias": (32,)}
+    random = np.random.default_rng(0)
+    folder.mkdir()
+    save_file({name: random.random(shape, np.float32) for name, shape in shapes.items()}, folder / "model.safetensors")
+    sizes = {"vocab_size": 5, "hidden_size": 32, "intermediate_size": 32, "max_position_embeddings": 512}
+    config = {"model_type": "bert", "num_hidden_layers": 1, "num_attention_heads": 1, "hidden_act": "gelu", **sizes}
+    tokenizer = {
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": {"type": "BertProcessing", "sep": ["[SEP]", 3], "cls": ["[CLS]", 2]},
+        "model": {
+            "type": "WordLevel",
+            "unk_token": "[UNK]",
+            "vocab": {"[PAD]": 0, "[UNK]": 1, "[CLS]": 2, "[SEP]": 3, "a": 4},
+        },
+    }
+    files = {"config": config, "tokenizer": tokenizer, "sentence_bert_config": {"max_seq_length": 16}}
+    for name, data in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(data))
+    return folder

@@ -86,6 +86,8 @@ def test_rm_takes_one_file_and_with_the_last_the_whole_repo(hub, empty_home):
 def test_rm_takes_a_model_s_copies_and_no_other_s(hub, folder, empty_home):
     for arguments in (["Qwen/Qwen3.5-4B"], ["Qwen/Qwen3.5-4B", "--quant", "bf16"], [folder]):
         run("pull", *arguments)
+    run("rm", "my-modèl")
+    qwenlet.load(folder, threads=1).close()
     run("rm", "(quantized copy) Qwen3.5-4B-bf16")
     assert list(listed()) == ["Qwen/Qwen3.5-4B", "(quantized copy) Qwen3.5-4B-q8_0", "(quantized copy) my modèl-q8_0"]
     run("rm", "hf.co/Qwen/Qwen3.5-4B")
@@ -132,5 +134,5 @@ def test_an_index_is_listed_and_removed(empty_home):
 @pytest.mark.skipif(os.name == "nt", reason="its file names cannot hold control characters")
 def test_a_folder_s_escape_codes_do_not_reach_the_terminal(folder):
     folder = folder.rename(folder.with_name("a\x1b]0;owned\x07b"))
-    for arguments in (["pull", folder], ["list"], ["info", folder], ["rm", folder]):
+    for arguments in (["pull", folder, "--quant", "q8_0"], ["list"], ["info", folder], ["rm", folder]):
         assert "a]0;ownedb" in run(*arguments)

@@ -58,16 +58,21 @@ def room_for(monkeypatch):
     return limit
 
 
-def test_each_model_answers_to_its_names_and_any_other_name_reaches_the_first():
+def test_each_model_answers_to_its_names_and_no_other():
     with serving_here(TINY_GGUF, TINY_FUSED, TINY) as client:
         base = str(client.base_url)
-        assert [entry.id for entry in openai.Client(base_url=f"{base}/v1", api_key="-").models.list()] == [
-            entry.id for entry in anthropic.Client(base_url=base, api_key="-").models.list()
-        ]
+        strict = {"api_key": "-", "_strict_response_validation": True}
+        for sdk in (openai.Client(base_url=f"{base}/v1", **strict), anthropic.Client(base_url=base, **strict)):
+            assert [entry.id for entry in sdk.models.list()] == [FIRST, SECOND, THIRD]
+            assert sdk.models.retrieve(SECOND).id == SECOND
+        assert sdk.models.retrieve(SECOND).max_input_tokens == 262144
         assert [entry.model for entry in ollama.Client(base).list().models] == [FIRST, SECOND, THIRD]
         assert loaded(client) == set()
-        for name in ("gpt-5", "", str(TINY.resolve() / "..")):
-            assert ask(client, name) == PARIS and loaded(client) == {FIRST}
+        for name in ("gpt-5", "llama3.1:70b", str(TINY.resolve() / "..")):
+            refused = client.post("/v1/chat/completions", json={"model": name, "messages": FRANCE})
+            assert refused.status_code == 404 and f"{FIRST}, {SECOND}, {THIRD}" in refused.text
+        assert client.get("/v1/models/gpt-5").status_code == 404
+        assert ask(client, "") == PARIS and loaded(client) == {FIRST}
         assert ask(client, f"{THIRD.upper()}:latest") == PARIS and loaded(client) == {FIRST, THIRD}
         assert ask(client, TINY_FUSED.name) == PARIS and loaded(client) == {FIRST, SECOND, THIRD}
         assert client.get(f"/v1/models/{SECOND}").json()["id"] == SECOND
@@ -144,7 +149,7 @@ def test_what_continue_and_codex_look_for(url):
 def test_only_a_model_with_a_tower_is_said_to_see(tmp_path):
     with serving_here(TINY, TINY_GGUF, shutil.copy(TINY_FUSED, tmp_path)) as client:
         listed = client.get("/v1/models").json()["data"]
-    assert ["vision" in entry["capabilities"] for entry in listed] == [True, True, False]
+    assert ["vision" in entry["features"] for entry in listed] == [True, True, False]
 
 
 def test_pull_and_delete_are_refused_by_name_without_on_demand(url):
@@ -183,20 +188,20 @@ def test_ollama_s_library_pulls_runs_and_deletes(on_demand, empty_home):
     *_, downloaded, success = client.pull("qwen3.5:4b", stream=True)
     assert downloaded.completed == downloaded.total == TINY_GGUF.stat().st_size and success.status == "success"
     assert client.pull("qwen3.5:2b").status == "success"
-    assert [entry.model for entry in client.list().models] == ["qwen3.5:2b", "qwen3.5:4b"]
-    for name in ("qwen3.5:4b", "4b", "any-other-name", str(TINY_FUSED)):
+    assert [entry.model for entry in client.list().models] == ["qwen3.5:4b", "qwen3.5:2b"]
+    for name in ("qwen3.5:4b", "4b"):
         assert client.chat(name, FRANCE).message.content == PARIS
         assert [entry.model for entry in client.ps().models] == ["qwen3.5:4b"]
     with httpx.Client(base_url=on_demand.url) as plain, endless_reply(plain, "qwen3.5:2b") as lines:
-        assert plain.request("DELETE", "/api/delete", json={"model": "qwen3.5:2b"}).status_code == 409
+        client.delete("qwen3.5:2b")
+        assert plain.post("/api/chat", json={"model": "qwen3.5:2b", "messages": FRANCE}).status_code == 404
         assert still_writes(lines)
-    client.delete("qwen3.5:4b")
-    assert [entry.model for entry in client.list().models] == ["qwen3.5:2b"]
-    assert not list(empty_home.rglob("*4B*.gguf"))
+    assert [entry.model for entry in client.list().models] == ["qwen3.5:4b"]
+    assert not list(empty_home.rglob("*2B*.gguf"))
 
 
 @pytest.mark.skipif(not shutil.which("ollama"), reason="Ollama's command is not installed")
-def test_ollama_s_command_lists_pulls_runs_stops_and_removes(on_demand, tmp_path):
+def test_ollama_s_command_lists_pulls_runs_stops_creates_and_removes(on_demand, tmp_path):
     def run(*arguments):
         environment = {"OLLAMA_HOST": on_demand.url, "HOME": str(tmp_path), "PATH": os.environ["PATH"]}
         done = subprocess.run(["ollama", *arguments], env=environment, input="", capture_output=True, text=True)
@@ -211,3 +216,13 @@ def test_ollama_s_command_lists_pulls_runs_stops_and_removes(on_demand, tmp_path
     assert "qwen3.5:4b" not in run("ps")
     run("rm", "qwen3.5:4b")
     assert "qwen3.5:4b" not in run("list")
+
+    (tmp_path / "Modelfile").write_text('FROM qwen3.5:2b\nSYSTEM """Be brief."""\nPARAMETER num_ctx 2048\n')
+    run("create", "brief", "-f", str(tmp_path / "Modelfile"))
+    run("cp", "brief", "terse")
+    run("rm", "brief")
+    assert "terse" in run("list") and "brief" not in run("list")
+    assert "Be brief." in run("show", "terse") and "2048" in run("show", "terse")
+    (tmp_path / "Modelfile").write_text(f'FROM "{TINY_FUSED}"\n')
+    run("create", "sent", "-f", str(tmp_path / "Modelfile"))
+    assert PARIS in run("run", "sent", FRANCE[0]["content"])

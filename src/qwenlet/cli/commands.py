@@ -40,7 +40,9 @@ COMMANDS = [
             "--mcp servers.json --allow 'get_*' 'What is the weather in Rome?'",
         ],
     ),
-    CommandSpec(CHAT, "serve", "serve.serve", ["-m 4b", "-m 4b -m 0.8b --idle-unload 1h", "--on-demand --port 11434"]),
+    CommandSpec(
+        CHAT, "serve", "serve.serve", ["-m 4b", "-m 4b,think=off -m 0.8b --idle-unload 1h", "--on-demand --port 11434"]
+    ),
     CommandSpec(
         CHAT,
         "launch",
@@ -75,7 +77,10 @@ COMMANDS = [
     CommandSpec(TRAINING, "distill", "train.distill", ["prompts.jsonl --teacher 9b -m 0.8b -o adapter"]),
     CommandSpec(TRAINING, "export", "convert.export", ["adapter -o tuned.gguf"]),
     CommandSpec(TRAINING, "quantize", "convert.quantize", ["-m 2b --quant q5_k_m -o 2b.gguf"]),
-    CommandSpec(MODELS, "pull", "models.pull", ["9b --vision"]),
+    CommandSpec(MODELS, "pull", "models.pull", ["9b --vision", "~/.lmstudio/models", "--from-ollama"]),
+    CommandSpec(
+        MODELS, "create", "models.create", ['mario -m 4b --system "You are Mario." --no-think', "mario -f Modelfile"]
+    ),
     CommandSpec(MODELS, "list", "models.list_models", [""]),
     CommandSpec(MODELS, "rm", "models.rm", ["qwen3.5:9b"]),
     CommandSpec(MODELS, "info", "info.info", ["4b --context 32768", "0.8b --verify"]),

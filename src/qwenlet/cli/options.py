@@ -17,7 +17,7 @@ from typer.models import OptionInfo
 Command = Callable[..., None]
 Group = Command | Sequence["Group"]
 
-MODEL_HELP = "0.8b, 2b, 4b, 9b, smollm2, smollm3, a Hub repo, repo:Q4_K_M, a folder or a GGUF file."
+MODEL_HELP = "0.8b, 2b, 4b, 9b, smollm2, smollm3, a Hub repo, repo:Q4_K_M, a preset, a folder or a GGUF file."
 
 ModelName = Annotated[str, Option("--model", "-m", help=MODEL_HELP)]
 Quant = Annotated[str | None, Option(help="q8_0, q6_k, q5_k_m, q4_k_m, q4_0, or none for the stored precision.")]
@@ -25,6 +25,10 @@ Source = Annotated[str | None, Option(help="Where to download from: huggingface 
 System = Annotated[str | None, Option(help="Instructions for the model, or @FILE.")]
 Threads = Annotated[int | None, Option(help="Threads for the arithmetic. Default: one per physical core.")]
 AdapterFolder = Annotated[Path | None, Option(help="The folder of a LoRA adapter in PEFT's format.")]
+Context = Annotated[int | None, Option(help="The most tokens in a conversation. Past 262144, YaRN is used.")]
+KvCache = Annotated[str | None, Option(help="The KV cache's type: f16 (the default), q8 for half the memory, or f32.")]
+Mmproj = Annotated[Path | None, Option(help="The vision tower's file. Default: the one beside the model.")]
+Stop = Annotated[list[str] | None, Option(help="End the answer at this text. Repeatable.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 DocumentMode = Annotated[
     str | None,
@@ -54,10 +58,8 @@ def name_flag(
 def loading_flags(
     quant: Quant = None,
     threads: Threads = None,
-    context: Annotated[int | None, Option(help="The most tokens in a conversation. Past 262144, YaRN is used.")] = None,
-    kv_cache: Annotated[
-        str | None, Option(help="The KV cache's type: f16 (the default), q8 for half the memory, or f32.")
-    ] = None,
+    context: Context = None,
+    kv_cache: KvCache = None,
     device: Annotated[str | None, Option(help="auto (the default), cpu, cuda, mlx or mps.")] = None,
     source: Source = None,
 ) -> None:
@@ -67,7 +69,7 @@ def loading_flags(
 def file_flags(
     file_template: Annotated[bool, Option("--file-template", help="Use the model file's own chat template.")] = False,
     adapter: AdapterFolder = None,
-    mmproj: Annotated[Path | None, Option(help="The vision tower's file. Default: the one beside the model.")] = None,
+    mmproj: Mmproj = None,
     exact_vision: Annotated[
         bool, Option("--exact-vision", help="Run the vision tower in full precision, which is slower.")
     ] = False,
@@ -112,7 +114,7 @@ def length_flags(
 
 
 def answer_flags(
-    stop: Annotated[list[str] | None, Option(help="End the answer at this text. Repeatable.")] = None,
+    stop: Stop = None,
     schema: Annotated[
         str | None,
         Option(help="What the answer must fit: a JSON Schema, its file, or fields as in 'supplier, total float'."),

@@ -52,7 +52,9 @@ def run(
 ) -> None:
     """Answer a prompt, or chat in the terminal when there is none."""
     options = checked_options(options)
-    instructions = [text_or_file(system) or ""]
+    if prompt and "model" not in settings:
+        _refuse_a_model_as_the_prompt(prompt)
+    instructions = [_preset_system(settings) if system is None else text_or_file(system)]
     sources = {"file": file, "image": image, "video": video}
     attached = [attachment(kind, source) for kind, given in sources.items() for source in given or ()]
     texts = [read_piped(options.get("encoding")), " ".join(prompt or ())]
@@ -88,6 +90,24 @@ def run(
         raise Error(reply.schema_error)
     if reply.finish_reason == "tool_calls":
         raise Error(f"The model has no answer at the limit of --max-steps {max_steps}. Raise it, or ask for less.")
+
+
+def _refuse_a_model_as_the_prompt(words: list[str]) -> None:
+    """Ollama takes the model where qwenlet takes the prompt. That habit must not start a download of the default."""
+    from qwenlet.hub.locate import is_meant_as_a_model
+
+    if is_meant_as_a_model(words[0], is_alone=len(words) == 1):
+        raise RequestError(
+            f"{words[0]} names a model, so write qwenlet run -m {words[0]}. To send it as a prompt, add -m 4b."
+        )
+
+
+def _preset_system(settings: dict[str, Any]) -> str | None:
+    """A preset's system text, which the instructions of MCP servers must join and not replace."""
+    from qwenlet.hub.locate import named_preset
+
+    preset = named_preset(settings["model"]) if "model" in settings else None
+    return preset.system if preset else None
 
 
 def _streamed(model: "qwenlet.Model", quietly: bool, messages: list[Json], tools: list[Json], **options: Any) -> Reply:

@@ -23,6 +23,7 @@ from qwenlet.core.validation import parse_duration
 
 ON_DEMAND_IDLE_SECONDS = 30 * 60  # unloading drops the prefix cache, which a CPU is slow to fill again
 MODEL = "Model"
+MODELS_HELP = f"{MODEL_HELP} Settings may follow, as in 4b,think=off. Repeatable. Default: 4b."
 ACCESS = "Who may ask for what"
 
 
@@ -83,11 +84,16 @@ def serve(
     ] = None,
     model: Annotated[
         list[str] | None,
-        Option("--model", "-m", help=f"{MODEL_HELP} Repeatable. Default: 4b.", rich_help_panel=MODEL),
+        Option(
+            "--model",
+            "-m",
+            help=MODELS_HELP,
+            rich_help_panel=MODEL,
+        ),
     ] = None,
     on_demand: Annotated[
         bool,
-        Option("--on-demand", help="Serve every downloaded model, and let clients pull more.", rich_help_panel=MODEL),
+        Option("--on-demand", help="Serve every download and preset, and let clients add more.", rich_help_panel=MODEL),
     ] = False,
     idle_unload: Annotated[
         str | None,
@@ -120,6 +126,7 @@ def serve(
     """
     from qwenlet.backends.devices import open_backend
     from qwenlet.chat.options import Options
+    from qwenlet.hub.names import DEFAULT_MODEL
     from qwenlet.media.sources import MediaAccess
     from qwenlet.runtime.library import ModelLibrary
     from qwenlet.runtime.models import ModelSet
@@ -131,7 +138,7 @@ def serve(
 
     start_log(log_level)
     default_options = Options.of(defaults)
-    checked = Settings.of(settings | {"model": model[0] if model else None})
+    checked = Settings.of(settings | {"model": DEFAULT_MODEL if model else None})  # `-m` is read by the library
     idle_seconds = _idle_seconds(idle_unload, on_demand)
     names = model or ([] if on_demand and not checked.adapter else [checked.model])
     media_access = MediaAccess([folder.expanduser() for folder in allow_media_dir or []], allow_media_urls)

@@ -8,22 +8,18 @@ from pathlib import Path
 from qwenlet.chat.options import Options
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
-from qwenlet.engine.sampling import Sampling
 from qwenlet.evals.cost import Price
 from qwenlet.hub.locate import locate, open_checkpoint
+from qwenlet.hub.names import is_url, split_spec
 from qwenlet.jobs.answering import endpoint
-from qwenlet.jobs.answering.endpoint import Endpoint, is_url, open_answerer, split_spec
+from qwenlet.jobs.answering.endpoint import Endpoint, open_answerer
 from qwenlet.jobs.journal import Journal, SavedAnswers
 from qwenlet.jobs.keys import key_of, model_identity, with_keys
 from qwenlet.jobs.migrations import take_over_eval, version_1_eval_run
 from qwenlet.jobs.tasks import GREEDY, Answer, Task, answer_all
-from qwenlet.runtime.settings import Settings
+from qwenlet.runtime.settings import PER_MODEL, PER_REPLY, Settings, reply_options
 
-SWITCH = {"on": True, "true": True, "yes": True, "off": False, "false": False, "no": False}
-SAMPLED = [name for name in Sampling.model_fields if name != "logit_bias"]
-PER_REPLY = ("think", "think_budget", "max_tokens", *SAMPLED)
-PER_MODEL = ("quant", "adapter", "kv_cache", "mmproj")
-BAD_SETTINGS = "A model's settings look like think=off,max_tokens=500,price=0.2/1.25. Check -m."
+BAD_PRICE = "A model's settings look like think=off,max_tokens=500,price=0.2/1.25. Check -m."
 
 
 @dataclass(frozen=True)
@@ -41,7 +37,7 @@ class Candidate:
         """Reads a name with its settings, over the flags for loading. An empty name is the default model."""
         particular = (*endpoint.SETTINGS, "price") if is_url(spec) else PER_MODEL
         name, own = split_spec(spec, ["name", *PER_REPLY, *particular])
-        options = Options.of({key: _reply_setting(key, own[key]) for key in PER_REPLY if key in own})
+        options = Options.of(reply_options(own))
         if is_url(spec):
             client = Endpoint(name, **{key: own[key] for key in endpoint.SETTINGS if key in own})
             return cls(client, options, own, price=_price(own["price"]) if "price" in own else None)
@@ -56,7 +52,8 @@ class Candidate:
         shown = [f"{key}={value}" for key, value in self.own.items() if key in (*PER_REPLY, *PER_MODEL)]
         if isinstance(self.model, Endpoint):
             return ",".join([f"{self.model.model} at {self.model.host}", *shown])
-        return ",".join([Path(self.model.model).name or self.model.model, *shown])
+        name = self.model.preset.name if self.model.preset else Path(self.model.model).name
+        return ",".join([name or self.model.model, *shown])
 
     @cached_property
     def identity(self) -> dict[str, str] | list[str]:
@@ -67,7 +64,9 @@ class Candidate:
 
     def saved_answers(self, journal: Journal, tasks: Sequence[Task]) -> tuple[SavedAnswers, list[Task]]:
         """Returns what a journal has of its answers, and the tasks with its own options."""
-        asked = with_keys(replace(task, options=self.options.over(task.options).over(GREEDY)) for task in tasks)
+        preset = self.model.preset if isinstance(self.model, Settings) else None
+        defaults = Options.of(preset.options).over(GREEDY) if preset else GREEDY
+        asked = with_keys(replace(task, options=self.options.over(task.options).over(defaults)) for task in tasks)
         saved = SavedAnswers(journal, key_of(self.identity), asked)
         own = {name: getattr(self.options, name) for name in PER_REPLY if name in self.own}
         run = version_1_eval_run(self.identity, self.flagged, self.own, own)
@@ -87,20 +86,9 @@ class Candidate:
         return lambda text: len(tokenizer.encode(text))
 
 
-def _reply_setting(name: str, text: str) -> object:
-    try:
-        if name == "think":
-            return SWITCH[text.lower()]
-        if name in SAMPLED and Sampling.model_fields[name].annotation is float:
-            return float(text)
-        return int(text)
-    except (KeyError, ValueError):
-        raise RequestError(BAD_SETTINGS) from None
-
-
 def _price(text: str) -> Price:
     per_input, _, per_output = text.partition("/")
     try:
         return Price.of({"input": per_input, "output": per_output})
     except ValueError:
-        raise RequestError(BAD_SETTINGS) from None
+        raise RequestError(BAD_PRICE) from None

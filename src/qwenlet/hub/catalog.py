@@ -1,4 +1,4 @@
-"""The models that have been downloaded to this machine: listing, finding, pulling and removing them."""
+"""The downloads and the presets on this machine: listing, finding, pulling and removing them."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -9,6 +9,7 @@ from pathlib import Path
 from qwenlet.checkpoint.adapter_config import adapter_folder, named_base
 from qwenlet.checkpoint.embedder import holds_embedder, holds_reranker
 from qwenlet.core.errors import ModelError, RequestError
+from qwenlet.core.report import listed
 from qwenlet.hub.copies import QuantizedCopy, quantized_copies
 from qwenlet.hub.locate import TYPE_IN_NAME, DownloadOptions, choose_gguf, existing_path, locate_on_hub, with_quant
 from qwenlet.hub.names import (
@@ -21,7 +22,9 @@ from qwenlet.hub.names import (
     name_key,
     read_name,
 )
+from qwenlet.hub.presets import Preset, all_presets, find_preset, preset_file, save_preset
 from qwenlet.hub.repo import OnProgress, RepoVersion
+from qwenlet.hub.uploads import discard_uploads
 from qwenlet.hub.versions import (
     Repo,
     chosen_source,
@@ -69,9 +72,10 @@ class StoredItem:
     name: str
     size_bytes: int
     path: str
-    kind: str  # model, embedder, reranker, copy or index
+    kind: str  # model, embedder, reranker, preset, copy or index
     aliases: tuple[str, ...] = ()
     indexed: str | None = None  # the folder or file that an index is of
+    base: str | None = None  # the model that a preset is for
 
 
 @dataclass(frozen=True)
@@ -89,12 +93,15 @@ def local_models() -> list[LocalModel]:
 
 
 def stored_models() -> Iterator[StoredItem]:
-    """Every download, and then every quantized copy."""
+    """Every download, every preset, and then every quantized copy."""
     for model in local_models():
         kind = "model"
         if model.is_embedder:
             kind = "reranker" if holds_reranker(model.path) else "embedder"
         yield StoredItem(model.name, model.size_bytes, str(model.path), kind, model.aliases)
+    for preset in all_presets():
+        file = preset_file(preset.name)
+        yield StoredItem(preset.name, file.stat().st_size, str(file), "preset", base=preset.model)
     for copy in quantized_copies():
         yield StoredItem(COPY_LABEL + copy.name, copy.size_bytes, str(copy.path), "copy")
 
@@ -109,7 +116,7 @@ def pull(name: str, on_progress: OnProgress | None = None, source: str | None = 
     wanted = read_name(name)
     if not wanted:
         raise NotDownloaded(
-            f"The model {name!r:.80} is not found on a hub, and nothing is fetched from Ollama's registry. Name a size "
+            "A model of that name is not found on a hub, and nothing is fetched from Ollama's registry. Name a size "
             "such as qwen3.5:4b, or a repo such as hf.co/OWNER/REPO:Q4_K_M."
         )
     before = find_local(name, source)
@@ -131,25 +138,60 @@ def note_pulled_name(name: str, source: str | None, before: LocalModel | None) -
             version.save(replace(version.listing, pulled_as=list(distinct.values())))
 
 
+def store_preset(preset: Preset) -> None:
+    """Stores a preset, and deletes the uploaded files that only the one it replaces has used."""
+    replaced = _preset_unless_damaged(preset.name)
+    save_preset(preset)
+    if replaced:
+        discard_uploads(replaced, all_presets())
+
+
+def remove_preset(name: str) -> list[RemovedItem]:
+    """Deletes the preset of this name, if there is one. Its model stays, unless it was uploaded for it."""
+    preset = _preset_unless_damaged(name)
+    size_bytes = delete(preset_file(name))
+    if preset:
+        size_bytes += discard_uploads(preset, all_presets())
+    return [RemovedItem(name, size_bytes)] if size_bytes else []
+
+
+def _preset_unless_damaged(name: str) -> Preset | None:
+    with suppress(ModelError):
+        return find_preset(name)
+    return None
+
+
+def download_for(preset: Preset, source: str | None = None, quant: str | None = None) -> LocalModel | None:
+    """The downloaded model that a preset is for. The arguments serve where it has no such setting."""
+    if preset.own_path:
+        return None
+    return find_local(preset.model, preset.settings.get("source", source), preset.settings.get("quant", quant))
+
+
 def remove(name: str, source: str | None = None) -> list[RemovedItem]:
-    """Deletes a downloaded model with its quantized copies, or what an unfinished download of it left.
+    """Deletes a preset, a downloaded model with its quantized copies, or what an unfinished download of it left.
 
     The name of a quantized copy deletes that copy. No file outside qwenlet's home is touched.
     """
+    if removed := remove_preset(name):
+        return removed
     model = find_local(name, source)
     if model:
         return remove_model(model)
     copies = [copy for copy in quantized_copies() if copy.name == name.removeprefix(COPY_LABEL)]
     removed = _remove_copies(copies) or _remove_unfinished(name, source)
     if not removed:
-        raise NotDownloaded(f"No downloaded model is called {name!r}. `qwenlet list` shows their names.")
+        raise NotDownloaded(f"No downloaded model or preset is called {name!r}. `qwenlet list` shows their names.")
     return removed
 
 
 def remove_name_or_path(given: str, source: str | None = None) -> list[RemovedItem]:
-    """Deletes what `remove` would, or the download or copy at a path. Of a user's own folder, only its copies go."""
+    """Deletes what `remove` would, or the download, preset or copy at a path.
+
+    Of a user's own file or folder, only its copies and the names that `pull` gave it go.
+    """
     path = existing_path(given)
-    if not path:
+    if not path or preset_file(given).exists():
         try:
             return remove(given, source)
         except NotDownloaded:
@@ -159,11 +201,19 @@ def remove_name_or_path(given: str, source: str | None = None) -> list[RemovedIt
         if model.path.parent.resolve() / model.path.name == path:
             return remove_model(model)
     copies = [copy for copy in quantized_copies() if copy.path.resolve() == path]
-    return _remove_copies(copies or quantized_copies(path))
+    removed = _remove_copies(copies or quantized_copies(path))
+    for preset in all_presets():
+        is_its_name = preset.is_only_a_name and preset.own_path and preset.own_path.resolve() == path
+        if is_its_name or preset_file(preset.name).resolve() == path:
+            removed += remove_preset(preset.name)
+    return removed
 
 
 def remove_model(model: LocalModel) -> list[RemovedItem]:
     """Deletes every version of a model, with its quantized copies. It waits for a download from the same repo."""
+    users = [preset.name for preset in all_presets() if (base := download_for(preset)) and base.path == model.path]
+    if users:
+        raise RequestError(f"{model.name} is the model of these presets: {listed(users)}. Remove them first.")
     repo = Repo(model.version.name, model.version.source)
     size_bytes = 0
     copies = []

@@ -14,8 +14,10 @@ from qwenlet.checkpoint.safetensors_config import ARCHITECTURES
 from qwenlet.checkpoint.safetensors_model import INDEX, SIDE_FILES, open_safetensors, read_folder_config, read_json
 from qwenlet.checkpoint.vision import holds_vision, read_vision
 from qwenlet.core.errors import ModelError, RequestError
+from qwenlet.core.report import notice
 from qwenlet.core.vision import VisionCheckpoint
-from qwenlet.hub.names import ALIASES, SIZES, HubName, is_short_name, read_name, release_repo
+from qwenlet.hub.names import ALIASES, SIZES, HubName, is_short_name, names_a_model, read_name, release_repo
+from qwenlet.hub.presets import Preset, find_preset
 from qwenlet.hub.repo import NoSuchRepo, OnProgress, RepoVersion
 from qwenlet.hub.versions import (
     EMBEDDER_FILES,
@@ -31,6 +33,7 @@ from qwenlet.hub.versions import (
 
 USUAL_TAGS = ("Q4_K_M", "Q8_0")  # taken, in this order, when nothing picks among a repo's files
 TYPE_IN_NAME = re.compile(r"(?:^|[-._])((?:UD-)?(?:I?Q\d\w*|BF16|F16|F32))(?:-\d+-of-\d+)?\.gguf$", re.IGNORECASE)
+MODEL_LIKE = re.compile(r"\S+\.gguf|[a-z][\w.-]*:(latest|[\d.]+[bm]\S*)|[a-z]+\d\.\d")  # gemma3:4b, llama3.2
 FILE_TYPES = {2: "q4_0", 7: "q8_0", 15: "q4_k_m", 17: "q5_k_m", 18: "q6_k", 32: "bf16"}  # by general.file_type
 
 
@@ -78,12 +81,12 @@ def locate(
     """Returns a model's GGUF file or its folder of safetensors. The network is used only for what is not here."""
     path = existing_path(name)
     if path:
-        return _from_path(path, quant)
+        return locate_local(path, quant)
     wanted = read_name(name)
     if not wanted:
         raise ModelError(
             f"There is no model {name!r}. Name a size ({', '.join(SIZES)}), {', '.join(ALIASES)}, a Hub repo such as "
-            "Qwen/Qwen3.5-4B, or the path of a GGUF file or a model folder."
+            "Qwen/Qwen3.5-4B, a preset, or the path of a GGUF file or a model folder."
         )
     return locate_on_hub(wanted, quant, source, options)
 
@@ -111,20 +114,56 @@ def locate_on_hub(wanted: HubName, quant: str | None, source: str | None, option
 
 def locate_embedder(name: str, source: str | None = None) -> Path:
     """The same for a model that embeds or reranks."""
+    preset = named_preset(name)
+    if preset:
+        name = preset.model
+        source = source or preset.settings.get("source")
     return locate(name, None, source, DownloadOptions(encoders=True))
 
 
 def locate_original(name: str, source: str | None = None) -> Path:
     """The same for work that needs full precision, where a size means the release's safetensors."""
+    preset = named_preset(name)
+    if preset and "adapter" in preset.settings:
+        raise RequestError(f"The preset {preset.name} has an adapter. Name its model and that adapter instead.")
+    if preset and not preset.is_only_a_name:
+        notice("Of the preset %s only the weights are used here, and not its system text or settings.", preset.name)
     return locate(original_name(name), None, source)
 
 
 def original_name(name: str) -> str:
     """A model's name as transformers would know it."""
+    if preset := named_preset(name):
+        name = preset.model
     wanted = None if existing_path(name) else read_name(name)
     if not wanted or wanted.tag or wanted.source == "modelscope":
         return name
     return release_repo(wanted.size) if wanted.size else wanted.repos[0]
+
+
+def named_preset(name: str) -> Preset | None:
+    """The preset that a user's name for a model means. Raises if the name is also the path of another model."""
+    preset = find_preset(name)
+    if not preset:
+        return None
+    path = existing_path(name)
+    if path and _holds_another_model(path, preset):
+        raise RequestError(f"{name} is both a preset and another model here. Write {name}:latest or ./{name}.")
+    if preset.own_path and not preset.own_path.exists():
+        raise ModelError(
+            f"The preset {preset.name} is for {preset.model}, which is gone. Put it back, or create the preset again."
+        )
+    return preset
+
+
+def is_meant_as_a_model(word: str, is_alone: bool) -> bool:
+    """Whether the first word of a prompt is more likely a model's name. `TCP/IP` has a repo's form, but is not one."""
+    if find_preset(word) or MODEL_LIKE.fullmatch(word):
+        return True
+    if path := existing_path(word):
+        return path.is_dir() and any(file.suffix in (".gguf", ".safetensors") for file in path.glob("*.*"))
+    is_plain_words = bool(re.fullmatch(r"[A-Za-z]+/[A-Za-z]+|\d+/\d+", word)) and not is_alone
+    return names_a_model(word) and not is_plain_words
 
 
 def with_quant(wanted: HubName, quant: str | None) -> HubName:
@@ -181,12 +220,20 @@ def require_quant(file: Path, quant: str | None) -> Path:
     return file
 
 
+def _holds_another_model(path: Path, preset: Preset) -> bool:
+    own = preset.own_path.resolve() if preset.own_path else None
+    if own and path.resolve() in (own, own.parent):
+        return False
+    return path.suffix == ".gguf" or (path / "config.json").exists() or any(path.glob("*.gguf"))
+
+
 def _file_tag(quant: str | None) -> str | None:
     """`none` runs any file at its stored precision, so it picks none."""
     return None if quant == "none" else quant
 
 
-def _from_path(path: Path, quant: str | None) -> Path:
+def locate_local(path: Path, quant: str | None) -> Path:
+    """The GGUF file or the folder of safetensors that a path means."""
     if not path.is_dir():
         return path.parent if path.suffix == ".safetensors" else require_quant(path, quant)
     names = gguf_models(file.name for file in path.glob("*.gguf"))

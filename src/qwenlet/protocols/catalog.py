@@ -1,11 +1,13 @@
 """Lists and describes models in the shapes of OpenAI's, Anthropic's and Ollama's APIs."""
 
 import hashlib
+import json
 import math
 import time
 from datetime import UTC, datetime
 
 from qwenlet.core.json import Json
+from qwenlet.hub.modelfile import PLAIN_TEMPLATE, parameters_of, write_modelfile
 from qwenlet.hub.repo import FileProgress
 from qwenlet.runtime.cards import ModelCard
 from qwenlet.runtime.library import AvailableModel
@@ -13,7 +15,6 @@ from qwenlet.runtime.models import ResidentModel
 
 OLLAMA_VERSION = "0.13.4"  # clients decide by it which features to use, and `codex --oss` refuses an older one
 NEVER = "2999-01-01T00:00:00Z"
-PLAIN_TEMPLATE = "{{ .Prompt }}"
 # Continue looks for `.Suffix` in the template before it asks to fill in the middle.
 INFILL_TEMPLATE = (
     "{{ if .Suffix }}<|fim_prefix|>{{ .Prompt }}<|fim_suffix|>{{ .Suffix }}<|fim_middle|>"
@@ -22,7 +23,7 @@ INFILL_TEMPLATE = (
 
 
 def openai_model(model: AvailableModel, card: ModelCard, think: bool | None) -> Json:
-    """An entry of /v1/models, which Anthropic's clients can read too. `think` is the server's default."""
+    """An entry of /v1/models, which Anthropic's clients can read too. `think` is the model's default here."""
     thinks = card.thinks_by_default if think is None else think
     return {
         "id": model.name,
@@ -32,8 +33,10 @@ def openai_model(model: AvailableModel, card: ModelCard, think: bool | None) -> 
         "type": "model",
         "display_name": model.name,
         "created_at": timestamp(card.modified),
+        "lifecycle": "active",
         "max_model_len": card.context,
-        "capabilities": list(card.capabilities),
+        "max_input_tokens": card.context,
+        "features": list(card.capabilities),  # Anthropic's `capabilities` has another shape
         "thinks": thinks and "thinking" in card.capabilities,
     }
 
@@ -63,12 +66,17 @@ def ollama_process(model: AvailableModel, card: ModelCard, resident: ResidentMod
     }
 
 
-def ollama_show(card: ModelCard) -> Json:
-    """The answer of /api/show."""
+def ollama_show(model: AvailableModel, card: ModelCard) -> Json:
+    """The answer of /api/show. It has no path in it."""
+    preset = model.preset
+    parameters = parameters_of(preset.options, card.context)
     family = card.architecture
     return {
-        "modelfile": "",
-        "parameters": f"num_ctx {card.context}",
+        "modelfile": write_modelfile(preset),
+        "system": preset.system,
+        "messages": preset.messages,
+        "license": preset.license,
+        "parameters": "\n".join(f"{name} {json.dumps(value, ensure_ascii=False)}" for name, value in parameters),
         "template": INFILL_TEMPLATE if "insert" in card.capabilities else PLAIN_TEMPLATE,
         "details": _details(card),
         "model_info": {

@@ -14,8 +14,9 @@ from qwenlet.chat.reply import Event, Reply, TokenChance
 from qwenlet.core.errors import ContextError, RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.validation import Must
+from qwenlet.hub.modelfile import PLAIN_TEMPLATE
 from qwenlet.protocols.bodies import Body, ExchangeBody, Many, Unsupported, at_most, inline
-from qwenlet.protocols.catalog import PLAIN_TEMPLATE, timestamp
+from qwenlet.protocols.catalog import timestamp
 from qwenlet.protocols.exchange import Exchange, ServedModel
 from qwenlet.protocols.fill import ending_with_the_middle, fill_prompt
 from qwenlet.protocols.limits import MAX_IMAGES, MAX_MESSAGES, MAX_PARTS, MAX_TOOLS

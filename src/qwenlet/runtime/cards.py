@@ -7,6 +7,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from qwenlet.chat.prompt import PromptBuilder
+from qwenlet.checkpoint.embedder import ENCODER_TYPES, read_text_settings
+from qwenlet.checkpoint.encoder import open_encoder
 from qwenlet.checkpoint.safetensors_model import read_json
 from qwenlet.checkpoint.templates import needs_own_template
 from qwenlet.hub.locate import has_vision, open_checkpoint
@@ -33,7 +35,7 @@ def card_of(model: AvailableModel) -> ModelCard:
     """Reads the card, or remembers it if the model's files are unchanged."""
     modified = model.path.stat().st_mtime
     if model.kind is ModelKind.CHAT:
-        return _chat_card(model.path, model.settings.context, model.settings.mmproj, modified)
+        return _chat_card(model.path, model.context, model.settings.mmproj, modified)
     return _embedder_card(model.path, model.kind, modified)
 
 
@@ -67,11 +69,14 @@ def _chat_card(path: Path, context: int | None, mmproj: Path | None, modified: f
     )
 
 
+@lru_cache(256)
 def _embedder_card(folder: Path, kind: ModelKind, modified: float) -> ModelCard:
     config = read_json(folder / "config.json")
+    is_encoder = config.get("model_type") in ENCODER_TYPES
+    num_positions = len(open_encoder(folder).positions) if is_encoder else config.get("max_position_embeddings", 0)
     return ModelCard(
         architecture=str(config.get("model_type")),
-        context=config.get("max_position_embeddings", 0),
+        context=read_text_settings(folder, num_positions).max_tokens,
         hidden_size=config.get("hidden_size", 0),
         num_layers=config.get("num_hidden_layers", 0),
         size_bytes=safetensors_bytes(folder),

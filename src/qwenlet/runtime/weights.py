@@ -11,7 +11,9 @@ from qwenlet.core.config import ModelConfig
 from qwenlet.core.errors import RequestError
 from qwenlet.core.system import default_threads
 from qwenlet.core.tensors import F16, F32, StoredTensor
+from qwenlet.hub.catalog import find_local, note_pulled_name
 from qwenlet.hub.locate import DownloadOptions, locate, open_checkpoint, open_vision
+from qwenlet.hub.names import SIZES
 from qwenlet.quantize import convert
 from qwenlet.quantize.cache import cached, cached_in_tuned_types
 from qwenlet.quantize.convert import default_recipe
@@ -23,14 +25,17 @@ LONGEST_YARN_CONTEXT = 1_010_000
 
 def pull_model(name: str | None, quant: str | None, source: str | None, vision: bool) -> Path:
     """Downloads or updates a model or an embedder, quantizes it if it needs that, and returns where it is."""
-    settings = Settings.of({"model": name, "quant": quant})
+    settings = Settings.of({"model": name, "quant": quant, "source": source})
     budget = MemoryBudget(settings, NativeBackend(1))
     options = DownloadOptions(update=True, encoders=True, before_download=budget.warn_for)
-    path = locate(settings.model, settings.quant, source, options)
+    before = find_local(settings.model, settings.source)
+    path = locate(settings.model, settings.quant, settings.source, options)
+    if not (settings.preset or quant or settings.model.lower().partition(":")[0] in SIZES):
+        note_pulled_name(settings.model, settings.source, before)
     if not holds_embedder(path):
         checkpoint = runnable_checkpoint(path, settings)
         if vision:
-            open_vision(path, None, checkpoint.config.hidden_size)
+            open_vision(path, settings.mmproj, checkpoint.config.hidden_size)
     elif quant or vision:
         raise RequestError(f"{settings.model} is here now. It is an embedder, so leave out --quant and --vision.")
     return path
@@ -69,19 +74,23 @@ def low_rank_pairs(adapter: Adapter, config: ModelConfig, exact: bool) -> dict[s
     return pairs
 
 
+def longest_context(config: ModelConfig) -> int:
+    """The most tokens that a model can be given, with YaRN if it has that."""
+    if config.architecture == "llama":
+        return config.context
+    return max(config.context, min(LONGEST_YARN_CONTEXT, 4 * config.rope.trained_context))
+
+
 def _with_context(config: ModelConfig, context: int | None) -> ModelConfig:
     """Shortens the model's context, or lengthens it with YaRN."""
     if context is None:
         return config
     if context <= config.context:
         return replace(config, context=context)
-    trained = config.rope.trained_context
-    longest = config.context
-    if config.architecture != "llama":
-        longest = max(longest, min(LONGEST_YARN_CONTEXT, 4 * trained))
+    longest = longest_context(config)
     if context > longest:
         raise RequestError(f"The context is set to {context:,}, and this model allows {longest:,}.")
-    factor = 2.0 if context <= 2 * trained else 4.0
+    factor = 2.0 if context <= 2 * config.rope.trained_context else 4.0
     return replace(config, context=context, rope=replace(config.rope, yarn_factor=factor))
 
 

@@ -18,7 +18,7 @@ from qwenlet.protocols.errors import HttpError
 from qwenlet.protocols.exchange import ServedModel
 from qwenlet.protocols.llama_cpp import props
 from qwenlet.runtime.library import ModelKind
-from qwenlet.server import listing
+from qwenlet.server import listing, presets
 from qwenlet.server.call import HttpCall, json_response
 from qwenlet.server.dispatcher import Handler, RequestDispatcher, ServerRoute
 from qwenlet.server.generating import generate
@@ -66,17 +66,21 @@ def _model_routes(host: ModelHost, metrics: Metrics) -> Iterator[ServerRoute]:
 def _listing_routes(host: ModelHost) -> Iterator[ServerRoute]:
     """Those about which models there are."""
     lists: dict[str, Callable[..., Json]] = {
-        "/v1/models": listing.openai_models,
-        "/models": listing.openai_models,
         "/v1/models/{name:path}": listing.one_openai_model,
         "/api/tags": listing.tags,
         "/api/ps": listing.processes,
     }
+    for path in ("/v1/models", "/models"):
+        yield ServerRoute("GET", path, partial(listing.openai_models, host), routine=True)
     for path, list_models in lists.items():
         yield ServerRoute("GET", path, partial(_by_path, partial(list_models, host)), routine=True)
     yield ServerRoute("POST", "/api/show", partial(_post, partial(listing.show, host)), routine=True)
     yield ServerRoute("POST", "/api/pull", partial(listing.pull, host), queues=True)
     yield ServerRoute("DELETE", "/api/delete", partial(listing.delete, host), queues=True)
+    yield ServerRoute("POST", "/api/create", partial(presets.create, host), queues=True)
+    yield ServerRoute("POST", "/api/copy", partial(presets.copy, host), queues=True)
+    yield ServerRoute("POST", "/api/blobs/{digest}", partial(presets.add_blob, host), queues=True)
+    yield ServerRoute("HEAD", "/api/blobs/{digest}", partial(presets.has_blob, host), routine=True)
 
 
 def _other_routes(host: ModelHost, metrics: Metrics) -> Iterator[ServerRoute]:

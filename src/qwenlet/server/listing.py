@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 from starlette.responses import Response
 
@@ -10,8 +11,10 @@ from qwenlet.core.errors import Error
 from qwenlet.core.json import Json
 from qwenlet.core.parallel import Cancelled, raise_if_cancelled
 from qwenlet.core.report import notice
+from qwenlet.core.writer import OPEN_FILES_ARE_LOCKED
 from qwenlet.hub import catalog
-from qwenlet.hub.names import read_name
+from qwenlet.hub.names import name_key, read_name
+from qwenlet.hub.presets import find_preset, preset_file
 from qwenlet.hub.repo import FileProgress
 from qwenlet.protocols.catalog import ollama_process, ollama_progress, ollama_show, ollama_tag, openai_model
 from qwenlet.protocols.errors import HttpError
@@ -19,7 +22,7 @@ from qwenlet.protocols.wire import json_line
 from qwenlet.runtime.cards import ModelCard, card_of
 from qwenlet.runtime.library import AvailableModel, ModelKind
 from qwenlet.server.call import HttpCall
-from qwenlet.server.host import ModelHost, model_name
+from qwenlet.server.host import ModelHost, hiding_paths, model_name
 
 PROGRESS_SECONDS = 0.2  # between two lines about one file
 
@@ -33,22 +36,34 @@ def _described(models: list[AvailableModel]) -> Iterator[tuple[AvailableModel, M
             notice("%s is left out of the list of models. %s", model.name, error)
 
 
-def _any_kind(host: ModelHost, name: str) -> AvailableModel:
-    if model := host.library.find(name):
-        return model
-    if host.library.named:
-        return next((model for model in host.library.named if model.kind is ModelKind.CHAT), host.library.named[0])
-    return host.library.choose(name, ModelKind.CHAT)
+def _card_of(host: ModelHost, name: str) -> tuple[AvailableModel, ModelCard]:
+    model = host.library.find(name) or host.library.choose(name, ModelKind.CHAT)
+    with hiding_paths([model.path, *model.preset.paths]):
+        try:
+            return model, card_of(model)
+        except (Error, OSError):
+            if model.path.exists():
+                raise
+            raise host.library.not_found(name) from None
 
 
-def openai_models(host: ModelHost) -> Json:
-    entries = [openai_model(*pair, host.defaults.think) for pair in _described(host.library.available())]
-    return {"object": "list", "data": entries, "has_more": False}
+def _openai_entry(host: ModelHost, model: AvailableModel, card: ModelCard) -> Json:
+    return openai_model(model, card, model.defaults(host.defaults).think)
+
+
+async def openai_models(host: ModelHost, call: HttpCall) -> None:
+    def page() -> Json:
+        entries = [_openai_entry(host, *pair) for pair in _described(host.library.available())]
+        if "anthropic-version" not in call.request.headers:
+            entries = [entry | {"capabilities": entry["features"]} for entry in entries]
+        ends = {"first_id": entries[0]["id"], "last_id": entries[-1]["id"]} if entries else {}
+        return {"object": "list", "data": entries, "has_more": False, **ends}
+
+    await call.respond_in_thread(page)
 
 
 def one_openai_model(host: ModelHost, name: str) -> Json:
-    model = _any_kind(host, name)
-    return openai_model(model, card_of(model), host.defaults.think)
+    return _openai_entry(host, *_card_of(host, name))
 
 
 def tags(host: ModelHost) -> Json:
@@ -56,20 +71,20 @@ def tags(host: ModelHost) -> Json:
 
 
 def processes(host: ModelHost) -> Json:
-    residents = {resident.path: resident for resident in host.models.residents()}
+    """Each set of loaded weights once, under the name by which it was last asked for."""
+    available = host.library.available()
+    available.sort(key=lambda model: host.last_asked.get((model.path, model.variant)) != model.name)
     entries = []
-    for model, card in _described([model for model in host.library.available() if model.path in residents]):
-        on_gpu = host.models.on_gpu and model.kind is ModelKind.CHAT
-        entries.append(ollama_process(model, card, residents[model.path], on_gpu))
+    for resident in host.models.residents():
+        names = [model for model in available if host.library.loader(model).path == resident.path]
+        for model, card in _described(names[:1]):
+            entries.append(ollama_process(model, card, resident, host.models.on_gpu and model.kind is ModelKind.CHAT))
     return {"models": entries}
 
 
 def show(host: ModelHost, body: Json) -> Json:
     """`ollama run` pulls a model if this says that it is missing."""
-    name = model_name(body)
-    if host.library.on_demand and read_name(name) and not host.library.find(name):
-        raise HttpError(404, f"The model {name!r} is not found. Pull it first.")
-    return ollama_show(card_of(_any_kind(host, name)))
+    return ollama_show(*_card_of(host, model_name(body)))
 
 
 async def delete(host: ModelHost, call: HttpCall) -> None:
@@ -79,23 +94,40 @@ async def delete(host: ModelHost, call: HttpCall) -> None:
 
 
 def _delete(host: ModelHost, name: str) -> None:
-    _require_on_demand(host, "/api/delete", "qwenlet rm")
+    """Takes effect at once. A reply in progress goes on to its end, from the weights in memory."""
+    host.require_on_demand("/api/delete", "qwenlet rm")
+    is_preset = preset_file(name).exists()
+    model = None if is_preset else host.library.find(name)
+    for named in host.library.named:
+        if name_key(name) in named.aliases or (model and model.path == named.path):
+            raise HttpError(
+                409, f"The server was started with -m {named.name}. Start it without, and then delete the model."
+            )
+    with hiding_paths([]):
+        if is_preset:
+            catalog.remove_preset(name)
+        elif model and (downloaded := catalog.download_for(model.preset, host.library.source)):
+            with host.models.withdrawn(model.path) if OPEN_FILES_ARE_LOCKED else nullcontext():
+                catalog.remove_model(downloaded)
+            host.models.unload(model.path)  # also one that is still loading
+        else:
+            raise host.library.not_found(name)
+    host.unload_unused()
+
+
+def _name_to_pull(host: ModelHost, name: str) -> str | None:
+    """What to ask a hub for, or None for a model that is here and stays as it is."""
     model = host.library.find(name)
-    if not model:
-        raise HttpError(404, f"The model {name!r} is not found. /api/tags lists the models.")
-    if model in host.library.named:
-        raise HttpError(
-            409, f"The server was started with -m {model.name}. Start it without, and then delete the model."
-        )
-    if not host.models.unload(model.path):
-        raise HttpError(409, f"{model.name} is answering a request. Delete it when that is done.")
-    host.library.forget(model.path)
-    catalog.remove(model.name, host.library.source)
-
-
-def _require_on_demand(host: ModelHost, route: str, command: str) -> None:
-    if not host.library.on_demand:
-        raise HttpError(403, f"{route} needs a server that was started with --on-demand. Or run `{command}` there.")
+    if not host.library.on_demand and model:
+        return None
+    host.require_on_demand("/api/pull", "qwenlet pull")
+    is_own_name = model and any(model.name == named.name for named in host.library.named) and not read_name(name)
+    preset = model.preset if model and is_own_name else find_preset(name)
+    if not preset:
+        return name
+    if preset.own_path and not model:
+        raise host.library.not_found(name)
+    return None if preset.own_path else preset.model
 
 
 async def pull(host: ModelHost, call: HttpCall) -> None:
@@ -105,9 +137,7 @@ async def pull(host: ModelHost, call: HttpCall) -> None:
         streams = body.get("stream") is not False
     if not name:
         raise HttpError(400, "Name the model to pull, in `model`.")
-    is_named = await call.in_thread(lambda: host.library.find(name) in host.library.named)
-    if not is_named:
-        _require_on_demand(host, "/api/pull", "qwenlet pull")
+    wanted = await call.in_thread(_name_to_pull, host, name)
     lines = asyncio.Queue[Json | None]()
     loop = asyncio.get_running_loop()
     next_time = 0.0
@@ -121,8 +151,10 @@ async def pull(host: ModelHost, call: HttpCall) -> None:
             loop.call_soon_threadsafe(lines.put_nowait, ollama_progress(progress))
 
     def download() -> Json:
-        if not is_named:  # a model that the operator named is here already, and stays as it is
-            host.models.unload(catalog.pull(name, relay, host.library.source).resolve())
+        if wanted:
+            with hiding_paths([], as_request_error=True):
+                catalog.pull(wanted, relay, host.library.source)
+            host.unload_unused()
         return {"status": "success"}
 
     if not streams:
