@@ -74,6 +74,12 @@ def test_an_embedder_never_stands_in_and_is_listed_last_with_its_true_context(hu
     assert hub.log == []
 
 
+def test_the_context_that_is_listed_is_what_the_cache_holds(empty_home):
+    with serving_here(TINY_GGUF, settings={"cache_memory": 4 * 10**6}) as client:
+        refusal = client.post("/v1/completions", json={"prompt": [65] * 20_000}).json()["error"]
+        assert client.get("/v1/models").json()["data"][0]["max_model_len"] == refusal["n_ctx"] < 20_000
+
+
 @pytest.mark.parametrize("name", ["", DEFAULT_EMBEDDER])
 def test_the_default_embedder_is_fetched_for_its_own_name_or_none(hub, embedder_files, name):
     hub.repos[DEFAULT_EMBEDDER] = embedder_files

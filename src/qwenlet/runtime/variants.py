@@ -38,7 +38,7 @@ class PresetModel(LoadedModel):
     def __init__(self, model: LoadedModel, preset: Preset, context: int | None) -> None:
         vars(self).update(vars(model))
         self._preset = preset
-        self.facts = replace(model.facts, config=replace(model.facts.config, context=context or model.facts.context))
+        self.facts = replace(model.facts, context=min(context or model.facts.context, model.facts.context))
 
     def prompt(self, messages: Messages, options: Options) -> Prompt:
         return super().prompt(self._preset.conversation(messages), options)

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 
 from starlette.responses import Response
 
@@ -21,17 +22,27 @@ from qwenlet.protocols.errors import HttpError
 from qwenlet.protocols.wire import json_line
 from qwenlet.runtime.cards import ModelCard, card_of
 from qwenlet.runtime.library import AvailableModel, ModelKind
+from qwenlet.runtime.loaded import LoadedModel
 from qwenlet.server.call import HttpCall
 from qwenlet.server.host import ModelHost, hiding_paths, model_name
 
 PROGRESS_SECONDS = 0.2  # between two lines about one file
 
 
-def _described(models: list[AvailableModel]) -> Iterator[tuple[AvailableModel, ModelCard]]:
+def _true_card(host: ModelHost, model: AvailableModel) -> ModelCard:
+    """Once a model is loaded, it is known whether its cache holds less than its context."""
+    card = card_of(model)
+    for resident in host.models.residents():
+        if isinstance(resident.model, LoadedModel) and resident.path == host.library.loader(model).path:
+            return replace(card, context=min(card.context, resident.model.facts.context))
+    return card
+
+
+def _described(host: ModelHost, models: list[AvailableModel]) -> Iterator[tuple[AvailableModel, ModelCard]]:
     """A damaged model must not hide the others, so it is left out with a notice."""
     for model in models:
         try:
-            yield model, card_of(model)
+            yield model, _true_card(host, model)
         except (Error, OSError) as error:
             notice("%s is left out of the list of models. %s", model.name, error)
 
@@ -40,7 +51,7 @@ def _card_of(host: ModelHost, name: str) -> tuple[AvailableModel, ModelCard]:
     model = host.library.find(name) or host.library.choose(name, ModelKind.CHAT)
     with hiding_paths([model.path, *model.preset.paths]):
         try:
-            return model, card_of(model)
+            return model, _true_card(host, model)
         except (Error, OSError):
             if model.path.exists():
                 raise
@@ -53,7 +64,7 @@ def _openai_entry(host: ModelHost, model: AvailableModel, card: ModelCard) -> Js
 
 async def openai_models(host: ModelHost, call: HttpCall) -> None:
     def page() -> Json:
-        entries = [_openai_entry(host, *pair) for pair in _described(host.library.available())]
+        entries = [_openai_entry(host, *pair) for pair in _described(host, host.library.available())]
         if "anthropic-version" not in call.request.headers:
             entries = [entry | {"capabilities": entry["features"]} for entry in entries]
         ends = {"first_id": entries[0]["id"], "last_id": entries[-1]["id"]} if entries else {}
@@ -67,7 +78,7 @@ def one_openai_model(host: ModelHost, name: str) -> Json:
 
 
 def tags(host: ModelHost) -> Json:
-    return {"models": [ollama_tag(*pair) for pair in _described(host.library.available())]}
+    return {"models": [ollama_tag(*pair) for pair in _described(host, host.library.available())]}
 
 
 def processes(host: ModelHost) -> Json:
@@ -77,7 +88,7 @@ def processes(host: ModelHost) -> Json:
     entries = []
     for resident in host.models.residents():
         names = [model for model in available if host.library.loader(model).path == resident.path]
-        for model, card in _described(names[:1]):
+        for model, card in _described(host, names[:1]):
             entries.append(ollama_process(model, card, resident, host.models.on_gpu and model.kind is ModelKind.CHAT))
     return {"models": entries}
 
