@@ -4,6 +4,7 @@ import asyncio
 import operator
 import os
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
@@ -26,7 +27,8 @@ from qwenlet.runtime.settings import LoadKeywords, Settings
 from qwenlet.runtime.submission import ALL_EVENTS
 
 if TYPE_CHECKING:
-    from qwenlet.jobs.in_memory import RowReply
+    from qwenlet.extract.results import Extraction
+    from qwenlet.jobs.in_memory import Results, RowReply
 
 
 def load(
@@ -40,14 +42,15 @@ def load(
     The default is `"4b"`, or with `adapter=` the model that the adapter was trained on.
     """
     checked = Settings.of({"model": model, "quant": quant, "threads": threads, **settings})
-    return Model(LoadedModel(checked, OWN_MESSAGES))
+    return Model(LoadedModel(checked, OWN_MESSAGES), checked)
 
 
 class Model(ClosedByWith):
     """A model that `load` returned. It is safe to call from many threads or tasks, whose requests run as one batch."""
 
-    def __init__(self, loaded: LoadedModel) -> None:
+    def __init__(self, loaded: LoadedModel, settings: Settings | None = None) -> None:
         self._loaded = loaded
+        self._settings = settings or Settings()
 
     @property
     def thinks(self) -> bool:
@@ -126,13 +129,46 @@ class Model(ClosedByWith):
         tools: Tools | None = None,
         show_schema: bool | None = None,
         progress: bool | None = None,
+        date_order: str | None = None,
+        output: str | os.PathLike[str] | None = None,
         **options: Unpack[ChatKeywords],
-    ) -> "list[RowReply]":
-        """Answers each row of a list of dicts or a data frame, in order. A row that fails has an `error`."""
-        from qwenlet.jobs.in_memory import answer_rows
+    ) -> "Results[RowReply]":
+        """Answers each row of a list of dicts, a data frame, a table's file or a folder, in order.
 
+        A row that fails has an `error`. With an `output`, it writes that as `qwenlet batch` does, and can resume.
+        """
+        from qwenlet.jobs.in_memory import answer_rows, plan_for
+        from qwenlet.jobs.prompts.format import RowFormat
+
+        named = [media] if isinstance(media, str) else list(media)
         checked = Options.of({**options, "tools": tools})
-        return answer_rows(self._loaded, rows, prompt, checked, system, media, show_schema, progress)
+        given = RowFormat(prompt, system, named, (), checked, show_schema, date_order=date_order)
+        plan = plan_for(rows, given, self._settings, output, bare_paths=bool(prompt))
+        return answer_rows(self._loaded, plan, bool(output), progress)
+
+    def extract(
+        self,
+        documents: Any,
+        fields: Any,
+        *,
+        checks: str | Sequence[str] = (),
+        prompt: str | None = None,
+        date_order: str | None = None,
+        output: str | os.PathLike[str] | None = None,
+        **options: Unpack[ChatKeywords],
+    ) -> "Extraction | Results[Extraction]":
+        """Returns a document's values with their evidence, or a list of those for a folder, several paths or rows.
+
+        `fields` is a schema in any form. With an `output`, it writes that as the command does, and can resume.
+        """
+        from qwenlet.extract.in_memory import extract
+        from qwenlet.jobs.in_memory import plan_for
+        from qwenlet.jobs.prompts.format import RowFormat
+
+        given = RowFormat(prompt, options=Options.of({**options, "schema": fields}), date_order=date_order)
+        plan = plan_for(documents, given, self._settings, output, bare_paths=True)
+        rules = [checks] if isinstance(checks, str) else list(checks)
+        return extract(self._loaded, replace(plan, rules=rules), bool(output), documents)
 
     def classify(
         self, messages: Messages, labels: Iterable[str], *, show_labels: bool = True, **options: Unpack[ChatKeywords]

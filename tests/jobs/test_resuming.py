@@ -176,7 +176,7 @@ def test_no_damage_to_a_progress_file_gives_a_crash(version, tmp_path, monkeypat
     )  # a lost answer then stays a failed row
 
     def resume():
-        with open_job(plan) as job:
+        with open_job(plan, BatchJob) as job:
             return job.run()
 
     if version == 3:

@@ -20,6 +20,20 @@ if TYPE_CHECKING:
 RAY_ADDRESS = re.compile(r"auto|local|.+:\d+|\w+://.+")
 ELSEWHERE = "Other machines"
 
+Output = Annotated[Path | None, Option("--output", "-o", help="A .csv, .tsv, .xlsx, .jsonl or .parquet file.")]
+Limit = Annotated[int | None, Option(min=1, help="Only the first rows, for a trial.")]
+Escalate = Annotated[
+    str | None,
+    Option(metavar="URL[,model=NAME]", help="Send failed or doubtful rows to this API.", rich_help_panel=ELSEWHERE),
+]
+Ray = Annotated[
+    str | None,
+    Option(metavar="[ADDRESS]", help="Run on Ray: a cluster, or a new local one.", rich_help_panel=ELSEWHERE),
+]
+RayWorkers = Annotated[
+    int | None, Option(min=1, help="Engines to start on Ray. Default: one per node.", rich_help_panel=ELSEWHERE)
+]
+
 
 def with_ray_address(arguments: list[str]) -> list[str]:
     """Gives a bare --ray the address `local`, since typer has no flags whose value is optional."""
@@ -38,36 +52,26 @@ def batch(
     input: Annotated[
         list[Path], Argument(help="CSV, TSV, Excel, JSON Lines, Parquet or OpenAI Batch files, folders or documents.")
     ],
-    output: Annotated[
-        Path | None, Option("--output", "-o", help="A .csv, .tsv, .xlsx, .jsonl or .parquet file.")
-    ] = None,
+    output: Output = None,
     prompt: Prompt = None,
     per_page: Annotated[
         bool, Option("--per-page", help="Make a row of each page of each document.", rich_help_panel=ROWS)
     ] = False,
-    limit: Annotated[int | None, Option(min=1, help="Only the first rows, for a trial.")] = None,
+    limit: Limit = None,
     dry_run: DryRun = False,
     restart: Restart = False,
     min_confidence: Annotated[
         float | None, Option(min=0, max=1, help="Report each row's confidence; below this it is doubtful.")
     ] = None,
-    escalate: Annotated[
-        str | None,
-        Option(metavar="URL[,model=NAME]", help="Send failed or doubtful rows to this API.", rich_help_panel=ELSEWHERE),
-    ] = None,
-    ray: Annotated[
-        str | None,
-        Option(metavar="[ADDRESS]", help="Run on Ray: a cluster, or a new local one.", rich_help_panel=ELSEWHERE),
-    ] = None,
-    ray_workers: Annotated[
-        int | None, Option(min=1, help="Engines to start on Ray. Default: one per node.", rich_help_panel=ELSEWHERE)
-    ] = None,
+    escalate: Escalate = None,
+    ray: Ray = None,
+    ray_workers: RayWorkers = None,
     as_json: AsJson = False,
 ) -> None:
     """Run one prompt over many rows or files. Run it again to go on after an interruption."""
     from qwenlet.jobs.answering.cluster import Cluster
     from qwenlet.jobs.answering.endpoint import Endpoint
-    from qwenlet.jobs.batch.job import open_job
+    from qwenlet.jobs.batch.job import BatchJob, open_job
     from qwenlet.jobs.batch.plan import BatchPlan
     from qwenlet.runtime.settings import Settings
 
@@ -78,36 +82,37 @@ def batch(
         output=output or Path(".dry-run.csv"),
         format=format_of(prompt, rows, options),
         settings=Settings.of(settings),
-        per_page=per_page,
+        splitting="page" if per_page else None,
         limit=limit,
         restart=restart,
         endpoint=Endpoint.of(escalate) if escalate else None,
         min_confidence=min_confidence,
         cluster=Cluster(ray or "local", ray_workers) if ray or ray_workers else None,
     )
-    with resumable(), open_job(plan, dry_run) as job:
+    with resumable(), open_job(plan, BatchJob, dry_run) as job:
         if dry_run:
             return print_previews([job.preview()], as_json)
         totals = job.run()
     if as_json:
         print(json.dumps(asdict(totals)))
-    notice(_summary(totals, plan.output, bool(escalate)))
+    notice(summary(totals, plan.output, bool(escalate)))
     if totals.failed == totals.rows:
         raise typer.Exit(1)
 
 
-def _summary(totals: "Totals", output: Path, escalates: bool) -> str:
-    summary = f"Wrote {totals.rows:,} rows to {output}: {totals.new:,} new, {totals.kept:,} kept from before"
-    summary += f" and {totals.failed:,} failed."
+def summary(totals: "Totals", output: Path, escalates: bool) -> str:
+    """Says what a job's output holds."""
+    text = f"Wrote {totals.rows:,} rows to {output}: {totals.new:,} new, {totals.kept:,} kept from before"
+    text += f" and {totals.failed:,} failed."
+    if totals.needs_review:
+        text += f" {totals.needs_review:,} have a value in doubt, and need review."
     if totals.cut_off:
-        summary += f" {counted(totals.cut_off, 'answer')} got cut off: see finish_reason, or raise --max-tokens."
+        text += f" {counted(totals.cut_off, 'answer')} got cut off: see finish_reason, or raise --max-tokens."
     if totals.archived:
-        summary += f" {totals.archived:,} stay from input that this run did not read."
+        text += f" {totals.archived:,} stay from input that this run did not read."
     if escalates:
-        summary += f" {totals.escalated:,} were escalated."
+        text += f" {totals.escalated:,} were escalated."
     if totals.edited:
-        summary += f" {totals.edited:,} have your edits."
-    tokens = (
-        f"{totals.prompt_tokens:,} in, of which {totals.cached_tokens:,} cached, and {totals.completion_tokens:,} out"
-    )
-    return f"{summary} Tokens: {tokens}."
+        text += f" {totals.edited:,} have your edits."
+    text += f" Tokens: {totals.prompt_tokens:,} in, of which {totals.cached_tokens:,} cached,"
+    return f"{text} and {totals.completion_tokens:,} out."

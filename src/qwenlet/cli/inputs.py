@@ -20,7 +20,7 @@ from qwenlet.documents.text import checked_encoding, read_bytes, read_file, read
 from qwenlet.media.formats import HEAD_BYTES, format_of
 
 STDIN_REMINDER_SECONDS = 5
-LIKE_A_PATH = re.compile(r"[^,|]*(\.[A-Za-z]{2,6}|[/\\][^,|]*)")
+LIKE_A_PATH = re.compile(r'[^,|"]*(\.[A-Za-z]{2,6}|[/\\][^,|"]*)')
 
 
 def attachment(kind: str, given: str) -> dict[str, Any]:

@@ -17,9 +17,14 @@ if TYPE_CHECKING:
 ROWS = "From a row to a prompt"
 PROMPT_HELP = "Text with {column} in it, or @FILE. Default: the column named prompt, question or messages."
 DECIMAL_MARKS = {"point": ".", "comma": ","}
-DAY_FIRST = {"dmy": True, "mdy": False}
+DATE_ORDERS = {order: order for order in ("dmy", "mdy", "ymd")}
 
 Prompt = Annotated[str | None, Option(help=PROMPT_HELP, rich_help_panel=ROWS)]
+DateOrder = Annotated[
+    str | None, Option(help="dmy, mdy or ymd, for dates such as 01/02/2026. Default: the input tells.")
+]
+Media = Annotated[list[str] | None, Option(help="A column that names files to attach, or none. Repeatable.")]
+Sheet = Annotated[list[str] | None, Option(help="A workbook's sheet to read, or all. Repeatable.")]
 SkipBadRows = Annotated[bool, Option("--skip-bad-rows", help="Report bad rows, and go on with the rest.")]
 
 Value = TypeVar("Value")
@@ -27,8 +32,8 @@ Value = TypeVar("Value")
 
 def row_flags(
     system: System = None,
-    media: Annotated[list[str] | None, Option(help="A column that names files to attach, or none. Repeatable.")] = None,
-    sheet: Annotated[list[str] | None, Option(help="A workbook's sheet to read, or all. Repeatable.")] = None,
+    media: Media = None,
+    sheet: Sheet = None,
     choices: Annotated[
         list[str] | None, Option(metavar="A,B,...", help="The labels to choose from. Repeat it if they hold commas.")
     ] = None,
@@ -40,6 +45,7 @@ def row_flags(
         ),
     ] = None,
     tools: Annotated[str | None, Option(help="A JSON list of tools for every row, or its file.")] = None,
+    date_order: DateOrder = None,
     expected: Annotated[
         list[str] | None, Option(help="The column with the right answer. Repeat it for the fields of an object.")
     ] = None,
@@ -83,8 +89,14 @@ def format_of(prompt: str | None, rows: dict[str, Any], options: dict[str, Any])
         options=Options.of(options),
         show_schema=rows.get("show_schema"),
         decimal_mark=_one_of(DECIMAL_MARKS, rows.get("decimal"), "--decimal"),
-        day_first=_one_of(DAY_FIRST, rows.get("dates"), "--dates"),
+        dates=_one_of(DATE_ORDERS, rows.get("dates"), "--dates"),
+        date_order=checked_date_order(rows.get("date_order")),
     )
+
+
+def checked_date_order(given: str | None) -> str | None:
+    """Returns what `--date-order` says, or raises."""
+    return _one_of(DATE_ORDERS, given, "--date-order")
 
 
 def _labels(given: Sequence[str]) -> Any:

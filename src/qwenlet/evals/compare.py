@@ -2,8 +2,9 @@
 
 import datetime
 import json
-from collections.abc import Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from qwenlet.core.errors import RequestError
@@ -15,19 +16,63 @@ from qwenlet.evals.needles import needle_lengths, needle_tasks
 from qwenlet.evals.report import html
 from qwenlet.evals.results import Report, Result, TimeAndCost, differences, grade, question_text
 from qwenlet.evals.tasks import Grading, LabelledTask, checked_tasks, is_file_of_answers, read_tasks, stored_answers
-from qwenlet.jobs.answering.endpoint import Endpoint
+from qwenlet.extract.checked import form_of
+from qwenlet.extract.extractor import Extractor, first_tasks
+from qwenlet.extract.job import can_see, extraction_of, shared_spelling
+from qwenlet.extract.results import Form
+from qwenlet.jobs.answering.endpoint import Endpoint, open_answerer
 from qwenlet.jobs.answering.local import load_local
 from qwenlet.jobs.answering.preview import NUM_SHOWN, DryRunReport, preview_tasks
 from qwenlet.jobs.journal import Journal, journal_path, open_journal
 from qwenlet.jobs.keys import key_of
 from qwenlet.jobs.migrations import drop_version_1, has_version_1
 from qwenlet.jobs.prompts.format import RowFormat
-from qwenlet.jobs.tasks import Answer
+from qwenlet.jobs.tasks import Answer, Task, answer_all
+from qwenlet.jobs.typed import TypedFields
 from qwenlet.tables.read import TableSource
 from qwenlet.tables.rows import as_text, is_among
 
-Round = tuple[RowFormat, list[LabelledTask]]  # one prompt, and the tasks that it makes
 REPLACE_FIX = "choose another -o, or add --restart to replace it and keep a copy"
+
+
+@dataclass(frozen=True)
+class Round:
+    """One prompt, and the tasks that it makes. They are asked as the job would ask them."""
+
+    format: RowFormat
+    tasks: list[LabelledTask]
+    form: Form | None = None  # if they are the checked rows of `extract`
+
+    def asked(self, candidate: Candidate, tasks: Iterable[Task]) -> Iterator[Task]:
+        """Yields what a model is asked for some tasks, if all goes well."""
+        if not self.form:
+            return map(TypedFields(self.format).asked, tasks)
+        return (first for task in tasks for first in first_tasks(self.form, task, _sees(candidate)))
+
+    def answering(self, candidate: Candidate, tasks: Iterator[Task]) -> Generator[tuple[Task, Answer], None, None]:
+        """Loads the model, if it is local, and yields each task with its answer."""
+        typed = TypedFields(self.format)
+        with open_answerer(candidate.model) as answerer:
+            if self.form:
+                is_local = not isinstance(answerer, Endpoint)
+                yield from answer_all(Extractor(self.form, _sees(candidate), answerer, is_local), tasks)
+            else:
+                for task, answer in answer_all(answerer, map(typed.asked, tasks)):
+                    yield task, typed.with_source(task, answer)
+
+    def parsed(self, answers: list[Answer]) -> list[Answer]:
+        """Returns the answers with their dates and numbers parsed."""
+        if self.form:
+            shared = shared_spelling(self.form, iter(answers))
+            values = [extraction_of(self.form, answer, shared).value for answer in answers]
+            return [replace(answer, content=as_text(value)) for answer, value in zip(answers, values)]
+        typed = TypedFields(self.format)
+        shared = typed.shared_spelling(answers)
+        return [typed.parsed(answer, shared, keep_text=True) for answer in answers]
+
+
+def _sees(candidate: Candidate) -> bool:
+    return isinstance(candidate.model, Endpoint) or can_see(candidate.model)
 
 
 @dataclass(frozen=True)
@@ -60,9 +105,9 @@ class Evaluation:
         """Gets the answers that are missing, grades all, and writes the report."""
         self._check_output()
         rounds = self._rounds()
-        kept = {task.place for task in checked_tasks(rounds[0][1], is_self_graded=bool(self.stored))}
-        rounds = [(given, [task for task in tasks if task.place in kept][: self.limit]) for given, tasks in rounds]
-        results = [self._grade_stored(name, *rounds[0]) for name in self.stored]
+        kept = {task.place for task in checked_tasks(rounds[0].tasks, is_self_graded=bool(self.stored))}
+        rounds = [self._narrowed(one, kept, self.limit) for one in rounds]
+        results = [self._grade_stored(name, rounds[0].format, rounds[0].tasks) for name in self.stored]
         with open_journal(journal_path(self.page)) as journal:
             files = OutputFiles(self.page)
             if self.restart or not files.written:
@@ -72,13 +117,13 @@ class Evaluation:
             for candidate in self.candidates:  # a wrong name is found before any model has worked for hours
                 self._begin(journal, candidate)
             for candidate in self.candidates:
-                for number, (given, tasks) in enumerate(rounds, 1):
+                for number, one in enumerate(rounds, 1):
                     label = self._label(candidate, number)
-                    saved, asked = candidate.saved_answers(journal, [task.task for task in tasks])
-                    saved.complete(candidate.answering, f"Asking {label}")
-                    answers = list(map(saved.of, asked))
-                    results.append(grade(label, given.prompt, tasks, answers, self._spent(candidate, answers)))
-            report = self._report(rounds[0][1], _named_apart(results))
+                    saved, asked = candidate.saved_answers(journal, [task.task for task in one.tasks])
+                    saved.complete(partial(one.answering, candidate), f"Asking {label}")
+                    answers = one.parsed(list(map(saved.of, asked)))
+                    results.append(grade(label, one.format.prompt, one.tasks, answers, self._spent(candidate, answers)))
+            report = self._report(rounds[0].tasks, _named_apart(results))
             with files.writing() as new_file:
                 new_file(self.page.name).write_text(html(report), encoding="utf-8")
                 new_file(self.data.name).write_text(json.dumps(asdict(report), indent=1) + "\n")
@@ -101,8 +146,8 @@ class Evaluation:
         previews = []
         with open_journal(journal_path(self.page), dry_run=True) as journal:
             for candidate in self.candidates:
-                for number, (_, tasks) in enumerate(rounds, 1):
-                    previews.append(self._preview(journal, candidate, number, tasks[: self.limit]))
+                for number, one in enumerate(rounds, 1):
+                    previews.append(self._preview(journal, candidate, number, one))
         return previews
 
     def _check_output(self) -> None:
@@ -124,20 +169,26 @@ class Evaluation:
             raise RequestError("--answers and --expected name the same column, so all would be right. Change one.")
         rounds = []
         for given in self._as_begun(self.formats):
-            given = replace(given, needs_question=bool(self.candidates) or len(columns) < len(self.stored))
-            tasks = read_tasks(self.source, given, self.grading, self.skip_bad_rows, columns)
-            rounds.append((given, tasks))
-        shared = set.intersection(*({task.place for task in tasks} for _, tasks in rounds))
+            form = form_of(self.source, given)
+            needs_question = bool(self.candidates) or len(columns) < len(self.stored)
+            given = replace(form.format if form else given, needs_question=needs_question)
+            tasks = read_tasks(self.source, given, self.grading, self.skip_bad_rows, columns, form)
+            rounds.append(Round(given, tasks, form))
+        shared = set.intersection(*({task.place for task in one.tasks} for one in rounds))
         if not shared:
             raise RequestError("No row can be asked with every prompt. Fix the rows, or compare fewer prompts.")
-        return [(given, [task for task in tasks if task.place in shared]) for given, tasks in rounds]
+        return [self._narrowed(one, shared) for one in rounds]
+
+    @staticmethod
+    def _narrowed(one: Round, places: set[str], limit: int | None = None) -> Round:
+        return replace(one, tasks=[task for task in one.tasks if task.place in places][:limit])
 
     def _needle_round(self, lengths: Sequence[int]) -> Round:
         given = self.formats[0]
         if self.stored or len(self.source.paths) > 1 or given.prompt or given.system:
             raise RequestError("needle makes its own tasks. Leave out other tables, --prompt, --system and --answers.")
         counting = min(self.candidates, key=lambda candidate: isinstance(candidate.model, Endpoint))
-        return given, needle_tasks(lengths, counting.token_counter(), given.options)
+        return Round(given, needle_tasks(lengths, counting.token_counter(), given.options))
 
     def _as_begun(self, formats: Sequence[RowFormat]) -> Sequence[RowFormat]:
         """An evaluation in version 1 of the progress file goes on with its prompts, which did not show the schema."""
@@ -178,9 +229,8 @@ class Evaluation:
             return TimeAndCost(False, seconds)
         return TimeAndCost(False, seconds, price.cost(prompt_tokens, completion_tokens))
 
-    def _preview(
-        self, journal: Journal, candidate: Candidate, number: int, tasks: Sequence[LabelledTask]
-    ) -> DryRunReport:
+    def _preview(self, journal: Journal, candidate: Candidate, number: int, one: Round) -> DryRunReport:
+        tasks = one.tasks[: self.limit]
         model = candidate.model
         asked = [task.task for task in tasks]
         pending = list(range(len(tasks)))
@@ -198,7 +248,7 @@ class Evaluation:
             preview.prompts = [question_text(asked[index].messages) for index in pending[:NUM_SHOWN]]
         else:
             with load_local(model) as local:
-                preview_tasks(local, (asked[index] for index in pending), preview)
+                preview_tasks(local, one.asked(candidate, (asked[index] for index in pending)), preview)
         if not preview.failed:
             preview.answers = [as_text(tasks[index].key.expected) for index in pending[:NUM_SHOWN]]
         return preview

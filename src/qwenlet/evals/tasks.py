@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,15 @@ from qwenlet.core.report import notice
 from qwenlet.evals.graders import AnswerKey, check_key, suited_grader
 from qwenlet.evals.matching import affirmed, distinct_labels, parsed
 from qwenlet.evals.values import ValueComparison
+from qwenlet.extract.checked import read_checked
+from qwenlet.extract.results import Form
 from qwenlet.jobs.keys import task_key
-from qwenlet.jobs.labelled import LabelledRow, is_marked, read_labelled
+from qwenlet.jobs.labelled import LabelledRow, read_labelled
 from qwenlet.jobs.prompts.choices import CHOICE_COLUMNS, normal, read_choices
 from qwenlet.jobs.prompts.format import RowFormat
 from qwenlet.jobs.tasks import Answer, Task
 from qwenlet.tables.read import TableSource
-from qwenlet.tables.results import ANSWER_COLUMN, TOKEN_COLUMNS
+from qwenlet.tables.results import ANSWER_COLUMN, TOKEN_COLUMNS, is_marked
 from qwenlet.tables.rows import Row, as_text
 
 NOT_FOUND = "No row there asks the same. Give the --prompt and the files that batch was given."
@@ -48,16 +51,18 @@ class Grading:
 
 
 def read_tasks(
-    source: TableSource, given: RowFormat, grading: Grading, skip_bad_rows: bool = False, also_used: Sequence[str] = ()
+    source: TableSource,
+    given: RowFormat,
+    grading: Grading,
+    skip_bad_rows: bool = False,
+    also_used: Sequence[str] = (),
+    form: Form | None = None,
 ) -> list[LabelledTask]:
-    """Returns a task for each row, or raises one error that lists the bad rows."""
-    tasks = read_labelled(
-        source,
-        given,
-        lambda row: _labelled(row, given, grading),
-        skip_bad_rows=skip_bad_rows,
-        also_used=[*also_used, *CHOICE_COLUMNS],
-    )
+    """Returns a task for each row, or raises one error that lists the bad rows. With a form, the checked ones."""
+    make = partial(_labelled, given=given, grading=grading)
+    if form:
+        return read_checked(source, form, make, skip_bad_rows, given.needs_question)
+    tasks = read_labelled(source, given, make, skip_bad_rows=skip_bad_rows, also_used=[*also_used, *CHOICE_COLUMNS])
     labels = _labels(tasks, given)
     return [replace(task, key=replace(task.key, labels=labels)) for task in tasks]
 

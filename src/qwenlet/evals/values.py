@@ -11,7 +11,7 @@ from qwenlet.core.errors import RequestError
 from qwenlet.evals.matching import answered_number, parsed
 from qwenlet.jobs.prompts.choices import normal
 from qwenlet.tables.rows import as_text
-from qwenlet.tables.spelling import TRUTHS, Spelling, WrittenFloat, read_date
+from qwenlet.tables.spelling import TRUTHS, Spelling, WrittenFloat, date_readings
 
 FEWEST_DECIMALS = 2  # of a float, since whatever wrote it may have dropped its trailing zeros
 EXCEL_EPOCH = datetime.date(1899, 12, 30)  # from which a spreadsheet counts days
@@ -58,13 +58,10 @@ class ValueComparison:
 
     def _same_date(self, given: str, expected: str) -> bool:
         """Raises where a date that cannot be read for certain might be the same, since that is not a wrong answer."""
-        orders = (True, False) if self.spelling.day_first is None else (self.spelling.day_first,)
-        answered = {date for order in orders if (date := read_date(given, order))}
-        answered = answered or {date for order in (True, False) if (date := read_date(given, order))}
-        right = {date for order in (True, False) if (date := read_date(expected, order))}
+        answered = set(date_readings(given).values())
+        right = set(date_readings(expected).values())
         if answered & right:
-            date = self.spelling.date(expected)
-            return date == read_date(given, bool(self.spelling.day_first)) or date == self.spelling.date(given)
+            return self.spelling.date(expected) == self.spelling.date(given)
         numbers = set(map(int, re.findall("[0-9]{1,5}", expected))) if len(expected) <= LONGEST_DATE else set()
         for date in () if right else answered:
             if {date.day, date.year} <= numbers or expected == str((date - EXCEL_EPOCH).days):

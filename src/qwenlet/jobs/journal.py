@@ -68,13 +68,20 @@ class Journal:
             if record := self._read(value, stored_checksum, kind):
                 yield record
 
+    def keys(self, run: str) -> list[str]:
+        """Returns the keys of a run's records."""
+        return [key for (key,) in self.database.execute("SELECT key FROM records WHERE run = ?", [run])]
+
     def forget(self, run: str) -> None:
-        """Deletes a run's records."""
-        self.database.execute("DELETE FROM records WHERE run = ?", [run])
+        """Deletes a run's records. A * in its name stands for anything."""
+        self.database.execute("DELETE FROM records WHERE run GLOB ?", [run])
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """Stores all that the block puts, or nothing. Unlike a single record, that outlasts a power cut."""
+        if self.database.in_transaction:
+            yield
+            return
         self.database.execute("PRAGMA synchronous = FULL")
         self.database.execute("BEGIN")
         with self.database:

@@ -63,7 +63,8 @@ def task_key(task: Task) -> str:
             message = message | {"content": list(map(_by_content, content))}
         messages.append(message)
     request = task.request and [task.request.route, task.request.body]
-    return key_of([messages, given_options(task.options), request])
+    inner = [] if task.attachment is None else [task.attachment]
+    return key_of([messages, given_options(task.options), request, *inner])
 
 
 def _by_content(part: Any) -> Any:
@@ -78,14 +79,14 @@ def content_digest(path: Path) -> str | None:
     """Returns a hash of a file's bytes, or None if it cannot be read. Answering then says what is wrong with it."""
     try:
         status = path.stat()
-        return _digest(path, status.st_size, status.st_mtime_ns)
+        return _digest(path, status.st_size, status.st_mtime_ns + status.st_ctime_ns)
     except OSError:
         return None
 
 
-@lru_cache(64)
+@lru_cache(1 << 16)
 def _digest(path: Path, size_bytes: int, changed_ns: int) -> str:
-    """Remembered, since each page of a file may be a row."""
+    """Remembered, since each page of a file may be a row, and a job that watches a folder runs again and again."""
     return file_digest(path)
 
 

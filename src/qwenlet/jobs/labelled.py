@@ -19,12 +19,19 @@ from qwenlet.jobs.prompts.questions import CHAT_COLUMNS, QuestionReader, likely_
 from qwenlet.jobs.tasks import Task
 from qwenlet.tables.read import TableSource
 from qwenlet.tables.resaved import Resaving, comparable
-from qwenlet.tables.results import ANSWER_COLUMN, answered_fields, field_column, is_batch_output, without_apostrophes
-from qwenlet.tables.rows import Row, Table, as_text, is_among
-from qwenlet.tables.spelling import TRUTHS, Spelling
+from qwenlet.tables.results import (
+    ANSWER_COLUMN,
+    answered_fields,
+    field_column,
+    is_batch_output,
+    is_marked,
+    without_apostrophes,
+)
+from qwenlet.tables.rows import Row, Table, is_among
+from qwenlet.tables.spelling import Spelling
 
 MOST_LISTED_ROWS = 20
-CHECKED_COLUMN = "checked"
+
 
 Item = TypeVar("Item")
 
@@ -39,12 +46,6 @@ class LabelledRow:
     is_unchecked: bool = False  # that is only what a job answered: nobody has corrected the row, or marked it
 
 
-def is_marked(row: Row) -> bool:
-    """Whether a user has marked a row of a job's output as checked."""
-    mark = as_text(row.get(CHECKED_COLUMN)).strip().lower()
-    return bool(mark) and TRUTHS.get(mark, True)
-
-
 def read_labelled(
     source: TableSource,
     given: RowFormat,
@@ -56,6 +57,18 @@ def read_labelled(
 ) -> list[Item]:
     """Returns what `make` gives for every row, or raises one error that lists the rows that it or the reader refuse."""
     tables = source.open([*likely_columns(given), *also_used])
+    return labelled_rows(tables, given, make, skip_bad_rows, needs_answers, also_used)
+
+
+def labelled_rows(
+    tables: Sequence[Table],
+    given: RowFormat,
+    make: Callable[[LabelledRow], Item],
+    skip_bad_rows: bool = False,
+    needs_answers: bool = True,
+    also_used: Sequence[str] = (),
+) -> list[Item]:
+    """The same for tables that are open."""
     good = []
     bad = []
     for table in tables:

@@ -3,7 +3,7 @@
 A row of a job is read as a `Row`, asked as a `Task`, kept as an `Answer`, and written as an `OutputRow`.
 """
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -12,8 +12,10 @@ from qwenlet.core.json import Json
 from qwenlet.core.parallel import in_parallel
 from qwenlet.schema.reading import read_schema
 from qwenlet.tables.rows import Row
+from qwenlet.tables.spelling import Spelling
 
 GREEDY = Options(temperature=0)  # a task's default, so that it gets the same answer every time
+UNKNOWN_SPELLING = Spelling(None)
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Task:
     row: Row = field(default_factory=lambda: Row(""))  # that asks it; one with an error cannot be asked
     choices: Sequence[str] = ()  # of a multiple-choice row
     replies: Sequence[Json] = ()  # the assistant's messages that the row's own chat ends with
+    attachment: str | None = None  # the one file within its mail or archive that `extract` reads
     key: str = ""  # under which a journal keeps its answer
 
     @property
@@ -67,6 +70,8 @@ class Answer:
     answer_cut: str | None = None
     local: "Answer | None" = None  # the local model's, if the task was escalated
     seconds: float = 0.0  # its share of the clock: tasks run together, so the time since the answer before it
+    spelling: Spelling = UNKNOWN_SPELLING  # of the dates and numbers in its task
+    problems: list[str] = field(default_factory=list)  # with its values, though the answer itself did not fail
 
     @property
     def is_cut_off(self) -> bool:
@@ -83,6 +88,9 @@ class Answerer(Protocol):
         """Answers from any thread. A fault in one task goes into its answer, and one in all is raised."""
 
 
+Wrapper = Callable[[Answerer], Answerer]
+
+
 def answer_all(answerer: Answerer, tasks: Iterable[Task]) -> Generator[tuple[Task, Answer], None, None]:
     """Yields each task with its answer, as they finish."""
     yield from in_parallel(answerer.answer, tasks, answerer.width)
@@ -91,7 +99,10 @@ def answer_all(answerer: Answerer, tasks: Iterable[Task]) -> Generator[tuple[Tas
 def given_options(options: Options) -> Json:
     """Returns the options that were set, as JSON data under the names that users know."""
     names = {field.alias or name: name for name, field in Options.model_fields.items() if options.is_given(name)}
-    return {known: getattr(options, name) for known, name in sorted(names.items())}
+    given = {known: getattr(options, name) for known, name in sorted(names.items())}
+    if not isinstance(options.answer_schema, dict | None):  # as Python's callers give it
+        given["schema"] = read_schema(options.answer_schema).json
+    return given
 
 
 class AnswerCheck:

@@ -12,6 +12,7 @@ import pydantic
 
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import TYPES, Json, require_shallow
+from qwenlet.core.report import notice
 from qwenlet.schema.normal import KEYWORDS, NormalizedSchema, normalize
 
 MAX_CHARACTERS = 4 << 20
@@ -25,7 +26,13 @@ FIELD_TYPES: dict[str, Json] = {
     "date": {"type": "string", "format": "date"},
     "list": {"type": "array", "items": {"type": "string"}},
 }
-FIELD = re.compile(r"(?P<name>[^\s:{}\[\]\"]+)(?:[\s:]+(?P<type>\S+))?")
+FIELD = re.compile(
+    r"""\s*(?P<name>[^\s:,?(){}\[\]"]+)(?P<optional>\?)?(?P<nested>(?:\[\])?\??\()?"""
+    r"""(?(nested)|(?:[ \t:]+(?P<type>[^\s,"()]*(?:\([^\s,"()]*\))?[^\s,"()]*))?)"""
+)
+FIELD_END = re.compile(r"""(?P<optional>\?)?[ \t]*(?:"(?P<description>[^"]*)")?[ \t\r]*(?=[,\n)]|$)[,\s]*""")
+NO_CHOICES = ("str", "int", "integer", "float", "bool", "boolean")  # the other types' names are ordinary words too
+MAX_FIELD_NESTING = 4
 
 
 @dataclass(frozen=True)
@@ -106,7 +113,7 @@ def plain_json(schema: Json, name: str) -> Json:
 
 
 def _from_text(text: str) -> Json:
-    if "{" not in text and not text.lstrip().startswith("["):
+    if not text.lstrip().startswith(("[", "{")):
         return _read_short_form(text)
     try:
         schema = json.loads(text)
@@ -135,7 +142,9 @@ def _from_object(given: Json) -> Json:
     unknown = [key for key in given if key not in KEYWORDS | NOTES and not str(key).startswith(("$", "x-"))]
     if not unknown or "$schema" in given:
         return given
-    fields = {key: _field_schema(word) if isinstance(word, str) else None for key, word in given.items()}
+    fields = {
+        key: _field_schema(word) if isinstance(word, str) and " " not in word else None for key, word in given.items()
+    }
     if all(fields.values()) and not _has_only_notes_beside_a_type(given, unknown):
         return _with_fields(fields)
     if not given.keys() & KEYWORDS:
@@ -152,13 +161,40 @@ def _has_only_notes_beside_a_type(given: Json, unknown: list[str]) -> bool:
 
 
 def _field_schema(word: str) -> Json | None:
-    """The schema for a type's name, for choices such as `low|high`, or for a list of either, such as `int[]`."""
+    """The schema for a type's name, for choices such as `low|high`, or for a list of either, such as `int[]`.
+
+    `?` after it allows null, and so does `|null`.
+    """
+    if word.count("[]") > MAX_FIELD_NESTING:
+        return None
+    if word.endswith("?"):
+        schema = _field_schema(word.rstrip("?") or "str")
+        return schema and _or_null(schema)
     if word.endswith("[]"):
-        items = _field_schema(word.removesuffix("[]").removeprefix("(").removesuffix(")")) if len(word) < 1000 else None
+        items = _field_schema(word.removesuffix("[]").removeprefix("(").removesuffix(")"))
         return items and {"type": "array", "items": items}
-    if "|" in word:
-        return {"type": "string", "enum": word.split("|")}
-    return FIELD_TYPES.get(word.lower())
+    if "|" not in word:
+        return FIELD_TYPES.get(word.lower())
+    choices = word.removeprefix("(").removesuffix(")").split("|")
+    others = [choice for choice in choices if choice.lower() not in ("null", "none")]
+    if len(others) == 1 and len(choices) > 1 and (schema := _field_schema(others[0])):
+        return _or_null(schema)
+    if types := [choice for choice in choices if choice.lower() in FIELD_TYPES]:
+        if len(types) == len(others) or any(choice.lower() in NO_CHOICES for choice in types):
+            raise RequestError(
+                f"{word!r:.60} would be a choice between words, and {types[0]} is a type. Give one type, with ? after "
+                'it if it may be null. For those very words, use a JSON Schema with an "enum".'
+            )
+        notice("%r is read as a choice between those words, and not as the type %s.", word, types[0])
+    schema = {"type": "string", "enum": [choice for choice in choices if choice != "null"]}
+    return _or_null(schema) if "null" in choices else schema
+
+
+def _or_null(schema: Json) -> Json:
+    if isinstance(schema["type"], list):
+        return schema
+    values = {"enum": [*schema["enum"], None]} if "enum" in schema else {}
+    return schema | {"type": [schema["type"], "null"]} | values
 
 
 def _with_fields(fields: Json) -> Json:
@@ -167,19 +203,45 @@ def _with_fields(fields: Json) -> Json:
 
 
 def _read_short_form(text: str) -> Json:
-    """Reads fields between commas or line breaks. Each is a name and perhaps a type, which is `str` if left out."""
+    """Reads fields between commas or line breaks. Each is a name, perhaps a type, and perhaps text in quotes."""
+    text = text.strip(", \t\r\n")
+    if not text:
+        raise RequestError("The schema is empty. Give a JSON Schema, or fields such as 'supplier, total float'.")
+    schema, end = _read_fields(text, 0, 0)
+    if end < len(text):
+        raise _bad_field(text, end)
+    return schema
+
+
+def _read_fields(text: str, position: int, depth: int) -> tuple[Json, int]:
+    """Returns the object whose fields begin at a position, and where they end."""
     fields: Json = {}
-    for entry in filter(None, map(str.strip, re.split("[,\n]", text))):
-        match = FIELD.fullmatch(entry)
-        schema = _field_schema(match["type"] or "str") if match else None
-        if not match or not schema:
-            raise RequestError(
-                f"The schema's field {entry!r:.60} must be a name with no spaces, and then perhaps str, int, float, "
-                "bool, date, choices such as low|high, or a list such as int[]."
-            )
+    while position < len(text) and text[position] != ")":
+        match = FIELD.match(text, position)
+        if not match or depth > MAX_FIELD_NESTING:
+            raise _bad_field(text, position)
+        if match["nested"]:
+            members, end = _read_fields(text, match.end(), depth + 1)
+            schema = {"type": "array", "items": members} if match["nested"].startswith("[]") else members
+            rest = FIELD_END.match(text, end + 1) if end < len(text) and members["properties"] else None
+        else:
+            schema = _field_schema(match["type"] or "str") or {}
+            rest = FIELD_END.match(text, match.end())
+        if not (schema and rest):
+            raise _bad_field(text, position)
         if match["name"] in fields:
             raise RequestError(f"The schema has the field {match['name']!r:.60} twice. Rename one.")
-        fields[match["name"]] = schema
-    if not fields:
-        raise RequestError("The schema is empty. Give a JSON Schema, or fields such as 'supplier, total float'.")
-    return _with_fields(fields)
+        if match["optional"] or rest["optional"] or "?" in (match["nested"] or ""):
+            schema = _or_null(schema)
+        fields[match["name"]] = schema | ({"description": rest["description"]} if rest["description"] else {})
+        position = rest.end()
+    return _with_fields(fields), position
+
+
+def _bad_field(text: str, position: int) -> RequestError:
+    entry = re.split("[,\n]", text[position:].strip())[0]
+    return RequestError(
+        f"The schema's field {entry!r:.60} must be a name with no spaces, and then perhaps str, int, float, bool, "
+        "date, choices such as low|high, or a list such as int[] or lines[](item, amount float). A ? allows null, "
+        "and text in quotes describes it."
+    )

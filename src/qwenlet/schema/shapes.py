@@ -141,8 +141,16 @@ class Field:
     types: frozenset[str] = frozenset(TYPES)
     values: tuple[Any, ...] = ()  # that an enum lists
     is_date: bool = False
+    is_scale: bool = False  # a number between two bounds
+    description: str = ""
+    item: "Field | None" = None
     members: dict[str, "Field"] = field(default_factory=dict)
     required: frozenset[str] = frozenset()
+
+    @property
+    def is_bool(self) -> bool:
+        """Whether it is true or false, or perhaps null."""
+        return self.types - {"null"} == {"boolean"}
 
 
 def identity(nodes: Sequence[Node]) -> tuple[int, ...]:
@@ -186,11 +194,16 @@ class Shapes:
     def outline(self, nodes: Nodes, depth: int = 1) -> Field:
         """Sums up the ways to fit these schemas, and their members down to a depth."""
         shapes = self.of(nodes)
+        depth = depth if self.spend(1) else 0
+        lists = [shape for shape in shapes if depth and shape.every("items")]
         members = {key: self.member(shape, key) for shape in shapes if depth for key in shape.keys}
         return Field(
             types=frozenset(name for shape in shapes for name in shape.types),
             values=tuple(value for shape in shapes for value in shape.values or ()),
             is_date=any("date" in shape.every("format") for shape in shapes),
+            is_scale=any(shape.every("minimum") and shape.every("maximum") for shape in shapes),
+            description=next((text for shape in shapes for text in shape.every("description")), ""),
+            item=self.outline(lists[0].item(0), depth - 1) if lists else None,
             members={key: self.outline(member, depth - 1) for key, member in members.items()},
             required=frozenset(key for shape in shapes for key in shape.required),
         )

@@ -1,6 +1,6 @@
 """Tells a user's correction of a cell from what a spreadsheet does to a CSV file on saving it, such as 00417 to 417."""
 
-import calendar
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -11,14 +11,13 @@ from typing import Any
 
 from qwenlet.core.errors import RequestError
 from qwenlet.tables.rows import as_text, is_filled
-from qwenlet.tables.spelling import NUMERIC_DATE, TRUTHS, Spelling, read_date, read_number
+from qwenlet.tables.spelling import NUMERIC_DATE, TRUTHS, Spelling, date_readings, month_number, read_number
 
 KEPT_DIGITS = 15  # of a number in Excel; the rest become zeros
 SHOWN_DIGITS = 9  # at least, of a long fraction
 ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 TIME = re.compile(r"(?P<date>.*?)[ T]?(?P<hour>\d{1,2}):(?P<minute>\d\d)(?::(?P<second>\d\d))?")
 WITH_MONTH_NAME = re.compile(r"(\d{1,2}[-. ]+)?[A-Za-z]{3}([- ]\d\d)?")  # as in 4-Mar, which 3/4 becomes
-MONTHS = {name.lower(): number for number, name in enumerate(calendar.month_abbr) if name}
 
 
 @dataclass(frozen=True)
@@ -26,23 +25,31 @@ class Resaving:
     """How the program that last saved a table writes values."""
 
     separator: str  # none for a format that keeps its cells' types, and so changes no value
-    day_first: bool | None = None
+    date_order: str | None = None
 
     @classmethod
     def of(cls, separator: str, pairs: Iterable[tuple[Any, Any]]) -> "Resaving":
         """Learns the order of dates from pairs of a value as it was written and its cell now."""
-        votes = Counter[bool]()
+        votes = Counter[str]()
         for written, cell in pairs:
             if isinstance(cell, str) and NUMERIC_DATE.fullmatch(cell) and ISO_DATE.fullmatch(as_text(written)):
-                readings = {order: date for order in (True, False) if (date := read_date(cell, order))}
-                fitting = [order for order, date in readings.items() if date.isoformat() == written] or list(readings)
-                votes.update(fitting)
-        return cls(separator, None if votes[True] == votes[False] else votes[True] > votes[False])
+                readings = date_readings(cell)
+                votes.update([order for order, date in readings.items() if str(date) == written] or list(readings))
+        if votes["dmy"] == votes["mdy"]:
+            return cls(separator)
+        return cls(separator, "dmy" if votes["dmy"] > votes["mdy"] else "mdy")
 
     def restored(self, written: Any, cell: Any) -> Any:
         """Returns the written value if a cell is only that, saved again, and else the correction, in the same type."""
         if comparable(cell) == comparable(written):
             return written
+        if isinstance(written, dict | list) and isinstance(cell, str):
+            with suppress(ValueError, RecursionError):
+                cell = json.loads(cell)
+        if isinstance(written, list) and isinstance(cell, list) and written:
+            return [self.restored(written[min(index, len(written) - 1)], item) for index, item in enumerate(cell)]
+        if isinstance(written, dict) and isinstance(cell, dict):
+            return {name: self.restored(written.get(name), item) for name, item in cell.items()}
         if not isinstance(cell, str):
             return cell
         if self.separator and self._is_resaved(comparable(written), cell):
@@ -55,7 +62,7 @@ class Resaving:
             if isinstance(written, int | float):
                 return self._number(written, cell)
             if self.separator and ISO_DATE.fullmatch(as_text(written)):
-                return str(Spelling(day_first=self.day_first).date(cell) or cell)
+                return str(Spelling(None, self.date_order).date(cell) or cell)
         return cell
 
     def _number(self, written: float, cell: str) -> Any:
@@ -85,9 +92,10 @@ class Resaving:
     def _is_same_date(self, text: str, cell: str) -> bool:
         if NUMERIC_DATE.fullmatch(text) and NUMERIC_DATE.fullmatch(cell):
             return _date_parts(text) == _date_parts(cell)
-        if date := read_date(text, bool(self.day_first)):
-            orders = (True, False) if self.day_first is None else (self.day_first,)
-            return not ISO_DATE.fullmatch(cell) and any(read_date(cell, order) == date for order in orders)
+        if dates := set(date_readings(text).values()):
+            readings = date_readings(cell)
+            meant = [readings[self.date_order]] if self.date_order in readings else readings.values()
+            return not ISO_DATE.fullmatch(cell) and not dates.isdisjoint(meant)
         if not (WITH_MONTH_NAME.fullmatch(cell) and len(_date_parts(cell)) > 1):
             return False
         return not WITH_MONTH_NAME.fullmatch(text) and sorted(_date_parts(text)) == sorted(_date_parts(cell))
@@ -101,7 +109,7 @@ def comparable(value: Any) -> str:
 def _date_parts(text: str) -> list[int]:
     """Returns a short date's numbers, with a month's name as its number and a year without its century."""
     parts = re.findall(r"[0-9]{1,4}|[^\W\d]+", text)
-    return [int(part) % 100 if part.isdecimal() else MONTHS.get(part[:3].lower(), -1) for part in parts]
+    return [int(part) % 100 if part.isdecimal() else month_number(part) or -1 for part in parts]
 
 
 def _is_same_number(text: str, cell: str, mark: str) -> bool:

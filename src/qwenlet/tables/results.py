@@ -8,9 +8,12 @@ from typing import Any
 
 from qwenlet.core.json import Json
 from qwenlet.tables.rows import Row, Table, as_text, is_among
+from qwenlet.tables.spelling import TRUTHS
 
 NUMBER_COLUMN = "row"
 ANSWER_COLUMN = "answer"
+ATTACHMENT_COLUMN = "attachment"  # the one file of a mail or an archive that the row is about
+CHECKED_COLUMN = "checked"
 FOLDER_COLUMN = "files_folder"  # where the row's paths start from, seen from the output's own folder
 TOKEN_COLUMNS = ("prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens")
 INPUT_PREFIX = "input_"  # of an input's column whose name the output needs
@@ -69,3 +72,9 @@ def answered_fields(row: Row) -> Json | None:
 def files_folder(table: Table, row: Row) -> Path:
     """Returns the folder that the paths in a row start from."""
     return table.folder / as_text(row.get(FOLDER_COLUMN))
+
+
+def is_marked(row: Row) -> bool:
+    """Whether a user has marked a row of a job's output as checked."""
+    mark = as_text(row.get(CHECKED_COLUMN)).strip().lower()
+    return bool(mark) and TRUTHS.get(mark, True)

@@ -1,17 +1,22 @@
 """Reads numbers and dates as people write them, and says when one could mean two things."""
 
 import datetime
+import itertools
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Self
+from functools import cache
+from typing import Self, TypeVar
 
 from qwenlet.core.errors import RequestError
 
-CURRENCY = r"(?:[A-Z]{0,2}[$€£¥₹₩₽₺]|EUR|USD|GBP|CHF|JPY|CNY|CAD|AUD|INR|PLN|SEK|NOK|DKK|CZK|BRL|MXN|zł|kr|Kč)"
+CURRENCY = (
+    r"(?:[A-Z]{0,2}[$€£¥₹₩₽₺]|EUR|USD|GBP|CHF|JPY|CNY|CAD|AUD|INR|PLN|SEK|NOK|DKK|CZK|BRL|MXN|zł|kr|Kč|RM|R[sp]\.?)"
+)
 AMOUNT = re.compile(
     rf"(?P<before>[-+]?) ?{CURRENCY}? ?(?P<inside>-?)(?P<digits>[.,]?\d(?:[\d.,' ]*\d)?)(?P<power>e[-+]?\d{{1,3}})?"
     rf"(?P<after>-?) ?(?:{CURRENCY}|%)?",
@@ -21,11 +26,20 @@ MAX_NUMBER_CHARACTERS = 100
 TRUTHS = dict.fromkeys(("true", "yes", "y", "1", "wahr", "vrai", "verdadero"), True)
 TRUTHS |= dict.fromkeys(("false", "no", "n", "0", "falsch", "faux", "falso"), False)
 NUMERIC_DATE = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2(\d{4}|\d{2})(?: 0?0:00(?::00)?)?", re.ASCII)
-DATE_FORMATS = (
-    *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y-%m-%d 00:00:00", "%Y-%m-%dT00:00:00"),
-    *("%d %B %Y", "%d %b %Y", "%B %d, %Y", "%b %d, %Y", "%d-%b-%Y", "%d-%b-%y"),
-    *("%B %d %Y", "%b %d %Y", "%d. %B %Y", "%d %b %y", "%A, %B %d, %Y", "%A, %d %B %Y"),
+_MONTH = r"[^\W\d_]{3,12}\.?"
+_DAY = r"\d\d?(?:st|nd|rd|th|er|º)?"
+DATE = re.compile(
+    r"\d{4}(?:[./-]\d\d?){2}|\d\d? ?[./-] ?\d\d? ?[./-] ?(?:\d{4}|\d\d)|\d{4} ?[年년] ?\d\d? ?[月월] ?\d\d? ?[日일]"
+    rf"|{_DAY}(?:\.? ?| of | de |[-/]){_MONTH}(?:,? ?| de |[-/])(?:\d{{4}}|\d\d)"
+    rf"|(?<![^\W\d_]){_MONTH} ?{_DAY} ?(?:, ?| )\d{{4}}|\d{{4}}[- ]{_MONTH}[- ]\d\d?",
+    re.IGNORECASE,
 )
+WHOLE_DATE = re.compile(rf"(?:[^\W\d_]+, )?({DATE.pattern})(?:[ T]0?0:00(?::00)?)?", DATE.flags)
+DATE_ORDERS = ("dmy", "mdy", "ymd")
+CENTURY_PIVOT = 69  # a year of two digits from this one on is in the 1900s, as in POSIX
+LANGUAGES = "de fr es it pt nl sv da nb fi pl cs sk hu ro tr el ru uk id ms"  # whose months are known, beside English
+
+Reading = TypeVar("Reading")
 
 
 class WrittenFloat(float):
@@ -41,7 +55,7 @@ class WrittenFloat(float):
 
 def read_number(text: str, decimal_mark: str) -> Decimal | None:
     """Returns the number that a whole text is, if its decimal mark is this one. The other mark may group digits."""
-    text = unicodedata.normalize("NFKC", text).replace("−", "-").replace("’", "'").strip()
+    text = unicodedata.normalize("NFKC", text).replace("−", "-").replace("–", "-").replace("’", "'").strip()
     in_brackets = text.startswith("(") and text.endswith(")")  # an accountant's minus
     match = AMOUNT.fullmatch(text[1:-1] if in_brackets else text) if len(text) <= MAX_NUMBER_CHARACTERS else None
     if not match:
@@ -57,69 +71,119 @@ def read_number(text: str, decimal_mark: str) -> Decimal | None:
     return Decimal(f"{'-' if in_brackets else sign}{digits}.{fraction}{match['power'] or ''}")
 
 
-def read_date(text: str, day_first: bool) -> datetime.date | None:
-    """Returns the date that a whole text is. `day_first` decides for one that is all digits and ends in its year."""
-    if not (6 <= len(text) <= 30 and re.search(r"\d\d", text)):
-        return None
-    text = re.sub(r"(?<=\d)(st|nd|rd|th)( of)?\b", "", text)
-    formats: Iterable[str] = DATE_FORMATS
-    if match := NUMERIC_DATE.fullmatch(text):
-        first, separator, second, year = match.groups()
-        if separator == "." and len(year) == 2 and len(first + second) < 4:  # a version, such as 1.2.10
-            return None
-        text = f"{first} {second} {year}"
-        order = "%d %m" if day_first or separator == "." else "%m %d"
-        formats = [f"{order} %Y" if len(year) == 4 else f"{order} %y"]
-    for form in formats:
+@cache
+def _months(languages: str) -> dict[str, int]:
+    """Returns the months by their names and abbreviations, without those that mean two."""
+    from babel.dates import get_month_names
+
+    numbers = defaultdict(set)
+    forms = itertools.product(languages.split(), ("wide", "abbreviated"), ("format", "stand-alone"))
+    for language, width, context in forms:
+        for number, name in get_month_names(width, context, language).items():  # type: ignore[arg-type]
+            numbers[name.casefold().rstrip(".")].add(number)
+    return {name: min(found) for name, found in numbers.items() if len(found) == 1}
+
+
+def month_number(name: str) -> int | None:
+    """Returns the number of a month that is named in English, or else in one of `LANGUAGES`."""
+    return _months("en").get(name.casefold()) or _months(LANGUAGES).get(name.casefold())
+
+
+def date_readings(text: str) -> dict[str, datetime.date]:
+    """Returns the dates that a whole text can be, by the order of their parts, or under "" if it shows the order."""
+    match = WHOLE_DATE.fullmatch(text)
+    if not match:
+        return {}
+    parts = re.findall(r"\d+|(?!of |de )[^\W\d_]{3,}", re.sub(r"(?i)(?<=\d)(st|nd|rd|th|er)\b", " ", match[1]))
+    if len(parts) != len("dmy"):
+        return {}
+    if len(parts[0]) == 4 and parts[0].isdecimal():
+        orders = {"": "ymd"}
+    elif not (parts[0].isdecimal() and parts[1].isdecimal()):
+        orders = {"": "dmy" if parts[0].isdecimal() else "mdy"}
+    elif "." not in match[1]:
+        orders = {order: order for order in DATE_ORDERS if order != "ymd" or len(parts[2]) == 2}
+    elif len("".join(parts)) > 5:  # a shorter one is a version, such as 1.2.10
+        orders = {"dmy": "dmy"} if int(parts[1]) <= 12 else {"mdy": "mdy"}
+    else:
+        return {}
+    readings = {}
+    for name, order in orders.items():
+        year, month, day = (parts[order.index(letter)] for letter in "ymd")
+        century = 0 if len(year) > 2 else 1900 if int(year) >= CENTURY_PIVOT else 2000
         with suppress(ValueError):
-            return datetime.datetime.strptime(text, form).date()
-    return None
+            number = int(month) if month.isdecimal() else month_number(month) or 0
+            readings[name] = datetime.date(century + int(year), number, int(day))
+    return readings
+
+
+def _likely(readings: Mapping[str, Reading]) -> Mapping[str, Reading]:
+    """A year of two digits comes first only where nothing else fits, or where that is known."""
+    return {name: value for name, value in readings.items() if name != "ymd"} or readings
 
 
 @dataclass(frozen=True)
 class Spelling:
-    """How one table writes numbers and dates. None means that its cells do not tell."""
+    """How a table or a document writes numbers and dates. None means that it does not tell."""
 
     decimal_mark: str | None = "."
-    day_first: bool | None = None
+    date_order: str | None = None
+
+    @classmethod
+    def agreed(cls, readings: Iterable[Mapping[str, object]]) -> "Spelling":
+        """Learns from the numbers and dates that can be read in only one way, if they agree."""
+        return cls._of_names({name for likely in map(_likely, readings) if len(likely) == 1 for name in likely})
+
+    @classmethod
+    def common(cls, parts: Iterable["Spelling"]) -> "Spelling":
+        """Returns what the parts of one text tell, if they agree."""
+        return cls._of_names({name for part in parts for name in (part.decimal_mark, part.date_order) if name})
+
+    @classmethod
+    def _of_names(cls, sure: set[str]) -> "Spelling":
+        marks = sure & {".", ","}
+        orders = sure & {*DATE_ORDERS}
+        return cls(marks.pop() if len(marks) == 1 else None, orders.pop() if len(orders) == 1 else None)
 
     @classmethod
     def of(cls, cells: Iterable[str], separator: str) -> "Spelling":
-        """Learns from the cells that can be read in only one way. Semicolons hint at decimal commas, and no more."""
-        marks = set()
-        orders = set()
-        for cell in cells:
-            fitting_marks = [mark for mark in ".," if read_number(cell, mark) is not None]
-            if len(fitting_marks) == 1:
-                marks.add(fitting_marks[0])
-            if NUMERIC_DATE.fullmatch(cell):
-                fitting_orders = [order for order in (True, False) if read_date(cell, order)]
-                if len(fitting_orders) == 1:
-                    orders.add(fitting_orders[0])
-        if not marks and separator != ";":
-            marks.add(".")
-        return cls(marks.pop() if len(marks) == 1 else None, orders.pop() if len(orders) == 1 else None)
+        """Learns from a table's cells. If no number tells, the mark is a point, unless semicolons hint at commas."""
+        readings = [found for cell in cells for found in (number_readings(cell), date_readings(cell)) if found]
+        has_marks = any(found.keys() in ({"."}, {","}) for found in readings)
+        return cls.agreed(readings).over(cls(None if has_marks or separator == ";" else "."))
+
+    def over(self, other: "Spelling") -> "Spelling":
+        """Returns this spelling, with the other's where it does not tell."""
+        return Spelling(self.decimal_mark or other.decimal_mark, self.date_order or other.date_order)
+
+    def chosen(self, readings: Mapping[str, Reading]) -> Reading | None:
+        """Returns the reading that is meant, or None if that is not certain."""
+        for name in (self.decimal_mark, self.date_order):
+            if name and name in readings:
+                return readings[name]
+        values = set(_likely(readings).values())
+        return values.pop() if len(values) == 1 else None
 
     def number(self, text: str) -> Decimal | None:
         """Returns the number that a cell is, and raises if it could be two."""
-        with_point = read_number(text, ".")
-        with_comma = read_number(text, ",")
-        if with_point is None or with_comma is None or with_point == with_comma:
-            return with_comma if with_point is None else with_point
-        if self.decimal_mark is None:
-            raise RequestError(
-                f"{text!r} could be {with_point} or {with_comma}. Say which with --decimal point or --decimal comma."
-            )
-        return with_point if self.decimal_mark == "." else with_comma
+        return self._only(text, number_readings(text), "--decimal point or --decimal comma")
 
     def date(self, text: str) -> datetime.date | None:
         """Returns the date that a cell is, and raises if it could be two."""
-        day_first = read_date(text, True)
-        month_first = read_date(text, False)
-        if day_first is None or month_first is None or day_first == month_first:
-            return day_first or month_first
-        if self.day_first is None:
-            raise RequestError(
-                f"{text!r} could be {day_first} or {month_first}. Say which with --dates dmy or --dates mdy."
-            )
-        return day_first if self.day_first else month_first
+        return self._only(text, date_readings(text), "--dates dmy or --dates mdy")
+
+    def _only(self, text: str, readings: Mapping[str, Reading], flags: str) -> Reading | None:
+        value = self.chosen(readings)
+        if readings and value is None:
+            raise RequestError(f"{text!r} could be {alternatives(readings)}. Say which with {flags}.")
+        return value
+
+
+def alternatives(readings: Mapping[str, object]) -> str:
+    """Returns the likely readings, for a sentence."""
+    return " or ".join(map(str, _likely(readings).values()))
+
+
+def number_readings(text: str) -> dict[str, Decimal]:
+    """Returns the numbers that a whole text can be, by their decimal marks."""
+    return {mark: number for mark in ".," if (number := read_number(text, mark)) is not None}

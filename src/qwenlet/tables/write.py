@@ -1,18 +1,24 @@
 """Writes flat records as JSON Lines, CSV, TSV, Excel or Parquet."""
 
 import csv
+import datetime
 import itertools
 import json
+import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from qwenlet.checkpoint.tokenizer import valid_text
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice
-from qwenlet.tables.results import inert
+from qwenlet.schema.shapes import Field
+from qwenlet.tables.results import NUMBER_COLUMN, inert
 from qwenlet.tables.rows import as_text
 
 ENDINGS = (".jsonl", ".csv", ".tsv", ".xlsx", ".parquet")
@@ -20,9 +26,30 @@ EXCEL_MAX_ROWS = 1_048_575  # under the header
 EXCEL_MAX_CHARACTERS = 32_767  # in a cell
 EXCEL_LARGEST_EXACT = 10**15
 EXCEL_COLUMN_WIDTH = 20
+EXCEL_MAX_TITLE = 30
+MAIN_SHEET = "Answers"
+MARK_COLOUR = "FFEB9C"
 PARQUET_BATCH_ROWS = 4096
 
 Columns = dict[str, set[type]]  # each with the types of its values
+
+
+@dataclass(frozen=True)
+class SheetStyle:
+    """What a workbook shows beside its cells' text."""
+
+    fields: Field = field(default_factory=Field)  # whose dates are typed, and whose lists of objects get sheets
+    link: Callable[[Json], str | None] = lambda _: None  # the path that a record's column `file` opens
+    marked: Callable[[Json], set[str]] = lambda _: set()  # a record's cells to colour, such as `lines[2].amount`
+
+
+PLAIN = SheetStyle()
+
+
+def item_sheet_name(name: str) -> str:
+    """Returns the sheet for a list of objects."""
+    title = re.sub(r"[\\*?:/\[\]']", "_", name)[:EXCEL_MAX_TITLE]
+    return f"{title}_" if title.lower() == MAIN_SHEET.lower() else title
 
 
 def check_output(path: Path, num_rows: int = 0) -> None:
@@ -33,7 +60,7 @@ def check_output(path: Path, num_rows: int = 0) -> None:
         raise RequestError(f"A sheet holds {EXCEL_MAX_ROWS:,} rows, and there are {num_rows:,}. Write CSV or Parquet.")
 
 
-def write_records(path: Path, records: Callable[[], Iterator[Json]]) -> None:
+def write_records(path: Path, records: Callable[[], Iterator[Json]], style: SheetStyle = PLAIN) -> None:
     """Writes the format of the path's ending. Tables take two passes: the first finds the columns and their types."""
     ending = path.suffix.lower()
     if ending == ".jsonl":
@@ -44,7 +71,7 @@ def write_records(path: Path, records: Callable[[], Iterator[Json]]) -> None:
     if ending == ".parquet":
         _write_parquet(path, columns, records())
     elif ending == ".xlsx":
-        _write_excel(path, columns, records())
+        _Workbook(path, style).write(columns, records())
     else:
         _write_delimited(path, columns, records(), "\t" if ending == ".tsv" else ",")
 
@@ -85,44 +112,73 @@ def _write_delimited(path: Path, columns: Columns, records: Iterator[Json], sepa
             writer.writerow(valid_text(inert(record.get(name))) for name in columns)
 
 
-def _write_excel(path: Path, columns: Columns, records: Iterator[Json]) -> None:
-    import openpyxl
-    from openpyxl.cell import WriteOnlyCell
-    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
-    from openpyxl.utils import get_column_letter
+class _Workbook:
+    """Writes records to a sheet, and their lists of objects to others, whose column `row` says whose they are."""
 
-    book = openpyxl.Workbook(write_only=True)
-    sheet = book.create_sheet("Answers")
-    sheet.freeze_panes = "A2"
-    for number in range(1, len(columns) + 1):
-        sheet.column_dimensions[get_column_letter(number)].width = EXCEL_COLUMN_WIDTH
-    num_changed = 0
+    def __init__(self, path: Path, style: SheetStyle) -> None:
+        import openpyxl
 
-    def cell(value: Any) -> Any:
-        nonlocal num_changed
-        if value is None or (isinstance(value, int | float) and abs(value) < EXCEL_LARGEST_EXACT):
-            return value
-        text = _text(value)
-        fitting = ILLEGAL_CHARACTERS_RE.sub("\ufffd", text).replace("\ufffe", "\ufffd").replace("\uffff", "\ufffd")
-        made = WriteOnlyCell(sheet, fitting[:EXCEL_MAX_CHARACTERS])
-        made.data_type = "s"  # never a formula or an error
-        num_changed += made.value != text
-        return made
+        self._openpyxl = openpyxl
+        self._book = openpyxl.Workbook(write_only=True)
+        self._path = path
+        self._style = style
+        self._num_changed = 0
 
-    usual_folder = tempfile.tempdir
-    tempfile.tempdir = str(path.parent)  # openpyxl now opens a file for the rows, which a kill must not leave elsewhere
-    try:
-        sheet.append([cell(name) for name in columns])
-    finally:
-        tempfile.tempdir = usual_folder
-    for record in records:
-        sheet.append([cell(record.get(name)) for name in columns])
-    book.save(path)
-    if num_changed:
-        notice(
-            f"{num_changed} cells were cut at Excel's {EXCEL_MAX_CHARACTERS:,} characters, "
-            "or had control characters replaced. CSV keeps them whole."
-        )
+    def write(self, columns: Columns, records: Iterator[Json]) -> None:
+        fields = self._style.fields.members
+        items = {name: own.item.members for name, own in fields.items() if own.item and own.item.members}
+        names = [name for name in columns if name not in items]
+        main = self._sheet(MAIN_SHEET, names)
+        sheets = {name: self._sheet(item_sheet_name(name), [NUMBER_COLUMN, *items[name]]) for name in items}
+        for record in records:
+            marked = self._style.marked(record)
+            cells = {name: self._cell(main, record.get(name), fields.get(name), name in marked) for name in names}
+            if "file" in cells and (link := self._style.link(record)):
+                cells["file"].hyperlink = quote(link, errors="replace")
+                cells["file"].style = "Hyperlink"
+            main.append(list(cells.values()))
+            for name, sheet in sheets.items():
+                for index, item in enumerate(record[name] if isinstance(record.get(name), list) else ()):
+                    own = [
+                        (item.get(key), inner, f"{name}[{index}].{key}" in marked) for key, inner in items[name].items()
+                    ]
+                    sheet.append([record.get(NUMBER_COLUMN), *(self._cell(sheet, *cell) for cell in own)])
+        self._book.save(self._path)
+        if self._num_changed:
+            notice(
+                "%d cells were cut at Excel's %s characters, or had control characters replaced. CSV keeps them whole.",
+                *(self._num_changed, f"{EXCEL_MAX_CHARACTERS:,}"),
+            )
+
+    def _sheet(self, title: str, names: list[str]) -> Any:
+        sheet = self._book.create_sheet(title)
+        sheet.freeze_panes = "A2"
+        for number in range(1, len(names) + 1):
+            sheet.column_dimensions[self._openpyxl.utils.get_column_letter(number)].width = EXCEL_COLUMN_WIDTH
+        usual_folder = tempfile.tempdir
+        tempfile.tempdir = str(self._path.parent)  # openpyxl now opens a file for the rows, which a kill would leave
+        try:
+            sheet.append([self._cell(sheet, name) for name in names])
+        finally:
+            tempfile.tempdir = usual_folder
+        return sheet
+
+    def _cell(self, sheet: Any, value: Any, own: Field | None = None, is_marked: bool = False) -> Any:
+        cells = self._openpyxl.cell
+        with suppress(ValueError, TypeError):
+            value = datetime.date.fromisoformat(value) if own and own.is_date and value >= "1900-03" else value
+        is_exact = isinstance(value, int | float) and abs(value) < EXCEL_LARGEST_EXACT
+        if value is None or is_exact or isinstance(value, datetime.date):
+            cell = cells.WriteOnlyCell(sheet, float(value) if isinstance(value, float) else value)
+        else:
+            text = _text(value)
+            fitting = re.sub("[\ufffe\uffff]", "\ufffd", cells.cell.ILLEGAL_CHARACTERS_RE.sub("\ufffd", text))
+            cell = cells.WriteOnlyCell(sheet, fitting[:EXCEL_MAX_CHARACTERS])
+            cell.data_type = "s"  # never a formula or an error
+            self._num_changed += cell.value != text
+        if is_marked:
+            cell.fill = self._openpyxl.styles.PatternFill("solid", fgColor=MARK_COLOUR)
+        return cell
 
 
 def _write_parquet(path: Path, columns: Columns, records: Iterator[Json]) -> None:

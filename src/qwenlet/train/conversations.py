@@ -10,6 +10,7 @@ from qwenlet.jobs.labelled import LabelledRow
 from qwenlet.jobs.prompts.choices import normal, right_letter
 from qwenlet.jobs.prompts.format import RowFormat
 from qwenlet.jobs.tasks import Answer, AnswerCheck
+from qwenlet.jobs.typed import TypedFields
 from qwenlet.tables.rows import as_text, structured
 
 REASONING_COLUMNS = ("reasoning", "reasoning_content", "thinking")
@@ -30,11 +31,12 @@ class ReplyWriter:
     def __init__(self, given: RowFormat) -> None:
         self._given = given
         self._check = AnswerCheck(given.options)
+        self._typed = TypedFields(given)
         self._labels = {normal(label): label for label in given.options.choices or ()}
 
     def conversation(self, read: LabelledRow) -> Conversation:
         """Returns a row's question with its reply. The reply in its own chat counts unless `--expected` is given."""
-        task = read.task
+        task = self._typed.asked(read.task)
         replies = task.replies
         if read.expected is not None and (self._given.expected or not replies):
             replies = self._replies(read)
@@ -66,6 +68,8 @@ class ReplyWriter:
             text = self._labels.get(normal(text), text)
         if reason := self._check.why_not(Answer(text)):
             raise RequestError(f"The model could never give its answer, {text!r:.80}. {reason} Correct the row.")
+        if self._typed.has_any:
+            return json.dumps(self._typed.written(read.task, expected), ensure_ascii=False)
         return text
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from qwenlet.chat.options import Options
@@ -15,6 +15,7 @@ from qwenlet.jobs.answering.local import LocalAnswerer
 from qwenlet.jobs.answering.preview import NUM_SHOWN, DryRunReport, preview_tasks, readable
 from qwenlet.jobs.labelled import LabelledRow
 from qwenlet.jobs.tasks import Answer, AnswerCheck, Answerer, Task
+from qwenlet.jobs.typed import TypedFields
 from qwenlet.train.conversations import Conversation
 from qwenlet.train.examples import Example
 from qwenlet.train.finetune import SAMPLE_SIZE
@@ -95,6 +96,10 @@ class Distillation:
         preview.prompts = [readable(training.encoder.prompter.tokenizer, ids) for ids in prompts[:NUM_SHOWN]]
         return preview
 
+    @cached_property
+    def _typed(self) -> TypedFields:
+        return TypedFields(self.training.format)
+
     def _wants_logits(self) -> bool:
         if self.answers_only:
             return False
@@ -108,7 +113,7 @@ class Distillation:
 
     def _asked(self, row: LabelledRow) -> PromptPair:
         """Returns a row without its answer, if it has one. Earlier replies are only context."""
-        task = row.task
+        task = self._typed.asked(row.task)
         messages = [message | {"weight": 0} for message in task.messages]
         conversation = Conversation(task.row.place, messages, task.tools)
         encoder = self.training.encoder
@@ -134,7 +139,7 @@ class Distillation:
         return shared[0]
 
     def _examples(self, asked: Sequence[PromptPair], answers: Sequence[Answer]) -> list[Example]:
-        check = AnswerCheck(self.training.format.options)
+        check = AnswerCheck(self._typed.options)
         examples: list[Example] = []
         for one, answer in zip(asked, answers):
             if answer.error or answer.finish_reason == "length" or check.why_not(answer):

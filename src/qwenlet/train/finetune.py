@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 
 from qwenlet.core.json import Json
+from qwenlet.extract.checked import form_of, lessons
+from qwenlet.hub.locate import has_vision
 from qwenlet.jobs.answering.preview import NUM_SHOWN, DryRunReport, readable
-from qwenlet.train.conversations import ReplyWriter
+from qwenlet.jobs.labelled import LabelledRow
+from qwenlet.train.conversations import Conversation, ReplyWriter
 from qwenlet.train.examples import Example
 from qwenlet.train.run import TrainingRun, explained_shortage
 
@@ -50,8 +53,19 @@ def preview_finetune(run: TrainingRun) -> DryRunReport:
 
 def _read_rows(run: TrainingRun) -> tuple[list[list[Example]], list[list[Example]]]:
     """Returns the examples of each row to train on, and of each that is held out."""
+    form = form_of(run.data, run.format)
     replies = ReplyWriter(run.format)
-    return run.read(lambda row: run.encoder.examples(replies.conversation(row)))
+
+    def conversations(row: LabelledRow) -> list[Conversation]:
+        if not form:
+            return [replies.conversation(row)]
+        taught = lessons(form, row, has_vision(run.folder, None))
+        return [
+            Conversation(row.task.row.place, [*task.messages, {"role": "assistant", "content": text}])
+            for task, text in taught
+        ]
+
+    return run.read(lambda row: _together(list(map(run.encoder.examples, conversations(row)))))
 
 
 def _together(rows: Sequence[Sequence[Example]]) -> list[Example]:

@@ -18,6 +18,7 @@ from qwenlet.core.json import Json
 from qwenlet.core.report import counted, listed, notice
 from qwenlet.core.system import default_threads
 from qwenlet.core.writer import DIGESTS, OTHER_OUTPUT
+from qwenlet.extract.checked import form_of, read_checked
 from qwenlet.hub.catalog import base_model
 from qwenlet.hub.locate import locate_original, original_name
 from qwenlet.hub.names import DEFAULT_MODEL
@@ -84,6 +85,8 @@ class TrainingRun:
 
         def from_source(source: TableSource) -> list[tuple[str, Item]]:
             skip = self.recipe.skip_bad_rows
+            if needs_answers and (form := form_of(source, self.format)):
+                return read_checked(source, form, placed, skip)
             return read_labelled(source, self.format, placed, skip_bad_rows=skip, needs_answers=needs_answers)
 
         rows = from_source(self.data)

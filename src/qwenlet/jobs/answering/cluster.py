@@ -16,7 +16,7 @@ from typing import Any
 from qwenlet.core.errors import Error, RequestError, require_extra
 from qwenlet.core.system import default_threads
 from qwenlet.jobs.answering.local import LocalAnswerer
-from qwenlet.jobs.tasks import Answer, Task, answer_all
+from qwenlet.jobs.tasks import Answer, Answerer, Task, Wrapper, answer_all
 from qwenlet.media.sources import MediaAccess
 from qwenlet.runtime.loaded import LoadedModel
 from qwenlet.runtime.settings import Settings
@@ -35,10 +35,12 @@ class Cluster:
 class Worker:
     """Answers blocks of pickled tasks in one of Ray's processes."""
 
-    def __init__(self, settings: Settings, access: MediaAccess) -> None:
-        self._local: LocalAnswerer | Error
+    def __init__(self, settings: Settings, access: MediaAccess, wrap: Wrapper) -> None:
+        self._local: Answerer | Error
         try:
-            self._local = LocalAnswerer(LoadedModel(settings, access), Path(settings.model).name, settings.max_streams)
+            self._local = wrap(
+                LocalAnswerer(LoadedModel(settings, access), Path(settings.model).name, settings.max_streams)
+            )
         except Error as error:  # raised here, it would make Ray restart the worker for ever
             self._local = Error(f"A Ray worker failed: {error}")
 
@@ -52,7 +54,7 @@ class Worker:
 
 
 def answer_on_ray(
-    tasks: Iterator[Task], settings: Settings, access: MediaAccess, cluster: Cluster
+    tasks: Iterator[Task], settings: Settings, access: MediaAccess, cluster: Cluster, wrap: Wrapper
 ) -> Generator[tuple[Task, Answer], None, None]:
     """Yields each task with its answer, in any order."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -65,7 +67,7 @@ def answer_on_ray(
     with tempfile.TemporaryDirectory() as scratch:
         try:
             _start(ray, cluster.address, num_cpus, scratch)
-            yield from _answered(ray, tasks, _with_whole_paths(settings), access, cluster)
+            yield from _answered(ray, tasks, _with_whole_paths(settings), access, cluster, wrap)
         except ray.exceptions.RayError as error:
             reason = str(error).strip().splitlines()[-1]
             raise Error(f"Ray failed: {reason:.300}. Check that every node has qwenlet, and run it again.") from error
@@ -124,7 +126,7 @@ def _workers_and_threads(ray: Any, cluster: Cluster, threads: int | None) -> tup
 
 
 def _answered(
-    ray: Any, tasks: Iterator[Task], settings: Settings, access: MediaAccess, cluster: Cluster
+    ray: Any, tasks: Iterator[Task], settings: Settings, access: MediaAccess, cluster: Cluster, wrap: Wrapper
 ) -> Iterator[tuple[Task, Answer]]:
     import pyarrow
 
@@ -138,7 +140,7 @@ def _answered(
         blocks.append(ray.put(pyarrow.table({"block": [pickle.dumps(block)]})))
     answered = ray.data.from_arrow_refs(blocks).map_batches(
         Worker,
-        fn_constructor_args=(settings.model_copy(update={"threads": threads}), access),
+        fn_constructor_args=(settings.model_copy(update={"threads": threads}), access, wrap),
         batch_size=None,
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(size=num_workers, max_tasks_in_flight_per_actor=1),

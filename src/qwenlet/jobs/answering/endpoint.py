@@ -272,7 +272,7 @@ class Escalation:
     def settled(self, answered: Iterator[tuple[Task, Answer]]) -> Iterator[tuple[Task, Answer]]:
         """Yields each task with its final answer. If the endpoint stops, all that were taken come before its error."""
         if not self.endpoint:
-            yield from ((task, self._settle(task, answer)) for task, answer in answered)
+            yield from ((task, self.settle(task, answer)) for task, answer in answered)
             return
         stops: list[EndpointError] = []
 
@@ -282,17 +282,18 @@ class Escalation:
 
         def settle(pair: tuple[Task, Answer]) -> Answer:
             try:
-                return self._settle(*pair)
+                return self.settle(*pair)
             except EndpointError as error:
                 stops.append(error)
-                return _not_escalated(pair[1], str(error))
+                return not_escalated(pair[1], str(error))
 
         for (task, _), answer in in_parallel(settle, until_stopped(), self.endpoint.width):
             yield task, answer
         if stops:
             raise stops[0]
 
-    def _settle(self, task: Task, local: Answer) -> Answer:
+    def settle(self, task: Task, local: Answer) -> Answer:
+        """Returns the local answer, checked, or the endpoint's."""
         if local.error and local.finish_reason is None:  # a task that could not be asked at all is never sent away
             return local
         local = replace(local, error=local.error or self.check.why_not(local))
@@ -300,7 +301,7 @@ class Escalation:
             return local
         second = self.endpoint.answer(_for_endpoint(task, local))
         if second.error:
-            return _not_escalated(local, second.error)
+            return not_escalated(local, second.error)
         return replace(second, error=self.check.why_not(second), confidence=local.confidence, local=local)
 
     def _is_doubtful(self, task: Task, local: Answer) -> bool:
@@ -311,7 +312,8 @@ class Escalation:
         return local.confidence is not None and local.confidence < (self.min_confidence or 0)
 
 
-def _not_escalated(local: Answer, reason: str) -> Answer:
+def not_escalated(local: Answer, reason: str) -> Answer:
+    """Returns the local answer as a failure, so that the next run tries again."""
     return replace(local, error=f"Escalating failed, so this is the local answer. {reason}", local=local)
 
 

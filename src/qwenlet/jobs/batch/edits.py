@@ -91,6 +91,6 @@ def _corrections(entry: OutputRow, row: Row, resaving: Resaving) -> Json:
     for name, cell in row.values.items():
         original = entry.record.get(name)
         value = resaving.restored(entry.corrections.get(name, original), cell)
-        if name not in BOOKKEEPING and comparable(value) != comparable(original):
+        if name not in (*BOOKKEEPING, *entry.derived) and comparable(value) != comparable(original):
             corrections[name] = value
     return corrections

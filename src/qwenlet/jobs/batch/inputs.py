@@ -8,10 +8,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from qwenlet.core.errors import RequestError
+from qwenlet.core.json import Json
 from qwenlet.documents.pages import page_numbers
-from qwenlet.documents.reader import count_pages
+from qwenlet.documents.reader import attachment_names, count_pages
 from qwenlet.jobs.batch.ledger import RowIdentity
 from qwenlet.jobs.batch.records import FileVersion
 from qwenlet.jobs.keys import content_digest, key_of, task_key
@@ -20,10 +22,12 @@ from qwenlet.jobs.prompts.format import RowFormat
 from qwenlet.jobs.prompts.questions import PAGE_COLUMN, QuestionReader
 from qwenlet.jobs.tasks import ApiRequest, Task
 from qwenlet.tables.folders import DATA_URL, FILE_COLUMN
-from qwenlet.tables.results import FOLDER_COLUMN, files_folder
+from qwenlet.tables.results import ATTACHMENT_COLUMN, FOLDER_COLUMN, files_folder
 from qwenlet.tables.rows import Row, Table, is_among, is_filled
 
 SOURCE_COLUMN = "source"
+
+Splitting = Literal["page", "attachment"]  # of which each is a row of its own
 
 
 def holds_requests(tables: Sequence[Table], given: RowFormat, per_page: bool) -> bool:
@@ -44,22 +48,29 @@ def holds_requests(tables: Sequence[Table], given: RowFormat, per_page: bool) ->
 class TableTasks:
     """Makes the tasks for one table's rows."""
 
-    def __init__(self, table: Table, given: RowFormat, of_requests: bool, per_page: bool, confidence: bool) -> None:
+    def __init__(
+        self,
+        table: Table,
+        given: RowFormat,
+        splitting: Splitting | None,
+        of_requests: bool = False,
+        confidence: bool = False,
+    ) -> None:
         """With `confidence`, each task asks for what that is reckoned from."""
         table.require(given.expected)
-        self.table = _with_page_column(table) if per_page else table
+        self.table = _with_empty_column(table, splitting) if splitting else table
         self.reader = None if of_requests else QuestionReader(self.table, given)
         self._options = given.options
-        self._per_page = per_page
+        self._splitting = splitting
         self._confidence = confidence
 
     def rows(self) -> Iterator[Row]:
-        """Yields the table's rows, or one for each page of their documents."""
+        """Yields the table's rows, or one for each page or attachment of their documents."""
         for row in self.table.rows():
             if not self.reader:
                 yield row
-            elif self._per_page:
-                yield from _page_rows(self.reader, self.reader.cleaned(row))
+            elif self._splitting:
+                yield from _split_rows(self.reader, self.reader.cleaned(row), self._splitting)
             else:
                 yield self.reader.cleaned(row)
 
@@ -69,6 +80,8 @@ class TableTasks:
             task = self._question(self.reader, row) if self.reader else self._request(row)
         except RequestError as error:
             task = Task([], row=replace(row, error=str(error)))
+        inner = row.get(ATTACHMENT_COLUMN) if self._splitting == "attachment" else None
+        task = replace(task, attachment=inner)
         task = replace(task, key=task_key(task))
         if self.reader:
             return task
@@ -155,42 +168,43 @@ def _file_of(table: Table, row: Row, output_folder: Path) -> FileVersion:
     return FileVersion((_seen_from(output_folder, path.parent) / path.name).as_posix(), content_digest(path.absolute()))
 
 
-def _with_page_column(table: Table) -> Table:
-    """Returns the table with an empty column for the page, so that a prompt may place it."""
+def _with_empty_column(table: Table, name: str) -> Table:
+    """Returns the table with a column for the page or the attachment, so that a prompt may place it."""
 
     def rows() -> Iterator[Row]:
         for row in table.rows():
             values = dict(row.values)
-            if is_filled(values.get(PAGE_COLUMN)):
-                values[f"{PAGE_COLUMN}_in_input"] = values[PAGE_COLUMN]
-            yield replace(row, values=values | {PAGE_COLUMN: None})
+            if is_filled(values.get(name)):
+                values[f"{name}_in_input"] = values[name]
+            yield replace(row, values=values | {name: None})
 
     return replace(table, rows=rows)
 
 
-def _page_rows(reader: QuestionReader, row: Row) -> Iterator[Row]:
-    """Yields the row once for each page, with a cell such as `a.pdf#2`. A file that has no pages stays whole."""
+def _split_rows(reader: QuestionReader, row: Row, splitting: Splitting) -> Iterator[Row]:
+    """Yields the row once for each page, with a cell such as `a.pdf#2`, or for each attachment, if it has any."""
     columns = [name for name in row.values if is_among(name, reader.files.names)]
     if not row.error and len(reader.files.names) != 1:
-        raise RequestError("--per-page needs exactly one column of files. Name it with --media.")
+        raise RequestError(f"--per-{splitting} needs exactly one column of files. Name it with --media.")
     cell = row.get(columns[0]) if columns else None
     folder = files_folder(reader.table, row)
     if row.error or not isinstance(cell, str) or DATA_URL.match(cell) or not exists(folder, cell):
         yield row
         return
     path, pages = locate(folder, cell)
+    name = cell.rpartition("#")[0] if pages else cell
+    parts: list[Json]
     try:
-        numbers = _page_numbers(path, pages)
+        if splitting == "attachment":
+            parts = [{ATTACHMENT_COLUMN: inner} for inner in attachment_names(path)]
+        else:
+            count = count_pages(path)
+            numbers = page_numbers(pages, count, path.name) if count else []
+            parts = [{columns[0]: f"{name}#{number}", PAGE_COLUMN: number} for number in numbers]
     except RequestError as error:
         yield replace(row, error=str(error))
         return
-    if not numbers:
+    if not parts:
         yield row
-    name = cell.rpartition("#")[0] if pages else cell
-    for number in numbers:
-        yield Row(f"{row.place}, page {number}", row.values | {columns[0]: f"{name}#{number}", PAGE_COLUMN: number})
-
-
-def _page_numbers(path: Path, pages: str | None) -> list[int]:
-    count = count_pages(path)
-    return page_numbers(pages, count, path.name) if count else []
+    for part in parts:
+        yield Row(f"{row.place}, {splitting} {part[splitting]}", row.values | part)

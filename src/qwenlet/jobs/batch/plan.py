@@ -1,6 +1,7 @@
 """What a batch job is asked to do, and whether it may go on from its progress file."""
 
 import json
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from qwenlet.core.json import Json
 from qwenlet.core.report import notice
 from qwenlet.jobs.answering.cluster import Cluster
 from qwenlet.jobs.answering.endpoint import Endpoint
+from qwenlet.jobs.batch.inputs import Splitting
 from qwenlet.jobs.journal import Journal, journal_path
 from qwenlet.jobs.keys import model_identity
 from qwenlet.jobs.migrations import version_1_batch_flags
@@ -18,6 +20,7 @@ from qwenlet.jobs.prompts.format import RowFormat
 from qwenlet.jobs.tasks import Answer, given_options
 from qwenlet.runtime.settings import Settings
 from qwenlet.tables.read import TableSource
+from qwenlet.tables.rows import Table
 
 ANSWERS_RUN = "batch"
 JOB_RUN = "job"
@@ -35,18 +38,19 @@ class JobStart:
 
 @dataclass(frozen=True)
 class BatchPlan:
-    """The arguments of `qwenlet batch`. docs/batch.md explains them."""
+    """The arguments of `qwenlet batch` or `extract`. docs/batch.md explains them."""
 
-    source: TableSource
+    source: TableSource | Table
     output: Path
     format: RowFormat
     settings: Settings
-    per_page: bool = False
+    splitting: Splitting | None = None
     limit: int | None = None
     restart: bool = False
     endpoint: Endpoint | None = None  # to escalate to
     min_confidence: float | None = None
     cluster: Cluster | None = None
+    rules: Sequence[str] = ()  # that `extract` checks
 
     @property
     def options(self) -> Options:

@@ -32,6 +32,8 @@ class OutputRow:
     inputs: list[str]  # the columns that came from the input
     file: FileVersion | None = None
     corrections: Json = field(default_factory=dict)  # the user's cells, as they were last read
+    derived: list[str] = field(default_factory=list)  # the columns that follow from others, and are never edits
+    unchecked: list[str] = field(default_factory=list)  # the fields that were added after a person checked it
 
     @property
     def input_digest(self) -> str:
@@ -48,8 +50,8 @@ class RecordLayout:
     escalates: bool = False
     as_responses: bool = False  # in the shape of OpenAI's output lines
 
-    def row(self, number: int, task: Task, answer: Answer) -> OutputRow:
-        """Returns the record for the row with this number, counted from 1."""
+    def row(self, number: int, task: Task, answer: Answer, more: Json | None = None) -> OutputRow:
+        """Returns the record for the row with this number, counted from 1. `more` columns follow the fields."""
         values = task.row.values
         if self.as_responses:
             return OutputRow(task.key, _openai_line(number, values, answer) | self._marks(answer), ["custom_id"])
@@ -59,12 +61,13 @@ class RecordLayout:
         about |= self._marks(answer)
         about["finish_reason"] = answer.finish_reason
         about |= {name: getattr(answer, name) for name in TOKEN_COLUMNS}
-        about["error"] = answer.error
+        about["error"] = answer.error or " ".join(answer.problems) or None
         if answer.notices:
             about["notices"] = " ".join(answer.notices)
         fields = {}
         for name, value in self._fields(answer).items():
             fields[FIELD_PREFIX + name if name in (NUMBER_COLUMN, *about) else name] = value
+        fields |= more or {}
         fields.setdefault(ANSWER_COLUMN, answer.content)
         inputs = {}
         for name, value in values.items():

@@ -17,10 +17,12 @@ from qwenlet.jobs.journal import Journal
 from qwenlet.jobs.keys import key_of
 from qwenlet.tables.read import TableSource
 from qwenlet.tables.results import NUMBER_COLUMN
+from qwenlet.tables.rows import Table
 from qwenlet.tables.write import write_records
 
 OUTPUT_RUN = "output"
 STAGED_RUN = "staged"  # a version that is about to take the output's place
+PATCH_RUN = "patches"  # cells that a user has given, and that the file does not have yet
 ROW_RUNS = ("written", "written-2")  # which take turns
 NUM_RETRIES = 3  # of a write during which the user saved the file
 
@@ -38,11 +40,19 @@ class OutputVersion:
     run: str = ROW_RUNS[0]  # that holds its rows
 
 
+@dataclass(frozen=True)
+class Patch:
+    """Some cells of one row."""
+
+    key: str
+    cells: Json
+
+
 class OutputFile:
     """The output, and the journal's memory of what was written to it."""
 
     def __init__(self, path: Path, journal: Journal) -> None:
-        self._path = path
+        self.path = path
         self._journal = journal
         self.version = journal.get(OUTPUT_RUN, "", OutputVersion)
         if staged := journal.get(STAGED_RUN, "", OutputVersion):
@@ -64,24 +74,53 @@ class OutputFile:
 
     def give_up(self) -> None:
         """Lets the file be replaced, as `--restart` asks. If it holds what no run could give again, a copy is kept."""
+        self.flush()
         digest = self._digest()
-        has_archived = any(row.file and not (self._path.parent / row.file.path).exists() for row in self.rows())
+        has_archived = any(row.file and not (self.path.parent / row.file.path).exists() for row in self.rows())
         if digest and (has_archived or not self._is_as_answered(self.version, digest)):
-            notice("%s has more than this job can give again, so it is kept as %s.", self._path, keep_copy(self._path))
+            notice("%s has more than this job can give again, so it is kept as %s.", self.path, keep_copy(self.path))
         self.remember((), OutputVersion(digest or ""))
 
     def edits(self) -> Edits:
         """Returns the user's edits, or raises if the file holds something that could not be kept."""
-        return self._edits_since(self.version)
+        edits = self._edits_since(self.version)
+        for patch in self._journal.records(PATCH_RUN, Patch):
+            record = row.record if (row := self.row(patch.key)) else {}
+            cells = edits.cells.pop(patch.key, {}) | patch.cells
+            if changed := {name: cell for name, cell in cells.items() if cell != record.get(name)}:
+                edits.cells[patch.key] = changed
+        return edits
 
-    def write(self, rows: Rows) -> int:
+    def patch(self, key: str, cells: Json) -> None:
+        """Keeps an edit at once. The file gets it at its next write."""
+        earlier = self._journal.get(PATCH_RUN, key, Patch)
+        self._journal.put(PATCH_RUN, key, Patch(key, earlier.cells | cells if earlier else cells))
+
+    def flush(self) -> None:
+        """Writes the file again if it lacks some patches."""
+        if self.version and self._has_patches():
+            self.write(self.rows, self.version.records)
+
+    def revised(self, row: OutputRow) -> OutputRow:
+        """Returns a row as it is written, given its corrections."""
+        return row
+
+    def write_file(self, temporary: Path, records: Callable[[], Iterator[Json]]) -> None:
+        """Writes the records in the output's format."""
+        write_records(temporary, records)
+
+    def read_file(self, written: list[OutputRow]) -> Table:
+        """Returns the file's rows."""
+        return TableSource([self.path]).open(list(written[0].record))[0]
+
+    def write(self, rows: Rows, records_digest: str | None = None) -> int:
         """Writes the rows with the user's edits, unless they are those of last time. Returns how many are edited."""
         for _ in range(NUM_RETRIES):
             with suppress(OutputChanged):
-                return self._write(rows)
-        return self._write(rows)
+                return self._write(rows, records_digest)
+        return self._write(rows, records_digest)
 
-    def _write(self, rows: Rows) -> int:
+    def _write(self, rows: Rows, records_digest: str | None) -> int:
         digest = self._digest()
         edits = self.edits()
         last = self.version or OutputVersion()
@@ -90,11 +129,15 @@ class OutputFile:
         for row in rows():
             records.update(key_of(row.record).encode())
             keys.add(row.key)
-        corrected = (replace(row, corrections=edits.cells.get(row.key, {})) for row in rows())
-        version = OutputVersion(last.file, records.hexdigest(), bool(edits), run=ROW_RUNS[last.run == ROW_RUNS[0]])
-        if digest and last.records == version.records:
+
+        def corrected() -> Iterator[OutputRow]:
+            return (self.revised(replace(row, corrections=edits.cells.get(row.key, {}))) for row in rows())
+
+        records_digest = records_digest or records.hexdigest()
+        version = OutputVersion(last.file, records_digest, bool(edits), run=ROW_RUNS[last.run == ROW_RUNS[0]])
+        if digest and last.records == version.records and not self._has_patches():
             with self._journal.transaction():
-                self.remember(corrected, replace(version, has_edits=last.has_edits))
+                self.remember(corrected(), replace(version, has_edits=last.has_edits))
             return len(edits.cells)
         num_gone = len(edits.cells.keys() - keys)
         copy = None
@@ -103,20 +146,24 @@ class OutputFile:
             nonlocal version, copy
             version = replace(version, file=new_digest)
             with self._journal.transaction():
-                self._stage(corrected, version)
+                self._stage(corrected(), version)
             if digest and digest == self._digest() and (num_gone or digest != last.file):
-                copy = keep_copy(self._path)
+                copy = keep_copy(self.path)
 
-        with writing_output(self._path, [digest] if digest else (), record=stage) as temporary:
-            write_records(temporary, lambda: _edited(rows(), edits))
+        with writing_output(self.path, [digest] if digest else (), record=stage) as temporary:
+            self.write_file(temporary, lambda: _edited(corrected(), edits))
         if copy:
             self._report(edits, num_gone, copy)
         with self._journal.transaction():
             self._adopt(version)
+            self._journal.forget(PATCH_RUN)
         return len(edits.cells) - num_gone
 
+    def _has_patches(self) -> bool:
+        return bool(self._journal.keys(PATCH_RUN))
+
     def _digest(self) -> str | None:
-        return file_digest(self._path) if self._path.exists() else None
+        return file_digest(self.path) if self.path.exists() else None
 
     @staticmethod
     def _is_as_answered(version: OutputVersion | None, digest: str) -> bool:
@@ -132,13 +179,12 @@ class OutputFile:
         """Returns the edits since a version, with the origin of each row even if the file is untouched."""
         written = list(self._journal.records(version.run, OutputRow)) if version else []
         if not (version and written):
-            raise RequestError(f"{self._path} is not what this job wrote. Move it away, and run the command again.")
+            raise RequestError(f"{self.path} is not what this job wrote. Move it away, and run the command again.")
         try:
-            table = TableSource([self._path]).open(list(written[0].record))[0]
-            edits = find_edits(table, written)
+            edits = find_edits(self.read_file(written), written)
         except RequestError as error:
             raise RequestError(
-                f"{self._path} was edited, and the edits cannot be kept ({error}). Fix it or move it away, "
+                f"{self.path} was edited, and the edits cannot be kept ({error}). Fix it or move it away, "
                 "and run the command again. The answers so far are kept."
             ) from error
         if not version.complete:  # the file may be older than the answers, and a row that failed then is no edit
@@ -173,7 +219,7 @@ class OutputFile:
         notice(
             "Your edits of %s are carried over: %d changed, %d added and %d deleted rows. The file as you left it, "
             "with its order, formulas and formatting, is kept as %s.",
-            *(self._path, len(edits.cells) - num_gone, len(edits.added_rows), len(edits.deleted_rows), copy),
+            *(self.path, len(edits.cells) - num_gone, len(edits.added_rows), len(edits.deleted_rows), copy),
         )
         if num_gone:
             gone = counted(num_gone, "row")

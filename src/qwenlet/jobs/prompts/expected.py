@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -54,12 +53,9 @@ class AnswerColumns:
     @cached_property
     def spelling(self) -> Spelling:
         """How the answers' numbers and dates are written."""
-        spelling = Spelling.of(self._cells(), self._table.separator)
-        if self._given.decimal_mark:
-            spelling = replace(spelling, decimal_mark=self._given.decimal_mark)
-        if self._given.day_first is not None:
-            spelling = replace(spelling, day_first=self._given.day_first)
-        return spelling
+        given = Spelling(self._given.decimal_mark, self._given.dates)
+        learned = Spelling.of(self._cells(), self._table.separator)
+        return given.over(learned).over(Spelling(None, self._given.date_order))
 
     def of(self, row: Row) -> Any:
         """Returns a row's right answer, or None if it has none."""

@@ -15,6 +15,8 @@ from qwenlet.schema.shapes import Field, Shapes
 # Braces around quotes, colons or line breaks are an example of JSON, and {{name}} is the text {name}.
 PLACEHOLDER = re.compile(r"\{\{(?P<literal>[^{}\n]*)\}\}|\{(?P<column>[^{}\"':\n]*[^\W_][^{}\"':\n]*)\}")
 
+MAX_FIELD_DEPTH = 6
+
 Piece = str | Json  # text, or the part that attaches a file
 
 
@@ -31,13 +33,14 @@ class RowFormat:
     row_tools: bool = True  # whether a column `tools` is offered to the model
     needs_question: bool = True  # answers that are only graded need none
     decimal_mark: str | None = None  # in the right answers; by default their cells tell
-    day_first: bool | None = None  # likewise, in their dates
+    dates: str | None = None  # likewise, the order in their dates
+    date_order: str | None = None  # in the dates of the input; by default the input tells
 
     @cached_property
     def answer(self) -> Field:
         """What the schema says of the answer and of its fields."""
         shapes = Shapes(read_schema(self.options.answer_schema or True).normal)
-        return shapes.outline(shapes.root)
+        return shapes.outline(shapes.root, MAX_FIELD_DEPTH)
 
     @property
     def shows_schema(self) -> bool:
@@ -82,3 +85,8 @@ def content_of(pieces: Sequence[Piece]) -> Any:
     if all(isinstance(piece, str) for piece in pieces):
         return "".join(map(str, pieces))
     return [{"type": "text", "text": piece} if isinstance(piece, str) else piece for piece in pieces if piece]
+
+
+def without_placeholders(template: str) -> str:
+    """Returns what a template says beside its columns."""
+    return "".join(map(str, filled(template, lambda _: []))).strip()
