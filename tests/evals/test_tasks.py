@@ -194,7 +194,7 @@ def graded(tmp_path, rows, *flags):
         ("2026-02-01", "01/02/2026", "--dates"),
         ("01/02/2026", "2026-02-01", "--dates"),
         ("2026-03-01", "46082", "cannot be read as a date"),
-        ("2026-03-01", "1. März 2026", "cannot be read as a date"),
+        ("2026-03-01", "1 Mawrth 2026", "cannot be read as a date"),
         ("12", "#DIV/0!", "a spreadsheet's error"),
     ],
 )

@@ -129,7 +129,7 @@ def test_a_job_of_the_first_release_goes_on_with_its_prompts_and_its_edits(tmp_p
     out = folder / "out.csv"
     before = edit(out, lambda rows: [rows[0] | {"number": "77"}, *rows[1:]])
     (folder / "rows.csv").write_text("country\nEgypt\nFrance\nJapan\nPeru\n")
-    flags = [*ASK, "--schema", folder / "schema.json", "--temperature", 50, "--quant", "q8_0", "-o", out]
+    flags = [*ASK, "--schema", folder / "schema.json", "--temperature", 50, "-o", out]
     (preview,) = run_json("batch", folder / "rows.csv", *flags, "--dry-run", model=TINY_GGUF)["previews"]
     assert preview["prompts"][0].startswith("<|im_start|>user\nWhat is the capital of Egypt?")
     for num_kept in (3, 4):
@@ -165,7 +165,7 @@ def test_a_damaged_record_is_answered_again(tmp_path, caplog):
 def test_no_damage_to_a_progress_file_gives_a_crash(version, tmp_path, monkeypatch):
     folder = shutil.copytree(RELEASED, tmp_path / "job")
     options = Options(schema=json.loads((folder / "schema.json").read_text()), temperature=50.0)
-    settings = Settings(model=TINY_GGUF, quant="q8_0", file_template=False)
+    settings = Settings(model=TINY_GGUF, file_template=False)
     plan = BatchPlan(
         TableSource([folder / "rows.csv"]), folder / "out.csv", RowFormat(ASK[1], options=options), settings
     )

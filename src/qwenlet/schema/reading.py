@@ -113,7 +113,7 @@ def plain_json(schema: Json, name: str) -> Json:
 
 
 def _from_text(text: str) -> Json:
-    if not text.lstrip().startswith(("[", "{")):
+    if "{" not in re.sub('"[^"]*"', "", text) and not text.lstrip().startswith(("[", "{")):
         return _read_short_form(text)
     try:
         schema = json.loads(text)

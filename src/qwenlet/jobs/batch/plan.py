@@ -10,6 +10,7 @@ from qwenlet.chat.options import Options
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice
+from qwenlet.hub.locate import locate
 from qwenlet.jobs.answering.cluster import Cluster
 from qwenlet.jobs.answering.endpoint import Endpoint
 from qwenlet.jobs.batch.inputs import Splitting
@@ -89,6 +90,8 @@ class BatchPlan:
         """Returns the plan with the prompts that the job began with, or raises if a flag would change its answers."""
         flags = self.start().flags
         changed = [name for name in flags | started.flags if flags.get(name) != started.flags.get(name)]
+        if "quant" in changed and locate(self.settings.model, self.settings.quant, self.settings.source).is_file():
+            changed.remove("quant")  # a GGUF file's content says all
         has_form = self.options.answer_schema is not None or self.options.choices is not None
         if has_form and self.format.show_schema not in (None, started.show_schema):
             changed.append("show_schema")
