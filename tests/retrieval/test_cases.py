@@ -1,5 +1,6 @@
 """Documents as offices have them, in which the right passage is easily taken for its neighbour."""
 
+import openpyxl
 from helpers import DATA
 
 CASES = DATA / "cases/search"
@@ -30,6 +31,15 @@ def test_a_title_row_is_no_head(search):
     hits = search("Alder panel", CASES / "stock-with-title.xlsx")
     assert "Alder panel" in hits[0].text
     assert all(hit.text.startswith("| Article | Cost price | Sale price | In stock |\n") for hit in hits)
+
+
+def test_a_source_names_its_sheet_and_cell(search):
+    path = CASES / "stock-with-title.xlsx"
+    sheet = openpyxl.load_workbook(path).active
+    for hit in search("Alder panel", path):
+        assert hit.headings[0] == hit.sheet == sheet.title
+        assert hit.text.splitlines()[2].startswith(f"| {sheet[hit.cell].value} |")
+        assert f"sheet {sheet.title}, from cell {hit.cell}" in hit.place()
 
 
 def test_copies_take_one_place_and_list_their_files(search):

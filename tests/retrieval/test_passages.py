@@ -17,7 +17,9 @@ def token_starts(text):
 
 def passages(*texts, room=60, name="a.md"):
     splitter = Splitter(token_starts, room, name)
-    pages = [Page([text], number) for number, text in enumerate(texts, 1)]
+    pages = [
+        Page([text], number, is_plain_text=not name.endswith((".md", ".pptx"))) for number, text in enumerate(texts, 1)
+    ]
     return [passage for page in pages for passage, _ in splitter.split(page)]
 
 
@@ -65,6 +67,7 @@ def test_a_passage_has_its_own_headings_and_never_the_next():
 
 def test_no_heading_is_taken_from_a_comment_or_from_the_last_slide():
     assert [passage.headings for passage in passages("# a comment\nkey: 1", name="a.yaml")] == [()]
+    assert [passage.headings for passage in passages("Rent\n----\n900.", name="a.txt")] == [("Rent",)]
     assert [passage.headings for passage in passages("# One\nA.", "B.", name="a.pptx")] == [("One",), ()]
 
 
@@ -72,7 +75,7 @@ def test_no_heading_is_taken_from_a_comment_or_from_the_last_slide():
 def test_a_short_line_before_a_paragraph_is_its_heading(gap):
     body = "It is hired by the day, and comes back clean. " * 6
     parts = ["1. Mixers", f"{body}Deposit 50.", "Mini diggers", f"{body}Deposit 900."]
-    found = passages(gap.join(parts), name="a.pdf")
+    found = passages(gap.join(parts), name="a.txt")
     assert [passage.headings for passage in found if "Deposit" in passage.text] == [("1. Mixers",), ("Mini diggers",)]
 
 

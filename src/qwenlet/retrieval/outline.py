@@ -4,17 +4,13 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from qwenlet.documents.pages import Heading, Page
+
 MAX_HEADING_CHARACTERS = 200  # a longer one is a paragraph
 MAX_HEAD_CHARACTERS = 4000
 MAX_TITLE_ROWS = 10  # above a table's column names
 UNMARKED = 7  # the level of a heading that only looks like one
 
-_MARKED = re.compile(
-    r"^(?P<fence>```|~~~)(?s:.*?)^(?P=fence)"
-    rf"|^(?P<marks>#{{1,6}}) +(?P<title>\S.{{0,{MAX_HEADING_CHARACTERS}}})$"
-    r"|(?:\A|(?<=\n\n)|(?<=\n\r\n))(?P<underlined>\w.{0,79})\n(?P<line>={3,}|-{3,})\r?$",
-    re.MULTILINE,
-)
 # A short line with no stop, between the end of a paragraph and a sentence.
 _UNMARKED = re.compile(
     r"(?:\A|(?<=[\n.]\n)|(?<=[\n.]\r\n))(?P<title>(?:\d[\d.]* )?[^\W\d][^\n.,:;!?|。]{1,58}[\w)])\r?\n"
@@ -30,12 +26,6 @@ _FIGURE = re.compile(r"(?!(?:19|20)\d\d$)\W*\d[\W\d]*")  # a year may name a col
 
 
 @dataclass(frozen=True)
-class Heading:
-    level: int
-    title: str
-
-
-@dataclass(frozen=True)
 class Section:
     """The text between two headings, and the path down to it."""
 
@@ -44,39 +34,43 @@ class Section:
     headings: Sequence[Heading]
 
 
-def sections_of(text: str, above: Sequence[Heading] = ()) -> Iterator[Section]:
-    """Yields a text's sections. `above` is the path that it begins under. A heading with nothing under it is text."""
+def sections_of(page: Page, above: Sequence[Heading] = ()) -> Iterator[Section]:
+    """Yields a page's sections. `above` is the path that it begins under. A heading with nothing under it is text."""
+    text = page.markdown
     section = Section(0, len(text), above)
     own_start = None  # of the section's heading
-    for start, end, heading in list(_marked_headings(text)) or _unmarked_headings(text):
+    for start, heading in list(_marked_headings(page)) or _unmarked_headings(text):
         has_text = bool(text[section.start : start].strip())
         if has_text:
             yield replace(section, end=start)
         elif own_start is not None and heading.level <= section.headings[-1].level:
             yield replace(section, start=own_start, end=start)
         outer = [other for other in section.headings if other.level < heading.level]
-        section = Section(end, len(text), [*outer, heading])
+        section = Section(heading.end, len(text), [*outer, heading])
         own_start = start
     if own_start is not None and not text[section.start :].strip():
         section = replace(section, start=own_start)
     yield section
 
 
-def _marked_headings(text: str) -> Iterator[tuple[int, int, Heading]]:
-    for match in _MARKED.finditer(text):
-        if match["marks"]:
-            yield *match.span(), Heading(len(match["marks"]), match["title"].strip())
-        elif match["line"]:
-            yield *match.span(), Heading(1 if "=" in match["line"] else 2, match["underlined"].strip())
+def _marked_headings(page: Page) -> Iterator[tuple[int, Heading]]:
+    """Yields each heading with the start of its line, or of the line above its underline."""
+    text = page.markdown
+    for heading in page.headings:
+        start = text.rfind("\n", 0, heading.end - 1) + 1
+        if heading.title not in text[start : heading.end]:
+            start = text.rfind("\n", 0, max(start - 1, 0)) + 1
+        if 0 < len(heading.title) <= MAX_HEADING_CHARACTERS and heading.title in text[start : heading.end]:
+            yield start, heading
 
 
-def _unmarked_headings(text: str) -> Iterator[tuple[int, int, Heading]]:
-    """Headings as plain text and PDFs have them. They are guesses, so each stays in its section's text."""
+def _unmarked_headings(text: str) -> Iterator[tuple[int, Heading]]:
+    """Headings as plain text has them. They are guesses, so each stays in its section's text."""
     for match in _UNMARKED.finditer(text):
         title = match["title"]
         stands_out = match["gap"] or len(match["next"]) > 1.6 * len(title)  # and is no wrapped line
         if stands_out and not title[0].islower() and not match["next"][0].islower():
-            yield match.start(), match.start(), Heading(UNMARKED, title)
+            yield match.start(), Heading(match.start(), UNMARKED, title)
 
 
 @dataclass(frozen=True)

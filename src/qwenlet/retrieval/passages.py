@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from qwenlet.checkpoint.tokenizer import valid_text
-from qwenlet.documents.pages import Anchor, Page
-from qwenlet.retrieval.outline import Heading, Section, Table, delimited_table, sections_of, tables_in
+from qwenlet.documents.pages import Anchor, Heading, Page
+from qwenlet.retrieval.outline import Section, Table, delimited_table, sections_of, tables_in
 
 PASSAGE_TOKENS = 200
 PASSAGE_CHARACTERS = 2000  # some tokenizers make one token of any run of spaces, or of any unknown word
@@ -17,8 +17,7 @@ WINDOW_CHARACTERS = 40_000  # tokenized at a time, so that a long text takes no 
 
 DELIMITED = (".csv", ".tsv")
 SLIDES = (".pptx", ".pptm", ".ppsx", ".ppt", ".odp")
-# In these, a line that begins with # is a comment.
-CODE = (".py", ".sh", ".yaml", ".yml", ".toml", ".ini", ".conf", ".log")
+NOTES = ("", ".txt", ".text", ".rst")  # plain text in which people mark headings as Markdown does
 
 # Best first: between paragraphs, between a table's rows, after a sentence, and after a line.
 BREAKS = [re.compile(pattern) for pattern in (r"\n\s*\n", r"\n(?=\|)", r"[.!?।؟][\"'”)]?\s|[。!?]", r"\n")]
@@ -67,9 +66,9 @@ class Splitter:
             self._above = ()
             self._last_head = ""
         self._attachment = attachment
-        is_prose = ending not in (*DELIMITED, *CODE)
+        outlined = Page([text], is_plain_text=page.is_plain_text and ending not in NOTES)
         breaks = ROW_BREAKS if ending in DELIMITED else BREAKS
-        for section in sections_of(text, self._above) if is_prose else [Section(0, len(text), ())]:
+        for section in sections_of(outlined, self._above):
             self._above = section.headings
             if ending in DELIMITED:
                 tables = delimited_table(text)
