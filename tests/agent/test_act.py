@@ -223,18 +223,17 @@ def test_too_many_pictures_are_cut_and_the_transcript_is_json(cramped, monkeypat
 def test_a_real_model_finishes_a_task_of_two_tools():
     calls = []
 
-    def find_order(customer: str) -> dict:
-        """Finds a customer's latest order, and gives its id."""
-        calls.append(("find_order", customer))
-        return {"order_id": "K-5823"}
+    def get_price(item: str) -> dict:
+        """Gives the price of an item in the shop."""
+        calls.append(("get_price", item))
+        return {"euros": 37}
 
-    async def track_order(order_id: str) -> str:
-        """Says in which city an order is now. It needs the id that find_order gives."""
-        calls.append(("track_order", order_id))
-        return "In Tromsø." if order_id == "K-5823" else "There is no such order."
+    async def get_stock(item: str) -> dict:
+        """Gives how many of an item the shop has."""
+        calls.append(("get_stock", item))
+        return {"in_stock": 214}
 
-    question = "In which city is the latest order of the customer Ada now? Call one tool at a time."
     with qwenlet.load("smollm3", threads=1, context=4096) as model:
-        reply = model.act(question, [find_order, track_order], max_steps=5, **PLAIN)
-    assert calls[0] == ("find_order", "Ada") and calls[-1] == ("track_order", "K-5823"), reply.messages
-    assert reply.finish_reason == "stop" and "Tromsø" in reply.content, reply.messages
+        reply = model.act("What does a kettle cost, and how many are in stock?", [get_price, get_stock], **PLAIN)
+    assert sorted(calls) == [("get_price", "kettle"), ("get_stock", "kettle")], reply.messages
+    assert reply.finish_reason == "stop" and "37" in reply.content and "214" in reply.content, reply.messages

@@ -17,10 +17,11 @@ import pytest
 from helpers import TINY, WEATHER, prompt_of, wait_for
 
 import qwenlet
-from qwenlet.agent.loop import run_loop
-from qwenlet.agent.mcp_client import connect
+from qwenlet.agent.loop import RunnableTool, run_loop
+from qwenlet.agent.mcp_client import McpError, connect
 from qwenlet.agent.mcp_config import McpServerConfig, read_servers
 from qwenlet.api import result_fitter
+from qwenlet.cli.terminal import TerminalChat
 
 SERVER = str(Path(__file__).with_name("weather_server.py"))
 QUESTION = "What is the weather in Rome?"
@@ -125,6 +126,18 @@ def test_the_terminal_chat_asks_before_each_call(tmp_path):
             chat.send("/clear\r")
             chat.expect("is cleared")
     assert (tmp_path / "calls").read_text().startswith("Rome")
+
+
+def test_the_terminal_chat_remembers_a_call_that_ran_before_a_server_failed(tiny):
+    def run(arguments):
+        if arguments["city"] == "Lima":
+            raise McpError("It is gone.")
+        return "rainy"
+
+    chat = TerminalChat(tiny, [], [RunnableTool(WEATHER[0], run)], 3, {"think": True, "temperature": 0})
+    with pytest.raises(McpError):
+        chat._turn("What is the weather in Rome and Lima?")
+    assert "<tool_response>\nrainy" in tiny.detokenize(prompt_of(tiny, chat._messages).ids)
 
 
 def test_results_errors_images_and_names_that_clash(tiny):

@@ -116,7 +116,7 @@ def _cut_all(messages: Sequence[Any], num_characters: int) -> list[Any]:
 def _start_of(result: ToolResult, num_characters: int) -> ToolResult:
     if isinstance(result, str):
         return result[:num_characters] + CUT_MARK
-    parts = []
+    parts: list[Json] = []
     for part in result:
         if _size([part]) > num_characters:
             return [*parts, text_part((_text_of(part) or "")[:num_characters] + CUT_MARK)]

@@ -174,8 +174,9 @@ class TerminalChat:
         try:
             fitter = result_fitter(self._model)
             reply = run_loop(self._reply, messages, self._tools, self._max_steps, self._options, fitter)
-        except KeyboardInterrupt:
-            if self._unfinished or messages[-1]["role"] == "tool":  # the model must know of the calls that were run
+        except (KeyboardInterrupt, Error):
+            has_run = any(message["role"] == "tool" for message in messages[len(self._messages) :])
+            if self._unfinished or has_run:  # the model must know of the calls that were run
                 self._messages = [*messages, {"role": "assistant", "content": self._unfinished}]
             raise
         if reply.schema_error:
