@@ -272,7 +272,8 @@ BODY = """<h1>Terms</h1><p>10<sup>5</sup> cells of H<sub>2</sub>O, EUR 450<span 
 <p class="firm" style="visibility: visible">secret7 <b style="visibility: visible">kept3</b></p>
 <p style="color: var(--paper)">secret8</p><p style="color: transparent">secret9</p><p style="opacity: 0">secreta</p>
 <div style="font-size: 0">secretb<p style="font-size: 14px">kept4</p></div><p style="FONT: 1px serif">secretc</p>
-<div style="max-height: 0; overflow: hidden">secretd</div><p>Pay <span style="background: black">secrete</span></p>
+<div style="max-height: 0; overflow: hidden">secretd<p style="position: fixed">kept8</p></div>
+<p>Pay <span style="background: black">secrete</span></p>
 <div class="dark"><p style="color: white">kept5</p></div><p style="color: #fff; background: url(a.png)">kept6</p>
 <table bgcolor="333333"><tr><td><font color="white">kept7</font></td></tr></table>
 <pre># comment</pre><p># of seats</p><p>End&nbsp;</p>"""
@@ -292,7 +293,7 @@ MAIL = f"MIME-Version: 1.0\nSubject: Terms\nContent-Type: text/html\n\n{PAGE}"
 @pytest.mark.parametrize("data", [PAGE.encode(), MAIL.encode(), zipped(BOOK)], ids=["html", "mail", "epub"])
 def test_a_web_page(data):
     document = read_document(data)
-    assert_seen(document, [*MARKED, "~~old~~", "Pay [blacked out]", *(f"kept{number}" for number in range(1, 8))])
+    assert_seen(document, [*MARKED, "~~old~~", "Pay [blacked out]", *(f"kept{number}" for number in range(1, 9))])
     (page,) = document.pages
     assert page.place(page.markdown.index("End"), len(page.markdown)).headings == ["Terms"]
 

@@ -40,8 +40,10 @@ class _Declaration(NamedTuple):
 
 class _Inherited(NamedTuple):
     look: Look
-    is_removed: bool  # with all that it holds, unlike what `visibility` hides
     variables: Style
+    is_removed: bool = False  # with all that it holds
+    is_clipped: bool = False  # with all that it holds, but for boxes that are fixed to the screen
+    is_unseen: bool = False  # by `visibility`, which what it holds may overrule
 
 
 def element_looks(
@@ -53,7 +55,7 @@ def element_looks(
     lacks_sheets = linked_sheets is None and page.css_first("link[rel~=stylesheet i]") is not None
     may_be_dark = any(re.search(r"color-scheme\s*:\s*(only )?dark|@import", sheet) for sheet in own_sheets)
     start = Look(color=None, ground=None) if lacks_sheets or may_be_dark else Look(color=BLACK, ground=WHITE)
-    pending = [(page.root, _Inherited(start, False, {}))] if page.root else []
+    pending = [(page.root, _Inherited(start, {}))] if page.root else []
     while pending:
         node, outer = pending.pop()
         style = _style(node, declared.get(node.mem_id, []), outer.variables)
@@ -167,7 +169,8 @@ def _style(node: LexborNode, matched: list[_Declaration], variables: Style) -> S
 def _inherit(style: Style, outer: _Inherited) -> _Inherited:
     look = outer.look
     is_removed = outer.is_removed or _is_removed(style)
-    is_unseen = {"hidden": True, "collapse": True, "visible": False}.get(style.get("visibility", ""), look.is_hidden)
+    is_unseen = {"hidden": True, "collapse": True, "visible": False}.get(style.get("visibility", ""), outer.is_unseen)
+    is_clipped = _is_clipped(style) or (outer.is_clipped and style.get("position") != "fixed")
     ground = _ground(style, look.ground)
     color = look.color
     if style.get("color", "inherit") not in ("inherit", "currentcolor", "unset"):
@@ -182,25 +185,30 @@ def _inherit(style: Style, outer: _Inherited) -> _Inherited:
     if not script and style.get("position") == "relative" and "font-size" in style and style.get("top", "")[:1] == "-":
         script = "raised"
     decoration = style.get("text-decoration-line") or style.get("text-decoration", "")
-    look = Look(is_removed or is_unseen, color, ground, points, script, look.is_struck or "line-through" in decoration)
-    variables = {name: value for name, value in style.items() if name.startswith("--")}
-    return _Inherited(look, is_removed, outer.variables | variables if variables else outer.variables)
+    is_struck = look.is_struck or "line-through" in decoration
+    look = Look(is_removed or is_clipped or is_unseen, color, ground, points, script, is_struck)
+    own_variables = {name: value for name, value in style.items() if name.startswith("--")}
+    variables = outer.variables | own_variables if own_variables else outer.variables
+    return _Inherited(look, variables, is_removed, is_clipped, is_unseen)
+
+
+def _lengths(style: Style, *names: str) -> list[float]:
+    given = (_points(style[name], DEFAULT_POINTS) for name in names if name in style)
+    return [points for points in given if points is not None]
+
+
+def _is_clipped(style: Style) -> bool:
+    is_clipping = any(style.get(name) in ("hidden", "clip") for name in ("overflow", "overflow-x", "overflow-y"))
+    return is_clipping and any(points < 1 for points in _lengths(style, "height", "max-height", "width", "max-width"))
 
 
 def _is_removed(style: Style) -> bool:
-    def lengths(*names: str) -> list[float]:
-        given = (_points(style[name], DEFAULT_POINTS) for name in names if name in style)
-        return [points for points in given if points is not None]
-
     is_clear = re.fullmatch(r"0*\.?0+%?|0?\.0[0-4]\d*", style.get("opacity", ""))
     fades_in = style.get("animation-name", style.get("animation", "none")) != "none"
     if style.get("display") == "none" or (is_clear and not fades_in):
         return True
-    is_clipping = any(style.get(name) in ("hidden", "clip") for name in ("overflow", "overflow-x", "overflow-y"))
-    if is_clipping and any(points < 1 for points in lengths("height", "max-height", "width", "max-width")):
-        return True
     is_moved = style.get("position", "static") != "static"
-    offsets = lengths("text-indent", "margin-left", "margin-top", *(("left", "top") if is_moved else ()))
+    offsets = _lengths(style, "text-indent", "margin-left", "margin-top", *(("left", "top") if is_moved else ()))
     return (
         any(points <= -FAR_POINTS for points in offsets)
         or bool(is_moved and re.fullmatch(r"rect\(([01](px)?[ ,]*){4}\)", style.get("clip", "")))
