@@ -13,9 +13,11 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
-from helpers import CASES, TINY_GGUF, cli, need, serving
+from helpers import CASES, TINY_GGUF, cli, need, serving, serving_here
 
 from qwenlet.agent.coding_agents import AGENTS
+from qwenlet.agent.coding_server import server_for_agent
+from qwenlet.hub.presets import Preset, save_preset
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the stand-in is a script")
 
@@ -72,6 +74,12 @@ def test_each_agent_gets_the_server_the_model_and_the_context(keyed, stand_ins, 
     assert report["environment"]["no_proxy"] == "intranet,127.0.0.1"
     assert not any(Path(path).exists() for path, _ in report["files"])
     assert not list(Path(stand_ins["HOME"]).iterdir())
+
+
+def test_a_preset_keeps_its_own_sampling(empty_home):
+    save_preset(Preset(name="careful", model=str(TINY_GGUF), options={"temperature": 0.1}))
+    with serving_here("careful") as client, server_for_agent(str(client.base_url), None, "careful", []) as served:
+        assert {**served.sampling, "temperature": 0.6} == FOR_CODE and "temperature" not in served.sampling
 
 
 def test_codex_s_settings_are_toml_and_come_before_the_user_s(keyed, stand_ins):

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -34,7 +34,7 @@ class AgentModel:
     context: int
     sees_images: bool
     can_think: bool
-    sampling: Mapping[str, float] = field(default_factory=CODE_SAMPLING.copy)  # for the agent to send, if it can
+    sampling: Mapping[str, float]  # for the agent to send, if it can
 
     @property
     def max_tokens(self) -> int:

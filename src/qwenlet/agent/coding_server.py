@@ -22,6 +22,7 @@ from qwenlet.core.files import home, writing_to
 from qwenlet.core.network import http_client
 from qwenlet.core.report import listed, notice
 from qwenlet.hub.catalog import find_local
+from qwenlet.hub.presets import find_preset
 
 NO_KEY = "none"  # agents insist on a key
 ASK_SECONDS = 10
@@ -61,7 +62,7 @@ def server_for_agent(
     elif not flags and (usual := _at_usual_server(api_key, model)):
         yield usual
     else:
-        with _started([*flags, f"--model={model}"] if model else flags) as started:
+        with _started(model, flags) as started:
             yield started
 
 
@@ -90,9 +91,17 @@ def _find(url: str, api_key: str | None, model: str | None) -> AgentModel:
     found = matching[0]
     if not found.id.isprintable() or re.search(r'[{}"%&|<>^]', found.id):  # agents and cmd.exe would expand these
         raise Error(f"An agent cannot be given the model name {found.id!r:.80}. Rename the model's file or folder.")
-    return AgentModel(
-        url, key, found.id, found.max_model_len, "vision" in found.capabilities, "thinking" in found.capabilities
-    )
+    abilities = found.capabilities
+    sampling = _code_sampling(found.id) if is_loopback(url) else CODE_SAMPLING
+    return AgentModel(url, key, found.id, found.max_model_len, "vision" in abilities, "thinking" in abilities, sampling)
+
+
+def _code_sampling(model: str) -> dict[str, float]:
+    """The sampling for code, without what a preset or the settings after a model's name have chosen."""
+    name, _, settings = model.partition(",")
+    preset = find_preset(name)
+    chosen = {*re.findall(r"(\w+)=", settings.replace("-", "_")), *(preset.options if preset else ())}
+    return {option: value for option, value in CODE_SAMPLING.items() if option not in chosen}
 
 
 def _spellings(model: str) -> set[str]:
@@ -127,14 +136,14 @@ def _list_models(url: str, key: str) -> list[ListedModel]:
 
 
 @contextmanager
-def _started(flags: Sequence[str]) -> Iterator[AgentModel]:
+def _started(model: str | None, flags: Sequence[str]) -> Iterator[AgentModel]:
     """Runs `qwenlet serve` on a free loopback port with a new key, and yields its first model."""
     key = secrets.token_hex(16)
     folder = home() / "logs"
     log_path = folder / f"launch-{os.getpid()}.log"
     command = [sys.executable, "-P", "-m", "qwenlet", "serve", "--host", "127.0.0.1", "--port", "0"]
-    sampling = _unconfigured(CODE_SAMPLING)
-    command += as_flags(sampling)
+    sampling = _unconfigured(_code_sampling(model or ""))
+    command += as_flags(sampling | {"model": model} if model else sampling)
     with writing_to(folder):
         log = log_path.open("wb")
     with log:
