@@ -80,6 +80,7 @@ def word_file():
     cells = [(navy, run("white in a dark cell", white)), (black, run("automatic in a black cell"))]
     row = "".join(f"<w:tc><w:tcPr>{shading}</w:tcPr>{line(text)}</w:tc>" for shading, text in cells)
     body = [
+        line(run("~~~~~~")),
         line(run("Terms"), properties='<w:pStyle w:val="Heading1"/>'),
         line(run("10"), run("5", raised), run(" cells of H"), run("2", '<w:vertAlign w:val="subscript"/>'), run("O")),
         line(run("EUR 450"), run("1", '<w:rStyle w:val="Note"/>'), run("25 "), run("bold", "<w:b/><w:i/>")),
@@ -93,6 +94,7 @@ def word_file():
         f'<w:tbl><w:tblGrid><w:gridCol w:w="3000"/><w:gridCol w:w="3000"/></w:tblGrid><w:tr>{row}</w:tr></w:tbl>',
         line(),
         f"<w:tbl><w:tr><w:tc>{line(run('secret9', white))}</w:tc></w:tr></w:tbl>",
+        line(run("Signed"), "<w:r><w:br/></w:r>", run("------")),
         line(run("End")),
     ]
     style = '<w:style w:type="{0}" w:styleId="{1}"><w:name w:val="{1}"/>{2}</w:style>'
@@ -134,6 +136,21 @@ def test_a_text_s_theme_colors_backdrops_and_hidden_footnotes():
     parts["word/footnotes.xml"] = f"<w:footnotes {WORD}>{note}</w:footnotes>"
     parts["word/document.xml"] = f"<w:document {WORD}><w:body>{''.join(body)}</w:body></w:document>"
     assert_seen(read_document(zipped(parts)), ["Fee\n", "Cover"])
+
+
+def test_a_text_box_has_its_own_ground():
+    spaces = {"mc": "openxmlformats.org/markup-compatibility/2006", "a": "openxmlformats.org/drawingml/2006/main"}
+    spaces["wps"] = "microsoft.com/office/word/2010/wordprocessingShape"
+    declared = " ".join(f'xmlns:{prefix}="http://schemas.{address}"' for prefix, address in spaces.items())
+    box = """<w:r><mc:AlternateContent><mc:Choice Requires="wps"><w:drawing><wps:wsp><wps:spPr>{}</wps:spPr><wps:txbx>
+    <w:txbxContent>{}</w:txbxContent></wps:txbx></wps:wsp></w:drawing></mc:Choice></mc:AlternateContent></w:r>"""
+    boxes = [("000080", "kept"), ("bg1", "secret")]
+    body = line(*(box.format(solid(fill), line(run(text, '<w:color w:val="FFFFFF"/>'))) for fill, text in boxes))
+    parts = parts_in(DOCUMENTS / "contract.docx")
+    parts["word/document.xml"] = f"<w:document {WORD} {declared}><w:body>{body}</w:body></w:document>"
+    document = read_document(zipped(parts))
+    assert_seen(document, [])
+    assert document.markdown == "kept"
 
 
 def solid(color):

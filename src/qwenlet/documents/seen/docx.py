@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from xml.etree.ElementTree import Element
 
 from qwenlet.documents.office_package import OfficePackage, attribute, local
-from qwenlet.documents.seen.drawingml import Palette, theme_colors
+from qwenlet.documents.seen.drawingml import USUAL_MAP, Palette, color_in, theme_colors
 from qwenlet.documents.seen.looks import BLACK, WHITE, Color, Look, RunMarker, Script, hex_color
 
 OFF = ("0", "false", "off")
@@ -13,7 +13,7 @@ HIGHLIGHTS |= {"red": "FF0000", "yellow": "FFFF00", "white": "FFFFFF", "darkBlue
 HIGHLIGHTS |= {"darkGreen": "008000", "darkMagenta": "800080", "darkRed": "800000", "darkYellow": "808000"}
 HIGHLIGHTS |= {"darkGray": "808080", "lightGray": "C0C0C0"}
 SCRIPTS: dict[str, Script] = {"superscript": "raised", "subscript": "lowered"}
-THEME_NAMES = {"background1": "lt1", "text1": "dk1", "background2": "lt2", "text2": "dk2"}
+THEME_NAMES = USUAL_MAP | {"background1": "lt1", "text1": "dk1", "background2": "lt2", "text2": "dk2"}
 THEME_NAMES |= {"light1": "lt1", "dark1": "dk1", "light2": "lt2", "dark2": "dk2"}
 LEAST_SHIFT = 4  # half points; less is a nudge
 BACKDROP_EMU = 3_600_000  # 10 cm: a drawing in a header that is this tall reaches under the body
@@ -142,8 +142,7 @@ class _Editor:
             return None
         if shapes[0].find("{*}noFill") is not None:
             return self._page if self._num_drawings == 1 and not around.grounds else None
-        fill = shapes[0].find("{*}solidFill/{*}srgbClr")
-        return hex_color(fill.get("val")) if fill is not None and not len(fill) else None
+        return color_in(shapes[0].find("{*}solidFill"), self._palette)
 
     def _edit_paragraph(self, paragraph: Element, around: _Surroundings) -> None:
         if paragraph.find("{*}r/{*}lastRenderedPageBreak") is not None:

@@ -22,12 +22,13 @@ RAISED = "\ufdd1\ufdd2"  # before and after
 LOWERED = "\ufdd3\ufdd4"
 STRUCK = "\ufdd5\ufdd6"
 BLOT = "\ufdd7"
-PLAIN = "\ufdd8"  # before a # that starts no heading
+PLAIN = "\ufdd8"  # before what would be taken for Markdown at the start of a line
 BLACKED_OUT = "[blacked out]"
 FORMATTING_UNKNOWN = (
     "Its formatting cannot be read, so hidden text may be given, and a raised digit may join a number. Save it again."
 )
 _ANY_MARK = re.compile("[\ufdd1-\ufdd8]")
+_MARKUP = re.compile(r"^ *(?=#{1,6}(?:\s|$)|```|~~~)|(?<=\n) *(?=[-=]+ *$)", re.MULTILINE)
 _SCRIPT = re.compile(f"([{RAISED[0]}{LOWERED[0]}])([^\ufdd1-\ufdd4\n]*)[{RAISED[1]}{LOWERED[1]}]")
 
 
@@ -112,8 +113,8 @@ def struck(text: str) -> str:
 
 
 def as_plain_text(text: str) -> str:
-    """Keeps a line such as `# of seats` from becoming a heading."""
-    return re.sub(r"(?m)^(\s*)(?=#{1,6}(?:\s|$))", rf"\1{PLAIN}", text) if "#" in text else text
+    """Keeps a paragraph's lines from making a heading, as `# of seats` would, or from hiding those after it as code."""
+    return _MARKUP.sub(rf"\g<0>{PLAIN}", text)
 
 
 def hex_color(text: str | None) -> Color | None:
