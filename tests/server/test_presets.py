@@ -7,7 +7,7 @@ import anthropic
 import ollama
 import openai
 import pytest
-from helpers import CASES, MMPROJ, TINY, TINY_FUSED, TINY_GGUF, invoke, random_embedder, serving_here
+from helpers import CASES, DATA, MMPROJ, TINY, TINY_FUSED, TINY_GGUF, invoke, random_embedder, serving_here
 
 import qwenlet
 from qwenlet.hub import catalog
@@ -59,6 +59,21 @@ def test_a_shorter_context_shares_the_weights_and_a_longer_one_does_not(server):
     assert [entry.model for entry in server.ollama.ps().models] == [BASE, "long"]
     server.ollama.delete("long")
     assert len(server.host.models.residents()) == 1
+
+
+def test_a_preset_s_adapter_is_applied_to_it_alone(server):
+    adapter = DATA / "released/training/adapter"
+    files = {path.name: server.ollama.create_blob(path) for path in adapter.glob("adapter_*")}
+    server.ollama.create("sent", from_=BASE, adapters=files)
+    invoke("create", "tuned", "-m", BASE, "--adapter", adapter)
+    expected = {}
+    for name, settings in (("tuned", {"adapter": adapter}), (BASE, {})):
+        with qwenlet.load(BASE, threads=1, **settings) as model:
+            expected[name] = model.chat(FRANCE, max_tokens=1, temperature=0, logprobs=1).logprobs[0].logprob
+    assert expected["tuned"] != pytest.approx(expected[BASE], rel=0.01)
+    for name, same_as in (("sent", "tuned"), (BASE, BASE), ("tuned", "tuned")):
+        reply = server.ollama.chat(name, FRANCE, options={"num_predict": 1}, logprobs=True)
+        assert reply.logprobs[0].logprob == pytest.approx(expected[same_as], rel=0.001)
 
 
 def test_a_copy_outlives_its_source_and_the_server(server):

@@ -27,7 +27,6 @@ from qwenlet.cli.options import (
 from qwenlet.cli.output import print_table
 from qwenlet.core.errors import Error, RequestError
 from qwenlet.core.report import human_bytes, notice, printable
-from qwenlet.documents.text import read_file
 
 if TYPE_CHECKING:
     from qwenlet.runtime.presets import BroughtModel
@@ -104,6 +103,7 @@ def create(
     system: System = None,
 ) -> None:
     """Make a preset: a name for a model with its system text and settings."""
+    from qwenlet.documents.text import read_file
     from qwenlet.hub.presets import check_name
     from qwenlet.runtime.presets import create_preset, preset_for, read_modelfile, storable
     from qwenlet.runtime.settings import Settings
