@@ -75,11 +75,12 @@ def slept(monkeypatch):
 def hub(empty_home, slept, tmp_path, monkeypatch):
     """A hub on loopback, in place of both real ones."""
     with mock_hub() as server:
+        # First, since huggingface_hub keeps the endpoint that it is imported with.
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub-cache"))
         monkeypatch.setenv("HF_ENDPOINT", server.url)
         monkeypatch.setenv("MODELSCOPE_DOMAIN", server.url)
         monkeypatch.delenv("MODELSCOPE_ENDPOINT", raising=False)
         monkeypatch.setenv("HF_TOKEN", "made-up")
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub-cache"))
         yield server
 
 
