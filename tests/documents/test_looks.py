@@ -86,6 +86,7 @@ def word_file():
         line(run("EUR 450"), run("1", '<w:rStyle w:val="Note"/>'), run("25 "), run("bold", "<w:b/><w:i/>")),
         line(run("ninety", "<w:dstrike/>"), run(" thirty"), run(" 7"), run("3", '<w:position w:val="8"/>')),
         line(run("# of seats")),
+        line(run("Fee"), '<w:del w:id="1" w:author="A"><w:r><w:delText>secret0</w:delText></w:r></w:del>'),
         line(run("A"), run("secret1", "<w:vanish/>"), run("secret2", '<w:rStyle w:val="Child"/>'), run("B")),
         line(run("secret3"), run("shown again", '<w:vanish w:val="0"/>'), properties='<w:pStyle w:val="Aside"/>'),
         line(run("secret4", white), run("secret5", '<w:sz w:val="2"/>'), run("secret6", '<w:color w:val="FAFAFA"/>')),

@@ -17,6 +17,7 @@ import olefile
 from qwenlet.documents.seen.looks import BLACK, WHITE, Color, Look, RunMarker, hex_color
 
 PAGE_BYTES = 512
+FIELD_PIECES = re.compile("[\x13-\x15]|[^\x13-\x15]+")  # a field's start, its result and its end, or text
 NO_STYLE = 0xFFF
 LEAST_SHIFT = 4  # half points; less is a nudge
 # Where the file's header has the place and the size of each structure.
@@ -110,21 +111,21 @@ class _Editor:
             for run, start, end in _overlapping(runs, piece_start, piece_end):
                 for paragraph, first, last in _overlapping(paragraphs, start, end):
                     look = self._look(run, paragraph, self._behind(paragraph, row_ends))
+                    characters = self._text[first:last].decode("latin-1" if width == 1 else "utf-16-le", "replace")
+                    for piece in FIELD_PIECES.findall(characters):
+                        is_instruction = {"\x13": True, "\x14": False, "\x15": False}.get(piece, is_instruction)
+                        if look.is_invisible and not is_instruction:
+                            marker.leave_out(piece)
                     if look.is_invisible:
-                        is_instruction = self._blank(range(first, last, width), look, is_instruction, marker)
+                        self._blank(range(first, last, width), look)
 
-    def _blank(self, places: range, look: Look, is_instruction: bool, marker: RunMarker) -> bool:
+    def _blank(self, places: range, look: Look) -> None:
         """Overwrites some characters, but not those that end paragraphs and cells or make fields."""
         filler = 0x20 if look.gap else 0x1F
         for at in places:
-            code = int.from_bytes(self._text[at : at + places.step], "little")
-            if code in (0x13, 0x14, 0x15):
-                is_instruction = code == 0x13
-            elif code >= 0x20 and not is_instruction:
-                marker.leave_out(chr(code))
+            if int.from_bytes(self._text[at : at + places.step], "little") >= 0x20:
                 self._text[at : at + places.step] = filler.to_bytes(places.step, "little")
                 filler = 0x1F
-        return is_instruction
 
     def _pieces(self) -> Iterator[tuple[int, int, int]]:
         """Where each piece of the text starts and ends, and the bytes of one of its characters."""

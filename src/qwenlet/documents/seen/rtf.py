@@ -80,7 +80,7 @@ class _Formatting:
                 pass
             case "plain":
                 current.character.clear()
-            case "v" | "cf" | "fs" | "highlight":
+            case "v" | "deleted" | "cf" | "fs" | "highlight":
                 current.character[token.word] = number
             case "cb" | "chcbpat":
                 current.character["shading"] = number
@@ -128,7 +128,8 @@ class _Formatting:
         shift = character.get("script") or character.get("offset", 0)
         script: Script | None = "raised" if shift > 0 else "lowered" if shift else None
         points = character["fs"] / 2 if character.get("fs") else None
-        return Look(bool(character.get("v")), color, own_ground or self._ground(current), points, script)
+        is_hidden = bool(character.get("v") or character.get("deleted"))
+        return Look(is_hidden, color, own_ground or self._ground(current), points, script)
 
     def _ground(self, current: _Format) -> Color | None:
         if shading := self._color(current.paragraph_shading):
