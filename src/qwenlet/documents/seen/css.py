@@ -71,7 +71,7 @@ def element_looks(
 
 
 def _matched(page: LexborHTMLParser, sheets: Sequence[str]) -> dict[int, list[_Declaration]]:
-    declared = defaultdict(list)
+    declared: dict[int, list[_Declaration]] = defaultdict(list)
     for sheet in sheets:
         for rule in _rules(tinycss2.parse_stylesheet(sheet, skip_comments=True, skip_whitespace=True)):
             declarations = _declarations(rule.content)
