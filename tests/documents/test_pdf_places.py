@@ -7,13 +7,11 @@ import numpy as np
 import pypdfium2
 import pytest
 from media_files import DOCUMENTS, pdf
-
-from qwenlet.documents.pages import ReadOptions
-from qwenlet.documents.pdf import open_pdf
+from pdf_drawing import read
 
 
 def placed_page(data):
-    return open_pdf(io.BytesIO(data), ReadOptions("a.pdf", mode="text", places=True))[0]()
+    return read(data).pages[0]
 
 
 def box_of(page, text):
@@ -42,9 +40,21 @@ def test_a_span_has_the_box_of_its_ink(rotation, degrees):
     assert np.abs(box_of(placed_page(file.getvalue()), "750.00 EUR") - ink).max() < 15
 
 
-@pytest.mark.parametrize("name", ["table-empty-cells", "filled-form", "scan-bad-ocr"])
+@pytest.mark.parametrize(
+    "name",
+    ["table-empty-cells", "filled-form", "scan-bad-ocr", "footnote-mark", "struck-out", "hebrew-with-latin-name"],
+)
 def test_each_word_has_an_anchor(name):
     page = placed_page((DOCUMENTS / f"{name}.pdf").read_bytes())
     anchored = {index for anchor in page.anchors for index in range(anchor.start, anchor.end)}
     unlabelled = re.sub(r"\[.*?\]", lambda label: " " * len(label[0]), page.markdown)
     assert {match.start() for match in re.finditer(r"\w", unlabelled)} <= anchored
+
+
+def test_a_repeated_word_has_the_box_of_its_own_cell_and_a_carried_head_has_none():
+    first, second = read((DOCUMENTS / "statement-two-pages.pdf").read_bytes()).pages
+    assert box_of(second, "Paid in") is None
+    assert abs(box_of(second, "900.00")[2] - box_of(first, "Paid in")[2]) <= 2
+    starts = [match.start() for match in re.finditer("Mar", second.markdown)]
+    tops = [second.place(start, start + 3).box[1] for start in starts]
+    assert len(tops) == 3 and tops == sorted(set(tops))

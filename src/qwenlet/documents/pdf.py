@@ -2,6 +2,7 @@
 
 import math
 from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, BinaryIO
 
@@ -11,24 +12,50 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.report import listed
 from qwenlet.documents.pages import (
     HIDDEN_TEXT,
+    INVISIBLE_LEFT_OUT,
     PICTURE_LEFT_OUT,
     SMALL_PICTURE_LEFT_OUT,
+    Anchor,
     Figure,
     LazyPage,
     Page,
     ReadOptions,
     page_numbers,
 )
-from qwenlet.documents.pdf_annotations import read_annotations
+from qwenlet.documents.pdf_annotations import Annotations, read_annotations
+from qwenlet.documents.pdf_attachments import Invoice, read_attachments
+from qwenlet.documents.pdf_characters import DOUBTFUL_SHARE, GARBLED_SHARE, guessed_share, read_characters
+from qwenlet.documents.pdf_geometry import Box, upright_box
 from qwenlet.documents.pdf_graphics import survey_graphics
-from qwenlet.documents.pdf_places import anchors_of
-from qwenlet.documents.pdf_text import laid_out, read_text_layer
+from qwenlet.documents.pdf_heads import TableHead, head_of, last_tables, may_go_on, with_head
+from qwenlet.documents.pdf_layout import Layout, lay_out
+from qwenlet.documents.pdf_markdown import MarkdownWriter
+from qwenlet.documents.pdf_rules import edges_of_shades
+from qwenlet.documents.pdf_visibility import judge_visibility
+from qwenlet.documents.pdf_words import Word, words_by_frame
 from qwenlet.media.images import resized
 from qwenlet.media.sizing import fitted
 
 MOST_DOTS_PER_POINT = 200 / 72
 OVERSAMPLING = 1.5  # thin strokes survive better when a larger rendering is scaled down
 PAGES_PER_OPENING = 16  # PDFium keeps what it has parsed, images included, until the document is closed
+MOST_PAGES_BACK = 200  # that are read to find the head of a table, when the pages before were not asked for
+UNSURE_TABLE = "The rows and columns of a table may be mixed up in its text. Its picture shows them."
+GARBLED_FONT = "Its font does not say which letters it draws, so its text can be read only from its picture."
+
+
+@dataclass(frozen=True)
+class _Content:
+    """What was found on a page."""
+
+    layout: Layout
+    scanned_words: list[Word]  # of a scanner's hidden layer, which is not laid out
+    annotations: Annotations
+    notices: list[str]
+    shows_more: bool  # than its text carries
+    has_small_picture: bool
+    crop: Box
+    rotation: int
 
 
 class _Pdf:
@@ -38,6 +65,7 @@ class _Pdf:
         self._file = file
         self._name = name
         self._num_pages_read = 0
+        self._heads: dict[int, list[TableHead]] = {}  # of the tables that end the page read last
         self.document = self._open()
 
     def _open(self) -> Any:
@@ -51,86 +79,150 @@ class _Pdf:
         return document
 
     def page(self, number: int) -> Any:
+        return self.document[number - 1]
+
+    def refresh(self) -> None:
+        """Call it before each page, while none is open."""
         self._num_pages_read += 1
         if self._num_pages_read % PAGES_PER_OPENING == 0:
             self.document.close()
             self.document = self._open()
-        return self.document[number - 1]
+
+    def content(self, number: int) -> _Content:
+        """What a page holds, with the head of a table that began on an earlier one."""
+        content = self._own_content(number)
+        layouts = [content.layout]
+        while may_go_on(layouts[-1].blocks) and len(layouts) <= min(number - 1, MOST_PAGES_BACK):
+            earlier = number - len(layouts)
+            if earlier in self._heads:
+                break
+            try:
+                layouts.append(self._own_content(earlier).layout)
+            except pdfium.PdfiumError:
+                break
+        heads = self._heads.get(number - len(layouts), [])
+        for layout in reversed(layouts):
+            blocks = with_head(layout.blocks, heads) if may_go_on(layout.blocks) else layout.blocks
+            heads = [head for table in last_tables(blocks) if (head := head_of(table))]
+        self._heads = {number: heads}
+        return replace(content, layout=replace(content.layout, blocks=blocks))
+
+    def _own_content(self, number: int) -> _Content:
+        self.refresh()
+        with closing(self.page(number)) as page:
+            return _content(self.document, page)
 
 
 def open_pdf(file: BinaryIO, reading: ReadOptions) -> list[LazyPage]:
-    """The chosen pages of a PDF. Only a decoding child may call this, since PDFium is not thread-safe."""
+    """The chosen pages of a PDF. Only a decoding child may call this, since PDFium is not thread-safe.
+
+    An e-invoice's XML is given at the end of the last page.
+    """
     pdf = _Pdf(file, reading.subject)
-    first, *rest = page_numbers(reading.pages, len(pdf.document), reading.subject)
-    pages: list[LazyPage] = [partial(_read_page, pdf, first, reading, _file_notices(pdf.document))]
-    return pages + [partial(_read_page, pdf, number, reading, []) for number in rest]
-
-
-def _file_notices(document: Any) -> list[str]:
+    numbers = page_numbers(reading.pages, len(pdf.document), reading.subject)
+    invoices, left_out = read_attachments(pdf.document)
+    if reading.mode == "pictures" or len(pdf.document) not in numbers:
+        left_out += [invoice.name for invoice in invoices]
+        invoices = []
     notices = []
-    if count := document.count_attachments():
-        names = listed([f"{document.get_attachment(index).get_name()!r:.80}" for index in range(count)])
+    if left_out:
+        names = listed([repr(name) for name in left_out])
         notices.append(f"The files attached to the PDF are left out ({names}). Save them, and give them separately.")
-    if document.get_formtype() == pdfium.raw.FORMTYPE_XFA_FULL:
+    if pdf.document.get_formtype() == pdfium.raw.FORMTYPE_XFA_FULL:
         notices.append("It is an XFA form, whose content is left out. Print it to a PDF in Adobe Reader.")
-    return notices
+    pages: dict[int, LazyPage] = {number: partial(_read_page, pdf, number, reading, []) for number in numbers}
+    pages[numbers[0]] = partial(_read_page, pdf, numbers[0], reading, notices)
+    if invoices:
+        pages[len(pdf.document)] = partial(_with_invoices, pages[len(pdf.document)], invoices)
+    return list(pages.values())
+
+
+def _with_invoices(last: LazyPage, invoices: list[Invoice]) -> Page:
+    page = last()
+    content = [*page.content, *(invoice.markdown for invoice in invoices)]
+    return replace(page, content=content, notices=[*page.notices, *(text for one in invoices for text in one.notices)])
 
 
 def _read_page(pdf: _Pdf, number: int, reading: ReadOptions, notices: list[str]) -> Page:
     try:
-        with closing(pdf.page(number)) as page:
-            return _page(pdf.document, page, number, reading, list(notices))
+        return _page(pdf, number, reading, list(notices))
     except pdfium.PdfiumError as error:
         if len(pdf.document) == 1:
             raise RequestError(f"{reading.subject} cannot be read as a PDF. Export it again.") from error
         return Page([], number, [*notices, "It is damaged, and left out. Export the file again."])
 
 
-def _page(document: Any, page: Any, number: int, reading: ReadOptions, notices: list[str]) -> Page:
+def _page(pdf: _Pdf, number: int, reading: ReadOptions, notices: list[str]) -> Page:
     if reading.mode == "pictures":
-        return Page([_figure(page, reading)], number, notices, needs_picture=True)
-    layer = read_text_layer(page)
-    graphics = survey_graphics(page, layer.boxes)
-    annotations = read_annotations(document, page)
-    notices += annotations.notices
-
-    texts = []
-    loses_table = False
-    if layer.is_garbled:
-        notices.append("Its font does not say which letters it draws, so its text can be read only from its picture.")
-    elif layer.text and graphics.text_is_hidden:
-        texts.append(f"{HIDDEN_TEXT}\n{layer.text}")
-    elif layer.text:
-        layout = laid_out(document, number, layer, graphics.has_one_style)
-        texts.append(layout.markdown)
-        loses_table = layout.loses_table
-    if annotations.lines:
-        texts.append("\n".join(annotations.lines))
-
-    annotated = list(zip(annotations.lines, annotations.boxes))
-    anchors = anchors_of("\n\n".join(texts), page, annotated) if reading.places else []
-
-    text_is_unsure = layer.is_doubtful or graphics.text_is_hidden or loses_table
-    shows_more = graphics.has_large or annotations.are_drawn or (graphics.has_any and not layer.text)
-    needs_picture = text_is_unsure or shows_more
+        pdf.refresh()
+        return Page([_figure(pdf, number, reading)], number, notices, needs_picture=True)
+    content = pdf.content(number)
+    texts, anchors = _texts(content, reading.places)
+    notices += content.notices
+    needs_picture = content.shows_more or content.layout.is_unsure
     if reading.mode == "both" or (reading.mode == "auto" and needs_picture):
-        return Page([*texts, _figure(page, reading)], number, notices, needs_picture, anchors=anchors)
-    if loses_table:
-        notices.append("The rows and columns of a table may be mixed up in its text. Its picture shows them.")
-    if shows_more or layer.is_doubtful or graphics.text_is_hidden:
+        return Page([*texts, _figure(pdf, number, reading)], number, notices, needs_picture, anchors=anchors)
+    if content.layout.is_unsure:
+        notices.append(UNSURE_TABLE)
+    if content.shows_more:
         notices.append(PICTURE_LEFT_OUT)
-    elif graphics.has_small:
+    elif content.has_small_picture:
         notices.append(SMALL_PICTURE_LEFT_OUT)
     return Page(texts, number, notices, needs_picture, anchors=anchors)
 
 
-def _figure(page: Any, reading: ReadOptions) -> Figure:
-    points_wide, points_high = (max(side, 1.0) for side in page.get_size())
+def _content(document: Any, page: Any) -> _Content:
+    graphics = survey_graphics(page)
+    annotations = read_annotations(document, page)
+    with closing(page.get_textpage()) as layer:
+        characters = read_characters(layer)
+        visibility = judge_visibility(page, layer, characters, graphics, annotations.covers)
+        characters = characters[visibility.are_kept].without_copies()
+        is_doubtful = max(characters.unreadable_share, guessed_share(layer, characters)) > DOUBTFUL_SHARE
+    notices = annotations.notices + [INVISIBLE_LEFT_OUT] * visibility.hides_text
+    words = []
+    if characters.unreadable_share > GARBLED_SHARE:
+        notices.append(GARBLED_FONT)
+    else:
+        words = words_by_frame(characters, [*graphics.strokes, *annotations.strikes])
+    scanned_words = []
+    if visibility.is_scan:
+        scanned_words = sorted((word for frame in words for word in frame), key=lambda word: word.order)
+        words = []
+    layout = lay_out(words, [*graphics.strokes, *edges_of_shades(graphics.paints)])
+    has_drawing = graphics.has_large(characters.middles) or (graphics.has_any and not len(characters))
+    shows_more = has_drawing or annotations.are_drawn or is_doubtful or visibility.is_scan
+    return _Content(
+        layout, scanned_words, annotations, notices, shows_more, graphics.has_small, graphics.box, page.get_rotation()
+    )
+
+
+def _texts(content: _Content, places: bool) -> tuple[list[str], list[Anchor]]:
+    """The page's own text and that of its annotations, with their anchors if `places` asks for them."""
+    writer = MarkdownWriter(places)
+    if content.scanned_words:
+        writer.write(f"{HIDDEN_TEXT}\n")
+        writer.write_as_drawn(content.scanned_words)
+    writer.write_blocks(content.layout.blocks, content.layout.is_right_to_left)
+    own_length = len(writer.markdown)
+    for index, (line, box) in enumerate(zip(content.annotations.lines, content.annotations.boxes)):
+        if index:
+            writer.write("\n")
+        else:
+            writer.begin_block()
+        writer.write_at(line, box)
+    texts = [writer.markdown[:own_length], writer.markdown[own_length:].lstrip("\n")]
+    anchors = [Anchor(start, end, upright_box(box, content.crop, content.rotation)) for start, end, box in writer.spans]
+    return [text for text in texts if text], anchors
+
+
+def _figure(pdf: _Pdf, number: int, reading: ReadOptions) -> Figure:
+    points_wide, points_high = (max(side, 1.0) for side in pdf.document.get_page_size(number - 1))
     width = math.ceil(points_wide * MOST_DOTS_PER_POINT)
     height = math.ceil(points_high * MOST_DOTS_PER_POINT)
     if not reading.pixels:
         return Figure(width, height, whole_page=True)
     size = fitted(width, height, reading.pixels)
     scale = OVERSAMPLING * min(size[0] / points_wide, size[1] / points_high)
-    with closing(page.render(scale=scale)) as bitmap:
+    with closing(pdf.page(number)) as page, closing(page.render(scale=scale)) as bitmap:
         return Figure(width, height, resized(bitmap.to_pil(), size), whole_page=True)

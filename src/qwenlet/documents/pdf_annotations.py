@@ -6,7 +6,8 @@ from typing import Any
 
 from pypdfium2 import raw
 
-from qwenlet.documents.pdf_graphics import Box
+from qwenlet.documents.pdf_geometry import Box
+from qwenlet.documents.pdf_graphics import Stroke
 
 LABELS = {
     raw.FPDF_ANNOT_FREETEXT: "Typed on the page",
@@ -16,6 +17,7 @@ LABELS = {
     raw.FPDF_ANNOT_CARET: "Inserted",
 }
 UNSEEN = (raw.FPDF_ANNOT_LINK, raw.FPDF_ANNOT_POPUP)
+NOT_SHOWN = raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW
 EMBEDDING = (raw.FPDF_ANNOT_FILEATTACHMENT, raw.FPDF_ANNOT_SOUND, raw.FPDF_ANNOT_MOVIE, raw.FPDF_ANNOT_RICHMEDIA)
 TICKED_FIELDS = (raw.FPDF_FORMFIELD_CHECKBOX, raw.FPDF_FORMFIELD_RADIOBUTTON)
 CHOICE_FIELDS = (raw.FPDF_FORMFIELD_COMBOBOX, raw.FPDF_FORMFIELD_LISTBOX)
@@ -27,6 +29,8 @@ class Annotations:
 
     lines: list[str] = field(default_factory=list)
     boxes: list[Box] = field(default_factory=list)  # one for each line
+    covers: list[Box] = field(default_factory=list)  # where something is drawn over the page
+    strikes: list[Stroke] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     are_drawn: bool = False  # some say what they mean only by their look or their place
 
@@ -38,7 +42,7 @@ def read_annotations(document: Any, page: Any) -> Annotations:
         annotation = raw.FPDFPage_GetAnnot(page.raw, index)
         try:
             kind = raw.FPDFAnnot_GetSubtype(annotation)
-            if not annotation or kind in UNSEEN or raw.FPDFAnnot_GetFlags(annotation) & raw.FPDF_ANNOT_FLAG_HIDDEN:
+            if not annotation or kind in UNSEEN or raw.FPDFAnnot_GetFlags(annotation) & NOT_SHOWN:
                 continue
             if kind == raw.FPDF_ANNOT_WIDGET:
                 _read_field(document.formenv, annotation, found)
@@ -72,6 +76,24 @@ def _read_remark(annotation: Any, kind: int, found: Annotations) -> None:
         found.notices.append("A file that is attached to the page is left out. Save it, and give it separately.")
     elif kind != raw.FPDF_ANNOT_TEXT:
         found.are_drawn = True
+        found.covers.append(_box(annotation))
+    if kind == raw.FPDF_ANNOT_STRIKEOUT:
+        found.strikes += _strikes(annotation)
+
+
+def _strikes(annotation: Any) -> list[Stroke]:
+    """Both middle lines of each area that is struck out, since its text may run either way."""
+    boxes = []
+    quad = raw.FS_QUADPOINTSF()
+    for index in range(raw.FPDFAnnot_CountAttachmentPoints(annotation)):
+        raw.FPDFAnnot_GetAttachmentPoints(annotation, index, quad)
+        boxes.append(Box.around([(quad.x1, quad.y1), (quad.x2, quad.y2), (quad.x3, quad.y3), (quad.x4, quad.y4)]))
+    strokes = []
+    for box in boxes or [_box(annotation)]:
+        x = (box.left + box.right) / 2
+        y = (box.bottom + box.top) / 2
+        strokes += [Stroke((box.left, y), (box.right, y), True), Stroke((x, box.bottom), (x, box.top), True)]
+    return strokes
 
 
 def _read_field(form: Any, widget: Any, found: Annotations) -> None:

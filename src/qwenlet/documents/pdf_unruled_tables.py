@@ -1,0 +1,168 @@
+"""Makes a table of lines that no upright rules part, and works out its head."""
+
+from bisect import bisect
+from itertools import pairwise
+
+from qwenlet.documents.pdf_columns import Column, are_aligned, columns_of, columns_under, is_record
+from qwenlet.documents.pdf_rules import Rules
+from qwenlet.documents.pdf_table_rows import rows_of_bands
+from qwenlet.documents.pdf_tables import (
+    MOST_HEAD_LINES,
+    Entry,
+    Row,
+    Table,
+    can_head,
+    entries_of,
+    is_bold,
+    reads_on,
+    table_of_rows,
+)
+from qwenlet.documents.pdf_words import Line
+
+
+def unruled_table(lines: list[Line], rules: Rules) -> Table:
+    """The table that some lines form, which may have level rules."""
+    num_head_lines = _count_head_lines(lines, rules)
+    head, body = lines[:num_head_lines], lines[num_head_lines:]
+    columns = _with_columns_of_head(columns_of(body, head[-1] if head else ()), head)
+    head_rows = _head_rows(head, columns, rules)
+    entries = [[entry for phrase in line for entry in entries_of(phrase, columns)] for line in body]
+    bands = [[entries[0]]]
+    for above, line in pairwise(entries):
+        if _is_ruled_off([entry.phrase for entry in above], [entry.phrase for entry in line], rules):
+            bands.append([])
+        bands[-1].append(line)
+    rows = head_rows + [row for rows in rows_of_bands(bands, least_bands=3) for row in rows]
+    table = table_of_rows(rows, columns, len(head_rows))
+    if len(head_rows) > 1:  # without rules in the head, how far each part of it reaches is a guess
+        table.is_unsure |= not any(head[0][0].height < rule.at < head[-1][0].height for rule in rules.level)
+    return table
+
+
+def _is_ruled_off(above: Line, below: Line, rules: Rules) -> bool:
+    """Whether a rule runs between two lines, along most of both."""
+    left = min(above[0].left, below[0].left)
+    right = max(above[-1].right, below[-1].right)
+    return bool(rules.level_between(above[0].height, below[0].height, left, right))
+
+
+def _count_head_lines(lines: list[Line], rules: Rules) -> int:
+    """How many lines the head of a table without upright rules has."""
+    if not can_head(lines[0], lines[1]):
+        return 0
+    left = min(line[0].left for line in lines)
+    right = max(line[-1].right for line in lines)
+    most = min(MOST_HEAD_LINES, len(lines) - 1)
+    most = next((index for index in range(1, most) if is_record(lines[index])), most)
+    while most > 1 and lines[most][0].baseline - lines[most - 1][0].baseline < 0.8 * lines[most][0].size:
+        most -= 1  # the first line of a cell beside the first values
+    for count in range(1, most + 1):
+        under = rules.level_between(lines[count - 1][0].height, lines[count][0].height, left, right)
+        if any(rule.start < left + 2 * lines[0][0].size for rule in under) and any(len(n) > 1 for n in lines[:count]):
+            return count
+    stub_end = min(line[0].right for line in lines if len(line) > 1)
+    has_values = any(map(is_record, lines))
+    for count in range(1, most):
+        line = lines[count]
+        has_stub = any(above[0].left < stub_end for above in lines[:count])
+        is_label = line[0].left < stub_end and (len(line) == 1 or (has_stub and not reads_on(line[0])))
+        is_styled_alike = is_bold(line) == is_bold(lines[count - 1])
+        if len(lines[count - 1]) > 1 and (
+            not has_values or (is_label and not (is_bold(line) and len(line) > 1 and not is_bold(lines[most])))
+        ):
+            return count
+        if has_stub and not is_styled_alike and line[0].left < stub_end:
+            return count
+    return most
+
+
+def _with_columns_of_head(columns: list[Column], head: list[Line]) -> list[Column]:
+    """Widens the body's columns to their heads, and adds the columns that have a head and nothing under it."""
+    headed: set[Column] = set()
+    for line in reversed(head):
+        taken = {columns[index] for phrase in line for index in columns_under(phrase, columns)}
+        for phrase in reversed(line):
+            under = [columns[index] for index in columns_under(phrase, columns)]
+            if not under:
+                place = bisect(columns, phrase.left, key=lambda column: column.left)
+                beside = columns[max(place - 1, 0) : place + 1]
+                if len(beside) == 2 and headed.issuperset(beside) and not taken.intersection(beside):
+                    continue  # it stands over both
+                under = [column for column in reversed(beside) if column not in taken | headed][:1]
+                to_next = min((other.left - phrase.right for other in line if other.left > phrase.left), default=1e9)
+                if under and phrase.left - under[0].right > to_next and line[0] is phrase and place == 1:
+                    under = []  # the labels have no head
+                if not under or (place == 0 and len(line) > len(columns)):
+                    under = [Column(phrase.left, phrase.right)]
+                    columns.insert(place, under[0])
+                taken.update(under)
+            elif len(under) == 1 and under[0].is_numeric:
+                others = [other for other in line if other is not phrase and other.left > phrase.left]
+                if any(other.left < under[0].right for other in others):
+                    continue
+            if len(under) == 1 and under[0] not in headed:
+                under[0].add(phrase)
+                headed.add(under[0])
+    return columns
+
+
+def _head_rows(head: list[Line], columns: list[Column], rules: Rules) -> list[Row]:
+    """The lines of a head are one row, but for the phrases that stand over several columns."""
+    rows: list[Row] = []
+    last_row: Row = []
+    for number, line in enumerate(head, 1):
+        entries = [entry for phrase in line for entry in entries_of(phrase, columns, number == len(head))]
+        if number < len(head):
+            entries = _widened(entries, columns, rules, head[number:])
+        entries = _without_shared_columns(entries)
+        spanning = [entry for entry in entries if entry.first < entry.last and number < len(head)]
+        last_row += [entry for entry in entries if entry not in spanning]
+        if spanning and rows and {entry[1:] for entry in spanning} <= {entry[1:] for entry in rows[-1]}:
+            rows[-1] += spanning
+        elif spanning:
+            rows.append(spanning)
+    return [*rows, last_row] if last_row else rows
+
+
+def _widened(entries: Row, columns: list[Column], rules: Rules, below: list[Line]) -> Row:
+    """Lets each head reach as far as the rules around or under it, or else over the columns that it is centred on."""
+    middles = [(column.left + column.right) / 2 for column in columns]
+    walls = rules.walls(entries[0].phrase.height)
+    headed = {index for line in below for phrase in line for index in columns_under(phrase, columns)}
+    widened = list(entries)
+    for index, (phrase, first, last) in enumerate(entries):
+        least = widened[index - 1].last + 1 if index else 0
+        most = entries[index + 1].first - 1 if index + 1 < len(entries) else len(columns) - 1
+        place = bisect(walls, phrase.middle)
+        stretches = [walls[place - 1 : place + 1]] if 0 < place < len(walls) else []
+        stretches += [
+            [*rule[1:]] for rule in rules.level_between(phrase.height, below[0][0].height, phrase.left, phrase.right)
+        ]
+        spans = [(bisect(middles, start), bisect(middles, end) - 1) for start, end in stretches]
+        near = [
+            (start, end)
+            for start in range(max(first - 4, 0), first + 1)
+            for end in range(last, last + 5)
+            if end <= most
+        ]
+        offsets = {span: abs(phrase.middle - (columns[span[0]].left + columns[span[1]].right) / 2) for span in near}
+        is_stacked = first == last and any(are_aligned(phrase, other) for other in below[0])
+        if not is_stacked and offsets.get((first, last), 0) > phrase.size / 2:
+            spans += [span for span in sorted(near, key=lambda span: span[1] - span[0]) if offsets[span] < phrase.size]
+        spans = [
+            (start, end) for start, end in spans if least <= start < end <= most and end - start < len(columns) - 1
+        ]
+        spans = [(start, end) for start, end in spans if len(headed.intersection(range(start, end + 1))) > 1]
+        if spans:
+            widened[index] = Entry(phrase, *spans[0])
+    return widened
+
+
+def _without_shared_columns(entries: Row) -> Row:
+    """Takes from each head the columns at its ends that have a head of their own."""
+    own = {entry.first for entry in entries if entry.first == entry.last}
+    trimmed = []
+    for phrase, first, last in entries:
+        free = [column for column in range(first, last + 1) if column not in own] or [first]
+        trimmed.append(Entry(phrase, free[0], free[-1]))
+    return trimmed

@@ -1,0 +1,323 @@
+"""Groups a PDF page's characters into words and phrases, and finds those that are raised, lowered or struck."""
+
+import re
+import unicodedata
+from bisect import bisect
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from operator import attrgetter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qwenlet.documents.pdf_characters import Characters
+from qwenlet.documents.pdf_geometry import Box, Frame
+from qwenlet.documents.pdf_graphics import Stroke
+from qwenlet.documents.pdf_rules import Rules, rules_in
+
+# Lengths are in ems: multiples of the font's size.
+ASCENT = 0.8
+DESCENT = 0.2
+WORD_GAP = 0.15
+PHRASE_GAP = 0.7  # a wider gap may part two cells
+NARROW_GAP = 0.38  # may do so too, in a line that has a wide one
+STRETCHED_GAP = 2.0  # the widest between the words of a justified line
+SAME_BASELINE = 0.1
+SAME_LINE = 0.45
+SKEW_DEGREES = 6  # text that is turned less than this from the others is read with them
+
+RIGHT_TO_LEFT = re.compile("[\u0590-\u065f\u066e-\u06ef\u06fa-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
+BULLET = re.compile("[•◦▪■●○‣∙·➢►\uf000-\uf0ff]")
+MARKER = re.compile(r"\(?(\d{1,3}|[a-zA-Z]|[ivxIVX]{1,5})[.)]|\[\d+\]|\d+(\.\d+)+\.?|\W|o")  # of a list's item
+_CURRENCY = re.compile("[$€£¥₹₪₩₽]|R\\$|US\\$")
+_SIGN = re.compile(f"%|{_CURRENCY.pattern}")
+_UNIT = r"(?:[A-Z]{3}|[CD][Rr]|Rs\.?|R\$|US\$|kr\.?|zł|Kč)"
+_NUMBER = re.compile(rf"{_UNIT}?[\W\d]*\d[\W\d]*(?:[Ee][-+]?\d+|{_UNIT}|[a-zKM]\)?)?")
+_DECIMAL = re.compile(r"\W*\d[\d,.]*[.,]\d+[%)]?")
+_LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
+_ACCENTS = {"´": "\u0301", "`": "\u0300", "¨": "\u0308", "ˆ": "\u0302", "˜": "\u0303", "ˇ": "\u030c", "¸": "\u0327"}
+
+
+@dataclass(slots=True)
+class Word:
+    """Characters of one style with no space between them. In right-to-left text, each letter is one."""
+
+    text: str
+    left: float
+    right: float
+    baseline: float
+    size: float
+    is_bold: bool
+    is_struck: bool
+    order: int  # of drawing
+    follows_space: bool
+    frame: Frame
+    rise: int = 0  # 1 if it is raised, and -1 if it is lowered
+
+    @property
+    def box(self) -> Box:
+        ys = (self.baseline - ASCENT * self.size, self.baseline + DESCENT * self.size)
+        return Box.around([self.frame.to_page(x, y) for x in (self.left, self.right) for y in ys])
+
+
+@dataclass(eq=False, slots=True)
+class Phrase:
+    """Words that stand close together on one line, from left to right."""
+
+    words: list[Word]
+    text: str  # without what is raised or lowered
+    left: float
+    right: float
+    top: float
+    bottom: float
+    baseline: float
+    size: float
+    is_number: bool  # or an amount, a share, a range or a date in digits
+
+    @classmethod
+    def of(cls, words: list[Word]) -> "Phrase":
+        level = [word for word in words if not word.rise] or words
+        text = "".join([f" {word.text}" if word.follows_space else word.text for word in level]).lstrip()
+        main = level[len(level) // 2]
+        top = main.baseline - ASCENT * main.size
+        right = max(words[-1].right, words[0].right)
+        is_number = len(text) < 40 and bool(_NUMBER.fullmatch(text))
+        return cls(words, text, words[0].left, right, top, top + main.size, main.baseline, main.size, is_number)
+
+    @property
+    def middle(self) -> float:
+        return (self.left + self.right) / 2
+
+    @property
+    def height(self) -> float:
+        """The y of its middle."""
+        return (self.top + self.bottom) / 2
+
+    @property
+    def is_bold(self) -> bool:
+        return all(word.is_bold for word in self.words if not word.rise)
+
+    def move_to(self, frame: Frame) -> None:
+        """Takes the place that it has in another frame."""
+        own = self.words[0].frame
+        corners = [own.to_page(self.left, self.top), own.to_page(self.right, self.bottom)]
+        self.left, self.top, self.right, self.bottom = Box.around([frame.from_page(*corner) for corner in corners])
+        self.baseline = self.bottom - DESCENT * self.size
+
+
+Line = list[Phrase]  # from the left
+
+
+def lines_of(phrases: Iterable[Phrase]) -> list[Line]:
+    """Sorts phrases into lines, from the top."""
+    lines: list[Line] = []
+    for phrase in sorted(phrases, key=attrgetter("baseline")):
+        if lines and phrase.baseline - lines[-1][0].baseline < SAME_LINE * min(phrase.size, lines[-1][0].size):
+            lines[-1].append(phrase)
+        else:
+            lines.append([phrase])
+    return [sorted(line, key=attrgetter("left")) for line in lines]
+
+
+def words_by_frame(characters: Characters, strokes: Sequence[Stroke]) -> list[list[Word]]:
+    """The words of each direction of writing, beginning with the direction that has the most."""
+    quarters = np.round(characters.degrees / 90) * 90
+    is_square = np.abs(characters.degrees - quarters) < SKEW_DEGREES
+    directions = np.where(is_square, quarters, np.round(characters.degrees / SKEW_DEGREES) * SKEW_DEGREES)
+    keys = directions % 360 + 360 * characters.are_mirrored
+    kinds, counts = np.unique(keys, return_counts=True)
+    found = []
+    for kind in kinds[np.argsort(-counts, kind="stable")]:
+        is_own = keys == kind
+        skew = np.median((characters.degrees - directions)[is_own])
+        found.append(_words(characters[is_own], Frame.turned(kind + skew, kind >= 360), strokes))
+    return found
+
+
+def _words(characters: Characters, frame: Frame, strokes: Sequence[Stroke]) -> list[Word]:
+    text = characters.text
+    sizes = characters.sizes
+    lefts, baselines = frame.from_page(*characters.origins.T)
+    rights = lefts + 2 * np.abs(frame.from_page(*characters.middles.T)[0] - lefts)
+    are_struck = _are_struck(lefts, rights, baselines, sizes, rules_in(frame, [s for s in strokes if s.can_strike]))
+    follow_space = np.diff(characters.indices, prepend=-2) > 1
+
+    are_first = follow_space.copy()
+    are_first[1:] |= (lefts[1:] - rights[:-1] > WORD_GAP * sizes[1:]) | (np.diff(lefts) < -sizes[1:] / 2)
+    are_first[1:] |= (np.diff(lefts) < -sizes[1:] / 10) & (np.diff(characters.objects) != 0)
+    are_first[1:] |= np.abs(np.diff(baselines)) > SAME_BASELINE * sizes[1:]
+    are_first[1:] |= (np.abs(np.diff(sizes)) > sizes[1:] / 10) | np.diff(are_struck)
+    if RIGHT_TO_LEFT.search(text):  # PDFium has put these in an order of its own
+        are_plain = np.array([letter.isalnum() and not RIGHT_TO_LEFT.match(letter) for letter in text])
+        are_marks = np.array([unicodedata.category(letter) == "Mn" for letter in text])
+        are_first[1:] |= ~(are_plain[1:] & are_plain[:-1]) & (np.diff(lefts) != 0) & ~are_marks[1:]
+    starts = np.flatnonzero(are_first)
+
+    texts = [text[start:end] for start, end in pairwise([*starts.tolist(), len(text)])]
+    if not text.isascii():
+        are_overprinted = np.diff(lefts, append=np.inf) < (rights - lefts) / 2
+        texts = [_mended(word, are_overprinted[start:]) for word, start in zip(texts, starts.tolist())]
+    ends = [np.minimum.reduceat(lefts, starts), np.maximum.reduceat(rights, starts)]
+    styles = [baselines, sizes, characters.are_bold, are_struck, characters.indices, follow_space]
+    columns = [column.tolist() for column in (*ends, *(style[starts] for style in styles))]
+    return list(map(Word, texts, *columns, [frame] * len(texts)))
+
+
+def _mended(text: str, are_overprinted: NDArray[np.bool_]) -> str:
+    """Puts accents that are drawn apart on their letters, parts ligatures, and joins the halves of a character."""
+    if text.isascii():
+        return text
+    letters = list(text)
+    for index, letter in enumerate(text[:-1]):
+        if letter in _ACCENTS and are_overprinted[index]:
+            letters[index : index + 2] = ["", unicodedata.normalize("NFC", text[index + 1] + _ACCENTS[letter])]
+    return "".join(letters).translate(_LIGATURES).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _are_struck(
+    lefts: NDArray[np.float64],
+    rights: NDArray[np.float64],
+    baselines: NDArray[np.float64],
+    sizes: NDArray[np.float64],
+    rules: Rules,
+) -> NDArray[np.bool_]:
+    """Which characters a line runs through. A line that goes on far past the text is a chart's or a table's."""
+    are_struck = np.zeros(len(lefts), bool)
+    middles = (lefts + rights) / 2
+    highest = baselines - 0.5 * sizes
+    lowest = baselines - 0.15 * sizes
+    for y, start, end in rules.level:
+        are_hit = (highest < y) & (y < lowest) & (start < middles) & (middles < end)
+        if are_hit.any():
+            size = sizes[are_hit].max()
+            overhang = max(lefts[are_hit].min() - start, end - rights[are_hit].max())
+            if -size / 4 < overhang < max(size, (end - start) / 10):
+                are_struck |= are_hit
+    return are_struck
+
+
+def phrases_of(words: list[Word], rules: Rules) -> list[Phrase]:
+    """Joins the words of one frame into phrases, and sets which of them follow a space."""
+    rows: list[list[Word]] = []
+    for word in sorted(words, key=attrgetter("baseline")):
+        if rows and word.baseline - rows[-1][0].baseline <= SAME_BASELINE * word.size:
+            rows[-1].append(word)
+        else:
+            rows.append([word])
+    for row in rows:
+        row.sort(key=attrgetter("left"))
+    _attach_scripts(rows)
+    narrow_gap = max(NARROW_GAP, 1.4 * _usual_space(rows))
+    return [Phrase.of(run) for row in rows if row for run in _runs(row, rules, narrow_gap)]
+
+
+def _usual_space(rows: list[list[Word]]) -> float:
+    """The width of a space, which in a typewriter's font is that of a letter."""
+    pairs = (pair for row in rows for pair in pairwise(row[:6]) if pair[1].follows_space and pair[1].text.isalpha())
+    gaps = [(after.left - before.right) / after.size for before, after in pairs]
+    spaces = sorted(gap for gap in gaps if WORD_GAP < gap < PHRASE_GAP)
+    return spaces[len(spaces) // 3] if spaces else 0
+
+
+def _attach_scripts(rows: list[list[Word]]) -> None:
+    """Moves each raised or lowered word to the row of the word that it touches."""
+    baselines = [row[0].baseline for row in rows]
+    sizes = [max(map(attrgetter("size"), row)) for row in rows]
+    for index, row in enumerate(rows):
+        for other in range(max(index - 4, 0), min(index + 5, len(rows))):
+            if other != index and row and abs(baselines[other] - baselines[index]) < 0.65 * sizes[other]:
+                _move_scripts(row, rows[other])
+
+
+def _move_scripts(row: list[Word], hosts: list[Word]) -> None:
+    runs: list[list[Word]] = []
+    for word in row:
+        last = runs[-1][-1] if runs else None
+        if last and word.left - last.right < word.size / 2 and abs(word.size - last.size) < word.size / 10:
+            runs[-1].append(word)
+        else:
+            runs.append([word])
+    for run in runs:
+        place = bisect(hosts, run[0].left, key=attrgetter("left"))
+        host = next((word for word in hosts[max(place - 1, 0) : place + 1] if _is_script_of(run, word)), None)
+        if host:
+            for word in run:
+                word.rise = 1 if word.baseline < host.baseline else -1
+                row.remove(word)
+            hosts[place:place] = run
+
+
+def _is_script_of(run: list[Word], host: Word) -> bool:
+    first = run[0]
+    rise = (host.baseline - first.baseline) / host.size
+    gap = max(first.left - host.right, host.left - run[-1].right) / host.size
+    length = sum(len(word.text) for word in run)
+    if host.rise or first.rise or length > 16 or BULLET.match(host.text) or not -0.55 < rise < 0.65:
+        return False
+    if 0.35 < first.size / host.size < 0.9:
+        return -0.3 < gap < 0.4 and (rise > 0.15 or gap < WORD_GAP)
+    is_after = first.left > host.left and first.size <= host.size * 1.01
+    is_shorter = length <= 3 and (rise > 0 or length < len(host.text) or not host.text.isdigit())
+    return is_after and is_shorter and abs(rise) > 0.18 and abs(gap) < 0.1
+
+
+def _runs(row: list[Word], rules: Rules, narrow_gap: float) -> Iterator[list[Word]]:
+    """Parts a row at wide gaps, at upright rules, and where one text is printed over another."""
+    walls = rules.walls(row[0].baseline - row[0].size / 3)
+    has_wide_gap = any(after.left - before.right > PHRASE_GAP * after.size for before, after in pairwise(row))
+    run = [row[0]]
+    overprinted = []
+    for index, word in enumerate(row[1:], 1):
+        last = run[-1]
+        size = word.size if word.size > last.size else last.size
+        gap = (word.left - last.right) / size
+        if WORD_GAP < gap < NARROW_GAP and word.follows_space and not (walls or has_wide_gap):  # as most words are
+            run.append(word)
+            continue
+        if gap < -0.1 and word.text == last.text and word.left - last.left < 0.1 * size:  # a shadow
+            continue
+        if gap < -0.4 and len(word.text) > 1 and len(last.text) > 1:
+            overprinted.append(word)
+            continue
+        is_apart = gap > PHRASE_GAP or (has_wide_gap and _parts_cells(last.text, word.text, gap, narrow_gap))
+        is_walled = bool(walls) and bisect(walls, last.right - size / 4) < bisect(walls, word.left + size / 4)
+        if (is_walled and (gap > WORD_GAP or word.follows_space)) or (is_apart and not _binds(row, index, run)):
+            yield run
+            run = []
+        if not (word.text + last.text).isascii() and RIGHT_TO_LEFT.search(word.text + last.text):
+            word.follows_space = gap > WORD_GAP
+        elif word.follows_space:
+            word.follows_space = gap > 0.03
+        elif gap > WORD_GAP:  # letters that are spaced out stay one word
+            word.follows_space = (
+                gap > 0.5 or word.order != last.order + len(last.text) or len(last.text + word.text) > 3
+            )
+        run.append(word)
+    yield run
+    if overprinted:
+        yield from _runs(overprinted, Rules([], []), narrow_gap)
+
+
+def _parts_cells(before: str, after: str, gap: float, narrow_gap: float) -> bool:
+    """Whether a gap of little more than a space is between two cells."""
+    if gap > narrow_gap:
+        return not (
+            after[0].islower() or before[-1] in ".,;:!?" or _CURRENCY.fullmatch(before) or _SIGN.fullmatch(after)
+        )
+    return gap > WORD_GAP and bool(_DECIMAL.fullmatch(before) and _DECIMAL.fullmatch(after))
+
+
+def _binds(row: list[Word], index: int, run: list[Word]) -> bool:
+    """Whether a wide gap is within a phrase: after a bullet or a currency's sign, or in a justified line."""
+    word = row[index]
+    gap = word.left - run[-1].right
+    if len(run) == 1 and BULLET.fullmatch(run[0].text):
+        return gap < 4 * word.size and not BULLET.match(word.text)
+    if len(run) == 1 and _CURRENCY.fullmatch(run[0].text):
+        return gap < 8 * word.size and bool(_NUMBER.fullmatch(word.text))
+    if gap > STRETCHED_GAP * word.size:
+        return False
+    near = row[max(index - 4, 0) : index + 4]
+    alike = [after for before, after in pairwise(near) if abs(after.left - before.right - gap) < word.size / 12]
+    return len(alike) >= 3 and sum(after.text[0].islower() for after in alike) >= 2
