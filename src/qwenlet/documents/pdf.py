@@ -27,8 +27,8 @@ from qwenlet.documents.pdf_attachments import Invoice, read_attachments
 from qwenlet.documents.pdf_characters import DOUBTFUL_SHARE, GARBLED_SHARE, guessed_share, read_characters
 from qwenlet.documents.pdf_geometry import Box, upright_box
 from qwenlet.documents.pdf_graphics import survey_graphics
-from qwenlet.documents.pdf_heads import TableHead, head_of, last_tables, may_go_on, with_head
-from qwenlet.documents.pdf_layout import Layout, lay_out
+from qwenlet.documents.pdf_heads import TableHead, goes_through, head_of, last_tables, may_go_on, with_head
+from qwenlet.documents.pdf_layout import Block, Layout, lay_out
 from qwenlet.documents.pdf_markdown import MarkdownWriter
 from qwenlet.documents.pdf_rules import edges_of_shades
 from qwenlet.documents.pdf_visibility import judge_visibility
@@ -39,7 +39,7 @@ from qwenlet.media.sizing import fitted
 MOST_DOTS_PER_POINT = 200 / 72
 OVERSAMPLING = 1.5  # thin strokes survive better when a larger rendering is scaled down
 PAGES_PER_OPENING = 16  # PDFium keeps what it has parsed, images included, until the document is closed
-MOST_PAGES_BACK = 200  # that are read to find the head of a table, when the pages before were not asked for
+MOST_PAGES_BACK = 100  # that are read to find the head of a table, when the pages before were not asked for
 UNSURE_TABLE = "The rows and columns of a table may be mixed up in its text. Its picture shows them."
 GARBLED_FONT = "Its font does not say which letters it draws, so its text can be read only from its picture."
 
@@ -91,21 +91,27 @@ class _Pdf:
     def content(self, number: int) -> _Content:
         """What a page holds, with the head of a table that began on an earlier one."""
         content = self._own_content(number)
-        layouts = [content.layout]
-        while may_go_on(layouts[-1].blocks) and len(layouts) <= min(number - 1, MOST_PAGES_BACK):
-            earlier = number - len(layouts)
-            if earlier in self._heads:
-                break
-            try:
-                layouts.append(self._own_content(earlier).layout)
-            except pdfium.PdfiumError:
-                break
-        heads = self._heads.get(number - len(layouts), [])
-        for layout in reversed(layouts):
-            blocks = with_head(layout.blocks, heads) if may_go_on(layout.blocks) else layout.blocks
+        earlier = self._pages_before(number) if may_go_on(content.layout.blocks) else []
+        heads = self._heads.get(number - len(earlier) - 1, [])
+        for blocks in [*earlier, content.layout.blocks]:
+            blocks = with_head(blocks, heads) if may_go_on(blocks) else blocks
             heads = [head for table in last_tables(blocks) if (head := head_of(table))]
         self._heads = {number: heads}
         return replace(content, layout=replace(content.layout, blocks=blocks))
+
+    def _pages_before(self, number: int) -> list[list[Block]]:
+        """The blocks of the pages before one, back to where their table began or to the page that was read last."""
+        pages: list[list[Block]] = []
+        for earlier in range(number - 1, max(number - 1 - MOST_PAGES_BACK, 0), -1):
+            if earlier in self._heads:
+                break
+            try:
+                pages.append(self._own_content(earlier).layout.blocks)
+            except pdfium.PdfiumError:
+                break
+            if not goes_through(pages[-1]):
+                break
+        return pages[::-1]
 
     def _own_content(self, number: int) -> _Content:
         self.refresh()

@@ -49,6 +49,12 @@ def may_go_on(blocks: list[Block]) -> bool:
     return bool(blocks) and not isinstance(blocks[0], Table) and any(map(_is_lone_row, blocks[0][:MOST_MARGIN_LINES]))
 
 
+def goes_through(blocks: list[Block]) -> bool:
+    """Whether a table may both come from the page before and go on to the next."""
+    first = [blocks[index] for index in _outer_tables(blocks)]
+    return any(_lacks_head(table) and table in first for table in last_tables(blocks))
+
+
 def _is_lone_row(line: list[Phrase]) -> bool:
     return len(line) > 2 and is_record(line)
 

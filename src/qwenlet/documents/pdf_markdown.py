@@ -66,6 +66,7 @@ class MarkdownWriter:
         if any(line[-1].text.endswith("-") for line in lines):
             self._vocabulary = set(re.findall(r"[\w-]+", " ".join(p.text for line in lines for p in line).lower()))
         text_size = _text_size(blocks)
+        is_bold_rare = sum(line[0].is_bold for line in lines) < max(0.6 * len(lines), 4)
         for block in blocks:
             if isinstance(block, Table):
                 self.begin_block()
@@ -74,7 +75,7 @@ class MarkdownWriter:
             for paragraph in _paragraphs(block):
                 self.begin_block()
                 is_last = block is blocks[-1] and paragraph[-1] is block[-1] and self._length > 0
-                self._write_paragraph(paragraph, "" if is_last else _heading_mark(paragraph, text_size))
+                self._write_paragraph(paragraph, "" if is_last else _heading_mark(paragraph, text_size, is_bold_rare))
 
     def _write_table(self, table: Table) -> None:
         """A table without a head gets an empty one, so that its first row is not taken for it."""
@@ -236,7 +237,7 @@ def _wraps(line: Line, following: Line, right: float) -> bool:
     return is_full and not first.is_number
 
 
-def _heading_mark(lines: list[Line], text_size: float) -> str:
+def _heading_mark(lines: list[Line], text_size: float, is_bold_rare: bool) -> str:
     """A heading is short, larger or bolder than the text, and neither a sentence nor a label with its value."""
     phrases = [phrase for line in lines for phrase in line]
     if len(lines) > 2 or any(
@@ -256,5 +257,5 @@ def _heading_mark(lines: list[Line], text_size: float) -> str:
         return ""
     size = phrases[-1].size / text_size
     is_short = len(lines) == 1 and len(text) < MOST_HEADING_CHARACTERS / 2 and not re.fullmatch(r"\S*\d\S*", text)
-    is_bold = is_short and size > 0.97 and all(phrase.is_bold for phrase in phrases)
+    is_bold = is_bold_rare and is_short and size > 0.97 and all(phrase.is_bold for phrase in phrases)
     return next((mark for mark, least in HEADING_SIZES.items() if size >= least), "### " if is_bold else "")

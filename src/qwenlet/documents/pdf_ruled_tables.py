@@ -9,7 +9,17 @@ from qwenlet.documents.pdf_columns import Column, columns_of, is_record, is_valu
 from qwenlet.documents.pdf_rules import Grid, Rules, find_grids
 from qwenlet.documents.pdf_side_by_side import is_prose
 from qwenlet.documents.pdf_table_rows import rows_of_bands
-from qwenlet.documents.pdf_tables import Cell, Entry, Row, Table, can_head, entries_of, reads_on, table_of_rows
+from qwenlet.documents.pdf_tables import (
+    Cell,
+    Entry,
+    Row,
+    Table,
+    can_head,
+    entries_of,
+    reads_on,
+    table_of_rows,
+    widened_heads,
+)
 from qwenlet.documents.pdf_words import Line, Phrase, lines_of
 
 LEAST_FILLED = 0.15  # of a grid's cells; an emptier one is a chart's
@@ -63,6 +73,9 @@ def _ruled_table(grid: Grid, phrases: list[Phrase]) -> Table | None:
     rows = [sorted(row, key=lambda entry: entry.first) for rows in rows_by_band for row in rows]
     if sum(len({entry.first for entry in row}) > 1 for row in rows) < 2:
         return None
+    first, second = ([entry.phrase for entry in row] for row in rows[:2])
+    if len(columns) >= len(grid.xs) and len(lines_of(first)) == 1 and not (is_record(first) or is_record(second)):
+        rows[0] = widened_heads(rows[0], columns, grid.rules, lines_of(second))  # no rules say how far they reach
     rows[:1] = _with_spans_above(rows[0])
     table = table_of_rows(rows, columns, _count_head_rows(rows))
     if sum(bool(cell) for row in table.rows for cell in row) < LEAST_FILLED * len(rows) * len(table.columns):

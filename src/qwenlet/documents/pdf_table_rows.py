@@ -26,12 +26,14 @@ def rows_of_bands(bands: list[list[Row]], least_bands: int, has_head: bool = Fal
 
 
 def _holds_records(band: list[Row]) -> bool:
-    """Whether several lines have values in the same column, or a whole row's worth each."""
-    records = [line for line in band if len(line) > 1 and any(entry.first and is_value(entry.phrase) for entry in line)]
-    records = [line for line in records if not all(entry.phrase.text[0] in "([" for entry in line if entry.first)]
-    return len(records) > 1 and (
-        len({entry.first for line in records for entry in line}) < sum(map(len, records)) - 1 or len(records) > 2
-    )
+    """Whether a band is several rows, and not one whose cells have several lines."""
+    values = [[entry for entry in line if entry.first and is_value(entry.phrase)] for line in band]
+    records = [(line, own) for line, own in zip(band, values) if len(line) > 1 and own]
+    records = [(line, own) for line, own in records if not all(entry.phrase.text[0] in "([" for entry in own)]
+    repeats = Counter(entry.first for _, own in records for entry in own)
+    num_repeated = sum(count > 1 for count in repeats.values())
+    are_labelled = len({line[0].first for line, _ in records}) == 1
+    return len(records) > 2 or (len(records) == 2 and (are_labelled or num_repeated > 1))
 
 
 def _rows_of_lines(lines: list[Row]) -> list[Row]:
@@ -70,5 +72,6 @@ def _is_same_row(row: Row, line: Row, step: float, row_step: float, worded: set[
         is_label_alone = filled == {0} and (not has_label or reads_on(line[0].phrase))
         return is_begun and (is_label_alone or (0 not in filled and filled <= own and step < 0.85 * row_step))
     if not has_label:
-        return all(entry.first == entry.last for entry in line) and own <= filled
+        may_wrap = len(own) == 1 or bool(row_values) or step < 0.85 * row_step or any(reads_on(e.phrase) for e in line)
+        return may_wrap and own <= filled and all(entry.first == entry.last for entry in line)
     return step < 0.85 * row_step or (all(reads_on(entry.phrase) for entry in line) and not reads_on(row[0].phrase))

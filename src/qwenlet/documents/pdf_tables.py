@@ -1,12 +1,14 @@
 """A PDF's table, and the placing of phrases in its columns."""
 
 import statistics
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
-from qwenlet.documents.pdf_columns import Column, columns_apart, columns_under, is_record, is_value
+from qwenlet.documents.pdf_columns import Column, are_aligned, columns_apart, columns_under, is_record, is_value
+from qwenlet.documents.pdf_rules import Rules
 from qwenlet.documents.pdf_words import Line, Phrase, Word
 
 MOST_HEAD_LINES = 7
@@ -69,9 +71,9 @@ def table_of_rows(rows: list[Row], columns: list[Column], num_head_rows: int) ->
     used = {entry.first for row in rows[:num_head_rows] for entry in row if entry.first == entry.last}
     used |= {index for row in cells[num_head_rows:] for index, cell in enumerate(row) if cell}
     kept = [index for index, column in enumerate(columns) if index in used or column.right - column.left > 2 * size]
-    for row in cells[:num_head_rows]:  # a head over nothing but slivers keeps one of them
-        shown = {phrase for index in kept for phrase in row[index]}
-        kept = sorted({*kept, *(index for index, cell in enumerate(row) if not shown.issuperset(cell))})
+    for heads in cells[:num_head_rows]:  # a head over nothing but slivers keeps them
+        shown = {phrase for index in kept for phrase in heads[index]}
+        kept = sorted({*kept, *(index for index, cell in enumerate(heads) if not shown.issuperset(cell))})
     body = cells[num_head_rows:]
     return Table(
         rows=[[row[index] for index in kept] for row in cells],
@@ -141,3 +143,37 @@ def can_head(first: Line, second: Line) -> bool:
 def reads_on(phrase: Phrase) -> bool:
     """Whether a phrase reads as the rest of what stands above it."""
     return phrase.text[0].islower() or (phrase.text[0] in "(&" and not phrase.is_number)
+
+
+def widened_heads(entries: Row, columns: list[Column], rules: Rules, below: list[Line]) -> Row:
+    """Lets each head reach as far as the rules around or under it, or else over the columns that it is centred on."""
+    middles = [(column.left + column.right) / 2 for column in columns]
+    walls = rules.walls(entries[0].phrase.height)
+    headed = {index for line in below for phrase in line for index in columns_under(phrase, columns)}
+    widened = list(entries)
+    for index, (phrase, first, last) in enumerate(entries):
+        least = widened[index - 1].last + 1 if index else 0
+        most = entries[index + 1].first - 1 if index + 1 < len(entries) else len(columns) - 1
+        place = bisect(walls, phrase.middle)
+        stretches = [walls[place - 1 : place + 1]] if 0 < place < len(walls) else []
+        stretches += [
+            [*rule[1:]] for rule in rules.level_between(phrase.height, below[0][0].height, phrase.left, phrase.right)
+        ]
+        spans = [(bisect(middles, start), bisect(middles, end) - 1) for start, end in stretches]
+        near = [
+            (start, end)
+            for start in range(max(first - 4, 0), first + 1)
+            for end in range(last, last + 5)
+            if end <= most
+        ]
+        offsets = {span: abs(phrase.middle - (columns[span[0]].left + columns[span[1]].right) / 2) for span in near}
+        is_stacked = first == last and any(are_aligned(phrase, other) for other in below[0])
+        if not is_stacked and offsets.get((first, last), 0) > phrase.size / 2:
+            spans += [span for span in sorted(near, key=lambda span: span[1] - span[0]) if offsets[span] < phrase.size]
+        spans = [
+            (start, end) for start, end in spans if least <= start < end <= most and end - start < len(columns) - 1
+        ]
+        spans = [(start, end) for start, end in spans if len(headed.intersection(range(start, end + 1))) > 1]
+        if spans:
+            widened[index] = Entry(phrase, *spans[0])
+    return widened

@@ -3,7 +3,7 @@
 from bisect import bisect
 from itertools import pairwise
 
-from qwenlet.documents.pdf_columns import Column, are_aligned, columns_of, columns_under, is_record
+from qwenlet.documents.pdf_columns import Column, columns_of, columns_under, is_record
 from qwenlet.documents.pdf_rules import Rules
 from qwenlet.documents.pdf_table_rows import rows_of_bands
 from qwenlet.documents.pdf_tables import (
@@ -16,6 +16,7 @@ from qwenlet.documents.pdf_tables import (
     is_bold,
     reads_on,
     table_of_rows,
+    widened_heads,
 )
 from qwenlet.documents.pdf_words import Line
 
@@ -113,7 +114,7 @@ def _head_rows(head: list[Line], columns: list[Column], rules: Rules) -> list[Ro
     for number, line in enumerate(head, 1):
         entries = [entry for phrase in line for entry in entries_of(phrase, columns, number == len(head))]
         if number < len(head):
-            entries = _widened(entries, columns, rules, head[number:])
+            entries = widened_heads(entries, columns, rules, head[number:])
         entries = _without_shared_columns(entries)
         spanning = [entry for entry in entries if entry.first < entry.last and number < len(head)]
         last_row += [entry for entry in entries if entry not in spanning]
@@ -122,40 +123,6 @@ def _head_rows(head: list[Line], columns: list[Column], rules: Rules) -> list[Ro
         elif spanning:
             rows.append(spanning)
     return [*rows, last_row] if last_row else rows
-
-
-def _widened(entries: Row, columns: list[Column], rules: Rules, below: list[Line]) -> Row:
-    """Lets each head reach as far as the rules around or under it, or else over the columns that it is centred on."""
-    middles = [(column.left + column.right) / 2 for column in columns]
-    walls = rules.walls(entries[0].phrase.height)
-    headed = {index for line in below for phrase in line for index in columns_under(phrase, columns)}
-    widened = list(entries)
-    for index, (phrase, first, last) in enumerate(entries):
-        least = widened[index - 1].last + 1 if index else 0
-        most = entries[index + 1].first - 1 if index + 1 < len(entries) else len(columns) - 1
-        place = bisect(walls, phrase.middle)
-        stretches = [walls[place - 1 : place + 1]] if 0 < place < len(walls) else []
-        stretches += [
-            [*rule[1:]] for rule in rules.level_between(phrase.height, below[0][0].height, phrase.left, phrase.right)
-        ]
-        spans = [(bisect(middles, start), bisect(middles, end) - 1) for start, end in stretches]
-        near = [
-            (start, end)
-            for start in range(max(first - 4, 0), first + 1)
-            for end in range(last, last + 5)
-            if end <= most
-        ]
-        offsets = {span: abs(phrase.middle - (columns[span[0]].left + columns[span[1]].right) / 2) for span in near}
-        is_stacked = first == last and any(are_aligned(phrase, other) for other in below[0])
-        if not is_stacked and offsets.get((first, last), 0) > phrase.size / 2:
-            spans += [span for span in sorted(near, key=lambda span: span[1] - span[0]) if offsets[span] < phrase.size]
-        spans = [
-            (start, end) for start, end in spans if least <= start < end <= most and end - start < len(columns) - 1
-        ]
-        spans = [(start, end) for start, end in spans if len(headed.intersection(range(start, end + 1))) > 1]
-        if spans:
-            widened[index] = Entry(phrase, *spans[0])
-    return widened
 
 
 def _without_shared_columns(entries: Row) -> Row:
