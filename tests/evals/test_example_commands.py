@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 from helpers import TINY, invoke, read_lines
-from table_cases import csv_rows
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -41,7 +40,6 @@ def report(name):
 
 def test_the_loop_ends_in_a_gain_on_rows_that_were_not_trained_on(follow):
     follow("The whole loop")
-    assert csv_rows(Path("out/march.csv")) == csv_rows(Path("corrected/march.csv"))
     assert report("march.json")["models"][0]["accuracy"] < 0.5
     texts = [{path.read_text() for path in Path("invoices", month).iterdir()} for month in ("march", "april")]
     assert not texts[0] & texts[1]

@@ -48,7 +48,7 @@ def test_what_would_fail_every_row_is_raised(tiny):
     with pytest.raises(qwenlet.Error, match="no column 'city'"):
         tiny.batch(ROWS, "{city}")
     with pytest.raises(qwenlet.Error, match="list of dicts"):
-        tiny.batch("rows.csv", PROMPT)
+        tiny.batch({"country": ["Peru"]}, PROMPT)
     assert tiny.batch([], PROMPT) == []
 
 

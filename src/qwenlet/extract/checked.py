@@ -65,7 +65,7 @@ def _checked_table(path: Path, form: Form) -> Table:
     num_rows = 0
     with open_journal(journal_path(path), dry_run=True) as journal:
         for num_rows, (row, record) in enumerate(ExtractOutput(path, journal, form).current(), 1):  # noqa: B007
-            cells = {name: cell for name, cell in record.items() if name not in DERIVED_COLUMNS}
+            cells = {name: cell for name, cell in (row.record | record).items() if name not in DERIVED_COLUMNS}
             read = Row(f"row {record.get(NUMBER_COLUMN)}", cells)
             if (is_marked(read) or row.corrections.keys() & form.fields.members) and not row.unchecked:
                 rows.append(read)
