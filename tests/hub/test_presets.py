@@ -223,3 +223,20 @@ def test_run_does_not_take_a_model_s_name_for_a_prompt(hub, words):
     with pytest.raises(qwenlet.Error, match=f"qwenlet run -m {words.split()[0]}"):
         invoke("run", *words.split())
     assert hub.log == []
+
+
+def test_a_preset_s_system_text_and_options_hold_in_python_and_in_jobs(tmp_path):
+    invoke("create", "mario", "-m", TINY_GGUF, "--system", "You are Mario.", "--max-tokens", 3, "--think")
+    system = {"role": "system", "content": "You are Mario."}
+    with qwenlet.load(TINY_GGUF, threads=1) as plain, qwenlet.load("mario", threads=1) as mario:
+        expected = plain.chat([system, {"role": "user", "content": "Hi"}], think=True, max_tokens=3).usage
+        assert mario.thinks
+        for usage in (mario.chat("Hi").usage, mario.batch(["Hi"], "{text}")[0].usage):
+            assert (usage.prompt_tokens, usage.completion_tokens) == (expected.prompt_tokens, 3)
+        assert mario.chat("Hi", max_tokens=1).usage.completion_tokens == 1
+        assert mario.classify("Hi", ["ab", "c"]) == plain.classify(
+            [system, {"role": "user", "content": "Hi"}], ["ab", "c"]
+        )
+    before = Candidate.of("mario", {}).identity
+    invoke("create", "mario", "-m", "mario", "--system", "You are Luigi.")
+    assert Candidate.of("mario", {}).identity != before

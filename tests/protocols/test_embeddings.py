@@ -37,18 +37,18 @@ def post(url, route, **body):
 @pytest.mark.parametrize("encoding", [{}, {"encoding_format": "float"}])  # the client asks for base64 by itself
 def test_openai(url, expected, encoding):
     client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
-    reply = client.embeddings.create(model="text-embedding-3-small", input=TEXTS, **encoding)
+    reply = client.embeddings.create(model="all-minilm", input=TEXTS, **encoding)
     np.testing.assert_array_equal([item.embedding for item in reply.data], expected)
     assert reply.usage.prompt_tokens == 10 + 7
-    [short] = client.embeddings.create(model="e", input=TEXTS[0], dimensions=8, **encoding).data
+    [short] = client.embeddings.create(model="all-minilm", input=TEXTS[0], dimensions=8, **encoding).data
     np.testing.assert_allclose(short.embedding, expected[0, :8] / np.linalg.norm(expected[0, :8]), atol=1e-6)
 
 
 def test_ollama(url, expected):
     client = ollama.Client(url)
-    np.testing.assert_array_equal(client.embed("e", TEXTS).embeddings, expected)
-    np.testing.assert_array_equal(client.embeddings("e", TEXTS[1]).embedding, expected[1])
-    assert client.embed("e").embeddings == []
+    np.testing.assert_array_equal(client.embed("all-minilm", TEXTS).embeddings, expected)
+    np.testing.assert_array_equal(client.embeddings("all-minilm", TEXTS[1]).embedding, expected[1])
+    assert client.embed("all-minilm").embeddings == []
 
 
 def test_a_long_input_is_refused_or_cut_with_a_notice(url):
@@ -95,7 +95,7 @@ def test_bad_requests(url, route, body, words):
 def test_a_langchain_retrieval_chain(url):
     """The tiny model knows only its own sentences, so the retrieved text is one of them."""
     connection = {"base_url": f"{url}/v1", "api_key": "none"}
-    embeddings = OpenAIEmbeddings(check_embedding_ctx_length=False, **connection)
+    embeddings = OpenAIEmbeddings(model="all-minilm", check_embedding_ctx_length=False, **connection)
     store = InMemoryVectorStore.from_texts([*TEXTS, "What is the capital of France?"], embeddings)
     chain = (
         store.as_retriever(search_kwargs={"k": 1})

@@ -7,7 +7,7 @@ import anthropic
 import ollama
 import openai
 import pytest
-from helpers import CASES, DATA, MMPROJ, TINY, TINY_FUSED, TINY_GGUF, invoke, random_embedder, serving_here
+from helpers import CASES, DATA, MMPROJ, TINY, TINY_FUSED, TINY_GGUF, invoke, random_embedder, serving_here, wait_for
 
 import qwenlet
 from qwenlet.hub import catalog
@@ -58,7 +58,7 @@ def test_a_shorter_context_shares_the_weights_and_a_longer_one_does_not(server):
     assert [resident.model.facts.context for resident in server.host.models.residents()] == [262144, 300_000]
     assert [entry.model for entry in server.ollama.ps().models] == [BASE, "long"]
     server.ollama.delete("long")
-    assert len(server.host.models.residents()) == 1
+    wait_for(lambda: len(server.host.models.residents()) == 1)
 
 
 def test_a_preset_s_adapter_is_applied_to_it_alone(server):

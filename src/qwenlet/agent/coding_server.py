@@ -22,6 +22,7 @@ from qwenlet.core.files import home, writing_to
 from qwenlet.core.network import http_client
 from qwenlet.core.report import listed, notice
 from qwenlet.hub.catalog import find_local
+from qwenlet.hub.locate import named_preset
 from qwenlet.hub.presets import find_preset
 
 NO_KEY = "none"  # agents insist on a key
@@ -45,7 +46,7 @@ class ListedModel(BaseModel):
     id: str
     owned_by: Literal["qwenlet"]
     max_model_len: int = Field(gt=0)
-    capabilities: list[str] = []
+    features: list[str] = []
 
 
 class ModelList(BaseModel):
@@ -81,7 +82,7 @@ def _find(url: str, api_key: str | None, model: str | None) -> AgentModel:
     url = url.rstrip("/").removesuffix("/v1")
     key = api_key or NO_KEY
     served = _list_models(url, key)
-    chat_models = [entry for entry in served if "completion" in entry.capabilities or not entry.capabilities]
+    chat_models = [entry for entry in served if "completion" in entry.features or not entry.features]
     matching = [entry for entry in chat_models if model is None or entry.id.casefold() in _spellings(model)]
     if not matching:
         names = listed([entry.id for entry in chat_models]) or "no chat model"
@@ -91,7 +92,7 @@ def _find(url: str, api_key: str | None, model: str | None) -> AgentModel:
     found = matching[0]
     if not found.id.isprintable() or re.search(r'[{}"%&|<>^]', found.id):  # agents and cmd.exe would expand these
         raise Error(f"An agent cannot be given the model name {found.id!r:.80}. Rename the model's file or folder.")
-    abilities = found.capabilities
+    abilities = found.features
     sampling = _code_sampling(found.id) if is_loopback(url) else CODE_SAMPLING
     return AgentModel(url, key, found.id, found.max_model_len, "vision" in abilities, "thinking" in abilities, sampling)
 
@@ -106,6 +107,8 @@ def _code_sampling(model: str) -> dict[str, float]:
 
 def _spellings(model: str) -> set[str]:
     """The names under which a server may list this model."""
+    if preset := named_preset(model):
+        return {preset.name.casefold(), model.casefold()}
     if Path(model).exists():
         return {Path(model).resolve().name.removesuffix(".gguf").casefold()}
     local = find_local(model)

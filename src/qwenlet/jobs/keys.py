@@ -102,4 +102,6 @@ def model_identity(settings: Settings) -> dict[str, str]:
         identity["exact_vision"] = "True"
     if settings.adapter:
         identity["adapter"] = str(open_adapter(settings.adapter).fingerprint)
+    if (preset := settings.preset) and (preset.system or preset.messages or preset.options):
+        identity["preset"] = key_of([preset.system, preset.messages, preset.options])
     return identity

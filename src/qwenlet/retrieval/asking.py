@@ -84,7 +84,9 @@ class DocumentChat:
         sources = list(found)
         while True:
             try:
-                request = self.model.prepare_chat(messages_for(question, sources, earlier, self.system), self.options)
+                request = self.model.prepare_chat(
+                    messages_for(question, sources, earlier, self.system or self.model.preset.system), self.options
+                )
                 break
             except ContextError:
                 if earlier:

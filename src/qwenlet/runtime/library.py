@@ -28,7 +28,6 @@ from qwenlet.runtime.loading import fetch, predict_memory
 from qwenlet.runtime.models import AnyLoadedModel, ModelLoader
 from qwenlet.runtime.presets import check_preset, preset_for, storable
 from qwenlet.runtime.settings import PER_MODEL, PER_REPLY, Settings, reply_options
-from qwenlet.runtime.variants import variant_path
 
 RESERVED_TOKENS = 4096  # a model is loaded beside others only if a conversation of this length fits too
 FIRST_MODEL_ONLY = {"adapter": None, "mmproj": None}
@@ -185,12 +184,12 @@ class ModelLibrary:
             loaded.tokenizer.build_index()  # which would otherwise stop every thread during some later request
             return loaded
 
-        return ModelLoader(variant_path(model.path, model.variant), size_bytes, load)
+        return ModelLoader(model.path, size_bytes, load, model.variant)
 
     def embedder_loader(self, model: AvailableModel) -> ModelLoader[LoadedEmbedder]:
         """How to load an embedder or a reranker, which run on the CPU."""
         load = partial(LoadedEmbedder, model.path, exact=model.settings.exact)
-        return ModelLoader(variant_path(model.path, model.variant), partial(safetensors_bytes, model.path), load)
+        return ModelLoader(model.path, partial(safetensors_bytes, model.path), load, model.variant)
 
     def _add(self, spec: str, flags: Settings) -> None:
         """The settings after a name go before the flags, and those before a preset's."""

@@ -1,9 +1,11 @@
 """The one owner of a loaded model."""
 
+import copy
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from qwenlet.chat.content import AttachmentContent
@@ -22,6 +24,7 @@ from qwenlet.engine.draft_check import DraftCheck, check_drafts
 from qwenlet.engine.pictures import PromptPictures
 from qwenlet.engine.request import Request
 from qwenlet.engine.scheduler import MOST_IDLE
+from qwenlet.hub.presets import Preset
 from qwenlet.media.sources import Attachment, MediaAccess
 from qwenlet.runtime.loading import EngineStats, ModelParts, assemble
 from qwenlet.runtime.ownership import PartsOwner
@@ -93,9 +96,18 @@ class LoadedModel(PartsOwner[ModelParts]):
         """Loads the model. `access` says which files and URLs its messages may name."""
         parts = assemble(settings, access, backend)
         self.facts = parts.facts
+        self.preset = settings.preset or Preset(name="", model=settings.model)
+        self.defaults = Options.of(self.preset.options)  # for what a request leaves out
         self._background = BackgroundQueue(MOST_IDLE)
         parts.engine.start()
         super().__init__(parts, partial(_stop, parts, self._background))
+
+    def as_preset(self, preset: Preset, context: int | None) -> "LoadedModel":
+        """The model with a preset's system text and a shorter context. It shares every part: do not close it."""
+        view = copy.copy(self)
+        view.preset = preset
+        view.facts = replace(self.facts, context=min(context or self.facts.context, self.facts.context))
+        return view
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -103,7 +115,7 @@ class LoadedModel(PartsOwner[ModelParts]):
 
     def thinks(self, options: Options) -> bool:
         """Whether a reply with these options begins by reasoning."""
-        return self._parts_in_any_process.preparer.thinks(options)
+        return self._parts_in_any_process.preparer.thinks(options.over(self.defaults))
 
     def encode(self, text: str) -> list[int]:
         """Tokenizes text as it is, control tokens included. Text that is far past the context is refused."""
@@ -119,15 +131,25 @@ class LoadedModel(PartsOwner[ModelParts]):
 
     def prompt(self, messages: Messages, options: Options) -> Prompt:
         """The prompt that `prepare_chat` would build."""
-        return self._parts.preparer.prompt(messages, options)
+        return self._parts.preparer.prompt(self.preset.conversation(messages), options.over(self.defaults))
 
     def prepare_chat(self, messages: Messages, options: Options) -> PreparedRequest:
         """Prepares the next reply of a conversation."""
-        return self._parts.preparer.chat(messages, options)
+        conversation = self.preset.conversation(messages)
+        return self._within_context(self._parts.preparer.chat(conversation, options.over(self.defaults)))
 
     def prepare_completion(self, prompt: Prompt, options: Options) -> PreparedRequest:
         """Prepares the continuation of tokens. `Prompt(ids, raw=True)` continues them as plain text."""
-        return self._parts.preparer.completion(prompt, options)
+        return self._within_context(self._parts.preparer.completion(prompt, options.over(self.defaults)))
+
+    def _within_context(self, prepared: PreparedRequest) -> PreparedRequest:
+        """Holds a request to a preset's context, where that is shorter than the engine's."""
+        if self.facts.context == self._parts.facts.context:
+            return prepared
+        room = self.facts.context - len(prepared.prompt.ids)
+        if room < 1:
+            raise ContextError(len(prepared.prompt.ids), self.facts.context)
+        return replace(prepared, max_tokens=min(prepared.max_tokens, room))
 
     def submit(
         self,

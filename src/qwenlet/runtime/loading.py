@@ -158,8 +158,6 @@ def _cpu_beside(gpu: Backend) -> Backend:
 
 def _notice_unused(path: Path, settings: Settings) -> None:
     """Says what the user may expect to be applied, and is not."""
-    if settings.quant and not settings.exact and not path.is_dir() and settings.quant not in path.name.lower():
-        notice("%s runs as it is: --quant applies to safetensors.", path.name)
     if not settings.adapter and (path / ADAPTER_WEIGHTS).exists():
         notice("%s also holds an adapter, which is not applied. To apply it, name the folder with --adapter.", path)
 

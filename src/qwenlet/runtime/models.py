@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,9 +31,10 @@ class ModelRemoved(RequestError):
 class ModelLoader(Generic[Loaded]):
     """How to load one model."""
 
-    path: Path  # which identifies it
+    path: Path
     size_bytes: Callable[[], int]  # predicts the memory that it takes
     load: Callable[[Backend], Loaded]
+    variant: Hashable = None  # tells apart the settings with which one path is loaded
 
 
 @dataclass(eq=False)
@@ -44,10 +45,15 @@ class ResidentModel:
     model: AnyLoadedModel
     size_bytes: int
     keep_seconds: float
+    variant: Hashable = None
     num_users: int = 0
     last_used: float = 0.0
     leaving: bool = False  # it takes no new users, and is closed after the last
     dismissed: bool = False  # the same, but a new user loads the model afresh and does not wait for this one
+
+    def is_of(self, loader: ModelLoader[AnyLoadedModel]) -> bool:
+        """Whether this is what the loader would load."""
+        return (self.path, self.variant) == (loader.path, loader.variant)
 
     @property
     def expiry(self) -> float:
@@ -141,6 +147,12 @@ class ModelSet(ClosedByWith):
                 self._withdrawn.remove(path)
                 self._changed.notify_all()
 
+    def dismiss(self, slot: ResidentModel) -> None:
+        """Has one resident unloaded as soon as nobody uses it, and returns at once."""
+        with self._changed:
+            slot.dismissed = True
+            self._changed.notify_all()
+
     def residents(self) -> list[ResidentModel]:
         """The models that are loaded."""
         with self._changed:
@@ -158,7 +170,7 @@ class ModelSet(ClosedByWith):
         """Returns the model's slot, with one more user."""
         with self._changed:
             while True:
-                slot = next((slot for slot in self._slots if slot.path == loader.path and not slot.dismissed), None)
+                slot = next((slot for slot in self._slots if slot.is_of(loader) and not slot.dismissed), None)
                 if slot and not slot.leaving:
                     slot.num_users += 1
                     return slot
@@ -191,7 +203,7 @@ class ModelSet(ClosedByWith):
         while victim := self._claim_victim(size_bytes):
             self._unload(victim)
         model = loader.load(self._backend)
-        slot = ResidentModel(loader.path, model, size_bytes, self._idle_seconds, num_users=1)
+        slot = ResidentModel(loader.path, model, size_bytes, self._idle_seconds, loader.variant, num_users=1)
         with self._changed:
             slot.dismissed = self._load_is_dismissed
             self._slots.append(slot)

@@ -66,12 +66,12 @@ def _model_routes(host: ModelHost, metrics: Metrics) -> Iterator[ServerRoute]:
 def _listing_routes(host: ModelHost) -> Iterator[ServerRoute]:
     """Those about which models there are."""
     lists: dict[str, Callable[..., Json]] = {
+        "/v1/models": listing.openai_models,
+        "/models": listing.openai_models,
         "/v1/models/{name:path}": listing.one_openai_model,
         "/api/tags": listing.tags,
         "/api/ps": listing.processes,
     }
-    for path in ("/v1/models", "/models"):
-        yield ServerRoute("GET", path, partial(listing.openai_models, host), routine=True)
     for path, list_models in lists.items():
         yield ServerRoute("GET", path, partial(_by_path, partial(list_models, host)), routine=True)
     yield ServerRoute("POST", "/api/show", partial(_post, partial(listing.show, host)), routine=True)

@@ -20,7 +20,6 @@ from qwenlet.protocols.limits import MAX_NAME_LENGTH
 from qwenlet.runtime.embedder import LoadedEmbedder
 from qwenlet.runtime.library import AvailableModel, ModelKind, ModelLibrary
 from qwenlet.runtime.models import Loaded, ModelLoader, ModelRemoved, ModelSet
-from qwenlet.runtime.variants import PresetModel
 from qwenlet.server.call import HttpCall
 
 
@@ -80,7 +79,7 @@ class ModelHost:
         available, loaded = self._use(call, body, ModelKind.CHAT, self.library.chat_loader)
         if name_key(model_name(body)) not in available.aliases:
             body["model"] = available.name
-        model = PresetModel(loaded, available.preset, available.context)
+        model = loaded.as_preset(available.preset, available.context)
         return ServedModel(available.name, model, available.defaults(self.defaults), self.history)
 
     def embedder(self, call: HttpCall, body: Json, kind: ModelKind) -> tuple[LoadedEmbedder, str]:
@@ -95,10 +94,10 @@ class ModelHost:
 
     def unload_unused(self) -> None:
         """Unloads the weights that no name leads to any more. Replies in progress go on to their end."""
-        wanted = [self.library.loader(model).path for model in self.library.available()]
+        wanted = list(map(self.library.loader, self.library.available()))
         for resident in self.models.residents():
-            if resident.path not in wanted:
-                self.models.unload(resident.path)
+            if not any(map(resident.is_of, wanted)):
+                self.models.dismiss(resident)
 
     def _use(
         self, call: HttpCall, body: Json, kind: ModelKind, loader_of: Callable[[AvailableModel], ModelLoader[Loaded]]

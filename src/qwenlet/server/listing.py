@@ -33,7 +33,7 @@ def _true_card(host: ModelHost, model: AvailableModel) -> ModelCard:
     """Once a model is loaded, it is known whether its cache holds less than its context."""
     card = card_of(model)
     for resident in host.models.residents():
-        if isinstance(resident.model, LoadedModel) and resident.path == host.library.loader(model).path:
+        if isinstance(resident.model, LoadedModel) and resident.is_of(host.library.loader(model)):
             return replace(card, context=min(card.context, resident.model.facts.context))
     return card
 
@@ -62,15 +62,10 @@ def _openai_entry(host: ModelHost, model: AvailableModel, card: ModelCard) -> Js
     return openai_model(model, card, model.defaults(host.defaults).think)
 
 
-async def openai_models(host: ModelHost, call: HttpCall) -> None:
-    def page() -> Json:
-        entries = [_openai_entry(host, *pair) for pair in _described(host, host.library.available())]
-        if "anthropic-version" not in call.request.headers:
-            entries = [entry | {"capabilities": entry["features"]} for entry in entries]
-        ends = {"first_id": entries[0]["id"], "last_id": entries[-1]["id"]} if entries else {}
-        return {"object": "list", "data": entries, "has_more": False, **ends}
-
-    await call.respond_in_thread(page)
+def openai_models(host: ModelHost) -> Json:
+    entries = [_openai_entry(host, *pair) for pair in _described(host, host.library.available())]
+    ends = {"first_id": entries[0]["id"], "last_id": entries[-1]["id"]} if entries else {}
+    return {"object": "list", "data": entries, "has_more": False, **ends}
 
 
 def one_openai_model(host: ModelHost, name: str) -> Json:
@@ -87,7 +82,7 @@ def processes(host: ModelHost) -> Json:
     available.sort(key=lambda model: host.last_asked.get((model.path, model.variant)) != model.name)
     entries = []
     for resident in host.models.residents():
-        names = [model for model in available if host.library.loader(model).path == resident.path]
+        names = [model for model in available if resident.is_of(host.library.loader(model))]
         for model, card in _described(host, names[:1]):
             entries.append(ollama_process(model, card, resident, host.models.on_gpu and model.kind is ModelKind.CHAT))
     return {"models": entries}

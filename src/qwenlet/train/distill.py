@@ -10,7 +10,8 @@ from qwenlet.chat.options import Options
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.report import notice
-from qwenlet.jobs.answering.endpoint import is_url, open_answerer
+from qwenlet.hub.names import is_url
+from qwenlet.jobs.answering.endpoint import open_answerer
 from qwenlet.jobs.answering.local import LocalAnswerer
 from qwenlet.jobs.answering.preview import NUM_SHOWN, DryRunReport, preview_tasks, readable
 from qwenlet.jobs.labelled import LabelledRow

@@ -8,7 +8,8 @@ from qwenlet.chat.prompt import Prompt
 from qwenlet.core.errors import RequestError
 from qwenlet.core.tensors import Floats
 from qwenlet.hub.locate import locate, open_checkpoint
-from qwenlet.jobs.answering.endpoint import Endpoint, is_url, split_spec
+from qwenlet.hub.names import is_url, split_spec
+from qwenlet.jobs.answering.endpoint import Endpoint
 from qwenlet.jobs.journal import SavedAnswers, open_journal
 from qwenlet.jobs.keys import key_of, model_identity, with_keys
 from qwenlet.jobs.migrations import take_over_teacher
@@ -59,8 +60,7 @@ class NamedTeacher:
         found = model_identity(self.model)
         identity = {"model": found["model"], "source": str(self.model.source)}
         identity |= {name: value for name, value in self._own.items() if name != "device"}
-        if self.model.adapter:
-            identity["adapter"] = found["adapter"]
+        identity |= {name: found[name] for name in ("adapter", "preset") if name in found}
         return identity
 
     def shared_tokens(self, student: ExampleEncoder) -> int:

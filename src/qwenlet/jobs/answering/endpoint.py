@@ -4,7 +4,7 @@ import json
 import os
 import re
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 
@@ -17,6 +17,7 @@ from qwenlet.core.network import RetryPolicy, http_client, send
 from qwenlet.core.parallel import Cancelled, cancelled_by, in_parallel
 from qwenlet.core.report import notice
 from qwenlet.engine.sampling import Sampling
+from qwenlet.hub.names import is_url, split_spec
 from qwenlet.jobs.answering.completions import read_response, request_body, unsent_options, without_strict
 from qwenlet.jobs.answering.local import LocalAnswerer, load_local
 from qwenlet.jobs.answering.refusals import SENT_STATUS, complaint_in, correct_status
@@ -33,26 +34,6 @@ EFFORT_REFUSED = re.compile(r"reasoning[._ ]?effort|reasoning is mandatory", re.
 STRICT_REFUSED = re.compile(r"\bstrict\b|invalid schema", re.IGNORECASE)
 OTHER_NAMES = {"max_tokens": "max_completion_tokens"}  # as OpenAI's reasoning models have it
 LOCAL_OPTIONS = ("think", "think_budget", "logprobs")  # a stronger model is left to reason as it likes
-
-
-def is_url(name: str) -> bool:
-    """Whether a name is an endpoint's address, as opposed to a model's name or its page on the Hub."""
-    if re.match(r"https?://(www\.)?(huggingface\.co|hf\.co)/", name, re.IGNORECASE):
-        return False
-    return name.lower().startswith(("http://", "https://"))
-
-
-def split_spec(spec: str, allowed: Collection[str]) -> tuple[str, dict[str, str]]:
-    """Returns the name, and the settings that follow it."""
-    name, *pairs = re.split(r",\s*(?=[\w-]+=)", spec)
-    settings = {}
-    for pair in pairs:
-        key, _, value = pair.partition("=")
-        key = key.replace("-", "_").lower()
-        if key not in allowed:
-            raise RequestError(f"{key}= cannot follow this model's name. These can: {', '.join(allowed)}.")
-        settings[key] = value
-    return name, settings
 
 
 class EndpointError(Error):

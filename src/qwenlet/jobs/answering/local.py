@@ -13,6 +13,7 @@ from qwenlet.chat.options import Options
 from qwenlet.checkpoint.tokenizer import valid_text
 from qwenlet.core.errors import RequestError
 from qwenlet.core.validation import explain
+from qwenlet.jobs.prompts.chats import with_system
 from qwenlet.jobs.tasks import Answer, ApiRequest
 from qwenlet.runtime.loaded import LoadedModel
 
@@ -102,8 +103,8 @@ class LocalAnswerer:
     def reply(self, task: Task) -> Reply:
         """Returns the reply to a task's messages, or raises its error."""
         most = MAX_TOKENS_THINKING if self.model.thinks(task.options) else MAX_TOKENS
-        options = task.options.over(TASK_SAMPLING).over(Options(max_tokens=most))
-        return self._generate([self.model.prepare_chat(task.prompt, options)])[0]
+        options = task.options.over(self.model.defaults).over(TASK_SAMPLING).over(Options(max_tokens=most))
+        return self._generate([self.model.prepare_chat(instructed(self.model, task.prompt), options)])[0]
 
     def described(self, reply: Reply) -> Answer:
         """Returns a reply as an answer."""
@@ -122,7 +123,7 @@ class LocalAnswerer:
         )
 
     def _respond(self, request: ApiRequest, defaults: Options) -> Answer:
-        defaults = defaults.over(Options(presence_penalty=0, max_tokens=MAX_TOKENS_THINKING))
+        defaults = defaults.over(self.model.defaults).over(Options(presence_penalty=0, max_tokens=MAX_TOKENS_THINKING))
         with exchange_for(request, self._name, self.model, defaults) as exchange:
             replies = self._generate(exchange.prepare())
             answer = replace(self.described(replies[0]), response=exchange.whole(replies))
@@ -199,6 +200,13 @@ def checked_labels(given: Iterable[str]) -> list[str]:
     return list(map(str, labels))
 
 
+def instructed(model: LoadedModel, messages: Messages) -> Messages:
+    """Puts a preset's system text ahead of a task's own, which would otherwise replace it."""
+    if isinstance(messages, str):
+        return messages
+    return with_system(list(map(dict, messages)), model.preset.system, "")
+
+
 def score_labels(model: LoadedModel, messages: Messages, labels: Sequence[str], options: Options) -> Answer:
     """Returns the likeliest label, with the probabilities of all, which add up to 1.
 
@@ -206,7 +214,7 @@ def score_labels(model: LoadedModel, messages: Messages, labels: Sequence[str], 
     """
     if options.think:
         raise RequestError("Choices are scored without reasoning. Leave out --think, or use a schema with an enum.")
-    prompt = model.prompt(messages, options.model_copy(update={"think": False}))
+    prompt = model.prompt(instructed(model, messages), options.model_copy(update={"think": False}))
     tokenizer = model.tokenizer
     start = "\n\n" if prompt.raw else ""
     end = END_OF_TURN if END_OF_TURN in tokenizer.added and not prompt.raw else tokenizer.eos

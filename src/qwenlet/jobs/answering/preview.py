@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.errors import Error
-from qwenlet.jobs.answering.local import LocalAnswerer, SharedPrefix, exchange_for
+from qwenlet.jobs.answering.local import LocalAnswerer, SharedPrefix, exchange_for, instructed
 from qwenlet.jobs.tasks import Answer, Task, answer_all
 
 NUM_SHOWN = 5
@@ -86,7 +86,7 @@ def _prompt_ids(local: LocalAnswerer, task: Task) -> list[int]:
     options = task.options
     if options.choices is not None:
         options = options.model_copy(update={"think": False})
-    return local.model.prepare_chat(task.prompt, options).prompt.ids
+    return local.model.prepare_chat(instructed(local.model, task.prompt), options).prompt.ids
 
 
 def _timed(local: LocalAnswerer, tasks: Sequence[Task], max_tokens: int) -> tuple[float, list[Answer]]:

@@ -6,7 +6,7 @@ import { call } from "./api.js";
 export let models = [];
 
 export function can(model, capability) {
-  return model?.capabilities?.includes(capability) ?? false;
+  return model?.features?.includes(capability) ?? false;
 }
 
 export async function readModels() {
