@@ -108,6 +108,7 @@ class ReplyChecks:
         if options.must_call:
             raise ValueError("The model was to call a tool, and did not.")
         if self.schema:
+            reply.content = self.schema.with_quotes(reply.content)
             reply.parsed = self.schema.parse(reply.content)
         if options.choices is not None and reply.content.strip() not in {choice.strip() for choice in options.choices}:
             raise ValueError(f"The answer {reply.content!r:.80} is not among the choices.")

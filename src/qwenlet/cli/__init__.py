@@ -33,7 +33,7 @@ def main() -> None:
     gc.set_threshold(COLLECT_AFTER_OBJECTS)
     _prepare_streams()
     command = sys.argv[1] if sys.argv[1:] else None
-    arguments = with_ray_address(sys.argv[1:]) if command == "batch" else sys.argv[1:]
+    arguments = with_ray_address(sys.argv[1:]) if command in ("batch", "extract") else sys.argv[1:]
     try:
         create_app(command)(arguments, prog_name="qwenlet")
     except (qwenlet.Error, OSError) as error:

@@ -55,13 +55,23 @@ COMMANDS = [
         DOCUMENTS, "search", "search.search", ['contracts "notice period"', 'scans --ocr -m 2b "invoice 47" --json']
     ),
     CommandSpec(DOCUMENTS, "ask", "search.ask", ['contracts "When is the rent due?"', "manual.pdf"]),
+    CommandSpec(DOCUMENTS, "mcp", "search.mcp", ["contracts"]),
+    CommandSpec(
+        TABLES,
+        "extract",
+        "extract.extract",
+        [
+            'invoices --schema "supplier, date date, total float" -o ledger.xlsx',
+            'inbox --schema "net float, tax float, total float" --check "net + tax == total" -o ledger.csv --watch',
+        ],
+    ),
     CommandSpec(
         TABLES,
         "batch",
         "batch.batch",
         [
             'tickets.csv --prompt "Classify: {text}" --schema ticket.json -o tagged.csv',
-            'invoices --prompt "Extract:" --schema "supplier, total float" -o invoices.xlsx',
+            'letters --prompt "Summarize:" -o summaries.xlsx',
         ],
     ),
     CommandSpec(

@@ -16,7 +16,7 @@ from qwenlet.extract.windows import Documents, Window
 from qwenlet.jobs.answering.endpoint import LOCAL_OPTIONS
 from qwenlet.jobs.prompts.format import without_placeholders
 from qwenlet.jobs.tasks import Answer, AnswerCheck, Answerer, Task, given_options
-from qwenlet.jobs.typed import MAX_CHARACTERS, kind_of_field
+from qwenlet.jobs.typed import MAX_CHARACTERS, kind_of_field, with_bare_numbers
 from qwenlet.media.sources import png_url
 from qwenlet.schema.shapes import Field
 from qwenlet.tables.printed import spelling_in
@@ -157,7 +157,7 @@ def window_task(form: Form, task: Task, window: Window, problems: Sequence[str] 
         options = Options.of(
             {name: value for name, value in given_options(options).items() if name not in LOCAL_OPTIONS}
         )
-    options = Options(schema=_asked_schema(form.fields)).over(options)
+    options = Options(schema=with_bare_numbers(_asked_schema(form.fields), form.fields)).over(options)
     return Task([*messages, {"role": "user", "content": content}], options, row=task.row)
 
 

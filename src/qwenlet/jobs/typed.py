@@ -16,6 +16,7 @@ from qwenlet.documents.reader import read_pages
 from qwenlet.jobs.prompts.files import named_file, parts_in
 from qwenlet.jobs.prompts.format import RowFormat
 from qwenlet.jobs.tasks import Answer, Task
+from qwenlet.schema.normal import BARE_NUMBERS_KEYWORD
 from qwenlet.schema.reading import read_schema
 from qwenlet.schema.shapes import Field
 from qwenlet.tables.printed import (
@@ -91,6 +92,20 @@ def as_text_schema(node: Any, is_field: bool = False) -> Any:
     return changed
 
 
+def with_bare_numbers(schema: Json, fields: Field) -> Json:
+    """Lets a model leave out the quotes around its numbers. One that is denied that writes null instead."""
+    kinds: dict[str, set[bool]] = {}
+
+    def visit(field: Field) -> None:
+        for name, inner in (field.item or field).members.items():
+            kinds.setdefault(name, set()).add(kind_of_field(inner) in ("number", "integer") and not inner.is_scale)
+            visit(inner)
+
+    visit(fields)
+    keys = [name for name, are_numbers in kinds.items() if all(are_numbers)]
+    return schema | {BARE_NUMBERS_KEYWORD: keys} if keys else schema
+
+
 class TypedFields:
     """Asks for one schema's dates and numbers as text, and parses them. With none, it changes nothing."""
 
@@ -99,7 +114,7 @@ class TypedFields:
         self._schema = None if given.options.answer_schema is None else read_schema(given.options.answer_schema)
         self.options = given.options
         if self._schema and (asked := as_text_schema(self._schema.json)) != self._schema.json:
-            self.options = Options(schema=asked).over(given.options)
+            self.options = Options(schema=with_bare_numbers(asked, given.answer)).over(given.options)
         self.has_any = self.options is not given.options
         self._guidance = (given.guidance, replace(given, options=self.options).guidance)
 

@@ -21,6 +21,8 @@ from qwenlet.core.parallel import raise_if_cancelled
 Node = Json | bool
 
 LARK_KEYWORD = "x-lark"  # in the schema of a string parameter: a grammar that the text follows
+# At the root: keys whose string may come as a bare printed number, such as 1,234.50. It is put in quotes afterwards.
+BARE_NUMBERS_KEYWORD = "x-bare-numbers"
 MAX_NODES = 100_000
 TYPE_NICKNAMES = {"int": "integer", "float": "number", "bool": "boolean", "list": "array", "dict": "object"}
 OLD_DRAFTS = {"draft-03": DRAFT4, "draft-04": DRAFT4, "draft-0": DRAFT7}  # which spell ids and anchors otherwise
@@ -49,7 +51,7 @@ PLAIN: dict[str, tuple[Callable[[Any], bool], str]] = {  # keywords that hold no
     "multipleOf": (lambda value: _is_number(value) and value > 0, "a number above 0"),
     "uniqueItems": (lambda value: isinstance(value, bool), "true or false"),
     "enum": (lambda value: isinstance(value, list), "a list"),
-    "required": (_is_names, "a list of names"),
+    **dict.fromkeys(("required", BARE_NUMBERS_KEYWORD), (_is_names, "a list of names")),
     "type": (lambda value: _is_names(value) and set(value) <= set(TYPES), f"among {', '.join(TYPES)}"),
     "dependentRequired": (
         lambda value: isinstance(value, dict) and all(map(_is_names, value.values())),
@@ -75,6 +77,10 @@ class NormalizedSchema:
     @property
     def root(self) -> Node:
         return self.target(self.document["$ref"])
+
+    @property
+    def bare_number_keys(self) -> frozenset[str]:
+        return frozenset(self.root.get(BARE_NUMBERS_KEYWORD, ()) if isinstance(self.root, dict) else ())
 
     def target(self, reference: str) -> Node:
         """What a `$ref` names."""

@@ -13,7 +13,7 @@ import pydantic
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import TYPES, Json, require_shallow
 from qwenlet.core.report import notice
-from qwenlet.schema.normal import KEYWORDS, NormalizedSchema, normalize
+from qwenlet.schema.normal import BARE_NUMBERS_KEYWORD, KEYWORDS, NormalizedSchema, normalize
 
 MAX_CHARACTERS = 4 << 20
 NOTES = {"title", "description", "default", "examples", "definitions", "id", "deprecated", "readOnly", "writeOnly"}
@@ -33,6 +33,9 @@ FIELD = re.compile(
 FIELD_END = re.compile(r"""(?P<optional>\?)?[ \t]*(?:"(?P<description>[^"]*)")?[ \t\r]*(?=[,\n)]|$)[,\s]*""")
 NO_CHOICES = ("str", "int", "integer", "float", "bool", "boolean")  # the other types' names are ordinary words too
 MAX_FIELD_NESTING = 4
+STRING_AND_BARE_NUMBER = re.compile(
+    r"""(?P<key>"(?:[^"\\]|\\.)*")(?:(?P<colon>\s*:\s*)(?P<number>-?\d+(?:[.,']\d+)*)(?:,(?=\s*[,}]))?)?"""
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,22 @@ class Schema:
     json: Json  # as a plain JSON Schema, to store or to send on
     normal: NormalizedSchema
     adapter: "pydantic.TypeAdapter[Any] | None" = None  # if a Python type was given
+
+    @property
+    def standard(self) -> Json:
+        """The schema to show to a model or to send to another server."""
+        return {key: value for key, value in self.json.items() if key != BARE_NUMBERS_KEYWORD}
+
+    def with_quotes(self, text: str) -> str:
+        """Returns an answer as JSON, with quotes around the bare numbers that the schema allows."""
+        keys = self.normal.bare_number_keys
+
+        def quoted(match: re.Match[str]) -> str:
+            if match["number"] and json.loads(match["key"]) in keys:
+                return f'{match["key"]}{match["colon"]}"{match["number"]}"'
+            return match[0]
+
+        return STRING_AND_BARE_NUMBER.sub(quoted, text) if keys else text
 
     def why_not(self, value: Any) -> str | None:
         """Says in a sentence why a JSON value does not fit, or returns None if it does."""

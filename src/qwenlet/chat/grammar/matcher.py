@@ -69,7 +69,7 @@ class TurnGrammar:
         if not (self.schema and with_schemas):
             return "any"
         shapes = Shapes(self.schema)
-        values = ValueRules(rules, shapes)
+        values = ValueRules(rules, shapes, self.schema.bare_number_keys)
         ways = values.ways(shapes.root)
         if not ways:
             raise RequestError("The schema cannot be enforced, since no value fits it. Look for limits that conflict.")

@@ -20,6 +20,8 @@ MAX_CONSTANT_RULES = 100  # of lists and objects in one enum; more are one termi
 NUM_BITS = 64  # in the parameter of an llguidance rule
 FORMATS = {"date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 BOUNDS = {"minimum": max, "exclusiveMinimum": max, "maximum": min, "exclusiveMaximum": min}
+# A comma may follow, even after the last member. A model that wrote one to end the number must not have to add digits.
+BARE_NUMBER = """/-?[0-9]{1,32}/ /[.,'][0-9]{1,32}/{0,8} (",")?"""
 
 
 def counts(shape: Shape, what: str) -> tuple[int, int | None]:
@@ -44,7 +46,8 @@ class Member(NamedTuple):
 class ValueRules:
     """The rules for the values within one schema. Call `finish` when all have been asked for."""
 
-    def __init__(self, rules: Rules, shapes: Shapes) -> None:
+    def __init__(self, rules: Rules, shapes: Shapes, bare_number_keys: frozenset[str] = frozenset()) -> None:
+        self._bare_number_keys = bare_number_keys
         self._rules = rules
         self._shapes = shapes
         self._names: dict[tuple[int, ...], str] = {(): "any"}
@@ -222,6 +225,8 @@ class ValueRules:
         members: list[Member] = []
         for key in shape.keys:
             if value := self.rule(self._shapes.member(shape, key)):
+                if key in self._bare_number_keys:
+                    value = self._rules.rule(f"{value} | {BARE_NUMBER}")
                 members.append(Member(key, value, key in shape.required))
             elif key in shape.required:
                 return

@@ -48,7 +48,7 @@ def request_body(task: Task, notices: list[str]) -> Json:
     body: Json = {"messages": messages}
     body |= {name: value for name, value in given_options(options).items() if name in SAME_NAME}
     if options.answer_schema is not None:
-        schema = read_schema(options.answer_schema).json
+        schema = read_schema(options.answer_schema).standard
         wanted: Json = {"name": "answer", "schema": schema}
         if schema.get("type") == "object" and "anyOf" not in schema and _can_be_strict(schema):
             wanted["strict"] = True

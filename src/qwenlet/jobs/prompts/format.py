@@ -57,7 +57,7 @@ class RowFormat:
         if self.options.choices is not None:
             return "Answer with exactly one of these labels:\n" + "\n".join(self.options.choices)
         if self.options.answer_schema is not None:
-            schema = json.dumps(read_schema(self.options.answer_schema).json, ensure_ascii=False)
+            schema = json.dumps(read_schema(self.options.answer_schema).standard, ensure_ascii=False)
             return f"Answer with JSON that fits this schema:\n{schema}"
         return ""
 
