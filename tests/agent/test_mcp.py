@@ -105,6 +105,12 @@ def test_a_server_s_last_words_show_no_key(tmp_path, monkeypatch):
         connect(read_servers(tmp_path / "s.json"), PATIENCE).__enter__()
 
 
+def test_a_long_result_is_cut_and_the_run_goes_on(tmp_path):
+    flags = ["--allow", "*", "--context", "1000", "--max-tokens", "60", "--max-steps", "2", QUESTION]
+    done = run_with_no_terminal(run_command(tmp_path, *flags, mode="wordy"))
+    assert "given only the first" in done.stderr and "The prompt has" not in done.stderr
+
+
 def test_with_nobody_to_ask_nothing_is_run(tmp_path):
     done = run_with_no_terminal(run_command(tmp_path, QUESTION))
     assert done.returncode == 1 and done.stderr.endswith("Add --allow get_weather.\n")

@@ -34,7 +34,7 @@ def get_weather(city: str, days: int = 1):
         return ["A map.", Image(data=png.getvalue(), format="png")]
     if city == "Icon":
         return [Image(data=b"\0\0\1\0\1\0", format="x-icon"), "rainy"]
-    return "rainy"
+    return "rainy\n" * 5000 if mode == "wordy" else "rainy"
 
 
 if mode in ("streamable-http", "sse"):

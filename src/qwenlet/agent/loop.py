@@ -49,7 +49,7 @@ class ToolLoop:
         tools: Sequence[RunnableTool],
         max_steps: int,
         options: Mapping[str, Any],
-        fitter: "ResultFitter | None",
+        fitter: "ResultFitter",
     ) -> None:
         if isinstance(max_steps, bool) or not isinstance(max_steps, int) or max_steps < 1:
             raise RequestError(f"max_steps must be a whole number from 1 up, not {max_steps!r:.40}.")
@@ -97,7 +97,7 @@ class ToolLoop:
                 await asyncio.to_thread(self._add_result, call, result)
 
     def _make_room(self) -> None:
-        if self._fitter and (text := self._fitter.make_room(self._messages, self._all_options)):
+        if text := self._fitter.make_room(self._messages, self._all_options):
             self._report(text)
 
     def _goes_on(self, reply: Reply) -> bool:
@@ -122,10 +122,9 @@ class ToolLoop:
         return f"Error: {failure}"
 
     def _add_result(self, call: ToolCall, result: ToolResult) -> None:
-        if self._fitter:
-            result, reasons = self._fitter.readable(result, self._all_options)
-            for reason in reasons:
-                self._report(f"A part of the result of {call.name} is left out. {reason}")
+        result, reasons = self._fitter.readable(result, self._all_options)
+        for reason in reasons:
+            self._report(f"A part of the result of {call.name} is left out. {reason}")
         self._messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
 
     def _report(self, text: str) -> None:
@@ -144,7 +143,7 @@ def run_loop(
     tools: Sequence[RunnableTool],
     max_steps: int,
     options: Mapping[str, Any],
-    fitter: "ResultFitter | None" = None,
+    fitter: "ResultFitter",
 ) -> Reply:
     """Runs a `ToolLoop`, and returns its last reply."""
     return ToolLoop(messages, tools, max_steps, options, fitter).run(ask)

@@ -51,6 +51,8 @@ def run(
     ] = 120,
 ) -> None:
     """Answer a prompt, or chat in the terminal when there is none."""
+    from qwenlet.api import result_fitter
+
     options = checked_options(options)
     if prompt and "model" not in settings:
         _refuse_a_model_as_the_prompt(prompt)
@@ -83,7 +85,8 @@ def run(
             return
         messages = [*opening, {"role": "user", "content": [*attached, text]}]
         with pointing_to_ask(file or ()):
-            reply = run_loop(partial(_streamed, model, as_json), messages, tools, max_steps, options)
+            ask = partial(_streamed, model, as_json)
+            reply = run_loop(ask, messages, tools, max_steps, options, result_fitter(model))
     if as_json:
         print(reply_json(reply), flush=True)
     if reply.schema_error:
