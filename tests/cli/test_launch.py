@@ -117,7 +117,7 @@ def test_a_started_server_s_sampling_and_thinking_reach_the_agent(stand_ins, tmp
         flags = [word for child in psutil.Process(launcher.pid).children() for word in child.cmdline()]
         launcher.terminate()
         launcher.communicate(timeout=240)
-    assert {"--temperature=0.6", "--top-p=0.95", "--presence-penalty=0"} <= set(flags)
+    assert {"--temperature=0.6", "--top-p=0.95", "--presence-penalty=0", "--cache-openings"} <= set(flags)
     ((_, extension),) = report["files"]
     assert "--top-k=20" not in flags and "top_k" not in extension  # the file's value holds
     assert '"reasoning": false' in extension  # or pi would ask for it, whatever --no-think says

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import httpx
 from pydantic import BaseModel, Field, ValidationError
@@ -29,6 +29,7 @@ NO_KEY = "none"  # agents insist on a key
 ASK_SECONDS = 10
 POLL_SECONDS = 0.05
 STOP_SECONDS = 60  # for the server to finish writing its saved prefixes
+OPENINGS_SIZE = "4GB"
 SERVING = re.compile(r"^Serving .* (http://\S+)$")
 
 
@@ -147,6 +148,9 @@ def _started(model: str | None, flags: Sequence[str]) -> Iterator[AgentModel]:
     command = [sys.executable, "-P", "-m", "qwenlet", "serve", "--host", "127.0.0.1", "--port", "0"]
     sampling = _unconfigured(_code_sampling(model or ""))
     command += as_flags(sampling | {"model": model} if model else sampling)
+    saving = _unconfigured({"cache_dir": home() / "openings", "cache_dir_size": OPENINGS_SIZE, "cache_openings": True})
+    if "cache_dir" in saving and not any(flag.startswith("--cache-dir=") for flag in flags):
+        command += as_flags(saving)
     with writing_to(folder):
         log = log_path.open("wb")
     with log:
@@ -174,7 +178,7 @@ def _started(model: str | None, flags: Sequence[str]) -> Iterator[AgentModel]:
             log_path.unlink(missing_ok=True)
 
 
-def _unconfigured(settings: Mapping[str, float]) -> dict[str, float]:
+def _unconfigured(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that the user's file for the server leaves open. The server reports a file that cannot be read."""
     configured = set()
     with suppress(KeyError, OSError, ValueError, RecursionError):

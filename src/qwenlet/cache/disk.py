@@ -52,8 +52,11 @@ def _state_parts(state: SequenceState, num_pending: Bytes) -> list[Bytes]:
 class DiskCache:
     """Saves snapshots in a folder, on a thread of its own, and loads them into a pool."""
 
-    def __init__(self, folder: Path, limit_bytes: int, identity: str, pool: Pool, hidden_size: int) -> None:
+    def __init__(
+        self, folder: Path, limit_bytes: int, identity: str, pool: Pool, hidden_size: int, openings_only: bool
+    ) -> None:
         """`hidden_size` is 0 for a model that carries no output for an MTP head."""
+        self.openings_only = openings_only
         self._folder = folder / f"prefixes-v{FORMAT_VERSION}"
         self._limit_bytes = limit_bytes
         self._identity = identity

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from qwenlet.cache.disk import DiskCache
 from qwenlet.cache.pool import OverBudget, Pool
 from qwenlet.cache.snapshot import Snapshot
-from qwenlet.core.batch import SequenceState, pages_for
+from qwenlet.core.batch import PAGE_TOKENS, SequenceState, pages_for
 from qwenlet.core.tensors import Ints
 
 MAX_SNAPSHOTS = 128
@@ -96,10 +96,12 @@ class PrefixCache:
                 return len(earlier)
         return continued
 
-    def store(self, tokens: Ints, state: SequenceState, continued: int = 0, last_use: bool = False) -> None:
+    def store(
+        self, tokens: Ints, state: SequenceState, continued: int = 0, last_use: bool = False, opening: int = 0
+    ) -> None:
         """Keeps the state if there is room. With `last_use` the caller gives it up, which saves a copy.
 
-        `continued` is what `record_start` returned for the prompt.
+        `continued` is what `record_start` returned for the prompt, and `opening` is the length of its system text.
         """
         if not (self.enabled and state.length):
             return
@@ -117,8 +119,12 @@ class PrefixCache:
                 return
         new = Snapshot(tokens.copy(), frozen, time.monotonic(), in_conversation=0 < continued < len(tokens))
         self._add(new)
-        if self._disk:
+        if self._disk and (not self._disk.openings_only or state.length == self.saved_length(opening)):
             self._disk.save(new.tokens, frozen)
+
+    def saved_length(self, opening: int) -> int:
+        """If only openings go to disk, how much of one does: its whole pages, since the next holds later tokens too."""
+        return opening - opening % PAGE_TOKENS if self._disk and self._disk.openings_only else 0
 
     def discard(self, match: Match) -> None:
         """Drops the snapshot of a match, which was taken only so that a preempted job could go on."""

@@ -37,6 +37,7 @@ class Prompt:
     pictures: Sequence[tuple[int, Picture]] = ()  # each with the index of its first token
     opens_thought: bool = False  # the reply is to write `<think>` itself, since the prompt does not end with it
     thought_closing: str = "\n</think>\n\n"  # what stands between the reasoning and the answer
+    opening: int = 0  # the tokens of the system text and the tools, which hold none of the conversation
 
 
 class PromptBuilder:
@@ -83,6 +84,8 @@ class PromptBuilder:
         since_query = messages[qwen_format.last_query(messages) + 1 :]
         num_replies = sum(message.role == "assistant" for message in since_query)
         prompt = replace(prompt, marks=self._marks(prompt, num_replies))
+        if text.startswith("<|im_start|>system") and (later_turns := self._turn_starts(prompt.ids)[1:]):
+            prompt = replace(prompt, opening=later_turns[0])
         if self._template and self.can_think:
             prompt = replace(prompt, thought_closing=f"\n</think>{self._template.gap_after_thought}")
         if text.rstrip().endswith("think>"):

@@ -17,7 +17,7 @@ RUNNING = "A server that is already running"
 def _more_server_flags(
     adapter: AdapterFolder = None,
     cache_dir: Annotated[
-        Path | None, Option(help="Keep prefixes here, so that the next run starts quickly. It holds private text.")
+        Path | None, Option(help="Keep all prefixes here, not just the agent's opening. It holds private text.")
     ] = None,
 ) -> None:
     """Model"""

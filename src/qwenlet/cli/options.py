@@ -87,6 +87,9 @@ def cache_flags(
     cache_dir_size: Annotated[
         int | None, Option(parser=parse_size, metavar="SIZE", help="The most to keep in --cache-dir. Default: 10GB.")
     ] = None,
+    cache_openings: Annotated[
+        bool, Option("--cache-openings", help="Keep only system texts and tools in --cache-dir, and no conversation.")
+    ] = False,
 ) -> None:
     """Speed and memory"""
 

@@ -60,6 +60,7 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int = 0  # 0 only prefills
     marks: Sequence[int] = ()  # lengths at which a later prompt is likely to branch off
+    opening: int = 0  # the first tokens, which hold none of the conversation
     keep_reply: bool = True  # whether a later prompt is likely to go on from the end of the reply
     pictures: PromptPictures | None = None
     score: bool = False  # prefills the whole prompt, cached or not, for its logits

@@ -298,6 +298,7 @@ def _engine_request(
         prepared.sampling,
         prepared.max_tokens,
         marks=prepared.prompt.marks,
+        opening=prepared.prompt.opening,
         keep_reply=prepared.keep_reply,
         pictures=pictures,
         score=prepared.score_prompt,

@@ -199,7 +199,8 @@ def _disk_cache(
     if adapter:
         identity.append(adapter.fingerprint)
     hidden_size = config.hidden_size if config.has_mtp else 0
-    return DiskCache(settings.cache_dir, settings.cache_dir_size, " ".join(identity), pool, hidden_size)
+    limit_bytes = settings.cache_dir_size
+    return DiskCache(settings.cache_dir, limit_bytes, " ".join(identity), pool, hidden_size, settings.cache_openings)
 
 
 def _facts(

@@ -62,6 +62,7 @@ class LoadKeywords(TypedDict, total=False):
     cache_memory: int | None
     cache_dir: str | PathLike[str] | None
     cache_dir_size: int
+    cache_openings: bool
     max_streams: int
     file_template: bool
     source: str | None
@@ -88,6 +89,7 @@ class Settings(Record):
     cache_memory: Count | None = None
     cache_dir: OptionalPath = None
     cache_dir_size: Count = 10 * 10**9
+    cache_openings: Switch = False
     max_streams: Count = 16
     file_template: Switch = False
     source: str | None = None
