@@ -22,6 +22,8 @@ from qwenlet.agent.mcp_client import McpError, connect
 from qwenlet.agent.mcp_config import McpServerConfig, read_servers
 from qwenlet.api import result_fitter
 from qwenlet.cli.terminal import TerminalChat
+from qwenlet.jobs.prompts.format import RowFormat
+from qwenlet.jobs.typed import TypedFields
 
 SERVER = str(Path(__file__).with_name("weather_server.py"))
 QUESTION = "What is the weather in Rome?"
@@ -140,7 +142,8 @@ def test_the_terminal_chat_remembers_a_call_that_ran_before_a_server_failed(tiny
             raise McpError("It is gone.")
         return "rainy"
 
-    chat = TerminalChat(tiny, [], [RunnableTool(WEATHER[0], run)], 3, {"think": True, "temperature": 0})
+    options = {"think": True, "temperature": 0}
+    chat = TerminalChat(tiny, [], [RunnableTool(WEATHER[0], run)], 3, options, TypedFields(RowFormat()))
     with pytest.raises(McpError):
         chat._turn("What is the weather in Rome and Lima?")
     assert "<tool_response>\nrainy" in tiny.detokenize(prompt_of(tiny, chat._messages).ids)

@@ -225,6 +225,20 @@ def test_an_answer_may_be_compact_spaced_or_indented(judge, schema):
         assert allows(text) == (schema != ORDER_SCHEMA), text
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_printed_number_may_come_without_its_quotes(judge, layout):
+    given = read_schema("net, note, lines[](amount), total").json | {"x-bare-numbers": ["net", "amount", "total"]}
+    allows = judge(schema=given)
+    for number in ["9.00", "-7", "007", "1,234.50", "1.234,5", "12'000"]:
+        value = {"net": number, "note": '"total": 5', "lines": [{"amount": number}], "total": number}
+        bare = json.dumps(value, **layout).replace(f'"{number}"', number)
+        with_last_comma = f"{number},".join(bare.rsplit(number, 1))
+        for text in (bare, with_last_comma):
+            assert allows(text), text
+            assert json.loads(read_schema(given).with_quotes(text)) == value
+    assert not allows(json.dumps({"net": 1, "note": 1, "lines": [], "total": 1}, **layout))
+
+
 def test_json_in_a_call_may_be_compact_spaced_or_indented(judge):
     in_json = forced(judge, ORDER_SCHEMA, "json")
     for text in laid_out({"name": "f", "arguments": ORDER}):

@@ -12,7 +12,6 @@ from helpers import DATA
 from qwenlet.retrieval.mcp_server import PART_CHARACTERS
 
 SECRET = "The vault opens with 5566."
-LAUNCH = "import typer; from qwenlet.cli.search import mcp; typer.run(mcp)"
 
 
 def test_a_client_searches_and_reads_a_folder_and_nothing_else(search, embedder, folder):
@@ -28,7 +27,7 @@ def test_a_client_searches_and_reads_a_folder_and_nothing_else(search, embedder,
     long_text = "Start." + " " * PART_CHARACTERS + "End."
     (folder / "long.txt").write_text(long_text)
     assert search("vault")[0].text == SECRET  # the owner's own search follows links, and shares its index
-    arguments = ["-c", LAUNCH, str(folder), "--embedder", str(embedder.folder), "--threads", "1"]
+    arguments = ["-m", "qwenlet", "mcp", str(folder), "--embedder", str(embedder.folder), "--threads", "1"]
 
     async def use(client):
         async def call(tool, is_error=False, **arguments):

@@ -105,7 +105,7 @@ def summary(totals: "Totals", output: Path, escalates: bool) -> str:
     text = f"Wrote {totals.rows:,} rows to {output}: {totals.new:,} new, {totals.kept:,} kept from before"
     text += f" and {totals.failed:,} failed."
     if totals.needs_review:
-        text += f" {totals.needs_review:,} have a value in doubt, and need review."
+        text += f" A value is in doubt in {counted(totals.needs_review, 'row')}."
     if totals.cut_off:
         text += f" {counted(totals.cut_off, 'answer')} got cut off: see finish_reason, or raise --max-tokens."
     if totals.archived:

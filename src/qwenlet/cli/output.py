@@ -7,9 +7,14 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from qwenlet.chat.reply import Event, Reply, Usage
-from qwenlet.core.report import printable, progress
+from qwenlet.core.json import Json
+from qwenlet.core.report import notice, printable, progress
+
+if TYPE_CHECKING:
+    from qwenlet.jobs.typed import TypedFields
 
 PATIENCE_SECONDS = 1.5  # before a prompt gets a progress bar
 UNSEEN = re.compile("[\x7f-\x9f\u200b-\u200f\u202a-\u202e\u2066-\u2069]")  # what JSON leaves as it is, but should not
@@ -83,6 +88,16 @@ def show_plainly(events: Iterable[Event], quietly: bool) -> Reply:
         plain("\n")
     summarize(reply)
     return reply
+
+
+def show_converted(typed: "TypedFields", messages: list[Json], reply: Reply, quietly: bool) -> Reply:
+    """Converts the dates and numbers of a reply that was held back for that, and shows it unless `quietly`."""
+    converted = typed.converted(messages, reply)
+    for text in converted.notices[len(reply.notices) :]:
+        notice("%s", text)
+    if typed.has_any and converted.content and not quietly:
+        plain(f"{converted.content}\n")
+    return converted
 
 
 def summarize(reply: Reply) -> None:

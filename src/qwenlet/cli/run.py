@@ -13,7 +13,8 @@ from qwenlet.agent.loop import DEFAULT_MAX_STEPS, RunnableTool, run_loop
 from qwenlet.chat.reply import Reply
 from qwenlet.cli.inputs import attachment, checked_options, pointing_to_ask, read_piped, text_or_file
 from qwenlet.cli.options import AsJson, System, engine_flags, model_flags, reply_flags, with_flags
-from qwenlet.cli.output import reply_json, show_plainly
+from qwenlet.cli.output import reply_json, show_converted, show_plainly
+from qwenlet.cli.rows import DateOrder, checked_date_order
 from qwenlet.core.errors import Error, RequestError
 from qwenlet.core.json import Json
 
@@ -32,6 +33,7 @@ def run(
         list[str] | None,
         Option(help="A document (PDF, Office, HTML, mail, text); a.pdf#1-3 takes some pages. Repeatable."),
     ] = None,
+    date_order: DateOrder = None,
     as_json: AsJson = False,
     mcp: Annotated[
         Path | None,
@@ -52,8 +54,14 @@ def run(
 ) -> None:
     """Answer a prompt, or chat in the terminal when there is none."""
     from qwenlet.api import result_fitter
+    from qwenlet.chat.options import Options
+    from qwenlet.jobs.prompts.format import RowFormat
+    from qwenlet.jobs.typed import TypedFields
 
     options = checked_options(options)
+    typed = TypedFields(RowFormat(options=Options.of(options), date_order=checked_date_order(date_order)))
+    if typed.has_any:
+        options["schema"] = typed.options.answer_schema
     if prompt and "model" not in settings:
         _refuse_a_model_as_the_prompt(prompt)
     instructions = [_preset_system(settings) if system is None else text_or_file(system)]
@@ -81,12 +89,13 @@ def run(
         if interactive:
             from qwenlet.cli.terminal import TerminalChat
 
-            TerminalChat(model, opening, tools, max_steps, options).run(attached)
+            TerminalChat(model, opening, tools, max_steps, options, typed).run(attached)
             return
         messages = [*opening, {"role": "user", "content": [*attached, text]}]
         with pointing_to_ask(file or ()):
-            ask = partial(_streamed, model, as_json)
+            ask = partial(_streamed, model, as_json or typed.has_any)
             reply = run_loop(ask, messages, tools, max_steps, options, result_fitter(model))
+    reply = show_converted(typed, messages, reply, as_json)
     if as_json:
         print(reply_json(reply), flush=True)
     if reply.schema_error:

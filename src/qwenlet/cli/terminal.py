@@ -14,10 +14,11 @@ from qwenlet.agent.loop import RunnableTool, run_loop
 from qwenlet.api import Model, result_fitter
 from qwenlet.chat.reply import Reply
 from qwenlet.cli.inputs import attachment
-from qwenlet.cli.output import dimmed, show, summarize
+from qwenlet.cli.output import dimmed, show, show_converted, summarize
 from qwenlet.core.errors import ContextError, Error
 from qwenlet.core.json import Json
 from qwenlet.core.report import printable
+from qwenlet.jobs.typed import TypedFields
 
 HELP = """\
 Enter sends. Alt+Enter, or a \\ at the end of a line, starts a new line. Up recalls earlier messages.
@@ -132,8 +133,15 @@ class TerminalChat:
     """The chat of `qwenlet run`, with its attachments and tools."""
 
     def __init__(
-        self, model: Model, opening: list[Json], tools: Sequence[RunnableTool], max_steps: int, options: dict[str, Any]
+        self,
+        model: Model,
+        opening: list[Json],
+        tools: Sequence[RunnableTool],
+        max_steps: int,
+        options: dict[str, Any],
+        typed: TypedFields,
     ) -> None:
+        self._typed = typed
         self._model = model
         self._opening = opening
         self._tools = tools
@@ -179,8 +187,8 @@ class TerminalChat:
             if self._unfinished or has_run:  # the model must know of the calls that were run
                 self._messages = [*messages, {"role": "assistant", "content": self._unfinished}]
             raise
-        if reply.schema_error:
-            dimmed(f"Error: {reply.schema_error}\n")
+        if fault := show_converted(self._typed, messages, reply, quietly=False).schema_error:
+            dimmed(f"Error: {fault}\n")
         elif reply.finish_reason == "tool_calls":
             dimmed(f"The model has no answer at the limit of --max-steps {self._max_steps}. Tell it how to go on.\n")
         reply.tool_calls = []  # they were not run
@@ -190,7 +198,7 @@ class TerminalChat:
         answer = MarkdownStream(self._console)
         try:
             with closing(answer), closing(self._model.stream(messages, tools, **options)) as events:
-                reply = show(events, answer.write)
+                reply = show(events, len if self._typed.has_any else answer.write)
         finally:
             self._unfinished = answer.text
         self._unfinished = ""

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Literal
 
 from qwenlet.core.errors import RequestError
 from qwenlet.core.report import listed
-from qwenlet.core.tensors import Bytes
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+    from qwenlet.core.tensors import Bytes
 
 Mode = Literal["auto", "text", "pictures", "both"]
 PageBox = tuple[int, int, int, int]  # left, top, right and bottom, from 0 to 1000 of the upright page
@@ -35,7 +36,7 @@ class Figure:
 
     width: int  # before it is fitted to the token limit
     height: int
-    pixels: Bytes | None = None  # [height, width, 3] once it is fitted and drawn
+    pixels: "Bytes | None" = None  # [height, width, 3] once it is fitted and drawn
     whole_page: bool = False
 
     def image(self) -> "Image":

@@ -1,6 +1,6 @@
 """A model or an endpoint in an evaluation, with its own settings."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,11 +12,11 @@ from qwenlet.evals.cost import Price
 from qwenlet.hub.locate import locate, open_checkpoint
 from qwenlet.hub.names import is_url, split_spec
 from qwenlet.jobs.answering import endpoint
-from qwenlet.jobs.answering.endpoint import Endpoint, open_answerer
+from qwenlet.jobs.answering.endpoint import Endpoint
 from qwenlet.jobs.journal import Journal, SavedAnswers
 from qwenlet.jobs.keys import key_of, model_identity, with_keys
 from qwenlet.jobs.migrations import take_over_eval, version_1_eval_run
-from qwenlet.jobs.tasks import GREEDY, Answer, Task, answer_all
+from qwenlet.jobs.tasks import GREEDY, Task
 from qwenlet.runtime.settings import PER_MODEL, PER_REPLY, Settings, reply_options
 
 BAD_PRICE = "A model's settings look like think=off,max_tokens=500,price=0.2/1.25. Check -m."
@@ -72,11 +72,6 @@ class Candidate:
         run = version_1_eval_run(self.identity, self.flagged, self.own, own)
         take_over_eval(journal, saved, run, zip(tasks, asked), own)
         return saved, asked
-
-    def answering(self, tasks: Iterator[Task]) -> Generator[tuple[Task, Answer], None, None]:
-        """Loads the model, if it is local, and yields each task with its answer."""
-        with open_answerer(self.model) as answerer:
-            yield from answer_all(answerer, tasks)
 
     def token_counter(self) -> Callable[[str], int]:
         """Returns a function that counts a text's tokens, without loading the model."""

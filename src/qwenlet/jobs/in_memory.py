@@ -153,7 +153,7 @@ def _completed(given: RowFormat, reply: RowReply, answer: Answer) -> RowReply:
         reply.reasoning = answer.reasoning
         reply.tool_calls = [ToolCall(id=f"call_{index}", **call) for index, call in enumerate(answer.tool_calls)]
         reply.usage = Usage(answer.prompt_tokens, answer.completion_tokens, cached_tokens=answer.cached_tokens)
-        reply.notices = answer.notices
+    reply.notices = answer.notices
     reply.content = answer.content
     reply.finish_reason = answer.finish_reason or "error"
     reply.probabilities = answer.probabilities

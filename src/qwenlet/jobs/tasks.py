@@ -66,7 +66,7 @@ class Answer:
     response: Json | None = None  # in OpenAI's shape, for a request
     error: str | None = None
     probabilities: dict[str, float] = field(default_factory=dict)  # of each label, if the task has choices
-    notices: list[str] = field(default_factory=list)  # about what the model was not given of an attachment
+    notices: list[str] = field(default_factory=list)  # what the model was not given, and values not in its text
     answer_cut: str | None = None
     local: "Answer | None" = None  # the local model's, if the task was escalated
     seconds: float = 0.0  # its share of the clock: tasks run together, so the time since the answer before it

@@ -10,12 +10,13 @@ from dataclasses import replace
 from typing import Any
 
 from qwenlet.chat.options import Options
+from qwenlet.chat.reply import Reply
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.documents.reader import read_pages
 from qwenlet.jobs.prompts.files import named_file, parts_in
 from qwenlet.jobs.prompts.format import RowFormat
-from qwenlet.jobs.tasks import Answer, Task
+from qwenlet.jobs.tasks import UNKNOWN_SPELLING, Answer, Task
 from qwenlet.schema.normal import BARE_NUMBERS_KEYWORD
 from qwenlet.schema.reading import read_schema
 from qwenlet.schema.shapes import Field
@@ -31,6 +32,7 @@ from qwenlet.tables.printed import (
 from qwenlet.tables.spelling import Spelling
 
 MAX_CHARACTERS = 40  # of a date or a number
+NOT_IN_TEXT = "is not in the text, so the model worked it out or made it up."
 NESTING = ("properties", "$defs", "definitions", "items", "prefixItems", "anyOf", "oneOf", "allOf")
 
 Change = Callable[[str, Any, Field], Any]  # given a value's path, the value and its field
@@ -129,25 +131,43 @@ class TypedFields:
         return replace(task, messages=[first, *others], options=options)
 
     def with_source(self, task: Task, answer: Answer) -> Answer:
-        """Returns an answer with each date as its task's text has it, and with how that text writes such values."""
+        """Returns an answer with each date as its task's text has it, and with how that text writes such values.
+
+        A value that the text lacks gets a notice. It is kept, since the task may be to work it out.
+        """
         if not self.has_any or task.request or answer.error or not _is_json(answer.content):
             return answer
         text, is_all_text = _text_of(task)
+        notices = list(answer.notices)
 
-        def as_in_source(_: str, value: Any, field: Field) -> Any:
+        def as_in_source(path: str, value: Any, field: Field) -> Any:
             kind = kind_of_field(field)
-            if not (kind and isinstance(value, str)):
+            if not (kind and isinstance(value, str) and only_printed(value, kind)):
                 return value
-            same = same_printed(value, kind, find_printed(text, kind))
-            if kind == "date":
-                return same[0].text if same else value
+            if same := same_printed(value, kind, find_printed(text, kind)):
+                return same[0].text if kind == "date" else value
+            if not is_all_text:
+                return value
+            notices.append(f"{path}: {value} {NOT_IN_TEXT}")
             with suppress(ValueError):
-                if is_all_text and not same:  # it was worked out and not copied, so it is written as in JSON
+                if kind != "date":  # what was worked out is written as in JSON
                     return parse_printed(value, kind, Spelling("."))
             return value
 
         content = json.dumps(self._mapped(as_in_source, answer.content), ensure_ascii=False)
-        return replace(answer, content=content, spelling=spelling_in(text))
+        return replace(answer, content=content, spelling=spelling_in(text), notices=notices)
+
+    def converted(self, messages: list[Json], reply: Reply) -> Reply:
+        """Returns the reply to a conversation in the schema's types. What cannot be read is its `schema_error`."""
+        if not self.has_any or reply.parsed is None:
+            return reply
+        answer = self.with_source(Task(messages, self.options), Answer(reply.content))
+        answer = self.parsed(answer, UNKNOWN_SPELLING)
+        reply = replace(reply, content=answer.content, notices=[*reply.notices, *answer.notices])
+        if answer.problems:
+            return replace(reply, finish_reason="invalid", schema_error=" ".join(answer.problems))
+        reply.parsed = json.loads(answer.content)
+        return reply
 
     def written(self, task: Task, value: Any) -> Any:
         """Returns a right answer as the model should give it: its dates and numbers as the task's text has them."""

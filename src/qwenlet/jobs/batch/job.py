@@ -26,7 +26,7 @@ from qwenlet.jobs.journal import Journal, SavedAnswers, is_job_output, journal_p
 from qwenlet.jobs.keys import KeyCounter
 from qwenlet.jobs.prompts.questions import likely_columns
 from qwenlet.jobs.tasks import UNKNOWN_SPELLING, Answer, AnswerCheck, Answerer, Task, Wrapper, answer_all
-from qwenlet.jobs.typed import TypedFields
+from qwenlet.jobs.typed import NOT_IN_TEXT, TypedFields
 from qwenlet.media.sources import MediaAccess
 from qwenlet.runtime.loaded import LoadedModel
 from qwenlet.tables.results import NUMBER_COLUMN
@@ -282,7 +282,8 @@ def _unwrapped(answerer: Answerer) -> Answerer:
 def _is_in_doubt(row: OutputRow) -> bool:
     if row.derived:
         return bool(row.record["needs_review"])
-    return bool(row.record.get("error")) and row.record.get("finish_reason") == "stop"
+    is_unread = bool(row.record.get("error")) and row.record.get("finish_reason") == "stop"
+    return is_unread or NOT_IN_TEXT in str(row.record.get("notices"))
 
 
 Job = TypeVar("Job", bound=BatchJob)
