@@ -159,7 +159,7 @@ def serving_here(*names, idle_seconds=math.inf, on_demand=False, settings=None, 
     backend = NativeBackend(1)
     checked = Settings.of(settings or {})
     library = ModelLibrary(list(map(str, names)), checked, MediaAccess(), backend, on_demand)
-    with ModelSet(backend, idle_seconds, checked.cache_memory) as models, listen("127.0.0.1", 0) as listener:
+    with ModelSet(backend, idle_seconds) as models, listen("127.0.0.1", 0) as listener:
         host = ModelHost(library, models, Options.of(defaults))
         server = Server(host, AccessPolicy(), max_queue=64, drain_seconds=0)
         thread = threading.Thread(target=server.run, args=[[listener]])

@@ -94,7 +94,7 @@ def test_help_is_grouped_by_topic():
     assert re.search(
         r"^Model:\n  -m, --model .*^Sampling.*?:\n  --temperature", cli("run", "--help").stdout, re.S | re.M
     )
-    assert re.search(r"^Tables:\n  batch ", cli("--help").stdout, re.M)
+    assert re.search(r"^Tables:\n  extract ", cli("--help").stdout, re.M)
 
 
 def test_the_shell_completes_commands_and_flags():

@@ -146,7 +146,7 @@ def serve(
     listener = listen(host, port)
     backend = open_backend(checked.device, checked.threads)
     library = ModelLibrary(names, checked, media_access, backend, on_demand)
-    with ModelSet(backend, idle_seconds, checked.cache_memory) as models:
+    with ModelSet(backend, idle_seconds) as models:
         run_server(ModelHost(library, models, default_options), listener, access, max_queue, drain_seconds)
 
 

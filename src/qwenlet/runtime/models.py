@@ -73,7 +73,7 @@ class ModelSet(ClosedByWith):
     A model that is in use is never unloaded. Safe from any thread.
     """
 
-    def __init__(self, backend: Backend, idle_seconds: float = math.inf, cache_memory: int | None = None) -> None:
+    def __init__(self, backend: Backend, idle_seconds: float = math.inf) -> None:
         """The models share one cache budget because they share the backend, and their own settings give its size."""
         self.on_gpu = backend.is_gpu
         self._backend = backend
