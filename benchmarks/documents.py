@@ -12,6 +12,8 @@ from contextlib import suppress
 import psutil
 from reportlab.pdfgen.canvas import Canvas
 
+from qwenlet.documents.pages import ReadOptions
+from qwenlet.documents.pdf import open_pdf
 from qwenlet.documents.reader import read_pages
 
 LINES_PER_PAGE = 45
@@ -61,6 +63,15 @@ def measure(data: bytes, mode: str, base_bytes: int) -> tuple[float, int]:
     return seconds, max(samples) - base_bytes
 
 
+def cpu_seconds_per_page(data: bytes) -> float:
+    """Reads in this process, so that the figure holds on a busy machine too."""
+    pages = open_pdf(io.BytesIO(data), ReadOptions(None))
+    start = time.process_time()
+    for page in pages:
+        page()
+    return (time.process_time() - start) / len(pages)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pages", type=int, nargs="+", default=[100, 1000])
@@ -72,6 +83,7 @@ def main() -> None:
         for num_pages, data in files.items():
             seconds, size_bytes = measure(data, mode, base_bytes)
             print(f"{mode:8} {num_pages:6,} pages: {num_pages / seconds:6.1f} pages/s, {size_bytes / 1e6:4.0f} MB")
+    print(f"A page takes {1000 * cpu_seconds_per_page(make_pdf(100)):.1f} ms of CPU.")
 
 
 if __name__ == "__main__":

@@ -103,12 +103,13 @@ def test_two_ruled_tables_stay_apart():
     assert len(first) == 5 and dict(zip(*second[:2])).items() >= {"Sent": "71", "Broken": "3"}.items()
 
 
+@pytest.mark.parametrize("gap", [0, 4, 14])
 @pytest.mark.parametrize("widths", [[90] * 3, [130, 70, 110]])
 @pytest.mark.parametrize("style", STYLES)
-def test_stacked_tables_stay_apart(style, widths):
+def test_stacked_tables_stay_apart(style, widths, gap):
     first = [["Wood", "Sent", "Broken"], ["Oak", "71", "3"], ["Ash", "64", "1"], ["Elm", "5", "0"]]
     second = [["Town", "Crates", "Weight"], ["Oban", "12", "80.5"], ["Norbeck", "7", "41.0"]]
-    data = built(Table(first, 90, style=STYLES[style]), Spacer(1, 14), Table(second, widths, style=STYLES[style]))
+    data = built(Table(first, 90, style=STYLES[style]), Spacer(1, gap), Table(second, widths, style=STYLES[style]))
     assert tables_of(read(data).pages[0]) == [first, second]
 
 

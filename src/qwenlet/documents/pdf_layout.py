@@ -9,7 +9,7 @@ from qwenlet.documents.pdf_ruled_tables import find_ruled_tables
 from qwenlet.documents.pdf_rules import Rules, rules_in
 from qwenlet.documents.pdf_side_by_side import Item, phrases_among, side_by_side
 from qwenlet.documents.pdf_table_search import is_table, runs_of_rows
-from qwenlet.documents.pdf_tables import Table
+from qwenlet.documents.pdf_tables import Table, parted_at_heads
 from qwenlet.documents.pdf_unruled_tables import unruled_table
 from qwenlet.documents.pdf_words import RIGHT_TO_LEFT, Line, Word, lines_of, phrases_of
 
@@ -79,7 +79,9 @@ def _arranged(items: Sequence[Item], rules: Rules) -> Iterator[Block]:
     stack: list[_Region | Block] = [_Region(items)]
     while stack:
         part = stack.pop()
-        if not isinstance(part, _Region):
+        if isinstance(part, Table):
+            yield from parted_at_heads(part)
+        elif not isinstance(part, _Region):
             yield part
         elif part.items:
             stack += reversed(_parts(part.items, rules))

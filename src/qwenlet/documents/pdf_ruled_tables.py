@@ -65,9 +65,11 @@ def _ruled_table(grid: Grid, phrases: list[Phrase]) -> Table | None:
     for spanned, _ in merged:
         if not any(rows_by_band[band] for band in spanned):
             rows_by_band[spanned[0]].append([])
+    has_shared_value = False
     for spanned, entries in merged:
         rows = [row for band in spanned for row in rows_by_band[band]]
-        is_amount = entries[0].first > 0 and any(is_value(entry.phrase) for entry in entries)
+        is_amount = entries[0].first > 0 and all(is_value(entry.phrase) for entry in entries)
+        has_shared_value |= is_amount and len(rows) > 1  # it is given once, lest it be summed twice
         for row in rows[:1] if is_amount else rows:
             row += entries
     rows = [sorted(row, key=lambda entry: entry.first) for rows in rows_by_band for row in rows]
@@ -80,6 +82,7 @@ def _ruled_table(grid: Grid, phrases: list[Phrase]) -> Table | None:
     table = table_of_rows(rows, columns, _count_head_rows(rows))
     if sum(bool(cell) for row in table.rows for cell in row) < LEAST_FILLED * len(rows) * len(table.columns):
         return None
+    table.is_unsure |= has_shared_value
     table.left, table.right, table.top, table.bottom = grid.xs[0], grid.xs[-1], grid.ys[0], grid.ys[-1]
     return table
 

@@ -76,9 +76,12 @@ def _last_row(seed: int, step: int, lines: list[Line], columns: list[Column]) ->
         if _is_head(line, spans, columns, numeric):
             is_wrapped = gap < WRAP_GAP and not all(phrase.is_bold for phrase in line)
             stands_apart = gap > usual_gap + 0.4 or abs(index - last) > 1 or all(phrase.is_bold for phrase in line)
-            if step < 0 or (stands_apart and not is_wrapped):
+            names = {phrase.text for phrase in line if is_wording(phrase) and phrase.text[0].isupper()}
+            is_whole = len(names) >= max(len(columns), 3) and any(map(is_record, lines[index + 1 : index + 2]))
+            if step < 0 or is_whole or (stands_apart and not is_wrapped):
                 break
-        if not _fits(line, spans, columns):
+        is_new_head = step > 0 and index - last > 1 and not numeric and all(phrase.is_bold for phrase in line)
+        if is_new_head or not _fits(line, spans, columns):
             break
         for phrase, span in zip(reversed(line), reversed(spans)):
             if len(span) == 1 and sum(other == span for other in spans) == 1:

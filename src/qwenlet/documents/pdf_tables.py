@@ -3,11 +3,19 @@
 import statistics
 from bisect import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from qwenlet.documents.pdf_columns import Column, are_aligned, columns_apart, columns_under, is_record, is_value
+from qwenlet.documents.pdf_columns import (
+    Column,
+    are_aligned,
+    columns_apart,
+    columns_under,
+    is_record,
+    is_value,
+    is_wording,
+)
 from qwenlet.documents.pdf_rules import Rules
 from qwenlet.documents.pdf_words import Line, Phrase, Word
 
@@ -74,10 +82,10 @@ def table_of_rows(rows: list[Row], columns: list[Column], num_head_rows: int) ->
     for heads in cells[:num_head_rows]:  # a head over nothing but slivers keeps them
         shown = {phrase for index in kept for phrase in heads[index]}
         kept = sorted({*kept, *(index for index, cell in enumerate(heads) if not shown.issuperset(cell))})
-    body = cells[num_head_rows:]
+    cells = [[row[index] for index in kept] for row in cells]
     return Table(
-        rows=[[row[index] for index in kept] for row in cells],
-        columns=[Column(columns[i].left, columns[i].right, [p for row in body for p in row[i]]) for i in kept],
+        rows=cells,
+        columns=_filled([columns[index] for index in kept], cells[num_head_rows:]),
         num_head_rows=num_head_rows,
         is_unsure=is_unsure,
         left=min(phrase.left for phrase in phrases),
@@ -85,6 +93,32 @@ def table_of_rows(rows: list[Row], columns: list[Column], num_head_rows: int) ->
         top=min(phrase.top for phrase in phrases),
         bottom=max(phrase.bottom for phrase in phrases),
     )
+
+
+def parted_at_heads(table: Table) -> list[Table]:
+    """Parts tables that touch each other: a row with a new name over each column of numbers is a head."""
+    numeric = [index for index, column in enumerate(table.columns) if index and column.is_numeric]
+    has_values = [any(is_value(phrase) for index in numeric for phrase in row[index]) for row in table.rows]
+    starts = [0]
+    for number in range(table.num_head_rows + 1, len(table.rows) - 1):
+        cells = [table.rows[number][index] for index in numeric]
+        names = {cell[0].text for cell in cells if cell and is_wording(cell[0])}
+        is_clear = len(numeric) > 1 or is_bold([phrase for cell in table.rows[number] for phrase in cell])
+        if has_values[number - 1 : number + 2] == [True, False, True] and len(names) == len(numeric) and is_clear:
+            starts.append(number)
+    if len(starts) == 1:
+        return [table]
+    parts = []
+    for start, end in pairwise([*starts, len(table.rows)]):
+        num_head_rows = 1 if start else table.num_head_rows
+        columns = _filled(table.columns, table.rows[start + num_head_rows : end])
+        parts.append(replace(table, rows=table.rows[start:end], columns=columns, num_head_rows=num_head_rows))
+    return parts
+
+
+def _filled(columns: list[Column], body: list[list[Cell]]) -> list[Column]:
+    """Columns with the phrases that some rows have in them."""
+    return [replace(column, phrases=[p for row in body for p in row[index]]) for index, column in enumerate(columns)]
 
 
 def _nearest(phrase: Phrase, columns: Sequence[Column]) -> int:
@@ -103,7 +137,7 @@ def entries_of(phrase: Phrase, columns: Sequence[Column], is_lowest_head: bool =
         are_numbers &= any(map(is_value, parts))
         are_flush = all(abs(part.left - columns[place].left) < 1 for part, place in zip(parts[1:], places[1:]))
         are_spread = all(after.left - before.right > 0.45 * after.size for before, after in pairwise(parts))
-        are_heads = is_lowest_head and not any(reads_on(part) for part in parts[1:])
+        are_heads = is_lowest_head and phrase.text[0] != "(" and (len(parts) > 2 or not reads_on(parts[1]))
         if are_apart and (are_numbers or are_flush or are_spread or are_heads):
             return [Entry(part, place, place) for part, place in zip(parts, places)]
     return [Entry(phrase, under[0], under[-1])]
