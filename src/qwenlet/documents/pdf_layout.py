@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from qwenlet.documents.pdf_columns import is_value
 from qwenlet.documents.pdf_graphics import Stroke
@@ -97,9 +98,7 @@ def _parts(items: Sequence[Item], rules: Rules) -> list[_Region | Block]:
     if tables := [item for item in items if isinstance(item, Table)]:
         return _around_table(min(tables, key=lambda table: table.top), items)
     for start, end in runs:
-        above, run, below = (
-            [p for line in part for p in line] for part in (lines[:start], lines[start:end], lines[end:])
-        )
+        above, run, below = (list(chain(*part)) for part in (lines[:start], lines[start:end], lines[end:]))
         if (above or below) and (sides := side_by_side(run, tabled, rules)):
             return [*map(_Region, [[*above, *sides[0]], *sides[1:-1], [*sides[-1], *below]])]
         if is_table(lines[start:end]):

@@ -112,7 +112,7 @@ class MarkdownWriter:
             for before, phrase in zip([None, *line], line):
                 words = self._ordered(phrase)
                 if before:
-                    self.write(" " if _reads_on(before, phrase) else "   ")
+                    self.write(" " if _is_only_space(before, phrase) else "   ")
                 elif is_new_line and BULLET.fullmatch(words[0].text) and len(words) > 1:
                     self.write("- ")
                     words = words[1:]
@@ -180,7 +180,7 @@ def _joined(words: list[Word]) -> str:
     return "".join([f" {word.text}" if word.follows_space else word.text for word in words]).lstrip()
 
 
-def _reads_on(before: Phrase, phrase: Phrase) -> bool:
+def _is_only_space(before: Phrase, phrase: Phrase) -> bool:
     """Whether a gap in a line is only a wide space: after a label, a list's marker or a sentence."""
     ends_sentence = before.text[-1] in ".!?" and phrase.left - before.right < 1.5 * phrase.size
     return before.text.endswith(":") or ends_sentence or bool(MARKER.fullmatch(before.text))

@@ -13,7 +13,7 @@ from qwenlet.documents.pdf_columns import (
     is_wording,
 )
 from qwenlet.documents.pdf_rules import Rules
-from qwenlet.documents.pdf_tables import MOST_HEAD_LINES
+from qwenlet.documents.pdf_tables import MOST_HEAD_LINES, is_bold
 from qwenlet.documents.pdf_words import MARKER, Line, Phrase
 
 # Lengths are in ems.
@@ -74,13 +74,10 @@ def _last_row(seed: int, step: int, lines: list[Line], columns: list[Column]) ->
                 break
             continue
         if _is_head(line, spans, columns, numeric):
-            is_wrapped = gap < WRAP_GAP and not all(phrase.is_bold for phrase in line)
-            stands_apart = gap > usual_gap + 0.4 or abs(index - last) > 1 or all(phrase.is_bold for phrase in line)
-            names = {phrase.text for phrase in line if is_wording(phrase) and phrase.text[0].isupper()}
-            is_whole = len(names) >= max(len(columns), 3) and any(map(is_record, lines[index + 1 : index + 2]))
-            if step < 0 or is_whole or (stands_apart and not is_wrapped):
+            stands_apart = gap >= WRAP_GAP and (gap > usual_gap + 0.4 or abs(index - last) > 1)
+            if step < 0 or stands_apart or is_bold(line) or _names_each_column(lines[index : index + 2], columns):
                 break
-        is_new_head = step > 0 and index - last > 1 and not numeric and all(phrase.is_bold for phrase in line)
+        is_new_head = step > 0 and index - last > 1 and not numeric and is_bold(line)
         if is_new_head or not _fits(line, spans, columns):
             break
         for phrase, span in zip(reversed(line), reversed(spans)):
@@ -107,9 +104,14 @@ def _is_head(line: Line, spans: list[list[int]], columns: list[Column], numeric:
     if not numeric or is_record(line):
         return False
     labels = [span for phrase, span in zip(line, spans) if is_wording(phrase) or phrase.is_number]
-    return len({columns[index] for span in labels for index in span} & numeric) >= len(numeric) / 2 or not all(
-        spans[1:]
-    )
+    labelled = {columns[index] for span in labels for index in span}
+    return len(labelled & numeric) >= len(numeric) / 2 or not all(spans[1:])
+
+
+def _names_each_column(lines: list[Line], columns: list[Column]) -> bool:
+    """Whether the first of two lines has a name for each column, and the second has values."""
+    names = {phrase.text for phrase in lines[0] if is_wording(phrase) and phrase.text[0].isupper()}
+    return len(names) >= max(len(columns), 3) and any(map(is_record, lines[1:]))
 
 
 def _fits(line: Line, spans: list[list[int]], columns: list[Column]) -> bool:
@@ -153,26 +155,31 @@ def _first_head_line(first: int, last: int, lines: list[Line], columns: list[Col
             break
         if len(line) == 1 and line[0].left < columns[0].right:
             is_stub = line[0].right < columns[1].left
-            if has_head and is_stub and gap < 0.3 and not is_ruled and _goes_up(index, lines):
+            if has_head and is_stub and gap < 0.3 and not is_ruled and _is_close_under(index, lines):
                 continue
             if has_head or line[0].right > columns[-1].left:
                 break
             continue
-        is_labelled = any(":" in phrase.text.rstrip(":") for phrase in line) or (
-            line[0].text.endswith(":") and not line[-1].text.endswith(":")
-        )
         is_outside = line[-1].right < columns[1].left - 4 * line[0].size or line[0].left > right
-        if is_labelled or is_outside or (has_head and is_ruled and not _is_ruled_above(line, left, right, rules)):
+        is_caption = has_head and is_ruled and not _is_ruled_above(line, left, right, rules)
+        if _has_labels(line) or is_outside or is_caption:
             break
-        if is_record(line) and (has_head or not all(phrase.is_bold for phrase in line)):
+        if is_record(line) and (has_head or not is_bold(line)):
             break
         if len(line) == 1 and not has_head and not is_ruled and len(columns_under(line[0], columns)) != 1:
             continue
         top = index
         has_head |= len(line) > 1
     if not has_head or (is_far and max(map(len, lines[top:first]), default=0) < max(3, 0.75 * len(columns))):
-        return first - 1 if first and _gap(lines[first - 1], lines[first]) < -0.2 else first
+        overlaps_line_above = first > 0 and _gap(lines[first - 1], lines[first]) < -0.2  # a cell of the first row
+        return first - 1 if overlaps_line_above else first
     return top
+
+
+def _has_labels(line: Line) -> bool:
+    """Whether a line has a label with its value, such as Date: 3 May."""
+    is_first_a_label = line[0].text.endswith(":") and not line[-1].text.endswith(":")
+    return is_first_a_label or any(":" in phrase.text.rstrip(":") for phrase in line)
 
 
 def _is_ruled_above(line: Line, left: float, right: float, rules: Rules) -> bool:
@@ -180,7 +187,7 @@ def _is_ruled_above(line: Line, left: float, right: float, rules: Rules) -> bool
     return bool(rules.level_between(line[0].top - 2 * line[0].size, line[0].height, left, right))
 
 
-def _goes_up(index: int, lines: list[Line]) -> bool:
+def _is_close_under(index: int, lines: list[Line]) -> bool:
     return index > 0 and _gap(lines[index - 1], lines[index]) < 0.3
 
 

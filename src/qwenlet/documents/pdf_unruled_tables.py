@@ -68,9 +68,8 @@ def _count_head_lines(lines: list[Line], rules: Rules) -> int:
         has_stub = any(above[0].left < stub_end for above in lines[:count])
         is_label = line[0].left < stub_end and (len(line) == 1 or (has_stub and not reads_on(line[0])))
         is_styled_alike = is_bold(line) == is_bold(lines[count - 1])
-        if len(lines[count - 1]) > 1 and (
-            not has_values or (is_label and not (is_bold(line) and len(line) > 1 and not is_bold(lines[most])))
-        ):
+        is_styled_as_head = len(line) > 1 and is_bold(line) and not is_bold(lines[most])
+        if len(lines[count - 1]) > 1 and (not has_values or (is_label and not is_styled_as_head)):
             return count
         if has_stub and not is_styled_alike and line[0].left < stub_end:
             return count
