@@ -2,7 +2,7 @@
 
 It needs clones of zzzDavid/ICDAR-2019-SROIE and invoice-x/invoice2data, whose makers labelled them:
 
-    python benchmarks/extraction.py MODEL --sroie SROIE/data --receipts 100:140 --invoices invoice2data/tests/compare
+    python benchmarks/extraction.py MODEL --sroie SROIE/data --invoices invoice2data/tests/compare
 
 A company is right if one name contains the other. A value is flagged if its status is anything but `found`.
 """
@@ -100,7 +100,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--sroie", type=Path)
-    parser.add_argument("--receipts", default="100:400:8", help="their numbers, as START:STOP:STEP")
+    parser.add_argument("--receipts", default="5:400:10", help="their numbers, as START:STOP:STEP")
     parser.add_argument("--invoices", type=Path)
     parser.add_argument("--threads", type=int)
     parser.add_argument("--no-plain", action="store_true")
