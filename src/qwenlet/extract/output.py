@@ -1,13 +1,13 @@
 """The output of `qwenlet extract`. What a person has checked stays as it is, whatever the job does later."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from qwenlet.chat.options import Options
 from qwenlet.core.json import Json
 from qwenlet.extract.evidence import Evidence
+from qwenlet.extract.items import leaf_origins
 from qwenlet.extract.results import Extraction, Form
 from qwenlet.jobs.batch.plan import JOB_RUN
 from qwenlet.jobs.batch.records import OutputRow
@@ -15,14 +15,13 @@ from qwenlet.jobs.batch.writing import OutputFile
 from qwenlet.jobs.journal import Journal, journal_path, open_journal
 from qwenlet.jobs.prompts.format import RowFormat
 from qwenlet.jobs.tasks import given_options
-from qwenlet.jobs.typed import map_values
 from qwenlet.tables.read import TableSource
-from qwenlet.tables.resaved import comparable
 from qwenlet.tables.results import CHECKED_COLUMN, NUMBER_COLUMN, is_marked
 from qwenlet.tables.rows import Row, Table, as_text
 from qwenlet.tables.write import MAIN_SHEET, SheetStyle, item_sheet_name, write_records
 
 FORM_KEY = "extract"
+ACCEPTED_RUN = "accepted"
 DERIVED_COLUMNS = ["needs_review", "problems", "evidence"]  # which follow from the others, and are never edits
 CORRECTED = asdict(Evidence("corrected"))
 
@@ -36,13 +35,22 @@ class StoredForm:
     system: str | None
     date_order: str | None
     rules: list[str]
+    media: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class AcceptedProblems:
+    """What was wrong with a row when it was accepted, and is again if that is undone."""
+
+    problems: list[str]
 
 
 def save_form(journal: Journal, form: Form) -> None:
     """Stores what a job asks."""
     given = form.format
     options = given_options(given.options) | {"schema": form.schema.json}
-    journal.put(JOB_RUN, FORM_KEY, StoredForm(options, given.prompt, given.system, given.date_order, list(form.rules)))
+    stored = StoredForm(options, given.prompt, given.system, given.date_order, list(form.rules), list(given.media))
+    journal.put(JOB_RUN, FORM_KEY, stored)
 
 
 def saved_form(journal: Journal) -> Form | None:
@@ -51,7 +59,7 @@ def saved_form(journal: Journal) -> Form | None:
     if not stored:
         return None
     given = RowFormat(stored.prompt, stored.system, options=Options.of(stored.options), date_order=stored.date_order)
-    return Form(given, stored.rules)
+    return Form(replace(given, media=stored.media), stored.rules)
 
 
 def form_of_output(output: Path) -> Form | None:
@@ -78,10 +86,14 @@ class ExtractOutput(OutputFile):
     def current(self) -> Iterator[tuple[OutputRow, Json]]:
         """Yields each row that its user has not deleted, with its record as the file would now be written."""
         edits = self.edits()
-        for row in self.rows():
-            row = self.revised(replace(row, corrections=edits.cells.get(row.key, {})))
+        for stored in self.rows():
+            row = self.corrected(stored, edits.cells.get(stored.key, {}))
             if (record := edits.applied(row)) is not None:
                 yield row, record
+
+    def corrected(self, stored: OutputRow, cells: Json) -> OutputRow:
+        """Returns a stored row as it is with these corrections, and no others."""
+        return self._revised(replace(stored, corrections=cells), stored) if cells or stored.corrections else stored
 
     def extraction(self, row: OutputRow, record: Json) -> Extraction:
         """Returns one of those as Python's callers get it."""
@@ -97,43 +109,60 @@ class ExtractOutput(OutputFile):
         row = self.row(key)
         assert row and self.version
         picked = {path: asdict(one) for path, one in evidence.items()}
-        record = row.record | {"evidence": row.record["evidence"] | picked}
-        unchecked = [] if cells.get(CHECKED_COLUMN) else row.unchecked
+        changed = {name: cell for name, cell in cells.items() if name in self.form.fields.members}
+        record = row.record | {"evidence": self._evidence_for(changed, row) | picked}
+        is_accepted = bool(cells.get(CHECKED_COLUMN))
+        if CHECKED_COLUMN in cells and not is_accepted:
+            record["problems"] = self._problems_before_check(row)
+            record["needs_review"] = bool(record["problems"])
+        saved = replace(row, record=record, corrections=row.corrections | cells)
         with self._journal.transaction():
-            self._journal.put(self.version.run, key, replace(row, record=record, unchecked=unchecked))
+            if is_accepted and row.record["problems"]:
+                self._journal.put(ACCEPTED_RUN, key, AcceptedProblems(row.record["problems"]))
+            self._journal.put(self.version.run, key, replace(saved, unchecked=[]) if CHECKED_COLUMN in cells else saved)
             self.patch(key, cells)
+
+    def _problems_before_check(self, row: OutputRow) -> list[str]:
+        """Of a row that was marked in a spreadsheet, only the evidence tells."""
+        accepted = self._journal.get(ACCEPTED_RUN, row.key, AcceptedProblems)
+        doubted = [path for path, one in row.record["evidence"].items() if one["status"] == "doubtful"]
+        earlier = accepted.problems if accepted else [f"{path}: it was in doubt." for path in doubted]
+        return list(row.record["problems"] or earlier)
 
     def revised(self, row: OutputRow) -> OutputRow:
         """Returns a row with the values that were checked, and with evidence and problems that allow for its edits."""
+        return self._revised(row, self.row(row.key) or row)
+
+    def _revised(self, row: OutputRow, earlier: OutputRow) -> OutputRow:
+        """`earlier` is the row as it is stored, whose evidence is that of its values with their corrections."""
+        if not (row.corrections or earlier.corrections):
+            return row
         names = list(self.form.fields.members)
-        earlier = self.row(row.key) or row
         is_checked = is_marked(Row("", row.corrections))
         known = [name for name in names if name in earlier.record]
         kept = [name for name in known if name in row.corrections or (is_checked and name not in earlier.unchecked)]
         record = row.record | {name: earlier.record[name] for name in kept}
-        evidence = {path: one for path, one in row.record["evidence"].items() if field_of_path(path) not in kept}
-        evidence |= {path: one for path, one in earlier.record["evidence"].items() if field_of_path(path) in kept}
-        record["evidence"] = self._with_corrections(evidence, record, row.corrections)
+        carried = known if row.record == earlier.record else kept
+        own = self._evidence_for({name: row.corrections.get(name, record[name]) for name in carried}, earlier)
+        evidence = {path: one for path, one in row.record["evidence"].items() if field_of_path(path) not in carried}
+        record["evidence"] = evidence | {path: one for path, one in own.items() if field_of_path(path) in carried}
         unchecked = [name for name in names if name not in kept] if is_checked else []
         if is_checked:
             record["problems"] = [f"{name} was added after this row was checked." for name in unchecked]
         record["needs_review"] = bool(record["problems"])
         return replace(row, record=record, unchecked=unchecked)
 
-    def _with_corrections(self, evidence: Json, record: Json, corrections: Json) -> Json:
-        for name in corrections.keys() & self.form.fields.members:
-            before = self._leaves(name, record.get(name))
-            own = {path: evidence.pop(path) for path in list(evidence) if field_of_path(path) == name}
-            for path, value in self._leaves(name, corrections[name]).items():
-                is_kept = path in own and (own[path]["status"] == "corrected" or before.get(path) == value)
-                evidence[path] = own[path] if is_kept else CORRECTED
+    def _evidence_for(self, values: Json, stored: OutputRow) -> Json:
+        """Returns a row's evidence once some fields have these values. An item that has moved keeps its own."""
+        old: Json = stored.record["evidence"]
+        evidence = old
+        for name, value in values.items():
+            before = stored.corrections.get(name, stored.record.get(name))
+            if value != before:
+                origins = leaf_origins(before, value, self.form.fields.members[name], name, name)
+                evidence = {path: one for path, one in evidence.items() if field_of_path(path) != name}
+                evidence |= {path: old.get(origin or "", CORRECTED) for path, origin in origins}
         return evidence
-
-    def _leaves(self, name: str, value: Any) -> dict[str, str]:
-        leaves: dict[str, str] = {}
-        field = self.form.fields.members[name]
-        map_values(lambda path, leaf, _: leaves.update({path: comparable(leaf)}), value, field, name)
-        return leaves
 
     def write_file(self, temporary: Path, records: Callable[[], Iterator[Json]]) -> None:
         """Writes the records. A flat format has the problems as one text."""
@@ -148,14 +177,15 @@ class ExtractOutput(OutputFile):
 
     def read_file(self, written: list[OutputRow]) -> Table:
         """Returns the file's rows. In a workbook, each gets its items back from their own sheets."""
-        lists = [name for name, field in self.form.fields.members.items() if field.item and field.item.members]
+        lists = [name for name, own in self.form.fields.members.items() if own.item and own.item.members]
         lists = [name for name in lists if name in written[0].record]
         if not (self._is_workbook and lists):
             return super().read_file(written)
         table = TableSource([self.path], [MAIN_SHEET]).open(list(written[0].record))[0]
         rows = list(table.rows())
         for name in lists:
-            items = self._items(name) if any(entry.record[name] for entry in written) else {}
+            has_items = any(entry.record[name] or entry.corrections.get(name) for entry in written)
+            items = self._items(name) if has_items else {}
             for row in rows:
                 row.values[name] = items.get(as_text(row.get(NUMBER_COLUMN)), [])
         return replace(table, rows=lambda: iter(rows))

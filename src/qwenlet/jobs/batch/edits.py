@@ -27,12 +27,22 @@ class Edits:
     def __len__(self) -> int:
         return len(self.cells) + len(self.deleted_rows) + len(self.deleted_columns) + len(self.added_rows)
 
+    @property
+    def are_only_cells(self) -> bool:
+        """Whether no row was added, and no row or column deleted."""
+        return len(self) == len(self.cells)
+
     def applied(self, row: OutputRow) -> Json | None:
         """Returns a record with its edits, or None if the user deleted it."""
         if row.key in self.deleted_rows:
             return None
         kept = {name: value for name, value in row.record.items() if name not in self.deleted_columns}
         return kept | self.cells.get(row.key, {})
+
+
+def differing(cells: Json, record: Json) -> Json:
+    """Returns the cells that a file would show otherwise than the record's."""
+    return {name: cell for name, cell in cells.items() if comparable(cell) != comparable(record.get(name))}
 
 
 def find_edits(table: Table, written: Sequence[OutputRow]) -> Edits:

@@ -11,7 +11,7 @@ from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.report import counted, notice
 from qwenlet.core.writer import OutputChanged, file_digest, keep_copy, writing_output
-from qwenlet.jobs.batch.edits import Edits, find_edits
+from qwenlet.jobs.batch.edits import Edits, differing, find_edits
 from qwenlet.jobs.batch.records import OutputRow
 from qwenlet.jobs.journal import Journal
 from qwenlet.jobs.keys import key_of
@@ -38,6 +38,7 @@ class OutputVersion:
     has_edits: bool = False
     complete: bool = True  # whether a record that is not in the file must have been deleted from it
     run: str = ROW_RUNS[0]  # that holds its rows
+    rows_have_edits: bool = False  # their corrections are all the edits in those bytes, which need not be read then
 
 
 @dataclass(frozen=True)
@@ -86,19 +87,26 @@ class OutputFile:
         edits = self._edits_since(self.version)
         for patch in self._journal.records(PATCH_RUN, Patch):
             record = row.record if (row := self.row(patch.key)) else {}
-            cells = edits.cells.pop(patch.key, {}) | patch.cells
-            if changed := {name: cell for name, cell in cells.items() if cell != record.get(name)}:
+            if changed := differing(edits.cells.pop(patch.key, {}) | patch.cells, record):
                 edits.cells[patch.key] = changed
         return edits
 
     def patch(self, key: str, cells: Json) -> None:
         """Keeps an edit at once. The file gets it at its next write."""
-        earlier = self._journal.get(PATCH_RUN, key, Patch)
-        self._journal.put(PATCH_RUN, key, Patch(key, earlier.cells | cells if earlier else cells))
+        self._journal.put(PATCH_RUN, key, Patch(key, self.patched(key) | cells))
+
+    def patched(self, key: str) -> Json:
+        """Returns the cells of a row that the file does not have yet."""
+        patch = self._journal.get(PATCH_RUN, key, Patch)
+        return patch.cells if patch else {}
+
+    def has_patches(self) -> bool:
+        """Whether any row has such cells."""
+        return bool(self._journal.keys(PATCH_RUN))
 
     def flush(self) -> None:
         """Writes the file again if it lacks some patches."""
-        if self.version and self._has_patches():
+        if self.version and self.has_patches():
             self.write(self.rows, self.version.records)
 
     def revised(self, row: OutputRow) -> OutputRow:
@@ -127,7 +135,8 @@ class OutputFile:
         records = xxhash.xxh3_128()
         keys = set()
         for row in rows():
-            records.update(key_of(row.record).encode())
+            if not records_digest:
+                records.update(key_of(row.record).encode())
             keys.add(row.key)
 
         def corrected() -> Iterator[OutputRow]:
@@ -135,16 +144,17 @@ class OutputFile:
 
         records_digest = records_digest or records.hexdigest()
         version = OutputVersion(last.file, records_digest, bool(edits), run=ROW_RUNS[last.run == ROW_RUNS[0]])
-        if digest and last.records == version.records and not self._has_patches():
+        if digest and last.records == version.records and not self.has_patches():
+            is_known = last.rows_have_edits and digest == last.file
             with self._journal.transaction():
-                self.remember(corrected(), replace(version, has_edits=last.has_edits))
+                self.remember(corrected(), replace(version, has_edits=last.has_edits, rows_have_edits=is_known))
             return len(edits.cells)
         num_gone = len(edits.cells.keys() - keys)
         copy = None
 
         def stage(new_digest: str) -> None:
             nonlocal version, copy
-            version = replace(version, file=new_digest)
+            version = replace(version, file=new_digest, rows_have_edits=edits.are_only_cells)
             with self._journal.transaction():
                 self._stage(corrected(), version)
             if digest and digest == self._digest() and (num_gone or digest != last.file):
@@ -159,9 +169,6 @@ class OutputFile:
             self._journal.forget(PATCH_RUN)
         return len(edits.cells) - num_gone
 
-    def _has_patches(self) -> bool:
-        return bool(self._journal.keys(PATCH_RUN))
-
     def _digest(self) -> str | None:
         return file_digest(self.path) if self.path.exists() else None
 
@@ -173,6 +180,9 @@ class OutputFile:
         digest = self._digest()
         if not digest or self._is_as_answered(version, digest):
             return Edits()
+        if version and version.file == digest and version.rows_have_edits:
+            rows = self._journal.records(version.run, OutputRow)
+            return Edits({row.key: cells for row in rows if (cells := differing(row.corrections, row.record))})
         return self.compared_with(version)
 
     def compared_with(self, version: OutputVersion | None) -> Edits:
