@@ -1,4 +1,4 @@
-"""Serves the page's own files."""
+"""Serves the own files of the web chat's page, and of the review's."""
 
 import hashlib
 from collections.abc import Callable
@@ -26,19 +26,20 @@ HEADERS = {
 KEEP = "max-age=31536000, immutable"
 
 
-def pages() -> dict[str, Callable[[], Response]]:
-    """Maps the path of each packaged file to a function that answers with it.
+def pages(index_name: str = "index.html") -> dict[str, Callable[[], Response]]:
+    """Maps the path of each packaged file to a function that answers with it. The named one is at the root.
 
     The scripts and styles are under a digest of them all. So a browser fetches the many modules once, and never mixes
     those of two versions.
     """
     files = [path for path in WEB.rglob("*") if path.suffix in MEDIA_TYPES]
     contents = {path.relative_to(WEB).as_posix(): path.read_bytes() for path in files}
-    index = contents.pop("index.html")
+    index = contents[index_name]
+    contents = {name: content for name, content in contents.items() if not name.endswith(".html")}
     digest = hashlib.sha256(repr(sorted(contents.items())).encode()).hexdigest()
     folder = f"web/{digest[:12]}/"
     found: dict[str, Callable[[], Response]] = {
-        "/": partial(_response, "index.html", index.replace(b'"web/', f'"{folder}'.encode()), "no-cache")
+        "/": partial(_response, index_name, index.replace(b'"web/', f'"{folder}'.encode()), "no-cache")
     }
     for name, content in contents.items():
         found[f"/{folder}{name}"] = partial(_response, name, content, KEEP)
