@@ -186,8 +186,10 @@ class ExtractOutput(OutputFile):
         for name in lists:
             has_items = any(entry.record[name] or entry.corrections.get(name) for entry in written)
             items = self._items(name) if has_items else {}
+            nulls = {as_text(entry.record.get(NUMBER_COLUMN)) for entry in written if entry.record[name] is None}
             for row in rows:
-                row.values[name] = items.get(as_text(row.get(NUMBER_COLUMN)), [])
+                number = as_text(row.get(NUMBER_COLUMN))
+                row.values[name] = items.get(number, None if number in nulls else [])
         return replace(table, rows=lambda: iter(rows))
 
     def _items(self, name: str) -> dict[str, list[Json]]:

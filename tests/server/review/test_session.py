@@ -105,6 +105,15 @@ def test_a_spreadsheet_s_edits_and_the_job_s_new_rows_join_the_review_s(inbox, t
     assert row_of(session, "d.txt")["values"]["number"] == "INV-4107"
 
 
+def test_a_failed_row_in_a_saved_workbook_has_no_corrections(inbox, tmp_path):
+    (inbox / "d.pdf").write_bytes(b"%PDF-1.4 damaged")
+    out = extract(inbox, tmp_path / "out.xlsx")
+    openpyxl.load_workbook(out).save(out)
+    session = ReviewSession(out)
+    assert not any(row.corrections for row in session.snapshot.rows.values())
+    assert "cannot be read as a PDF" in problems(change(session, "d.pdf", "set", "total", text="5"))[0]
+
+
 def test_two_reviews_of_one_file_keep_each_other_s_cells(inbox, tmp_path):
     out = extract(inbox, tmp_path / "out.jsonl")
     one, other = ReviewSession(out), ReviewSession(out)
