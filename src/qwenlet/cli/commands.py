@@ -65,6 +65,7 @@ COMMANDS = [
             'inbox --schema "net float, tax float, total float" --check "net + tax == total" -o ledger.csv --watch',
         ],
     ),
+    CommandSpec(TABLES, "review", "review.review", ["ledger.xlsx", "ledger.csv --port 8765 --no-browser"]),
     CommandSpec(
         TABLES,
         "batch",
