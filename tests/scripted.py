@@ -46,8 +46,9 @@ class Script:
 
 
 @contextmanager
-def scripted_server():
-    """Yields the Script of a server whose images have 16 tokens."""
+def scripted_replies(url=None):
+    """Yields a Script that every model in this process follows."""
+    script = Script(url)
 
     class ScriptedSteering(TokenSteering):
         def __init__(self, tokenizer, prepared, prompt):
@@ -65,7 +66,16 @@ def scripted_server():
             assert steering.allowed is None or unpacked(steering.allowed, len(logits))[token], "the grammar forbids it"
             return Steering(forced=token)
 
-    with pytest.MonkeyPatch.context() as patch, serving_here(TINY_GGUF, image_tokens=16, think=False) as client:
-        script = Script(str(client.base_url).rstrip("/"))
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(generation, "TokenSteering", ScriptedSteering)
+        yield script
+
+
+@contextmanager
+def scripted_server():
+    """Yields the Script of a server whose images have 16 tokens."""
+    with (
+        serving_here(TINY_GGUF, image_tokens=16, think=False) as client,
+        scripted_replies(str(client.base_url).rstrip("/")) as script,
+    ):
         yield script

@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from qwenlet.chat.reply import Event, Reply, ToolCall, Usage
     from qwenlet.documents.reader import read_document
     from qwenlet.media.images import box_to_pixels
+    from qwenlet.retrieval.asking import SourcedAnswer
     from qwenlet.retrieval.index import Hit, search
+    from qwenlet.retrieval.support import Quote
     from qwenlet.runtime.embedder import Embedder, load_embedder
 
 __version__ = "0.3.0"
@@ -21,7 +23,9 @@ __all__ = [
     "Event",
     "Hit",
     "Model",
+    "Quote",
     "Reply",
+    "SourcedAnswer",
     "ToolCall",
     "Usage",
     "box_to_pixels",
@@ -37,7 +41,9 @@ _MODULES = {
     "Event": "chat.reply",
     "Hit": "retrieval.index",
     "Model": "api",
+    "Quote": "retrieval.support",
     "Reply": "chat.reply",
+    "SourcedAnswer": "retrieval.asking",
     "ToolCall": "chat.reply",
     "Usage": "chat.reply",
     "box_to_pixels": "media.images",

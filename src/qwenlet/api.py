@@ -5,6 +5,7 @@ import operator
 import os
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
@@ -17,8 +18,10 @@ from qwenlet.chat.options import ChatKeywords, Options
 from qwenlet.chat.prepared import PreparedRequest
 from qwenlet.chat.prompt import Prompt
 from qwenlet.chat.reply import Event, Reply
+from qwenlet.checkpoint.embedder import DEFAULT_EMBEDDER
 from qwenlet.checkpoint.tokenizer import valid_text
 from qwenlet.core.errors import ContextError, RequestError
+from qwenlet.core.json import Json
 from qwenlet.core.tensors import Floats
 from qwenlet.media.sources import OWN_MESSAGES
 from qwenlet.runtime.loaded import LoadedModel, require_token_ids
@@ -29,6 +32,7 @@ from qwenlet.runtime.submission import ALL_EVENTS
 if TYPE_CHECKING:
     from qwenlet.extract.results import Extraction
     from qwenlet.jobs.in_memory import Results, RowReply
+    from qwenlet.retrieval.asking import SourcedAnswer
 
 
 def load(
@@ -170,6 +174,41 @@ class Model(ClosedByWith):
         rules = [checks] if isinstance(checks, str) else list(checks)
         return extract(self._loaded, replace(plan, rules=rules), bool(output), documents)
 
+    def ask(
+        self,
+        path: str | os.PathLike[str],
+        question: str,
+        top: int = 5,
+        *,
+        only: str | Sequence[str] = (),
+        system: str | None = None,
+        embedder: str | os.PathLike[str] = DEFAULT_EMBEDDER,
+        reranker: str | os.PathLike[str] | None = None,
+        ocr: bool = False,
+        **options: Unpack[ChatKeywords],
+    ) -> "SourcedAnswer":
+        """Answers from the `top` passages of a folder or a file, with quotes, or says that the documents do not say.
+
+        The index is made or updated first, as by `qwenlet.search`.
+        """
+        from qwenlet.retrieval.asking import Answerer, open_reranker
+        from qwenlet.retrieval.index import checked_search, open_documents
+
+        patterns = checked_search(path, question, top, only)
+        checked = Options.of(options)
+        with open_documents(
+            Path(path),
+            self._settings,
+            embedder=os.fspath(embedder),
+            ocr=ocr,
+            image_tokens=checked.image_tokens,
+            encoding=checked.encoding,
+            loaded_model=self._loaded,
+        ) as (index, _):
+            sources = index.search(question, top, patterns)
+        with open_reranker(os.fspath(reranker) if reranker else None, self._settings) as judge:
+            return Answerer(self._loaded, judge, checked, system).answer(valid_text(question), sources)
+
     def classify(
         self, messages: Messages, labels: Iterable[str], *, show_labels: bool = True, **options: Unpack[ChatKeywords]
     ) -> dict[str, float]:
@@ -217,6 +256,16 @@ class Model(ClosedByWith):
         with self._loaded.submit([prepared], ALL_EVENTS) as submission:
             for _, event in submission:
                 yield event
+
+
+def sampled_for_documents(model: Model, messages: Sequence[Json], options: dict[str, Any]) -> dict[str, Any]:
+    """Returns a reply's options, with the sampling for copying if a document is attached to the conversation."""
+    parts = [part for message in messages if isinstance(message["content"], list) for part in message["content"]]
+    if not any(isinstance(part, dict) and part["type"] == "file" for part in parts):
+        return options
+    from qwenlet.retrieval.asking import for_copying
+
+    return options | for_copying(model._loaded, Options.of(options)).given_sampling()
 
 
 def result_fitter(model: Model) -> ResultFitter:

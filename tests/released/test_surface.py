@@ -11,7 +11,7 @@ import typing
 import httpx
 import pytest
 import typer.main
-from embedders import MINILM, downloaded
+from embedders import MINILM, RERANKER, downloaded
 from helpers import CASES, DATA, TINY_GGUF, cli
 
 import qwenlet
@@ -92,7 +92,7 @@ def test_json_output_keeps_its_keys(tmp_path):
     printed = {
         "run": json.loads(cli("run", "Hi", *replying, "--json").stdout),
         "search": json.loads(cli("search", *searching, "--json").stdout)[0],
-        "ask": json.loads(cli("ask", *searching, *replying, "--json").stdout),
+        "ask": json.loads(cli("ask", *searching, *replying, "--reranker", downloaded(RERANKER), "--json").stdout),
     }
     for command, keys in SURFACE["json"].items():
         assert set(keys) <= set(printed[command]), command

@@ -20,7 +20,7 @@ import qwenlet
 from qwenlet.chat.options import Options
 from qwenlet.core.errors import Error, RequestError
 from qwenlet.media.sources import MediaAccess
-from qwenlet.retrieval.asking import AskedQuestion, DocumentChat, find_sources
+from qwenlet.retrieval.asking import Answerer, AskedQuestion, DocumentChat, find_sources
 from qwenlet.retrieval.catalog import list_indexes, remove_indexes
 from qwenlet.retrieval.index import open_index
 from qwenlet.retrieval.passages import PASSAGE_CHARACTERS
@@ -152,7 +152,7 @@ def test_it_is_private_listed_and_removed(search, folder):
 def test_a_chat_gives_up_turns_and_then_passages_to_fit_the_context(embedder, folder, caplog):
     def ask_twice(context):
         with LoadedModel(Settings(model=TINY, context=context, threads=1), MediaAccess()) as model:
-            chat = DocumentChat(index, model, Options(think=False, max_tokens=2), None, 3)
+            chat = DocumentChat(index, Answerer(model, None, Options(think=False, max_tokens=2)), 3)
             return [chat.ask("How much rent?") for _ in range(2)]
 
     embedder.embedded = []
@@ -163,7 +163,8 @@ def test_a_chat_gives_up_turns_and_then_passages_to_fit_the_context(embedder, fo
         _, second = ask_twice(first.reply.usage.prompt_tokens + 2)
         assert second.sources == first.sources
         assert "only 3 passages and 0 earlier turns" in caplog.text
-        assert ask_twice(first.reply.usage.prompt_tokens)[0].sources == first.sources[:2]
+        ask_twice(first.reply.usage.prompt_tokens)
+        assert "only 2 passages and 0 earlier turns" in caplog.text
 
 
 def test_a_damaged_foreign_or_newer_index(search, caplog):

@@ -53,7 +53,7 @@ def run(
     ] = 120,
 ) -> None:
     """Answer a prompt, or chat in the terminal when there is none."""
-    from qwenlet.api import result_fitter
+    from qwenlet.api import result_fitter, sampled_for_documents
     from qwenlet.chat.options import Options
     from qwenlet.jobs.prompts.format import RowFormat
     from qwenlet.jobs.typed import TypedFields
@@ -92,6 +92,7 @@ def run(
             TerminalChat(model, opening, tools, max_steps, options, typed).run(attached)
             return
         messages = [*opening, {"role": "user", "content": [*attached, text]}]
+        options = sampled_for_documents(model, messages, options)
         with pointing_to_ask(file or ()):
             ask = partial(_streamed, model, as_json or typed.has_any)
             reply = run_loop(ask, messages, tools, max_steps, options, result_fitter(model))

@@ -86,14 +86,17 @@ def ask(
     options: dict[str, Any],
     path: Documents,
     question: Annotated[list[str] | None, Argument(help="Without one, it is a chat.", show_default=False)] = None,
-    top: Annotated[int, Option(min=1, help="How many passages the model reads.")] = 5,
+    top: Annotated[int, Option(min=1, help="The most passages that the model reads.")] = 5,
     only: Only = None,
+    reranker: Annotated[
+        str | None, Option(help="The model that checks the quotes' relevance. Default: a small multilingual one.")
+    ] = None,
     system: System = None,
     as_json: AsJson = False,
 ) -> None:
-    """Answer a question from a folder or a file, with its sources."""
+    """Answer a question from a folder or a file, with quotes."""
     from qwenlet.chat.options import Options
-    from qwenlet.retrieval.asking import DocumentChat
+    from qwenlet.retrieval.asking import Answerer, DocumentChat, open_reranker
     from qwenlet.retrieval.index import checked_query, open_documents
     from qwenlet.runtime.settings import Settings
 
@@ -106,8 +109,9 @@ def ask(
         if not asked.strip():
             raise RequestError('There is no question. Give one, as in qwenlet ask contracts "When is the rent due?"')
         asked = checked_query(asked)
-    with open_documents(path, Settings.of(settings), **indexing) as (index, model):
-        chat = DocumentChat(index, model(), Options.of(options), system, top, only or ())
+    checked = Settings.of(settings)
+    with open_documents(path, checked, **indexing) as (index, model), open_reranker(reranker, checked) as judge:
+        chat = DocumentChat(index, Answerer(model(), judge, Options.of(options), system), top, only or ())
         if is_chat:
             from qwenlet.cli.terminal import converse
 
@@ -127,13 +131,21 @@ def mcp(indexing: dict[str, Any], settings: dict[str, Any], path: Documents) -> 
 
 
 def _print_answer(chat: "DocumentChat", as_json: bool, question: str) -> None:
-    """Streams the answer, and then prints the passages that the model was given."""
-    answer = chat.ask(question, partial(show_plainly, quietly=as_json))
+    """Shows the reasoning as it comes, and then the checked answer, its quotes and the passages that were found."""
+    answer = chat.ask(question, partial(show_plainly, quietly=True))
     if as_json:
         _print_json(answer.as_json())
+        return
+    lines = [answer.answer, ""]
+    if answer.answered:
+        quotes = [
+            f"[{answer.sources.index(quote.source) + 1}] “{' '.join(quote.text.split())}”" for quote in answer.quotes
+        ]
+        lines += ["Quotes:", *quotes, "", "Sources:"]
     else:
-        plain("\nSources:\n" if answer.answered else "\nNo answer was found. The closest passages:\n")
-        _print_hits(answer.sources)
+        lines.append("No answer was found. The closest passages:")
+    plain(printable("\n".join(lines) + "\n"))
+    _print_hits(answer.sources)
 
 
 def _print_hits(hits: Sequence["Hit"]) -> None:

@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.markdown import Markdown
 
 from qwenlet.agent.loop import RunnableTool, run_loop
-from qwenlet.api import Model, result_fitter
+from qwenlet.api import Model, result_fitter, sampled_for_documents
 from qwenlet.chat.reply import Reply
 from qwenlet.cli.inputs import attachment
 from qwenlet.cli.output import dimmed, show, show_converted, summarize
@@ -181,7 +181,8 @@ class TerminalChat:
         self._attached = []
         try:
             fitter = result_fitter(self._model)
-            reply = run_loop(self._reply, messages, self._tools, self._max_steps, self._options, fitter)
+            options = sampled_for_documents(self._model, messages, self._options)
+            reply = run_loop(self._reply, messages, self._tools, self._max_steps, options, fitter)
         except (KeyboardInterrupt, Error):
             has_run = any(message["role"] == "tool" for message in messages[len(self._messages) :])
             if self._unfinished or has_run:  # the model must know of the calls that were run

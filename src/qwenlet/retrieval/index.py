@@ -228,19 +228,25 @@ def search(
 
     `only` names subfolders, or patterns such as "*.pdf". With `ocr`, the `model` reads scans and pictures.
     """
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
-        raise RequestError(f"path must name a folder or a file, not {path!r:.40}.")
-    if not isinstance(query, str):
-        raise RequestError(f"query must be a string, not {query!r:.40}.")
-    if type(top) is not int or top < 1:
-        raise RequestError(f"top must be a whole number from 1, not {top!r:.40}.")
-    patterns = [only] if isinstance(only, str | os.PathLike) else only or []
-    checked_query(query)
+    patterns = checked_search(path, query, top, only)
     settings = Settings.of({"model": model, "threads": threads})
     with open_documents(
         Path(path), settings, embedder=os.fspath(embedder), ocr=ocr, image_tokens=image_tokens, encoding=encoding
     ) as (index, _):
-        return index.search(query, top, [os.fspath(pattern) for pattern in patterns])
+        return index.search(query, top, patterns)
+
+
+def checked_search(path: str | os.PathLike[str], query: str, top: int, only: str | Sequence[str]) -> list[str]:
+    """Checks the arguments of a search from Python, and returns `only` as a list."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
+        raise RequestError(f"path must name a folder or a file, not {path!r:.40}.")
+    if not isinstance(query, str):
+        raise RequestError(f"The query must be a string, not {query!r:.40}.")
+    if type(top) is not int or top < 1:
+        raise RequestError(f"top must be a whole number from 1, not {top!r:.40}.")
+    checked_query(query)
+    patterns = [only] if isinstance(only, str | os.PathLike) else only or []
+    return [os.fspath(pattern) for pattern in patterns]
 
 
 @contextmanager
@@ -253,6 +259,7 @@ def open_documents(
     image_tokens: int | None = None,
     encoding: str | None = None,
     confined: bool = False,
+    loaded_model: LoadedModel | None = None,
 ) -> Iterator[tuple[Index, Callable[[], LoadedModel]]]:
     """Yields the index, and a function that loads the language model at its first call, as a page for OCR does."""
     # A mistake must not wait for a download.
@@ -261,7 +268,7 @@ def open_documents(
     if encoding:
         checked_encoding(encoding)
     with ExitStack() as owned:
-        model = cache(lambda: owned.enter_context(LoadedModel(settings, OWN_MESSAGES)))
+        model = cache(lambda: loaded_model or owned.enter_context(LoadedModel(settings, OWN_MESSAGES)))
 
         def transcribe(page: Page) -> Page:
             return next(transcribed(model(), [page], image_tokens))

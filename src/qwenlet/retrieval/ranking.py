@@ -89,7 +89,7 @@ def _coverage(store: IndexStore, query: str, ids: Ids) -> Floats:
     present = sorted((term for term, count in counts.items() if count), key=counts.__getitem__)
     common = max(COMMON_PASSAGES, total // 4)
     telling = [term for term in present if counts[term] <= common] or present
-    weights = {term: _rarity(count, total) * _prior(term) for term, count in counts.items()}
+    weights = {term: _rarity(count, total) * term_weight(term) for term, count in counts.items()}
     scores = np.zeros(total, np.float32)
     for term in telling[:MAX_TERMS]:
         found, bm25 = store.passages_with(term)
@@ -100,7 +100,7 @@ def _coverage(store: IndexStore, query: str, ids: Ids) -> Floats:
     return scores / sum(weights.values()) if weights else scores
 
 
-def _prior(term: str) -> float:
+def term_weight(term: str) -> float:
     """Short words in an alphabet are mostly grammar, which a few passages are too few to show by their counts."""
     if term.isalpha() and term.islower():
         return min(len(term) / STEM_LETTERS, 1) ** 2
