@@ -18,6 +18,8 @@ So 2*3 = 6, 3*4 = 12 and x**2 + y**2 are kept in C:\Users\me\.ssh for $5 or $10.
    \begin{{aligned}} h &= \frac{{a}}{{2}} + \sum_{{i=1}}^n x_i \\ t &= \boxed{{4}} \end{{aligned}}
    $$
 
+$$\begin{{array}}{{c|c}} a & b \\ \hline c & d \\ \hline \end{{array}} = \left( \frac12 \right) \tag{{2}}$$
+
 ```python
 {CODE}
 ```"""
@@ -41,7 +43,7 @@ def test_arithmetic_paths_maths_and_code_read_rightly(tab):
     expect(answer).to_contain_text(r"So 2*3 = 6, 3*4 = 12 and x**2 + y**2 are kept in C:\Users\me\.ssh for $5 or $10.")
     expect(answer.locator("td")).to_have_text(["Mon", "14:20", "3.9 m"])
     expect(answer.locator("h3 strong, ol a")).to_have_text(["Oban", "the chart"])
-    above, below = [part.bounding_box() for part in answer.locator("mfrac > *").all()]
+    above, below = [part.bounding_box() for part in answer.locator("ol mfrac > *").all()]
     assert above["y"] + above["height"] <= below["y"]
     colour = "(node) => getComputedStyle(node).color"
     assert answer.locator(".keyword").first.evaluate(colour) != answer.locator("pre").evaluate(colour)

@@ -45,6 +45,12 @@ def words(nodes):
         "2 * 3 * 4 and 2 ** 3 ** 2",
         "x**-1 + y**-2, a*-b*-c, 2*.5*.25",
         "2*π*r and m[i]*n[j]*k",
+        "COUNT(*) for all rows; COUNT(*) counts NULLs",
+        ".*foo.* and SELECT a.*, b.* FROM t",
+        "2 *3 + 4* 5, a *b - c* d and 2 **3 + 4** 5",
+        "Use '*' or \"*\", [*] and '*'",
+        "int *p and char* q",
+        "$_ and $_ in Perl",
         "5%*3 + 4!*2",
         "f(*args, **kwargs) and g(*a, **b)",
         "snake_case_name, __init__.py and __name__ == '__main__'",
@@ -76,6 +82,8 @@ def test_text_that_only_looks_like_markup_is_kept(text):
         ("a **bold** word", "strong", "bold"),
         ("**2*3** is six", "strong", "2*3"),
         ("**x**2 + y**2** holds", "strong", "x**2 + y**2"),
+        ("so **3 + 4 = 7** apples", "strong", "3 + 4 = 7"),
+        ("*It ends.* Then", "em", "It ends."),
         ("(*aside*) and", "em", "aside"),
         ("an _old_ way", "em", "old"),
         ("**Note**: this", "strong", "Note"),
@@ -99,6 +107,12 @@ def test_markup_is_read(text, tag, inside):
     [
         ("so $x_1 * x_2$ holds", "x_1 * x_2", "inline"),
         ("so $ a = 1 $ holds", "a = 1", "inline"),
+        ("CO$_2$ rises", "_2", "inline"),
+        ("H$_{2}$O", "_{2}", "inline"),
+        (r"25$^\circ$C", r"^\circ", "inline"),
+        (r"5$\times$3", r"\times", "inline"),
+        ("the $(n+1)$th term", "(n+1)", "inline"),
+        ("$$\na\n\n+ b\n$$", "a\n\n+ b", "block"),
         ("the $n$th", "n", "inline"),
         (r"$5 buys $\frac{1}{2}$", r"\frac{1}{2}", "inline"),
         (r"so \(a_i + b_i\) holds", "a_i + b_i", "inline"),
@@ -125,7 +139,39 @@ def test_maths_is_typeset():
     assert len(found(r"$$a = 1 \\ b = 2$$", "mtr")) == 2
 
 
-@pytest.mark.parametrize("latex", [r"\frac{1}", "x^", r"\left( x", r"\def\a{\a\a}\a", "{" * 300 + "x" + "}" * 300])
+@pytest.mark.parametrize(
+    "latex, shown",
+    [
+        (r"\text{20% of } 50", "20% of 50"),
+        (r"\boxed{\text{\$18}}", "$18"),
+        (r"\text{R\&D \& more}", "R&D & more"),
+        (r"a \not= b", "a≠b"),
+        (r"\begin{aligned} a \\[4pt] b \end{aligned}", "ab"),
+        (r"\arg\min_x", "argminx"),
+        (r"\begin{equation} x \label{eq} \end{equation}", "x"),
+        (r"\operatorname*{arg\,max}_x", "arg maxx"),
+        (r"\begin{vmatrix} a & b \end{vmatrix}", "|ab|"),
+        (r"\sum_{\substack{a \\ b}}", "∑ab"),
+        (r"\begin{split} a &= b \end{split}", "a=b"),
+    ],
+)
+def test_a_formula_shows_its_marks_and_no_others(latex, shown):
+    (formula,) = found(f"$${latex}$$", "math")
+    assert re.sub(r"\s", " ", words([formula])).replace("\N{FUNCTION APPLICATION}", "") == shown
+
+
+def test_a_tag_stands_apart_and_an_array_has_its_rules():
+    assert [words([cell]) for cell in found(r"$$x - y = 2 \tag{2}$$", "mtd")] == ["", "x−y=2", "(2)"]
+    cells = found(r"$$\begin{array}{c|c} a & b \\ \hline c & d \end{array}$$", "mtd")
+    rules = [re.findall(r"border-(\w+)", cell.attributes.get("data-style", "")) for cell in cells]
+    assert rules == [["right"], [], ["top", "right"], ["top"]]
+
+
+def test_prose_between_two_formulas_is_no_formula():
+    assert "Some words here" in words(found("So $$\na\n$$\n\nSome words here\n\n$$\nb\n$$", "p"))
+
+
+@pytest.mark.parametrize("latex", [r"\frac{1}", "x^", r"\left( x", r"\def\a{\a\a}\a", r"\sqrt" * 300 + " x"])
 def test_maths_that_cannot_be_typeset_shows_its_source(latex):
     assert words(blocks(f"$${latex}$$")) == latex
 
@@ -145,6 +191,16 @@ def test_a_table_loses_no_cell():
     cells = found(table, "td")
     assert [words(cell.children) for cell in cells] == ["|x|", "p|q", "1", "2 | 3", "4", ""]
     assert cells[1].attributes == {"class": "right"}
+
+
+def test_a_bar_in_code_or_maths_shifts_no_cell():
+    table = "| Item | $|x|$ | `a|b` | $\\|y\\|$ |\n|-|-|-|-|\n| Tea | $5 | `a|b` | 7% |\n|$5|$6|a\\|b|$P(A\\|B)$|"
+    assert [words([cell]) for cell in found(table, "th")] == ["Item", "|x|", "a|b", "‖y‖"]
+    assert [words([cell]) for cell in found(table, "td")] == ["Tea", "$5", "a|b", "7%", "$5", "$6", "a|b", "P(A|B)"]
+
+
+def test_an_open_formula_keeps_its_blocks_from_settling():
+    assert render_all(["x\n\n$$\na\n\nb\n\nc\n\nd"])[0].settled_text == "x\n\n"
 
 
 def test_a_list_keeps_its_numbers():

@@ -8,12 +8,12 @@ const HTML_TAGS = words(
 );
 const MATHML_TAGS = words(
   "math mrow mstyle mpadded mphantom mspace mi mn mo mtext mfrac msqrt mroot " +
-    "msub msup msubsup munder mover munderover mtable mtr mtd",
+    "msub msup msubsup munder mover munderover mmultiscripts mprescripts mtable mtr mtd",
 );
 const ATTRIBUTES = words(
   "class title start value data-language data-latex display displaystyle scriptlevel mathvariant accent accentunder " +
     "linethickness width stretchy fence form largeop movablelimits minsize maxsize lspace rspace " +
-    "columnalign columnspacing notation",
+    "symmetric notation data-style",
 );
 const LINK = /^(https?:\/\/|mailto:)/i;
 

@@ -1,11 +1,9 @@
-"""Keeps the characters that CommonMark would take out of arithmetic, paths, names and tables."""
+"""Keeps the characters that CommonMark would take out of arithmetic, patterns, paths and names."""
 
 import re
 import unicodedata
 
 from markdown_it import MarkdownIt
-from markdown_it.rules_block import StateBlock
-from markdown_it.rules_block.table import escapedSplit, getLine, table
 from markdown_it.rules_inline import StateInline, emphasis
 
 LONGEST_WORD = 260  # Windows's longest path
@@ -13,6 +11,11 @@ LONGEST_WORD = 260  # Windows's longest path
 OPERAND = r"0-9A-Za-z\u0370-\u03ff"  # not every letter: Chinese has no spaces around its emphasis
 ENDS_OPERAND = re.compile(rf"[{OPERAND})\]}}²³%!']")
 STARTS_OPERAND = re.compile(rf"[{OPERAND}(\[{{√$]|[-+.][{OPERAND}(]")
+TERM = r"(?:\d|(?<![^\W_])[A-Za-z](?![^\W_]))"  # a digit, or a letter by itself
+TERM_BEFORE = re.compile(rf"(?:{TERM}|\)) $")
+LOPSIDED_PRODUCT = re.compile(rf"(\*+)(?:{TERM}|\()[^*\n]{{0,200}}(?:{TERM}|\))\1 (?:{TERM}|\()")  # 2 *3 + 4* 5
+STAR_ALONE = re.compile(r"""\(\*\)|\[\*\]|\{\*\}|"\*"|'\*'|[(,=:]\*[,);]""")  # COUNT(*)
+POINTER_TYPE = re.compile(r"\b(?:int|char|void|float|double|const|\w+_t) $")
 FILE_ENDING = re.compile(r"\.\w")
 DUNDER = re.compile(r"__[a-z][a-z0-9_]{0,60}__")
 PATH_START = re.compile(r"(?:^|\W)(?:[A-Za-z]:|\.{1,2}|~|%\w+%|\\)$|\\[\w.]|[A-Za-z]:\\")
@@ -23,10 +26,9 @@ LINE_MARKUP = "-+.)"  # and these are markup only where a list could start
 
 
 def keep_literals(parser: MarkdownIt) -> None:
-    """Replaces the rules for emphasis, backslashes and tables by ones that lose nothing."""
+    """Replaces the rules for emphasis and backslashes by ones that lose nothing."""
     parser.inline.ruler.at("emphasis", _emphasis)
     parser.inline.ruler.before("escape", "backslash", _backslash)
-    parser.block.ruler.at("table", _table, {"alt": ["paragraph", "reference"]})
 
 
 def _emphasis(state: StateInline, silent: bool) -> bool:
@@ -43,10 +45,13 @@ def _emphasis(state: StateInline, silent: bool) -> bool:
     before = state.src[start - 1 : start]
     after = state.src[state.pos : state.pos + 2]
     is_star = state.src[start] == "*"
+    is_between_operands = ENDS_OPERAND.match(before) and STARTS_OPERAND.match(after)
     for delimiter in state.delimiters[num_earlier:]:
-        if is_star and ENDS_OPERAND.match(before) and STARTS_OPERAND.match(after):
+        if is_star and (is_between_operands or STAR_ALONE.match(state.src, max(start - 1, 0))):
             delimiter.open = False
             delimiter.close = False
+        elif is_star and _is_operator(state.src, start, state.pos):
+            delimiter.open = False
         elif before in ("/", "\\"):
             delimiter.open = False
             delimiter.close = delimiter.close and not FILE_ENDING.match(after)
@@ -54,6 +59,14 @@ def _emphasis(state: StateInline, silent: bool) -> bool:
             delimiter.open = bool(after[:1].strip())
             delimiter.close = bool(before.strip())
     return True
+
+
+def _is_operator(text: str, start: int, end: int) -> bool:
+    """Whether stars that could open emphasis are those of `.*foo`, `int *p` or `2 *3 + 4* 5`."""
+    before = text[max(start - 20, 0) : start]
+    if end - start == 1 and (before.endswith(".") or POINTER_TYPE.search(before)):
+        return True
+    return bool(TERM_BEFORE.search(before) and LOPSIDED_PRODUCT.match(text, start))
 
 
 def _is_wide(text: str) -> bool:
@@ -86,38 +99,3 @@ def in_path(text: str, position: int, look_ahead: bool = True) -> bool:
     if not look_ahead:  # maths may follow a full stop or other maths, so only a drive counts
         return bool(re.search(r"\b[A-Za-z]:\\", word_so_far + "\\"))
     return bool(PATH_START.search(word_so_far) or PATH_REST.match(text, position + 1, position + LONGEST_WORD))
-
-
-def _table(state: StateBlock, first_line: int, end_line: int, silent: bool) -> bool:
-    """The usual rule drops the cells that a row has beyond its header's, as when one holds `|x|`. This keeps them."""
-    num_earlier = len(state.tokens)
-    if not table(state, first_line, end_line, silent):
-        return False
-    row = []
-    for token in state.tokens[num_earlier:]:
-        if token.type == "inline":
-            row.append(token)
-        elif token.type == "tr_close":
-            assert row[0].map
-            cells = _cells(getLine(state, row[0].map[0]), len(row))
-            for inline, cell in zip(row, cells):
-                inline.content = cell.strip()
-            row = []
-    return True
-
-
-def _cells(line: str, num_columns: int) -> list[str]:
-    """Splits a row. While it has too many cells, one that ends inside code or maths takes in the next."""
-    cells = escapedSplit(line.strip().removeprefix("|"))
-    if not cells[-1]:
-        cells.pop()
-    num_extra = len(cells) - num_columns
-    result: list[str] = []
-    for cell in cells:
-        is_open = bool(result) and (result[-1].count("`") % 2 == 1 or result[-1].count("$") % 2 == 1)
-        if num_extra > 0 and (is_open or len(result) == num_columns):
-            result[-1] += f"|{cell}"
-            num_extra -= 1
-        else:
-            result.append(cell)
-    return result

@@ -18,7 +18,9 @@ from qwenlet.core.json import Json
 from qwenlet.core.parallel import raise_if_cancelled
 from qwenlet.protocols.bodies import Body, Many
 from qwenlet.server.web_chat.rendering.literal_rules import keep_literals
-from qwenlet.server.web_chat.rendering.maths import find_maths, maths
+from qwenlet.server.web_chat.rendering.mathml import maths
+from qwenlet.server.web_chat.rendering.maths import UNCLOSED, find_maths
+from qwenlet.server.web_chat.rendering.tables import keep_cells
 from qwenlet.server.web_chat.rendering.tree import Element, Node, as_json, joined
 
 MAX_CHARACTERS = 400_000  # in one request
@@ -96,17 +98,18 @@ def _parser() -> MarkdownIt:
     parser.normalizeLinkText = lambda link: link  # type: ignore[method-assign]
     assert parser.linkify
     parser.linkify.set({"fuzzy_link": False, "fuzzy_email": False})  # setup.py is no address in Paraguay
-    return parser.use(find_maths).use(keep_literals)
+    return parser.use(find_maths).use(keep_literals).use(keep_cells)
 
 
 def _render(parser: MarkdownIt, text: str) -> RenderedText:
     raise_if_cancelled()
-    tokens = parser.parse(text)
+    environment: dict[str, list[int]] = {}
+    tokens = parser.parse(text, environment)
     if _too_deep(tokens):
         return RenderedText([Element("p", [text], {"class": "plain"})])
     blocks = SyntaxTreeNode(tokens).children
     nodes = [_node(block) for block in blocks]
-    num_settled = _num_settled(blocks)
+    num_settled = _num_settled(blocks, environment.get(UNCLOSED, []))
     if not num_settled:
         return RenderedText(nodes)
     first_open_line, _ = _lines_of(blocks[num_settled])
@@ -118,12 +121,12 @@ def _too_deep(tokens: Sequence[Token]) -> bool:
     return any(token.level >= MAX_NESTING - 1 or _too_deep(token.children or []) for token in tokens)
 
 
-def _num_settled(blocks: Sequence[SyntaxTreeNode]) -> int:
-    """Only a blank line settles what is before it: a formula that has not closed yet may take in several blocks."""
+def _num_settled(blocks: Sequence[SyntaxTreeNode], unclosed_lines: Sequence[int]) -> int:
+    """Only a blank line settles what is before it, and not while a formula that is still open may take that in."""
     for index in range(len(blocks) - NUM_OPEN_BLOCKS, 0, -1):
         _, end_before = _lines_of(blocks[index - 1])
         start, _ = _lines_of(blocks[index])
-        if end_before < start:
+        if end_before < start <= min(unclosed_lines, default=start):
             return index
     return 0
 

@@ -1,17 +1,12 @@
-"""Finds LaTeX in Markdown as models write it, and typesets it in the part of MathML that every browser draws."""
+"""Finds LaTeX in Markdown as models write it."""
 
-import html
 import re
-import unicodedata
-from xml.etree import ElementTree
 
-from latex2mathml.converter import convert_to_element
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock
 from markdown_it.rules_inline import StateInline
 
 from qwenlet.server.web_chat.rendering.literal_rules import in_path
-from qwenlet.server.web_chat.rendering.tree import Element, Node
 
 MAX_BLOCK_LINES = 100
 
@@ -22,27 +17,10 @@ PARENTHESES = re.compile(r"\\\(((?:\\[^()]|[^\\`]){1,1000})\\\)")
 BRACKETS = re.compile(r"\\\[((?:\\[^\[\]]|[^\\`]){1,2000})\\\]")
 SIGN = re.compile(r"[\\=^_+<>(/*-]")
 ASCII_WORD = re.compile(r"[A-Za-z0-9]")
-MAX_CHARACTERS = 8_000
-MAX_DEPTH = 60
-
-TAGS = {
-    *("math", "mrow", "mstyle", "mpadded", "mphantom", "mspace", "mi", "mn", "mo", "mtext", "mfrac", "msqrt", "mroot"),
-    *("msub", "msup", "msubsup", "munder", "mover", "munderover", "mtable", "mtr", "mtd"),
-}
-ATTRIBUTES = {
-    *("display", "displaystyle", "scriptlevel", "mathvariant", "accent", "accentunder", "linethickness", "width"),
-    *("stretchy", "fence", "form", "largeop", "movablelimits", "minsize", "maxsize", "lspace", "rspace"),
-    *("columnalign", "columnspacing", "notation"),  # browsers ignore these, so the style sheet reads them
-}
-NUM_CHILDREN = {"mfrac": 2, "mroot": 2, "msub": 2, "msup": 2, "munder": 2, "mover": 2, "msubsup": 3, "munderover": 3}
-
-MACRO = re.compile(r"\\(?:(?:re)?new(?:command|environment)|providecommand|[gex]?def|let|DeclareMathOperator)\b")
-ALIGNED = re.compile(r"\\(begin|end)\{(?:align|aligned|alignat|eqnarray|split)\*?\}")
-GATHERED = re.compile(r"\\(begin|end)\{(?:gather|gathered|multline)\*?\}")
-BARE_PERCENT = re.compile(r"(?<!\\)%")
-FUNCTION = re.compile(r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|lg|exp|det|dim|gcd|deg|arg|ker")
-OPERATORS = set("±∓×÷·")  # latex2mathml takes some of these for variables, which get no space around them
-THIN_SPACE = "0.167em"
+SCRIPT_OR_SYMBOL = re.compile(r"(?:[_^](?:\{[^$]+\}|\\[a-zA-Z]+|[\w+*-]{1,3}))+|\\[a-z]\S*|\\[A-Z][a-z]+")
+WORD_ENDING = re.compile(r"(?:th|st|nd|rd|s)\b")
+PROSE = re.compile(r"^[^\\=^_\n]*[^\W\d]{3}[^\\=^_\n]*$|(?<!\\)\$|`", re.MULTILINE)
+UNCLOSED = "unclosed_maths"  # in the parser's environment: the lines that open a formula which more text may close
 
 
 def find_maths(parser: MarkdownIt) -> None:
@@ -63,14 +41,16 @@ def _block(state: StateBlock, first_line: int, end_line: int, silent: bool) -> b
     closer = rf"\end{{{environment}}}" if environment else {"$$": "$$", r"\[": r"\]"}[start[0]]
     lines = []
     for number in range(first_line, min(end_line, first_line + MAX_BLOCK_LINES)):
-        if state.isEmpty(number):
-            return False
         lines.append(_line(state, number))
         if closer in lines[-1].removeprefix(start[0] if number == first_line else ""):
             break
     source = "\n".join(lines)
     inside, closed, rest = source[start.end() :].partition(closer)
+    if not closed and len(lines) < MAX_BLOCK_LINES:
+        state.env.setdefault(UNCLOSED, []).append(first_line)
     if not closed or rest or not inside.strip():
+        return False
+    if "" in lines and PROSE.search(inside):  # these are the end of one formula and the start of another
         return False
     if not silent:
         state.line = first_line + len(lines)
@@ -87,19 +67,28 @@ def _line(state: StateBlock, number: int) -> str:
 def _inline(state: StateInline, silent: bool) -> bool:
     if state.src[state.pos] not in "$\\":
         return False
+    found = inline_maths_at(state.src, state.pos, state.posMax)
+    if not found:
+        return False
+    kind, match = found
+    if not silent:
+        state.push(kind, "", 0).content = match[1].strip()
+    state.pos = match.end()
+    return True
+
+
+def inline_maths_at(text: str, start: int, end: int) -> tuple[str, re.Match[str]] | None:
+    """Returns the kind of token and the match of a formula that starts there, if one does."""
     for kind, pattern, is_maths in (
         ("maths_display", DOUBLE_DOLLARS, _not_in_word),
         ("maths_inline", DOLLARS, _not_money),
         ("maths_inline", PARENTHESES, _not_in_path),
         ("maths_display", BRACKETS, _not_escaped_brackets),
     ):
-        match = pattern.match(state.src, state.pos, state.posMax)
+        match = pattern.match(text, start, end)
         if match and match[1].strip() and is_maths(match):
-            if not silent:
-                state.push(kind, "", 0).content = match[1].strip()
-            state.pos = match.end()
-            return True
-    return False
+            return kind, match
+    return None
 
 
 def _not_in_word(match: re.Match[str]) -> bool:
@@ -111,9 +100,11 @@ def _not_money(match: re.Match[str]) -> bool:
     """Pandoc's rule, widened for `$ x = 1 $`, which Qwen writes, and narrowed for `$HOME/$USER`."""
     inside = match[1]
     after = match.string[match.end() : match.end() + 1]
+    if SCRIPT_OR_SYMBOL.fullmatch(inside):  # as in CO$_2$ and 5$\times$3
+        return True
     if not _not_in_word(match) or after.isdigit() or after in ("{", "$"):
         return False
-    if ASCII_WORD.match(after) and len(inside) > 1:  # but "the $n$th" is maths
+    if ASCII_WORD.match(after) and len(inside) > 1 and not WORD_ENDING.match(match.string, match.end()):
         return False
     if inside[0].isspace() != inside[-1].isspace():
         return False
@@ -129,55 +120,3 @@ def _not_in_path(match: re.Match[str]) -> bool:
 def _not_escaped_brackets(match: re.Match[str]) -> bool:
     r"""Markdown writes a citation as `\[1\]`."""
     return _not_in_path(match) and (match[1][0].isspace() or bool(SIGN.search(match[1])))
-
-
-def maths(latex: str, display: bool) -> Element:
-    """The formula, or its source as code if it cannot be typeset."""
-    source = Element("code", [latex], {"class": "latex"})
-    if len(latex) > MAX_CHARACTERS or MACRO.search(latex):  # a few macros can expand without end
-        return source
-    try:
-        formula = _element(convert_to_element(_supported(latex), display="block" if display else "inline"), 0)
-    except Exception:  # latex2mathml's errors have no common base, and include IndexError and StopIteration
-        return source
-    formula.attributes["data-latex"] = latex
-    return formula
-
-
-def _supported(latex: str) -> str:
-    """Spells a formula in the way that latex2mathml reads rightly."""
-    latex = BARE_PERCENT.sub(r"\\%", latex)  # a model means per cent, not a comment
-    latex = ALIGNED.sub(r"\\\1{align*}", latex)
-    latex = GATHERED.sub(r"\\\1{matrix}", latex)
-    if r"\\" in latex and r"\begin" not in latex and r"\substack" not in latex:  # browsers break lines only in tables
-        return rf"\begin{{align*}}{latex}\end{{align*}}"
-    return latex
-
-
-def _element(source: ElementTree.Element, depth: int) -> Element:
-    """Copies what is allowed, and raises ValueError for what a browser could not draw."""
-    if depth > MAX_DEPTH or len(source) != NUM_CHILDREN.get(source.tag, len(source)):
-        raise ValueError("The formula is incomplete or nested too deeply.")
-    tag = source.tag if source.tag in TAGS else "mrow"
-    attributes = {name: value for name, value in source.attrib.items() if name in ATTRIBUTES}
-    text = html.unescape(source.text or "")
-    if tag == "mi" and text in OPERATORS:
-        return Element("mo", [text])
-    if tag == "mi" and FUNCTION.fullmatch(text):  # as an operator, it stands apart from its argument
-        return Element("mo", [text], {"lspace": THIN_SPACE, "rspace": THIN_SPACE})
-    if attributes.get("mathvariant") == "double-struck":
-        text = "".join(map(_double_struck, text))
-    children: list[Node] = [text] if text else []
-    children += [_element(child, depth + 1) for child in source]
-    return Element(tag, children, attributes)
-
-
-def _double_struck(letter: str) -> str:
-    """Browsers draw this variant only from its own characters, which Unicode keeps in two blocks."""
-    name = unicodedata.name(letter, "").removeprefix("LATIN ").replace("LETTER ", "")
-    for prefix in ("MATHEMATICAL DOUBLE-STRUCK", "DOUBLE-STRUCK"):
-        try:
-            return unicodedata.lookup(f"{prefix} {name}")
-        except KeyError:
-            continue
-    return letter
