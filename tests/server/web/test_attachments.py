@@ -40,8 +40,20 @@ def test_enter_waits_for_a_dropped_file_that_is_still_loading(tab):
     tab.input.press("Enter")
     expect(tab.button("Send")).to_have_attribute("aria-busy", "true")
     expect(tab.texts).to_have_count(0)
+    tab.page.keyboard.type("And the ne")
     held[0].continue_()
-    expect(tab.reply).to_contain_text("A red disc at the left.")
+    expect(tab.texts).to_have_text(["What is in the picture?", "A red disc at the left."])
+    expect(tab.input).to_have_value("And the ne")
+
+
+def test_a_file_dropped_while_editing_goes_with_the_edited_message(tab):
+    tab.ask("Count to 3.")
+    tab.button("Edit").click()
+    tab.page.get_by_label("Edit message").fill("What is in the picture?")
+    tab.page.evaluate(TRANSFER, ["drop", list(PICTURE), ""])
+    tab.button("Send again").click()
+    expect(tab.texts).to_have_text(["What is in the picture?", "A red disc at the left."])
+    expect(tab.page.locator("#pending")).to_be_empty()
 
 
 def test_a_refused_file_is_named_when_attached_and_can_be_removed(tab):

@@ -59,6 +59,29 @@ def test_progress_and_the_context_are_shown_and_a_full_one_suggests_a_new_chat(t
     expect(tab.input).to_have_value(FILLER * 250)
 
 
+def test_an_oversize_message_is_offered_for_shortening_and_spoils_no_later_one(tab):
+    for _ in range(2):  # as the first of a chat, and as a later one
+        tab.send(FILLER * 400)
+        expect(tab.reply).to_contain_text("This message is too long, even for a new chat.")
+        expect(tab.button("Start a new chat")).to_have_count(0)
+        tab.button("Shorten it").click()
+        expect(tab.page.get_by_label("Edit message")).to_be_focused()
+        tab.page.keyboard.press("Escape")
+        expect(tab.ask("Count to 3.")).to_have_text("1, 2, 3.")
+
+
+def test_a_temperature_out_of_range_leaves_the_old_one_and_says_so(tab):
+    tab.configure(temperature="0")
+    tab.button("Settings").click()
+    tab.page.get_by_label("Temperature").fill("")
+    tab.page.keyboard.type("25")
+    expect(tab.page.get_by_label("Temperature")).to_have_value("25")
+    tab.page.keyboard.press("Escape")
+    expect(tab.banner).to_contain_text("Temperature was not changed.")
+    tab.ask("Count to 3.")
+    assert tab.posted("completions")[0]["temperature"] == 0
+
+
 def test_a_missing_key_is_asked_for_and_a_wrong_one_is_called_wrong(tab, key):
     tab.configure(key="")
     expect(tab.banner).to_contain_text("This server needs its API key.")
@@ -114,7 +137,7 @@ def test_it_works_by_keyboard_alone(tab):
 
 
 OVERFLOWING = """() => [...document.querySelectorAll("main *, dialog[open] *")]
-  .filter((node) => !node.closest("pre, .table, .formula, p:has(> math)") && node.checkVisibility())
+  .filter((node) => !node.closest("pre, .table, .formula, p:has(math)") && node.checkVisibility())
   .filter((node) => node.getBoundingClientRect().right > 360 || node.getBoundingClientRect().left < 0)
   .map((node) => node.outerHTML.slice(0, 80))"""
 
@@ -137,6 +160,11 @@ def test_on_a_phone_nothing_is_wider_than_the_screen(phone):
     expect(tab.page.locator("#viewer")).to_contain_text("The grass is tall.")
     assert tab.page.evaluate(OVERFLOWING) == []
     tab.button("Close").tap()
+
+    tab.button(f"Remove {name}").tap()
+    total = tab.answer_with("**$120 + 45.50 + 18.25 + 7.75 + 300 + 12 + 64 + 0 + 0 = 567.50$**").locator("mn").last
+    tab.reply.locator(".text p").evaluate("(node) => node.scrollBy(9999, 0)")
+    expect(total).to_be_in_viewport(ratio=0.9)
 
     tab.button("Chats").tap()
     tab.photograph("phone-drawer")

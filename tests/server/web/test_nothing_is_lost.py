@@ -49,7 +49,8 @@ def test_with_the_server_down_retry_keeps_the_answer_and_a_failed_turn_is_never_
     tab.page.context.set_offline(False)
     tab.ask("Count to 5.")
     sent = [(message["role"], message["content"]) for message in tab.posted("completions")[-1]["messages"]]
-    assert sent[-2:] == [("user", "Lost?"), ("user", "Count to 5.")]
+    assert [text for role, text in sent if role == "user"] == ["Count to 3.", "Count to 4.", "Count to 5."]
+    expect(tab.page.locator("[data-status=failed]")).to_contain_text("The model is not given this turn.")
     assert all(content for _, content in sent)
 
 
@@ -210,3 +211,33 @@ def test_a_full_disk_is_told_and_the_chat_goes_on(tab):
     with tab.page.expect_download() as download:
         tab.button("Export all").click()
     assert "1, 2, 3." in download.value.path().read_text()
+
+
+def test_an_answer_is_labelled_with_each_model_that_wrote_some_of_it(tab):
+    begin_counting(tab)
+    tab.button("Stop").focus()
+    tab.page.keyboard.press("Shift+Tab")
+    tab.page.keyboard.press("Escape")  # which stops it from anywhere
+    tab.wait_for_status("stopped")
+    first = tab.reply.locator(".note").text_content()
+    assert first.startswith("tiny")
+    tab.page.get_by_label("Model", exact=True).select_option("blind")
+    finish_by_continuing(tab, "You stopped this answer.")
+    expect(tab.reload().reply.locator(".note")).to_contain_text(f"{first}, then blind ·")
+
+
+def test_each_tab_keeps_its_own_draft_of_a_new_chat_and_a_closed_one_hands_it_on(tab, profile):
+    tab.input.fill("A long letter")
+    other = profile.open()
+    other.ask("Count to 3.")
+    expect(tab.input).to_have_value("A long letter")
+    expect(tab.reload().input).to_have_value("A long letter")
+    tab.page.close()
+    expect(profile.open().input).to_have_value("A long letter")
+
+
+def test_storage_is_asked_to_persist_once_there_is_a_chat(tab):
+    tab.page.evaluate("() => { window.asked = 0; navigator.storage.persist = async () => ++window.asked }")
+    tab.ask("Count to 3.")
+    tab.ask("Count to 4.")
+    assert tab.page.evaluate("asked") == 1

@@ -48,6 +48,60 @@ def test_chats_are_searched_on_every_branch_and_renamed(tab):
     expect(tab.texts.last).to_have_text("The capital of Peru is Lima.")
 
 
+def test_a_search_result_stays_on_the_shown_branch_and_has_an_excerpt_in_korean(tab):
+    tab.ask("Count to 3.")
+    tab.button("Retry").click()
+    expect(tab.reply.locator(".versions")).to_have_text("2 / 2")
+    tab.wait_for_status("done")
+    korean = "오늘은 날씨가 맑고 바람이 붑니다. " * 9 + "보증금은 삼백만 원입니다."
+    tab.answer_with(korean, question="And then?")
+    search = tab.page.get_by_label("Search chats")
+    search.fill("2,")
+    tab.page.locator("#chats").get_by_text("1, 2, 3.").click()
+    expect(tab.reload().texts).to_have_text(["Count to 3.", "1, 2, 3.", "And then?", korean])
+    search.fill("보증금")
+    expect(tab.page.locator("#chats small")).to_contain_text("보증금은 삼백만 원입니다.")
+
+
+def test_a_follow_up_is_imported_under_the_answer_that_it_followed(tab):
+    cut_off = archive(["Count.", "1, 2"])
+    whole = ["Count.", "1, 2, 3.", "And on?", "4."]
+    for data in (cut_off, archive(whole)):
+        tab.import_file(data)
+        expect(tab.banner).to_have_text("Imported 1 chat.")
+        tab.button("Dismiss").click()
+    for data in (cut_off, archive(whole)):
+        tab.import_file(data)
+        expect(tab.banner).to_contain_text("already had 1 chat")
+        tab.button("Dismiss").click()
+    tab.button("Imported").click()
+    expect(tab.texts).to_have_text(whole)
+    tab.button("Previous version").click()
+    expect(tab.texts).to_have_text(["Count.", "1, 2"])
+
+
+# Keeps the import's transaction busy for ever once it is at the third chat.
+STALL = """() => {
+  const get = IDBObjectStore.prototype.get;
+  IDBObjectStore.prototype.get = function (key) {
+    if (key !== "c2") return get.call(this, key);
+    const spin = () => (get.call(this, key).onsuccess = spin);
+    spin();
+    return {};
+  };
+}"""
+
+
+def test_an_import_shows_its_progress_and_a_reload_leaves_none_of_it_and_says_so(tab):
+    export = json.loads(archive(["One?", "Two."]))
+    export["chats"] = [export["chats"][0] | {"id": f"c{index}"} for index in range(4)]
+    tab.page.evaluate(STALL)
+    tab.import_file(json.dumps(export).encode())
+    expect(tab.banner).to_have_text("Importing 4 chats: 50%")
+    expect(tab.reload().banner).to_contain_text("The page was closed while chats.json was being imported.")
+    expect(tab.page.locator("#no-chats")).to_be_visible()
+
+
 def test_an_export_is_imported_whole_in_another_browser(tab, profile):
     tab.attach("red.png", PICTURE, "image/png")
     tab.ask("What is in the picture?")

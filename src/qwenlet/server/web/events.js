@@ -5,6 +5,7 @@
 //   deleted   (id)              a chat is gone
 //   opened    (chat)            the page shows another chat
 //   draft     (key)             a draft was changed from outside its box
+//   edit      (message)         a user's message should be opened for editing
 //   checked   ()                the server has judged an attached file
 //   settings  (names)
 //   models    ()                the list of models was read

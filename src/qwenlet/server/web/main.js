@@ -2,6 +2,7 @@
 import { openFromAddress } from "./current.js";
 import { complain } from "./events.js";
 import { commitRescued, rescueUnsaved } from "./store/changes.js";
+import { adoptDraft } from "./store/drafts.js";
 import { migrateChats } from "./store/migration.js";
 import { startBanner } from "./view/banner.js";
 import { startComposer } from "./view/composer.js";
@@ -40,6 +41,7 @@ startFileViewer();
 startShortcuts();
 
 try {
+  await adoptDraft();
   await commitRescued();
   await migrateChats();
 } catch (error) {

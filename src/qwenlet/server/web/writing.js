@@ -1,7 +1,7 @@
 // The replies being written, by this tab or by another. Each belongs to its chat, whichever chat is shown.
 import { emit, on } from "./events.js";
 import { complete } from "./server/completion.js";
-import { currentModel, readModels } from "./server/models.js";
+import { readModels } from "./server/models.js";
 import { saveMessage, saveWords } from "./store/chats.js";
 import { onTabs, tellTabs } from "./store/tabs.js";
 
@@ -48,7 +48,7 @@ export async function writeReply(chat, reply) {
     emit("words", chat, reply);
   };
   jobs.set(reply.id, job);
-  Object.assign(reply, { status: "writing", problem: null, note: "", model: currentModel()?.id });
+  Object.assign(reply, { status: "writing", problem: null, note: "" });
   saveMessage(chat, reply);
   try {
     reply.status = await complete(chat, reply, job.controller.signal, onChunk);

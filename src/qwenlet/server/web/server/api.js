@@ -1,7 +1,7 @@
 // Calls to the server, and its refusals in words for the user.
 import { settings } from "../store/settings.js";
 
-/** `code` is unreachable, key, context, forgotten or refused, or is "failed" if the request was not at fault. */
+/** `code` is unreachable, key, context, oversize, forgotten or refused, or is "failed" if the request was not at fault. */
 export class ServerError extends Error {
   constructor(code, message) {
     super(message);

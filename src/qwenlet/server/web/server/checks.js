@@ -1,8 +1,8 @@
 // What the server thinks of the files in a draft. Each is checked once for each model and way of reading it.
-import { emit, on } from "../events.js";
+import { complain, emit, on } from "../events.js";
 import { settings } from "../store/settings.js";
 import { currentModel } from "./models.js";
-import { blamesFile, checkFile, faultOf } from "./uploads.js";
+import { blamesFile, checkFile, digestOf, faultOf } from "./uploads.js";
 
 const checks = new Map();
 
@@ -16,14 +16,27 @@ async function run(file, check) {
   emit("checked");
 }
 
-/** A record whose `state` is waiting, good, refused, or unknown if the server could not be asked. */
+/** A record whose `state` is waiting until `done` settles, then good, refused, or unknown if nobody answered. */
 export function checkOf(file) {
   const key = JSON.stringify([file.id, currentModel()?.id, settings.documentMode, settings.key]);
   if (!checks.has(key)) {
-    checks.set(key, { state: "waiting", tokens: 0, notices: [] });
-    run(file, checks.get(key));
+    const check = { state: "waiting", tokens: 0, notices: [] };
+    checks.set(key, check);
+    check.done = run(file, check);
   }
   return checks.get(key);
+}
+
+/** A file of a draft, as a message holds it. */
+export function asSent(file) {
+  return { ...file, digest: digestOf(file), tokens: checkOf(file).tokens };
+}
+
+/** Says whether the server refuses one of a draft's files, and if so tells the user. */
+export function isAnyRefused(files) {
+  const refused = files.find((file) => checkOf(file).state === "refused");
+  if (refused) complain(`Remove ${refused.name} to send this message.`);
+  return Boolean(refused);
 }
 
 /** The server is there again, so what it could not be asked about is checked afresh. */

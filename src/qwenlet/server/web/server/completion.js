@@ -1,9 +1,10 @@
 // One request for a reply: builds its body from a chat, and writes the chunks of its stream into a message.
 import { settings } from "../store/settings.js";
-import { ServerError, stream } from "./api.js";
+import { ServerError, call, stream } from "./api.js";
 import { currentModel } from "./models.js";
 import { asUploaded, blamesFile, checkFile, ensureUploaded, faultOf } from "./uploads.js";
 
+const FRAME_TOKENS = 64; // for the chat template's own words, and the least that an answer needs
 const THINKING_CUTS = { budget: "reasoning closed at its budget", repetition: "reasoning closed as it repeated" };
 
 function givenFiles(message) {
@@ -50,11 +51,19 @@ function noteFor(choice, { usage, timings }) {
   return notes.join(" · ");
 }
 
+/** Labels a reply with the model that the server says is writing it, after any that wrote its earlier words. */
+function credit(reply, model) {
+  const later = reply.continuedBy ?? [];
+  if (!(reply.content || reply.reasoning)) reply.model = model;
+  else if (model !== (later.at(-1) ?? reply.model)) reply.continuedBy = [...later, model];
+}
+
 async function readStream(body, reply, signal, onChunk) {
   let ending = null;
   let usage = null;
   for await (const chunk of stream("web/v1/chat/completions", body, signal)) {
     const choice = chunk.choices?.[0];
+    if (chunk.model && (choice?.delta?.content || choice?.delta?.reasoning_content)) credit(reply, chunk.model);
     reply.content += choice?.delta?.content ?? "";
     reply.reasoning += choice?.delta?.reasoning_content ?? "";
     if (chunk.notices) reply.notices = chunk.notices;
@@ -83,14 +92,27 @@ async function withBlame(refusal, files, signal) {
   return refusal;
 }
 
+/** Whether the last question would fit in the context as the first of a new chat. */
+async function fitsAlone(history, signal) {
+  const questions = history.filter((message) => message.role === "user");
+  if (questions.length === 1) return false;
+  const question = questions.at(-1);
+  const model = currentModel();
+  const content = [settings.system, question.content].join("\n");
+  const { tokens } = await call("tokenize", { model: model?.id, content }, signal);
+  const numTokens = givenFiles(question).reduce((sum, file) => sum + (file.tokens ?? 0), tokens.length);
+  return numTokens + FRAME_TOKENS < model?.max_model_len;
+}
+
 /** Writes the reply, going on from what it already holds, and gives its final status. */
 export async function complete(chat, reply, signal, onChunk) {
-  const history = chat.pathTo(reply).filter((message) => message.role === "user" || message.content.trim());
+  const history = chat.historyOf(reply);
   const files = history.flatMap(givenFiles);
   try {
     await ensureUploaded(files, signal);
     return await readStream(bodyFor(history, history.at(-1) === reply), reply, signal, onChunk);
   } catch (error) {
+    if (error.code === "context" && !(await fitsAlone(history, signal).catch(() => false))) error.code = "oversize";
     throw error.code === "refused" ? await withBlame(error, files, signal) : error;
   }
 }

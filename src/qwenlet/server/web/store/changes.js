@@ -21,19 +21,22 @@ export function changedHeader(header, change) {
   return { ...header, ...change.header, choices: { ...header.choices, ...change.choices } };
 }
 
-/** Writes a change, and says whether its chat exists. */
+/** Writes a change as part of a transaction, and says whether its chat exists. */
+export async function putChange({ chats, messages }, change) {
+  const header = (await result(chats.get(change.chat))) ?? change.create;
+  if (!header) return false;
+  chats.put(changedHeader(header, change));
+  for (const message of change.messages ?? []) {
+    const stored = await result(messages.get([change.chat, message.id]));
+    if (!stored || stored.revision <= message.revision) messages.put({ ...message, chat: change.chat });
+  }
+  for (const id of change.removed ?? []) messages.delete([change.chat, id]);
+  return true;
+}
+
+/** The same, in a transaction of its own. */
 export function commit(change) {
-  return write(async ({ chats, messages }) => {
-    const header = (await result(chats.get(change.chat))) ?? change.create;
-    if (!header) return false;
-    chats.put(changedHeader(header, change));
-    for (const message of change.messages ?? []) {
-      const stored = await result(messages.get([change.chat, message.id]));
-      if (!stored || stored.revision <= message.revision) messages.put({ ...message, chat: change.chat });
-    }
-    for (const id of change.removed ?? []) messages.delete([change.chat, id]);
-    return true;
-  });
+  return write((stores) => putChange(stores, change));
 }
 
 function combined(earlier, later) {

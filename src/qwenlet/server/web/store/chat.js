@@ -17,6 +17,11 @@ export function titleFor(message) {
   return [...start].slice(0, TITLE_LENGTH).join("");
 }
 
+/** Who wrote a reply, such as "4b" or "4b, then 9b". */
+export function authorsOf(reply) {
+  return [reply.model, ...(reply.continuedBy ?? [])].filter(Boolean).join(", then ");
+}
+
 export class Chat {
   #messages = new Map();
   #children = new Map(); // by parent, oldest first
@@ -75,10 +80,10 @@ export class Chat {
   /** The messages that are shown, from the first to the last. */
   path() {
     const path = [];
-    let message = this.#chosenChild(ROOT);
+    let message = this.shownChild(ROOT);
     while (message) {
       path.push(message);
-      message = this.#chosenChild(message.id);
+      message = this.shownChild(message.id);
     }
     return path;
   }
@@ -90,7 +95,15 @@ export class Chat {
     return path.reverse();
   }
 
-  #chosenChild(parent) {
+  /** What the model is given for a reply: the turns that lead to it, without those that failed, and its own words. */
+  historyOf(reply) {
+    const path = this.pathTo(reply);
+    const isGiven = (message, next) =>
+      message.role === "user" ? next === reply || next?.status !== "failed" : message.content.trim();
+    return path.filter((message, index) => isGiven(message, path[index + 1]));
+  }
+
+  shownChild(parent) {
     const children = this.childrenOf(parent);
     const chosen = this.header.choices[parent];
     return children.find((child) => child.id === chosen) ?? children.at(-1);

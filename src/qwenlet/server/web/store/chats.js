@@ -2,8 +2,8 @@
 import { emit } from "../events.js";
 import { changedHeader, dropFailed, save } from "./changes.js";
 import { Chat, titleFor } from "./chat.js";
-import { messagesOf, read, result, write } from "./database.js";
-import { draftOf, dropDraftsOf } from "./drafts.js";
+import { askToPersist, messagesOf, read, result, write } from "./database.js";
+import { draftsOf, dropDraftsOf } from "./drafts.js";
 import { onTabs, tellTabs } from "./tabs.js";
 
 const loaded = new Map(); // one Chat for each id, so a reply goes on while another chat is shown
@@ -16,17 +16,15 @@ export async function listChats() {
   return [...headers.values()].sort((a, b) => b.time - a.time);
 }
 
-/** A chat as it is stored, or null. */
-export function readChat(id) {
-  return read(async ({ chats, messages }) => {
-    const header = await result(chats.get(id));
-    return header ? new Chat(header, await result(messages.getAll(messagesOf(id)))) : null;
-  });
+/** A chat as it is in the stores of a transaction, or null. */
+export async function storedChat({ chats, messages }, id) {
+  const header = await result(chats.get(id));
+  return header ? new Chat(header, await result(messages.getAll(messagesOf(id)))) : null;
 }
 
 /** The chat as this tab has it, which may be ahead of the database. It is not kept in memory for this. */
 export async function peekChat(id) {
-  return loaded.get(id) ?? readChat(id);
+  return loaded.get(id) ?? read((stores) => storedChat(stores, id));
 }
 
 export async function loadChat(id) {
@@ -67,6 +65,7 @@ function choicesFor(messages) {
 /** Adds messages and shows them. The first message creates its chat. */
 export function addMessages(chat, messages, removed = []) {
   const fields = { messages, removed, choices: choicesFor(messages), header: { time: Date.now() } };
+  askToPersist();
   if (chat.isEmpty) {
     chat.header.title = titleFor(messages[0]);
     fields.create = chat.header;
@@ -101,7 +100,7 @@ export function renameChat(chat, title) {
 export async function deleteChat(id) {
   await write(async ({ chats, messages, files }) => {
     const stored = await result(messages.getAll(messagesOf(id)));
-    for (const holder of [...stored, draftOf(id)]) {
+    for (const holder of [...stored, ...draftsOf(id)]) {
       for (const file of holder.files ?? []) files.delete(file.id);
     }
     messages.delete(messagesOf(id));
@@ -128,10 +127,11 @@ function receive(change) {
   announce(chat, change);
 }
 
-export function publish(change) {
-  receive(change);
-  tellTabs("change", change);
+export function publishImport(changes) {
+  changes.forEach(receive);
+  tellTabs("imported", changes);
 }
 
 onTabs("change", receive);
+onTabs("imported", (changes) => changes.forEach(receive));
 onTabs("deleted", forget);

@@ -4,6 +4,7 @@ export const FORMAT = 2;
 export const PREFIX = `qwenlet.v${FORMAT}`;
 
 let opening = null;
+let persisting = null;
 
 export function result(request) {
   return new Promise((resolve, reject) => {
@@ -36,8 +37,13 @@ async function transact(mode, work) {
     messages: transaction.objectStore("messages"),
     files: transaction.objectStore("files"),
   };
-  const [value] = await Promise.all([work(stores), committed]);
-  return value;
+  try {
+    const [value] = await Promise.all([work(stores), committed]);
+    return value;
+  } catch (error) {
+    if (!transaction.error) transaction.abort(); // so that none of the work is kept
+    throw error;
+  }
 }
 
 /** Runs `work` on the stores, and gives its result. */
@@ -48,6 +54,11 @@ export function read(work) {
 /** The same, as one change that no other tab can come between. */
 export function write(work) {
   return transact("readwrite", work);
+}
+
+/** Asks the browser not to clear this site's storage when the disk is short. It may ask the user, or refuse. */
+export function askToPersist() {
+  persisting ??= navigator.storage?.persist?.().catch(() => false); // missing over plain HTTP
 }
 
 /** The keys of one chat's messages. An array sorts after every string. */

@@ -1,4 +1,5 @@
 // Writes chats as files: JSON that holds everything and can be imported, or Markdown to read.
+import { authorsOf } from "./chat.js";
 import { peekChat } from "./chats.js";
 import { FORMAT } from "./database.js";
 import { loadFile, toBase64 } from "./files.js";
@@ -30,7 +31,7 @@ export async function asJson(ids) {
 }
 
 function section(message) {
-  const paragraphs = [message.role === "user" ? "## You" : `## ${message.model ?? "Assistant"}`];
+  const paragraphs = [message.role === "user" ? "## You" : `## ${authorsOf(message) || "Assistant"}`];
   for (const file of message.files ?? []) paragraphs.push(`Attached: ${file.name}`);
   if (message.reasoning) paragraphs.push(message.reasoning.trim().replace(/^/gm, "> "));
   if (message.content) paragraphs.push(message.content);

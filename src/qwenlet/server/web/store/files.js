@@ -44,9 +44,9 @@ export function toBase64(blob) {
   });
 }
 
-export function fromBase64(encoded, type) {
+export function fromBase64(encoded) {
   const binary = atob(encoded);
   const bytes = new Uint8Array(binary.length);
   for (let index = 0; index < binary.length; index++) bytes[index] = binary.charCodeAt(index);
-  return new Blob([bytes], { type });
+  return bytes.buffer;
 }

@@ -1,10 +1,10 @@
 // Reads exported chats. It only adds: what this browser already has stays as it is.
-import { commit } from "./changes.js";
-import { Chat, ROOT } from "./chat.js";
-import { publish, readChat } from "./chats.js";
-import { FORMAT } from "./database.js";
+import { putChange } from "./changes.js";
+import { Chat, ROOT, newId } from "./chat.js";
+import { publishImport, storedChat } from "./chats.js";
+import { FORMAT, askToPersist, result, write } from "./database.js";
 import { KIND } from "./export.js";
-import { fromBase64, loadFile, saveFile } from "./files.js";
+import { fromBase64 } from "./files.js";
 
 const MAX_BYTES = 500e6; // a browser's longest string
 const STATUSES = ["done", "stopped", "interrupted", "length", "full", "looping", "failed"];
@@ -12,6 +12,7 @@ const STATUSES = ["done", "stopped", "interrupted", "length", "full", "looping",
 const isText = (value) => typeof value === "string";
 const isId = (value) => isText(value) && /^[\w.-]{1,100}$/.test(value);
 const textOr = (value, fallback) => (isText(value) ? value : fallback);
+const textsIn = (value) => (Array.isArray(value) ? value.filter(isText) : []);
 const numberOr = (value, fallback) => (Number.isFinite(value) ? value : fallback);
 
 function need(condition, fault) {
@@ -40,8 +41,9 @@ function checkedMessage(source) {
     status: STATUSES.includes(source.status) ? source.status : "interrupted",
     note: textOr(source.note, ""),
     model: textOr(source.model, undefined),
+    continuedBy: source.continuedBy ? textsIn(source.continuedBy) : undefined,
     tokens: numberOr(source.tokens, undefined),
-    notices: Array.isArray(source.notices) ? source.notices.filter(isText) : [],
+    notices: textsIn(source.notices),
     problem: isText(source.problem?.message) ? { message: source.problem.message } : null,
   };
 }
@@ -49,16 +51,17 @@ function checkedMessage(source) {
 function checkedFile(file) {
   need(isId(file?.id) && isText(file.data), "a file has no id or data");
   try {
-    return { id: file.id, blob: fromBase64(file.data, textOr(file.type, "")) };
+    return { id: file.id, type: textOr(file.type, ""), bytes: fromBase64(file.data) };
   } catch {
     throw new Error("a file's data is not base64");
   }
 }
 
-function numReachable(chat) {
+/** The messages that can be reached from the chat's start, each after its parent. */
+function fromTheTop(chat) {
   const found = [...chat.childrenOf(ROOT)];
   for (const message of found) found.push(...chat.childrenOf(message.id));
-  return found.length;
+  return found;
 }
 
 function checkedChat(source) {
@@ -69,8 +72,9 @@ function checkedChat(source) {
   const header = { id: source.id, title: source.title, time: numberOr(source.time, 0), choices };
   const messages = source.messages.map(checkedMessage);
   need(new Set(messages.map((message) => message.id)).size === messages.length, "two messages have one id");
-  need(numReachable(new Chat(header, messages)) === messages.length, "a message follows one that is missing");
-  return { header, messages, files: (source.files ?? []).map(checkedFile) };
+  const chat = new Chat(header, messages);
+  need(fromTheTop(chat).length === messages.length, "a message follows one that is missing");
+  return { chat, files: (source.files ?? []).map(checkedFile) };
 }
 
 async function checkedChats(blob) {
@@ -98,31 +102,58 @@ async function checkedChats(blob) {
   });
 }
 
-/** The messages that a chat lacks. A reply that was continued elsewhere becomes another version of itself. */
-function newsFor(known, messages) {
-  const news = [];
-  for (const message of messages) {
-    const own = known?.get(message.id);
-    const version = `${message.id}.${message.content.length}`;
-    if (!own) news.push(message);
-    else if (!own.content.startsWith(message.content) && !known.get(version)) news.push({ ...message, id: version });
-  }
-  return news;
+/** The known message that says the same as an imported one. A cut-off reply with nothing after it says no more. */
+function counterpart(known, imported, message) {
+  const own = known.get(message.id);
+  if (!own) return undefined;
+  const versions = [own, ...known.versionsOf(own)];
+  const same = versions.find((version) => version.content === message.content);
+  const isFollowed = imported.childrenOf(message.id).some((child) => !known.get(child.id));
+  return same ?? (isFollowed ? undefined : versions.find((version) => version.content.startsWith(message.content)));
 }
 
-/** Imports all of a file or, if any of it is damaged, none. Says how many chats it held, and how many brought news. */
-export async function importChats(blob) {
-  const chats = await checkedChats(blob);
-  let numChanged = 0;
-  for (const { header, messages, files } of chats) {
-    for (const file of files) {
-      if (!(await loadFile(file.id))) await saveFile(file.id, file.blob);
-    }
-    const change = { chat: header.id, create: header, messages: newsFor(await readChat(header.id), messages) };
-    if (!change.messages.length) continue;
-    await commit(change);
-    publish(change);
-    numChanged += 1;
+/** The change that adds what a chat lacks. A reply that went on elsewhere is a new version, with its later turns. */
+function changeFor(known, imported) {
+  const change = { chat: imported.id, create: imported.header, messages: [], choices: {} };
+  const ids = new Map([[ROOT, ROOT]]); // from the file's to this browser's
+  for (const message of fromTheTop(imported)) {
+    const same = counterpart(known, imported, message);
+    const own = known.get(message.id);
+    const id = same?.id ?? (own ? newId() : message.id);
+    ids.set(message.id, id);
+    if (same) continue;
+    const parent = own?.parent ?? ids.get(message.parent);
+    change.messages.push({ ...message, id, parent });
+    if (known.isEmpty) continue; // the header has its choices
+    const shown = known.shownChild(parent);
+    const isChosen = imported.shownChild(message.parent) === message;
+    const completesShown = own && shown === own && !known.shownChild(own.id) && message.content.startsWith(own.content);
+    if (isChosen && (!shown || completesShown)) change.choices[parent] = id;
+    else if (shown) change.choices[parent] ??= shown.id;
   }
-  return { numChats: chats.length, numChanged };
+  return change;
+}
+
+/**
+ * Imports all of a file in one transaction, so that a fault or a reload leaves none of it. `onProgress` is told how
+ * many chats of how many are done. Says how many chats the file held, and how many brought news.
+ */
+export async function importChats(blob, onProgress) {
+  const chats = await checkedChats(blob);
+  const changes = [];
+  askToPersist();
+  await write(async (stores) => {
+    for (const [index, { chat, files }] of chats.entries()) {
+      onProgress(index, chats.length);
+      for (const file of files) {
+        if (!(await result(stores.files.count(file.id)))) stores.files.put(file);
+      }
+      const change = changeFor((await storedChat(stores, chat.id)) ?? new Chat(), chat);
+      if (!change.messages.length) continue;
+      await putChange(stores, change);
+      changes.push(change);
+    }
+  });
+  publishImport(changes);
+  return { numChats: chats.length, numChanged: changes.length };
 }

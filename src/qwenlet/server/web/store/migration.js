@@ -32,7 +32,7 @@ async function copiedFile(file, time) {
   const id = `${time}-${file.id}`;
   const url = await withOldFiles((files) => files.get(file.id));
   const parts = url?.match(/^data:([^;,]*).*?,(.*)$/s);
-  if (parts) await saveFile(id, fromBase64(parts[2], parts[1]));
+  if (parts) await saveFile(id, new Blob([fromBase64(parts[2])], { type: parts[1] }));
   return { ...file, id };
 }
 

@@ -8,6 +8,7 @@ function folded(text) {
   return text
     .normalize("NFD")
     .replace(/[\u0300-\u036f]/g, "")
+    .normalize("NFC") // Korean syllables are whole again
     .toLowerCase();
 }
 
@@ -16,25 +17,36 @@ function textOf(message) {
   return [message.content, ...names].join(" ");
 }
 
+/** The words around the first match. Folding changes a text's length, so the place is counted through it. */
 function excerpt(message, word) {
-  const text = textOf(message);
-  const at = folded(text).indexOf(word);
+  const text = textOf(message).normalize("NFC");
+  const characters = [...text];
+  let at = 0;
+  for (let before = folded(text).indexOf(word); before > 0 && at < characters.length; at++) {
+    before -= folded(characters[at]).length;
+  }
   const start = Math.max(at - BEFORE, 0);
-  return (start ? "…" : "") + text.slice(start, at + AFTER).replace(/\s+/g, " ");
+  const around = characters.slice(start, at + AFTER).join("");
+  return (start ? "…" : "") + around.replace(/\s+/g, " ");
 }
 
-function matchIn(chat, words) {
-  const title = folded(chat.header.title);
-  const texts = chat.messages.map((message) => folded(textOf(message)));
+function matchAmong(messages, header, words) {
+  const title = folded(header.title);
+  const texts = messages.map((message) => folded(textOf(message)));
   const isFound = (word) => title.includes(word) || texts.some((text) => text.includes(word));
   if (!words.every(isFound)) return null;
   const counts = texts.map((text) => words.filter((word) => text.includes(word)).length);
   const most = counts.reduce((a, b) => Math.max(a, b), 0);
-  if (!most) return { header: chat.header };
+  if (!most) return { header };
   const best = counts.indexOf(most);
-  const message = chat.messages[best];
   const word = words.find((word) => texts[best].includes(word));
-  return { header: chat.header, messageId: message.id, excerpt: excerpt(message, word) };
+  return { header, messageId: messages[best].id, excerpt: excerpt(messages[best], word) };
+}
+
+/** Opening a match shows its branch, so the branch that is shown comes first. */
+function matchIn(chat, words) {
+  const shown = chat.path();
+  return matchAmong(shown, chat.header, words) ?? matchAmong([...shown, ...chat.messages], chat.header, words);
 }
 
 /** The chats that hold every word, newest first, each with its best message. No words match every chat. */

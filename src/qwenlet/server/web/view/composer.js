@@ -1,18 +1,18 @@
 // The message box, with Send, Stop and the switch for thinking.
 import { current } from "../current.js";
-import { complain, emit, on } from "../events.js";
-import { checkOf } from "../server/checks.js";
+import { emit, on } from "../events.js";
+import { asSent, checkOf, isAnyRefused } from "../server/checks.js";
 import { can, currentModel, willThink } from "../server/models.js";
-import { digestOf } from "../server/uploads.js";
 import { draftKey, draftOf, dropDraft, setDraft } from "../store/drafts.js";
 import { setSetting } from "../store/settings.js";
 import { send } from "../turns.js";
 import { isWriting, stopWriting } from "../writing.js";
 import { byId, fitHeight, focusInput, isSendKey, setHidden } from "./dom.js";
-import { drawPending } from "./pending.js";
+import { PendingFiles } from "./pending.js";
 
 let isOpen = false; // false until the page knows which chat it shows
-let waitsForFiles = false; // Send was pressed while a file was being read
+let waitingText = null; // what the box held when Send was pressed, while a file is being read
+let pending = null;
 
 function drawButtons() {
   const { text, files } = draftOf(draftKey(current));
@@ -20,7 +20,7 @@ function drawButtons() {
   if (!writing && document.activeElement === byId("stop")) focusInput();
   setHidden(byId("stop"), !writing); // beside Send and not in its place, or a double click would press it
   byId("send").ariaDisabled = String(writing || !(text.trim() || files.length));
-  byId("send").ariaBusy = String(waitsForFiles);
+  byId("send").ariaBusy = String(waitingText !== null);
   setHidden(byId("think"), !can(currentModel(), "thinking"));
   byId("think").ariaPressed = String(willThink());
 }
@@ -31,40 +31,40 @@ function draw() {
   const { text } = draftOf(draftKey(current));
   if (input.value !== text) input.value = text;
   fitHeight(input);
-  drawPending(draftKey(current));
+  pending.draw(draftKey(current));
   drawButtons();
 }
 
-function asSent(file) {
-  return { ...file, digest: digestOf(file), tokens: checkOf(file).tokens };
-}
-
-function submit() {
+/** Sends the draft's files with `text`, the start of its text. Whatever has been typed after that stays in the box. */
+function submit(text = draftOf(draftKey(current)).text) {
   const key = draftKey(current);
-  const { text, files } = draftOf(key);
-  waitsForFiles = false;
-  if (!isOpen || isWriting(current) || !(text.trim() || files.length)) return;
-  const refused = files.find((file) => checkOf(file).state === "refused");
-  waitsForFiles = !refused && files.some((file) => checkOf(file).state === "waiting");
-  if (refused) complain(`Remove ${refused.name} to send this message.`);
-  if (refused || waitsForFiles) {
+  const { text: typed, files } = draftOf(key);
+  waitingText = null;
+  if (!isOpen || isWriting(current) || !(text.trim() || files.length) || isAnyRefused(files)) {
+    drawButtons();
+    return;
+  }
+  if (files.some((file) => checkOf(file).state === "waiting")) {
+    waitingText = text;
     drawButtons();
     return;
   }
   send(current, text, files.map(asSent));
   dropDraft(key);
+  if (typed !== text) setDraft(draftKey(current), { text: typed.slice(text.length) });
   emit("draft", draftKey(current));
 }
 
 function onInput() {
   if (!isOpen) return;
-  setDraft(draftKey(current), { text: byId("input").value });
+  const text = byId("input").value;
+  if (!text.startsWith(waitingText ?? "")) waitingText = null; // the message itself is being changed
+  setDraft(draftKey(current), { text });
   fitHeight(byId("input"));
   drawButtons();
 }
 
 function onKey(event) {
-  if (event.key === "Escape" && !event.shiftKey && !event.isComposing) stopWriting(current);
   if (!isSendKey(event)) return;
   event.preventDefault();
   submit();
@@ -75,23 +75,24 @@ function onOpened() {
   const key = draftKey(current);
   if (typedEarly) setDraft(key, { text: draftOf(key).text + typedEarly });
   isOpen = true;
-  waitsForFiles = false;
+  waitingText = null;
   draw();
   focusInput();
 }
 
 function onDraft(key) {
   if (key !== draftKey(current)) return;
-  waitsForFiles = false; // it is no longer the message that the user sent
+  waitingText = null; // it is no longer the message that the user sent
   draw();
 }
 
 function onChecked() {
   draw();
-  if (waitsForFiles) submit();
+  if (waitingText !== null) submit(waitingText);
 }
 
 export function startComposer() {
+  pending = new PendingFiles(byId("pending"), byId("pending-remarks"), focusInput);
   byId("input").oninput = onInput;
   byId("input").onkeydown = onKey;
   byId("send").onclick = () => {

@@ -26,16 +26,24 @@ function onPick() {
   focusInput();
 }
 
+/** The editor that a drop is meant for, if a message is being edited. The message box takes what lands on it. */
+function editorFor(target) {
+  if (target.closest?.("#composer")) return null;
+  const focused = document.querySelector(".editor:focus-within");
+  return target.closest?.(".editor") ?? focused ?? document.querySelector(".editor");
+}
+
 function onDrag(event) {
   if (!event.dataTransfer.types.includes("Files")) return;
   event.preventDefault();
   document.body.classList.toggle("dropping", event.type === "dragover");
-  if (event.type === "drop") attach([...event.dataTransfer.files]);
+  if (event.type === "drop") attach([...event.dataTransfer.files], editorFor(event.target)?.dataset.draft);
 }
 
 /** Word and Excel put a picture on the clipboard beside the text, and the user gets both. */
 function onPaste(event) {
-  const input = byId("input");
+  const editor = event.target.closest?.(".editor");
+  const input = editor?.querySelector("textarea") ?? byId("input");
   const blobs = [...event.clipboardData.files];
   const inAnotherField = event.target !== input && event.target.matches?.("input, textarea");
   if (!blobs.length || inAnotherField) return;
@@ -44,7 +52,7 @@ function onPaste(event) {
   const onlyNamesFiles = text.split(/[\r\n]+/).every((line) => blobs.some((blob) => blob.name === line));
   input.focus();
   if (text && !onlyNamesFiles) document.execCommand("insertText", false, text); // unlike setRangeText, it can be undone
-  attach(blobs);
+  attach(blobs, editor?.dataset.draft);
 }
 
 export function startIntake() {

@@ -1,4 +1,5 @@
 // A reply of the model's: its progress, reasoning and answer, how it ended, and what can be done with it.
+import { authorsOf } from "../store/chat.js";
 import { resume, retry } from "../turns.js";
 import { progressOf } from "../writing.js";
 import { copy } from "./clipboard.js";
@@ -47,7 +48,7 @@ export class ReplyMessage {
   }
 
   update() {
-    const { content, status, model, note } = this.message;
+    const { content, status, note } = this.message;
     if (this.element.dataset.status !== status) {
       this.element.dataset.status = status;
       this.element.ariaBusy = String(status === "writing");
@@ -57,7 +58,7 @@ export class ReplyMessage {
     this.#answer.show(content);
     this.#updateRemarks();
     this.versions.update();
-    setText(this.#note, [model, note].filter(Boolean).join(" · "));
+    setText(this.#note, [authorsOf(this.message), note].filter(Boolean).join(" · "));
   }
 
   close() {
@@ -118,6 +119,7 @@ export class ReplyMessage {
   #ending(isLast) {
     const { status, problem } = this.message;
     const sentences = [ENDINGS[status], problem && wordsFor(problem)];
+    if (status === "failed" && !isLast) sentences.push("The model is not given this turn.");
     const words = element("span", {}, sentences.filter(Boolean).join(" "));
     const properties = { className: problem ? "ending bad" : "ending", role: problem && isLast ? "alert" : null };
     return element("div", properties, words, ...(isLast ? this.#waysOn() : []));

@@ -1,5 +1,6 @@
 // Keys that work anywhere on the page.
-import { openNewChat } from "../current.js";
+import { current, openNewChat } from "../current.js";
+import { isWriting, stopWriting } from "../writing.js";
 import { byId } from "./dom.js";
 import { setDrawerOpen } from "./sidebar.js";
 
@@ -20,6 +21,7 @@ function actionFor(event) {
   if (command && event.shiftKey && key === "o") return openNewChat;
   if (command && !event.shiftKey && key === "k") return toSearch;
   if (event.shiftKey && key === "escape") return toInput;
+  if (key === "escape" && !event.isComposing && isWriting(current)) return () => stopWriting(current);
   return null;
 }
 

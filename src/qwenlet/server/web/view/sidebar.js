@@ -22,6 +22,8 @@ function periodOf(time) {
 async function draw() {
   numDrawings += 1;
   const drawing = numDrawings;
+  await null; // so that the many changes of an import are drawn once
+  if (drawing !== numDrawings) return;
   const query = byId("search").value;
   const matches = await searchChats(query);
   if (drawing !== numDrawings) return;
@@ -66,7 +68,9 @@ export function startSidebar() {
   byId("shade").onclick = closeDrawer;
   byId("close-menu").onclick = closeDrawer;
   byId("sidebar").onkeydown = (event) => {
-    if (event.key === "Escape") closeDrawer();
+    if (event.key !== "Escape" || !document.body.classList.contains("drawer-open")) return;
+    event.stopPropagation();
+    closeDrawer();
   };
   matchMedia("(max-width: 48rem)").onchange = () => setDrawerOpen(false);
   on("opened", () => setDrawerOpen(false));

@@ -32,6 +32,10 @@ function draw() {
   byId("messages").classList.toggle("busy", wasWriting);
 }
 
+function drawEditors() {
+  for (const view of views.values()) view.editor?.draw();
+}
+
 function drawGrown() {
   for (const message of grown) views.get(message)?.update();
   grown.clear();
@@ -65,4 +69,6 @@ export function startTranscript() {
   on("opened", onOpened);
   on("chat", onChat);
   on("words", onWords);
+  on("edit", (message) => views.get(message)?.edit());
+  for (const name of ["draft", "checked"]) on(name, drawEditors);
 }

@@ -1,16 +1,95 @@
 // A message of the user's, and the box in which it is edited.
-import { dropDraft, editKey, findDraft, setDraft } from "../store/drafts.js";
+import { asSent, checkOf, isAnyRefused } from "../server/checks.js";
+import { draftOf, dropDraft, editKey, findDraft, setDraft } from "../store/drafts.js";
+import { deleteFile } from "../store/files.js";
 import { sendEdited, setLeftOut } from "../turns.js";
 import { isWriting } from "../writing.js";
 import { Chip } from "./chip.js";
 import { copy } from "./clipboard.js";
 import { button, element, fitHeight, focusInput, iconButton, isSendKey, plural } from "./dom.js";
+import { PendingFiles } from "./pending.js";
 import { Versions } from "./versions.js";
 
+/** Its draft holds the new text, and the files that are added to the message's own. */
+class Editor {
+  #isOpen = true;
+
+  constructor(chat, message, onClose) {
+    this.chat = chat;
+    this.message = message;
+    this.onClose = onClose;
+    this.key = editKey(chat, message);
+    if (!findDraft(this.key)) setDraft(this.key, { text: message.content });
+    this.box = element("textarea", { value: draftOf(this.key).text, dir: "auto", ariaLabel: "Edit message" });
+    this.box.oninput = () => {
+      setDraft(this.key, { text: this.box.value });
+      fitHeight(this.box);
+    };
+    this.box.onkeydown = (event) => this.#onKey(event);
+    const files = element("div", { className: "attachments" });
+    const remarks = element("div", { className: "remarks" });
+    this.pending = new PendingFiles(files, remarks, () => this.box.focus());
+    const hint = element("small", {}, "The earlier version is kept.");
+    const cancel = button("Cancel", () => this.#cancel());
+    this.sendButton = button("Send again", () => this.#send(), "primary");
+    const actions = element("div", { className: "actions" }, hint, cancel, this.sendButton);
+    this.element = element("div", { className: "editor" }, files, remarks, this.box, actions);
+    this.element.dataset.draft = this.key;
+    this.draw();
+  }
+
+  draw() {
+    this.pending.draw(this.key);
+  }
+
+  #onKey(event) {
+    if (event.key === "Escape" && !event.shiftKey && !event.isComposing) {
+      event.stopPropagation();
+      this.#cancel();
+    }
+    if (!isSendKey(event)) return;
+    event.preventDefault();
+    this.#send();
+  }
+
+  #close() {
+    this.#isOpen = false;
+    dropDraft(this.key);
+    this.onClose();
+  }
+
+  #cancel() {
+    for (const file of draftOf(this.key).files) deleteFile(file.id);
+    this.#close();
+  }
+
+  #setWaiting(isWaiting) {
+    this.box.readOnly = isWaiting;
+    this.sendButton.ariaBusy = String(isWaiting);
+  }
+
+  async #send() {
+    const checks = () => draftOf(this.key).files.map(checkOf);
+    while (checks().some((check) => check.state === "waiting")) {
+      this.#setWaiting(true);
+      await Promise.all(checks().map((check) => check.done));
+    }
+    this.#setWaiting(false);
+    const added = draftOf(this.key).files;
+    const files = [...(this.message.files ?? []), ...added.map(asSent)];
+    if (!this.#isOpen || isWriting(this.chat) || !(this.box.value.trim() || files.length)) return;
+    if (isAnyRefused(added)) return;
+    this.#close();
+    sendEdited(this.chat, this.message, this.box.value, files);
+    focusInput();
+  }
+}
+
 export class UserMessage {
+  editor = null;
   #files = element("div", { className: "attachments" });
   #shownFiles = null;
-  #edit = iconButton("edit while-idle", "Edit", () => this.#startEditing().focus());
+  #edit = iconButton("edit while-idle", "Edit", () => this.edit());
 
   constructor(chat, message) {
     this.chat = chat;
@@ -32,6 +111,11 @@ export class UserMessage {
 
   close() {}
 
+  edit() {
+    if (!this.editor) this.#startEditing();
+    this.editor.box.focus();
+  }
+
   #chip(file) {
     const toggle = () => {
       const index = this.message.files.indexOf(file);
@@ -48,40 +132,13 @@ export class UserMessage {
   }
 
   #startEditing() {
-    const key = editKey(this.chat, this.message);
-    const value = findDraft(key)?.text ?? this.message.content;
-    const box = element("textarea", { value, dir: "auto", ariaLabel: "Edit message" });
-    const finish = () => {
-      dropDraft(key);
-      editor.replaceWith(this.text, this.footer);
-    };
-    const cancel = () => {
-      finish();
+    this.editor = new Editor(this.chat, this.message, () => {
+      this.editor.element.replaceWith(this.text, this.footer);
+      this.editor = null;
       this.#edit.focus();
-    };
-    const send = () => {
-      const files = this.message.files ?? [];
-      if (isWriting(this.chat) || !(box.value.trim() || files.length)) return;
-      finish();
-      sendEdited(this.chat, this.message, box.value, files);
-      focusInput();
-    };
-    box.oninput = () => {
-      setDraft(key, { text: box.value });
-      fitHeight(box);
-    };
-    box.onkeydown = (event) => {
-      if (event.key === "Escape" && !event.isComposing) cancel();
-      if (!isSendKey(event)) return;
-      event.preventDefault();
-      send();
-    };
-    const hint = element("small", {}, "The earlier version is kept.");
-    const actions = element("div", {}, hint, button("Cancel", cancel), button("Send again", send, "primary"));
-    const editor = element("div", { className: "editor" }, box, actions);
+    });
     this.footer.remove();
-    this.text.replaceWith(editor);
-    fitHeight(box);
-    return box;
+    this.text.replaceWith(this.editor.element);
+    fitHeight(this.editor.box);
   }
 }
