@@ -8,12 +8,16 @@ A company is right if one name contains the other. A value is flagged if its sta
 """
 
 import argparse
+import datetime
 import json
+import random
 import re
 import tempfile
 import time
 from collections import Counter
 from pathlib import Path
+
+from reportlab.pdfgen.canvas import Canvas
 
 import qwenlet
 from qwenlet.tables.printed import parse_printed
@@ -21,6 +25,8 @@ from qwenlet.tables.spelling import Spelling
 
 RECEIPT_FIELDS = "company, date date, total float"
 INVOICE_FIELDS = "issuer, invoice_number, date date, total float"
+LINES_PER_PAGE = 17
+PAYMENTS = ["Card payment", "Transfer", "Direct debit", "Standing order", "Cheque"]
 
 
 def receipt_text(path):
@@ -96,12 +102,42 @@ def measure(model, label, labelled, fields, args):
     report(f"{label}, plain JSON", labelled, values, [()] * len(paths), time.process_time() - start, False)
 
 
+def measure_statement(model, path, num_pages):
+    """How many lines of a made-up bank statement come out rightly, and exactly once."""
+    chance = random.Random(0)
+    canvas = Canvas(str(path))
+    expected = Counter()
+    for page in range(num_pages):
+        rows = [("Date", "Description", "Amount")]
+        for line in range(LINES_PER_PAGE):
+            date = datetime.date(2026, 1, 1) + datetime.timedelta(page * LINES_PER_PAGE + line)
+            description = f"{chance.choice(PAYMENTS)} {chance.randrange(1000, 9999)}"
+            amount = chance.randrange(-150_000, 150_000) / 100
+            rows.append((f"{date:%d/%m/%Y}", description, f"{amount:,.2f}"))
+            expected[date.isoformat(), description, amount] += 1
+        for line, (date, description, amount) in enumerate(rows):
+            canvas.drawString(60, 760 - 24 * line, date)
+            canvas.drawString(180, 760 - 24 * line, description)
+            canvas.drawRightString(520, 760 - 24 * line, amount)
+        canvas.showPage()
+    canvas.save()
+    start = time.process_time()
+    result = model.extract(path, "lines[](date date, description, amount float)")
+    given = Counter(tuple(line.values()) for line in result.value["lines"])
+    print(
+        f"Statement: {sum(given[line] == 1 for line in expected)} of {len(expected)} lines exactly once,",
+        f"{(given - expected).total()} others, needs_review {result.needs_review},",
+        f"{time.process_time() - start:.0f} CPU seconds",
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--sroie", type=Path)
     parser.add_argument("--receipts", default="5:400:10", help="their numbers, as START:STOP:STEP")
     parser.add_argument("--invoices", type=Path)
+    parser.add_argument("--statement", type=int, metavar="PAGES")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--no-plain", action="store_true")
     parser.add_argument("--verbose", action="store_true", help="list each value that is wrong or flagged")
@@ -113,6 +149,8 @@ def main():
             measure(model, "SROIE", list(receipts(args.sroie, numbers, Path(folder))), RECEIPT_FIELDS, args)
         if args.invoices:
             measure(model, "invoice2data", list(invoices(args.invoices)), INVOICE_FIELDS, args)
+        if args.statement:
+            measure_statement(model, Path(folder, "statement.pdf"), args.statement)
 
 
 if __name__ == "__main__":
