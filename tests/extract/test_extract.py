@@ -10,7 +10,7 @@ import zipfile
 import openpyxl
 import pydantic
 import pytest
-from helpers import DATA, read_lines, relay
+from helpers import DATA, TINY, cli, read_lines, relay
 from reportlab.pdfgen.canvas import Canvas
 from table_cases import csv_rows, dry_run, run, run_json, write_csv
 
@@ -313,3 +313,14 @@ def test_a_real_model_s_values_are_in_the_document_or_flagged(smollm2):
     for row, result in zip(rows, smollm2.extract(rows, "supplier, due date, total float", max_tokens=60)):
         found = [evidence.quote for evidence in result.evidence.values() if evidence.status == "found"]
         assert all(quote in row["text"] for quote in found) and result.needs_review == (len(found) < 3)
+
+
+@pytest.mark.slow
+def test_ray_s_workers_give_the_same_evidence(inbox, tmp_path):
+    (inbox / "a.txt").write_text(invoice())
+    arguments = ["extract", inbox, "-m", TINY, "--threads", 1, "--schema", "account timber|office, total float?"]
+    for name, flags in {"here": [], "ray": ["--ray", "--ray-workers", 1]}.items():
+        done = cli(*arguments, "-o", tmp_path / f"{name}.csv", *flags)
+        assert done.returncode == 0, done.stderr
+    here, there = ([row["evidence"] for row in csv_rows(tmp_path / f"{name}.csv")] for name in ("here", "ray"))
+    assert here == there and all("status" in evidence for evidence in here)
