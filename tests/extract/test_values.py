@@ -48,6 +48,7 @@ def test_an_amount_is_read_with_its_sign_and_every_digit(cents, marks, form):
         ("02 Juillet 2015", "date", "2015-07-02"),
         ("1. März 2026", "date", "2026-03-01"),
         ("3 de mayo de 2026", "date", "2026-05-03"),
+        ("2026. 5. 3.", "date", "2026-05-03"),
         ("(45.00)", "number", -45),
         ("- € 45,00", "number", -45),
         ("450.00-", "number", -450),
