@@ -82,6 +82,11 @@ def _fold(text: str) -> tuple[str, list[int]]:
     return "".join(characters), origins
 
 
+def is_negated(text: str) -> bool:
+    """Whether a text has a word such as "not"."""
+    return not NEGATIONS.isdisjoint(_facts(text))
+
+
 def _facts(text: str) -> list[str]:
     """Returns the words that have a digit, and the negations."""
     words = re.findall(r"\w+", text.casefold().replace("n't", " not"))

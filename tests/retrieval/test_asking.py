@@ -83,7 +83,9 @@ def test_an_answer_of_two_facts_has_two_quotes(ask):
         ("Who repairs the boiler?", ["The caretaker.", "The caretaker repairs the boiler."], 1),
         ("Who repairs the boiler?", ["The caretaker.", RENT], 0.5),
         ("Where do penguins breed?", ["In tall oaks."], 0.5),
-        ("Are pets allowed?", ["Yes.", "Pets are allowed in the flat."], 1),
+        ("Are pets allowed?", ["Yes, pets are allowed."], 0.5),
+        ("Are pets allowed?", ["Certainly.", "Pets are allowed in the flat."], 1),
+        ("How much is the deposit?", ["The deposit is not 250 pounds."], 0.5),
         ("How much is the rent?", ["The documents do not say how much the rent is."], 1),
     ],
 )
@@ -96,6 +98,17 @@ def test_an_answer_that_no_quote_bears_out_is_withheld(ask, question, replies, v
 def test_an_answer_in_other_words_needs_the_models_quote_and_verdict(ask):
     result = ask("Sind Haustiere erlaubt?", "Nein.", 'It says "pets are not allowed".', verdict=0.99)
     assert (result.answer, [quote.text for quote in result.quotes]) == ("Nein. [2]", [PETS])
+
+
+@pytest.mark.parametrize(
+    ("question", "reply", "quote"),
+    [
+        ("Does the lease allow pets in the flat?", "No, it does not.", PETS),
+        ("Is the rent paid monthly?", "Yes.", RENT),
+    ],
+)
+def test_yes_or_no_rests_on_the_words_of_the_question(ask, question, reply, quote):
+    assert [found.text for found in ask(question, reply).quotes] == [quote]
 
 
 def test_a_follow_up_leans_on_the_question_before(ask):

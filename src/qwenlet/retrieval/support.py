@@ -8,14 +8,15 @@ from itertools import pairwise
 from pathlib import PurePosixPath
 
 from qwenlet.core.json import Json
-from qwenlet.quotes import QuotedText
+from qwenlet.quotes import QuotedText, is_negated
 from qwenlet.retrieval.index import Hit
 from qwenlet.retrieval.passages import DELIMITED
-from qwenlet.retrieval.ranking import term_weight, terms_of
+from qwenlet.retrieval.ranking import STEM_LETTERS, term_weight, terms_of
 
 LEAST_COVERED = 0.6  # of the words that an answer adds to its question
 LEAST_ADDED = 0.15  # of those words, for one more quote
 QUESTION_WEIGHT = 0.5  # of a word of the question, beside one of the answer
+CONFIRMING = {"yes", "no", "not", "it", "they", "is", "are", "was", "were", "does", "do", "the", "a"}
 
 # A full stop after an initial, as in "J. Smith", or before a small letter, ends no sentence. Nor does a wrapped line.
 _SENTENCE_END = re.compile(
@@ -95,10 +96,10 @@ def quotes_with_its_words(answer: str, question: str, passages: Sequence[Hit]) -
 
     Of two that have the same, the one with more of the question's words is taken, and then the earlier one.
     """
-    asked = set(terms_of(question))
-    missing = set(terms_of(_LIST_MARK.sub("", answer))) - asked
+    asked = _stems(question)
+    missing = asked if _only_confirms(answer, question) else _added_terms(answer, question)
     total = _weight(missing)
-    terms = {quote: set(terms_of(in_context(quote))) for passage in passages for quote in sentences_of(passage)}
+    terms = {quote: _stems(in_context(quote)) for passage in passages for quote in sentences_of(passage)}
     quotes: list[Quote] = []
     while True:
         gains = {quote: _weight(own & missing) for quote, own in terms.items()}
@@ -109,7 +110,29 @@ def quotes_with_its_words(answer: str, question: str, passages: Sequence[Hit]) -
             return quotes if _weight(missing) <= (1 - LEAST_COVERED) * total else []
         best = max(useful, key=lambda quote: gains[quote] + QUESTION_WEIGHT * _weight(terms[quote] & asked))
         quotes.append(best)
-        missing -= terms[best]
+        missing = missing - terms[best]
+
+
+def is_plain_reading(answer: str, question: str, quotes: Sequence[Quote]) -> bool:
+    """Whether quotes that have an answer's words say the same, as far as their negations tell."""
+    are_negated = any(is_negated(quote.text) for quote in quotes)
+    if _only_confirms(answer, question):
+        return is_negated(answer) == are_negated
+    return are_negated or is_negated(question) or not is_negated(answer)
+
+
+def _added_terms(answer: str, question: str) -> set[str]:
+    return _stems(_LIST_MARK.sub("", answer)) - _stems(question) - CONFIRMING
+
+
+def _only_confirms(answer: str, question: str) -> bool:
+    """Whether an answer is made of its question's words, with yes or no, so that the question is what needs a quote."""
+    return not _added_terms(answer, question)
+
+
+def _stems(text: str) -> set[str]:
+    """A text's terms, with a long word by its beginning alone, since an answer may inflect it."""
+    return {term[:STEM_LETTERS] if term.isalpha() else term for term in terms_of(text)}
 
 
 def _weight(terms: set[str]) -> float:
