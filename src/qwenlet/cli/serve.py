@@ -2,6 +2,7 @@
 
 import math
 import tomllib
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -113,6 +114,14 @@ def serve(
         list[str] | None,
         Option(help="A web origin that may call the APIs; * stands for anything. Repeatable.", rich_help_panel=ACCESS),
     ] = None,
+    documents: Annotated[
+        Path | None,
+        Option(
+            metavar="PATH",
+            help="A folder or a file that the web chat answers from, with quotes.",
+            rich_help_panel=ACCESS,
+        ),
+    ] = None,
     allow_media_dir: Annotated[
         list[Path] | None, Option(help="A folder whose files requests may name. Repeatable.", rich_help_panel=ACCESS)
     ] = None,
@@ -128,9 +137,11 @@ def serve(
     from qwenlet.chat.options import Options
     from qwenlet.hub.names import DEFAULT_MODEL
     from qwenlet.media.sources import MediaAccess
+    from qwenlet.retrieval.sources import Source
     from qwenlet.runtime.library import ModelLibrary
     from qwenlet.runtime.models import ModelSet
     from qwenlet.runtime.settings import Settings
+    from qwenlet.server.documents.routes import DocumentRoutes
     from qwenlet.server.guard import AccessPolicy
     from qwenlet.server.host import ModelHost
     from qwenlet.server.log import start_log
@@ -143,11 +154,14 @@ def serve(
     names = model or ([] if on_demand and not checked.adapter else [checked.model])
     media_access = MediaAccess([folder.expanduser() for folder in allow_media_dir or []], allow_media_urls)
     access = AccessPolicy(api_key, [host, *(allow_host or [])], allow_origin or [])
+    source = Source(documents) if documents else None
     listener = listen(host, port)
     backend = open_backend(checked.device, checked.threads)
     library = ModelLibrary(names, checked, media_access, backend, on_demand)
     with ModelSet(backend, idle_seconds) as models:
-        run_server(ModelHost(library, models, default_options), listener, access, max_queue, drain_seconds)
+        model_host = ModelHost(library, models, default_options)
+        with closing(DocumentRoutes(model_host, checked, source)) as routes:
+            run_server(model_host, listener, access, max_queue, drain_seconds, routes)
 
 
 def _idle_seconds(given: str | None, on_demand: bool) -> float:

@@ -21,22 +21,24 @@ from qwenlet.runtime.library import ModelKind
 from qwenlet.server import listing, presets
 from qwenlet.server.call import HttpCall, json_response
 from qwenlet.server.dispatcher import Handler, RequestDispatcher, ServerRoute
+from qwenlet.server.documents.routes import DocumentRoutes
 from qwenlet.server.generating import generate
 from qwenlet.server.guard import AccessPolicy
 from qwenlet.server.host import ModelHost
 from qwenlet.server.metrics import Metrics
 from qwenlet.server.web_chat.pages import pages
-from qwenlet.server.web_chat.uploads import UploadStore
 
 
-def create_app(host: ModelHost, dispatcher: RequestDispatcher, access: AccessPolicy) -> ASGIApp:
+def create_app(
+    host: ModelHost, dispatcher: RequestDispatcher, access: AccessPolicy, documents: DocumentRoutes
+) -> ASGIApp:
     """Routes every API and the web chat."""
     metrics = Metrics(host.models)
     table = [
         *_listing_routes(host),
         *_model_routes(host, metrics),
         *_other_routes(host, metrics),
-        *_web_chat_routes(host, metrics),
+        *_web_chat_routes(host, metrics, documents),
     ]
     router = Router(redirect_slashes=False, default=_AsgiRoute(dispatcher, ServerRoute("", "", _no_such_route)))
     for route in table:
@@ -97,9 +99,9 @@ def _other_routes(host: ModelHost, metrics: Metrics) -> Iterator[ServerRoute]:
         yield ServerRoute("DELETE", path, partial(_by_path, host.history.delete))
 
 
-def _web_chat_routes(host: ModelHost, metrics: Metrics) -> Iterator[ServerRoute]:
+def _web_chat_routes(host: ModelHost, metrics: Metrics, documents: DocumentRoutes) -> Iterator[ServerRoute]:
     """They serve the web chat's own page only, and are no public API."""
-    uploads = UploadStore()
+    uploads = documents.uploads
     yield ServerRoute(
         "POST", "/web/v1/chat/completions", partial(generate, host, metrics, uploads.exchange), queues=True
     )
@@ -108,6 +110,10 @@ def _web_chat_routes(host: ModelHost, metrics: Metrics) -> Iterator[ServerRoute]
     yield ServerRoute("POST", "/web/files", partial(_post, uploads.add), routine=True)
     yield ServerRoute("POST", "/web/files/missing", partial(_post, uploads.missing), routine=True)
     yield ServerRoute("POST", "/web/render", partial(_post, _render), routine=True)
+    yield ServerRoute("GET", "/web/documents", partial(_by_path, documents.status), routine=True)
+    yield ServerRoute("POST", "/web/documents/ask", documents.ask, queues=True)
+    yield ServerRoute("POST", "/web/documents/outline", partial(_post, documents.outline), queues=True)
+    yield ServerRoute("POST", "/web/documents/page", partial(_post, documents.page), queues=True)
     for path, page in pages().items():
         yield ServerRoute("GET", path, _at_once(page), needs_key=False, routine=True)
 

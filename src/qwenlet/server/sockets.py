@@ -10,8 +10,10 @@ import uvicorn
 
 from qwenlet.core.errors import Error
 from qwenlet.core.report import notice
+from qwenlet.runtime.settings import Settings
 from qwenlet.server.app import create_app
 from qwenlet.server.dispatcher import RequestDispatcher
+from qwenlet.server.documents.routes import DocumentRoutes
 from qwenlet.server.guard import AccessPolicy
 from qwenlet.server.host import ModelHost
 
@@ -35,31 +37,45 @@ def url_of(listener: socket.socket) -> str:
 
 
 def run_server(
-    host: ModelHost, listener: socket.socket, access: AccessPolicy, max_queue: int, drain_seconds: int
+    host: ModelHost,
+    listener: socket.socket,
+    access: AccessPolicy,
+    max_queue: int,
+    drain_seconds: int,
+    documents: DocumentRoutes,
 ) -> None:
     """Serves until a signal. The first model loads before that, so that a mistake shows at the start."""
     for first in host.library.named[:1]:
         with host.models.using(host.library.loader(first)):
             pass
-    server = Server(host, access, max_queue, drain_seconds)
+    server = Server(host, access, max_queue, drain_seconds, documents)
     if not (access.api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
-        notice("Anyone who can reach this machine can use the model. Set --api-key to prevent that.")
+        reach = "use the model and read the documents" if documents.has_folder else "use the model"
+        notice("Anyone who can reach this machine can %s. Set --api-key to prevent that.", reach)
     names = [named.name for named in host.library.named]
     if host.library.on_demand:
         names.append("every downloaded model")
     notice("Serving %s at %s", ", ".join(names), url_of(listener))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn drains, and then passes the signal on
+    documents.start()
     server.run([listener])
 
 
 class Server(uvicorn.Server):
     """After SIGTERM or Ctrl-C it takes no new request, and ends those that outlast `drain_seconds` with an error."""
 
-    def __init__(self, host: ModelHost, access: AccessPolicy, max_queue: int, drain_seconds: int) -> None:
+    def __init__(
+        self,
+        host: ModelHost,
+        access: AccessPolicy,
+        max_queue: int,
+        drain_seconds: int,
+        documents: DocumentRoutes | None = None,
+    ) -> None:
         self._dispatcher = RequestDispatcher(access, max_queue)
         self._drain_seconds = drain_seconds
         config = uvicorn.Config(
-            create_app(host, self._dispatcher, access),
+            create_app(host, self._dispatcher, access, documents or DocumentRoutes(host, Settings.of({}))),
             log_level="warning",
             lifespan="off",
             ws="none",

@@ -60,15 +60,13 @@ def test_a_refused_file_is_named_when_attached_and_can_be_removed(tab):
     tab.attach("red.png", PICTURE, "image/png")
     tab.attach("broken.png", PICTURE[:40], "image/png")
     tab.attach("empty.txt", b"")
-    tab.attach("long.txt", b"Rain fell all night. " * 2000)
     faults = tab.page.locator(".fault")
-    expect(faults).to_contain_text(["broken.png", "empty.txt", "long.txt"])
-    expect(faults.last).to_contain_text("2,048")
+    expect(faults).to_contain_text(["broken.png", "empty.txt"])
     tab.input.fill("What is in the picture?")
     tab.input.press("Enter")
     expect(tab.banner).to_contain_text("Remove broken.png")
     tab.photograph("refused")
-    for name in ("broken.png", "empty.txt", "long.txt"):
+    for name in ("broken.png", "empty.txt"):
         tab.button(f"Remove {name}").click()
     tab.input.press("Enter")
     expect(tab.reply).to_contain_text("A red disc at the left.")

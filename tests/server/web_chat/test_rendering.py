@@ -49,6 +49,8 @@ def words(nodes):
         ".*foo.* and SELECT a.*, b.* FROM t",
         "2 *3 + 4* 5, a *b - c* d and 2 **3 + 4** 5",
         "Use '*' or \"*\", [*] and '*'",
+        "9902. [1]",
+        "42.",
         "int *p and char* q",
         "$_ and $_ in Perl",
         "5%*3 + 4!*2",

@@ -11,18 +11,30 @@
 //   models    ()                the list of models was read
 //   problem   (problem)         something to tell the user, or null to take it back
 
+/** @type {Map<string, ((...details: never[]) => unknown)[]>} */
 const listeners = new Map();
 
+/**
+ * @param {string} name
+ * @param {(...details: never[]) => unknown} listener
+ */
 export function on(name, listener) {
   if (!listeners.has(name)) listeners.set(name, []);
-  listeners.get(name).push(listener);
+  listeners.get(name)?.push(listener);
 }
 
+/**
+ * @param {string} name
+ * @param {...unknown} details
+ */
 export function emit(name, ...details) {
-  for (const listener of listeners.get(name) ?? []) listener(...details);
+  for (const listener of listeners.get(name) ?? []) listener(.../** @type {never[]} */ (details));
 }
 
-/** Tells the user of something that went wrong. */
+/**
+ * Tells the user of something that went wrong.
+ * @param {string} message
+ */
 export function complain(message) {
   emit("problem", { message });
 }

@@ -1,8 +1,9 @@
 // Starts the page. store/ keeps things in the browser, server/ talks to qwenlet, and view/ draws.
-import { openFromAddress } from "./current.js";
+import { current, openFromAddress } from "./current.js";
+import { startFolder } from "./documents/folder.js";
 import { complain } from "./events.js";
 import { commitRescued, rescueUnsaved } from "./store/changes.js";
-import { adoptDraft } from "./store/drafts.js";
+import { adoptDraft, draftKey, draftOf } from "./store/drafts.js";
 import { migrateChats } from "./store/migration.js";
 import { startBanner } from "./view/banner.js";
 import { startComposer } from "./view/composer.js";
@@ -39,6 +40,7 @@ startIntake();
 startMeter();
 startFileViewer();
 startShortcuts();
+startFolder(() => current.givenFiles().length + draftOf(draftKey(current)).files.length > 0);
 
 try {
   await adoptDraft();

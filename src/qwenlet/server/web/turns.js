@@ -1,8 +1,8 @@
 // What the user can do to a conversation. None of it removes a word that was written.
 import { complain, emit } from "./events.js";
-import { ROOT, newId } from "./store/chat.js";
+import { newId, ROOT } from "./store/chat.js";
 import { addMessages, saveMessage, withdrawMessage } from "./store/chats.js";
-import { NEW_CHAT, draftOf, setDraft } from "./store/drafts.js";
+import { draftOf, NEW_CHAT, setDraft } from "./store/drafts.js";
 import { isWriting, writeReply } from "./writing.js";
 
 function newMessage(parent, fields) {

@@ -20,7 +20,7 @@ export function isWritingHere(chatId) {
   return [...jobs.values()].some((job) => job.chat.id === chatId);
 }
 
-/** How far the prefill of a reply's prompt is, as `processed` and `total`, if that is known. */
+/** How far the prefill of a reply's prompt is, as `processed` and `total`, and the `stage` of a search. */
 export function progressOf(reply) {
   return jobs.get(reply.id)?.progress;
 }
@@ -43,7 +43,7 @@ export async function writeReply(chat, reply) {
     saveWords(chat, reply);
   };
   const onChunk = (progress) => {
-    job.progress = progress ?? job.progress;
+    job.progress = { ...job.progress, ...progress };
     job.timer ??= setTimeout(save, SAVE_MS);
     emit("words", chat, reply);
   };

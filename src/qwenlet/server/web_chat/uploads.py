@@ -9,7 +9,7 @@ from PIL import Image
 
 from qwenlet.chat.content import AttachmentContent
 from qwenlet.chat.messages import read_part
-from qwenlet.core.errors import RequestError
+from qwenlet.core.errors import ContextError, RequestError
 from qwenlet.core.json import Json
 from qwenlet.core.lru_cache import LruCache
 from qwenlet.core.vision import Picture
@@ -76,8 +76,7 @@ class UploadStore:
         digests = DigestsBody.read(body).digests
         return {"missing": [digest for digest in digests if self._files.get(digest) is None]}
 
-    def part(self, file: UploadedFile) -> Json:
-        """The file as a part of a message."""
+    def data(self, file: UploadedFile) -> bytes:
         data = self._files.get(file.digest)
         if data is None:
             raise PrivateHttpError(
@@ -86,7 +85,11 @@ class UploadStore:
                 "Try again, or leave some files out.",
                 cause="The server no longer holds an attached file.",
             )
-        return {"type": file.kind, file.kind: data, "filename": file.name}
+        return data
+
+    def part(self, file: UploadedFile) -> Json:
+        """The file as a part of a message."""
+        return {"type": file.kind, file.kind: self.data(file), "filename": file.name}
 
     def exchange(self, served: ServedModel, body: Json) -> ChatCompletionExchange:
         """A chat completion, with the files that its messages name put into their content."""
@@ -100,13 +103,19 @@ class UploadStore:
         return {"role": message.role, "content": [*parts, {"type": "text", "text": message.content}]}
 
     def check(self, served: ServedModel, body: Json) -> Json:
-        """Says how much of the context a file takes, and raises if the model cannot read it or has no room for it."""
-        content, num_tokens = self._read(served, body)
+        """Says how many tokens a file has, and raises if the model cannot take it. A long document can be searched."""
+        is_document = PreviewBody.read(body).file.kind == "file"
         context = served.model.facts.context
-        if num_tokens >= context:
+        try:
+            content, num_tokens = self._read(served, body)
+        except ContextError:  # it is too long even to be counted
+            if not is_document:
+                raise
+            return {"tokens": context, "notices": []}
+        if num_tokens >= context and not is_document:
             raise RequestError(
                 f"The file has {num_tokens:,} tokens, and the context holds {context:,}. "
-                "Attach a part of it, raise --context, or use qwenlet ask."
+                "Attach a part of it, or raise --context."
             )
         return {"tokens": num_tokens, "notices": content.notices}
 

@@ -3,6 +3,10 @@ import { settings } from "../store/settings.js";
 
 /** `code` is unreachable, key, context, oversize, forgotten or refused, or is "failed" if the request was not at fault. */
 export class ServerError extends Error {
+  /**
+   * @param {string} code
+   * @param {string} message
+   */
   constructor(code, message) {
     super(message);
     this.code = code;
@@ -17,6 +21,10 @@ function headers() {
   return { ...json, Authorization: `Bearer ${bytes}` };
 }
 
+/**
+ * @param {number} status
+ * @param {{ message?: string, code?: string } | undefined} error
+ */
 function errorFor(status, error) {
   if (status === 401 && settings.key?.trim()) return new ServerError("key", "The API key is wrong.");
   if (status === 401) return new ServerError("key", "This server needs its API key.");
@@ -26,16 +34,25 @@ function errorFor(status, error) {
   return new ServerError([400, 413].includes(status) ? "refused" : "failed", message);
 }
 
-/** Waits for a step of a request. A broken connection becomes a ServerError, and Stop stays an AbortError. */
+/**
+ * Waits for a step of a request. A broken connection becomes a ServerError, and Stop stays an AbortError.
+ * @template Value
+ * @param {Promise<Value>} step
+ */
 async function connected(step) {
   try {
     return await step;
   } catch (error) {
-    if (error.name === "AbortError") throw error;
+    if (error instanceof Error && error.name === "AbortError") throw error;
     throw new ServerError("unreachable", "The server cannot be reached. Is qwenlet serve still running?");
   }
 }
 
+/**
+ * @param {string} path
+ * @param {object} [body]
+ * @param {AbortSignal} [signal]
+ */
 async function respond(path, body, signal) {
   const method = body ? "POST" : "GET";
   const response = await connected(fetch(path, { method, headers: headers(), body: JSON.stringify(body), signal }));
@@ -44,22 +61,33 @@ async function respond(path, body, signal) {
   throw errorFor(response.status, refusal?.error);
 }
 
-/** Posts the body, or without one gets the path, and gives the answer's JSON. */
+/**
+ * Posts the body, or without one gets the path, and gives the answer's JSON.
+ * @param {string} path
+ * @param {object} [body]
+ * @param {AbortSignal} [signal]
+ */
 export async function call(path, body, signal) {
   const response = await respond(path, body, signal);
   return connected(response.json());
 }
 
-/** Posts the body, and yields the JSON of each server-sent event. */
+/**
+ * Posts the body, and yields the JSON of each server-sent event.
+ * @param {string} path
+ * @param {object} body
+ * @param {AbortSignal} signal
+ */
 export async function* stream(path, body, signal) {
   const response = await respond(path, body, signal);
+  if (!response.body) return;
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   while (true) {
     const { done, value } = await connected(reader.read());
     if (done) return;
     const lines = (rest + value).split("\n");
-    rest = lines.pop();
+    rest = lines.pop() ?? "";
     for (const line of lines) {
       if (!line.startsWith("data: {")) continue;
       const event = JSON.parse(line.slice("data: ".length));

@@ -1,15 +1,13 @@
 // One request for a reply: builds its body from a chat, and writes the chunks of its stream into a message.
+import { searchFor } from "../documents/searching.js";
+import { givenFiles } from "../store/chat.js";
 import { settings } from "../store/settings.js";
-import { ServerError, call, stream } from "./api.js";
+import { call, ServerError, stream } from "./api.js";
 import { currentModel } from "./models.js";
 import { asUploaded, blamesFile, checkFile, ensureUploaded, faultOf } from "./uploads.js";
 
 const FRAME_TOKENS = 64; // for the chat template's own words, and the least that an answer needs
 const THINKING_CUTS = { budget: "reasoning closed at its budget", repetition: "reasoning closed as it repeated" };
-
-function givenFiles(message) {
-  return (message.files ?? []).filter((file) => !file.leftOut);
-}
 
 function numberOrNull(text) {
   return text ? Number(text) : null;
@@ -61,20 +59,22 @@ function credit(reply, model) {
 async function readStream(body, reply, signal, onChunk) {
   let ending = null;
   let usage = null;
-  for await (const chunk of stream("web/v1/chat/completions", body, signal)) {
+  for await (const chunk of stream(body.search ? "web/documents/ask" : "web/v1/chat/completions", body, signal)) {
     const choice = chunk.choices?.[0];
     if (chunk.model && (choice?.delta?.content || choice?.delta?.reasoning_content)) credit(reply, chunk.model);
     reply.content += choice?.delta?.content ?? "";
     reply.reasoning += choice?.delta?.reasoning_content ?? "";
     if (chunk.notices) reply.notices = chunk.notices;
-    if (chunk.prompt_progress) reply.tokens = chunk.prompt_progress.total;
+    if (chunk.notice) reply.notices = [...new Set([...(reply.notices ?? []), chunk.notice])];
+    if (chunk.citations) reply.quotes = chunk.citations;
+    if (chunk.prompt_progress && !body.search) reply.tokens = chunk.prompt_progress.total;
     if (choice?.finish_reason) ending = choice;
     if (chunk.usage && ending) {
       usage = chunk.usage;
       reply.note = noteFor(ending, chunk);
       reply.tokens = usage.total_tokens - (usage.completion_tokens_details?.reasoning_tokens ?? 0);
     }
-    onChunk(chunk.prompt_progress);
+    onChunk(chunk.stage ? { stage: chunk.stage } : chunk.prompt_progress);
   }
   if (!ending) throw new ServerError("unreachable", "The connection closed before the answer ended.");
   return statusFor(ending, usage);
@@ -110,7 +110,9 @@ export async function complete(chat, reply, signal, onChunk) {
   const files = history.flatMap(givenFiles);
   try {
     await ensureUploaded(files, signal);
-    return await readStream(bodyFor(history, history.at(-1) === reply), reply, signal, onChunk);
+    const continues = history.at(-1) === reply;
+    const search = continues ? null : await searchFor(files, currentModel()?.max_model_len);
+    return await readStream({ ...bodyFor(history, continues), ...(search && { search }) }, reply, signal, onChunk);
   } catch (error) {
     if (error.code === "context" && !(await fitsAlone(history, signal).catch(() => false))) error.code = "oversize";
     throw error.code === "refused" ? await withBlame(error, files, signal) : error;

@@ -1,7 +1,7 @@
 // Sends each file to the server once, and again only if the server has forgotten it.
 import { loadFile, toBase64 } from "../store/files.js";
 import { settings } from "../store/settings.js";
-import { ServerError, call } from "./api.js";
+import { call, ServerError } from "./api.js";
 import { currentModel } from "./models.js";
 
 export const MAX_BYTES = 20e6; // as base64, this still fits the server's limit on a body

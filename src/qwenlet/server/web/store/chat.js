@@ -22,6 +22,10 @@ export function authorsOf(reply) {
   return [reply.model, ...(reply.continuedBy ?? [])].filter(Boolean).join(", then ");
 }
 
+export function givenFiles(message) {
+  return (message.files ?? []).filter((file) => !file.leftOut);
+}
+
 export class Chat {
   #messages = new Map();
   #children = new Map(); // by parent, oldest first
@@ -101,6 +105,14 @@ export class Chat {
     const isGiven = (message, next) =>
       message.role === "user" ? next === reply || next?.status !== "failed" : message.content.trim();
     return path.filter((message, index) => isGiven(message, path[index + 1]));
+  }
+
+  /** The files that the model is given with the next message. */
+  givenFiles() {
+    const last = this.path().at(-1);
+    const turns = last ? this.historyOf(last) : [];
+    if (last?.status === "failed") turns.pop();
+    return turns.flatMap(givenFiles);
   }
 
   shownChild(parent) {

@@ -4,7 +4,7 @@ export const FORMAT = 2;
 export const PREFIX = `qwenlet.v${FORMAT}`;
 
 let opening = null;
-let persisting = null;
+let hasAskedToPersist = false;
 
 export function result(request) {
   return new Promise((resolve, reject) => {
@@ -58,7 +58,8 @@ export function write(work) {
 
 /** Asks the browser not to clear this site's storage when the disk is short. It may ask the user, or refuse. */
 export function askToPersist() {
-  persisting ??= navigator.storage?.persist?.().catch(() => false); // missing over plain HTTP
+  if (!hasAskedToPersist) navigator.storage?.persist?.().catch(() => {}); // missing over plain HTTP
+  hasAskedToPersist = true;
 }
 
 /** The keys of one chat's messages. An array sorts after every string. */

@@ -35,6 +35,9 @@ function section(message) {
   for (const file of message.files ?? []) paragraphs.push(`Attached: ${file.name}`);
   if (message.reasoning) paragraphs.push(message.reasoning.trim().replace(/^/gm, "> "));
   if (message.content) paragraphs.push(message.content);
+  for (const { number, quote, place } of message.quotes ?? []) {
+    paragraphs.push(`${quote.replace(/^/gm, "> ")}\n\n\\[${number}\\] ${place}`);
+  }
   if (message.status && message.status !== "done") paragraphs.push("*This answer was not finished.*");
   return paragraphs.join("\n\n");
 }

@@ -1,8 +1,8 @@
 // Reads exported chats. It only adds: what this browser already has stays as it is.
 import { putChange } from "./changes.js";
-import { Chat, ROOT, newId } from "./chat.js";
+import { Chat, newId, ROOT } from "./chat.js";
 import { publishImport, storedChat } from "./chats.js";
-import { FORMAT, askToPersist, result, write } from "./database.js";
+import { askToPersist, FORMAT, result, write } from "./database.js";
 import { KIND } from "./export.js";
 import { fromBase64 } from "./files.js";
 
@@ -22,7 +22,27 @@ function need(condition, fault) {
 function checkedAttachment(file) {
   need(isId(file?.id) && isText(file.name), "an attachment has no id or name");
   const kind = ["image", "video"].includes(file.kind) ? file.kind : "file";
-  return { id: file.id, name: file.name, kind, leftOut: Boolean(file.leftOut) };
+  return {
+    id: file.id,
+    name: file.name,
+    kind,
+    leftOut: Boolean(file.leftOut),
+    tokens: numberOr(file.tokens, undefined),
+  };
+}
+
+function checkedQuote(source) {
+  need(isText(source?.quote) && isText(source.name), "a quote has no text or file");
+  return {
+    number: numberOr(source.number, 1),
+    quote: source.quote,
+    before: textOr(source.before, ""),
+    name: source.name,
+    place: textOr(source.place, source.name),
+    page: numberOr(source.page, null),
+    attachment: textOr(source.attachment, null),
+    digest: textOr(source.digest, null),
+  };
 }
 
 function checkedMessage(source) {
@@ -44,6 +64,7 @@ function checkedMessage(source) {
     continuedBy: source.continuedBy ? textsIn(source.continuedBy) : undefined,
     tokens: numberOr(source.tokens, undefined),
     notices: textsIn(source.notices),
+    quotes: Array.isArray(source.quotes) ? source.quotes.map(checkedQuote) : undefined,
     problem: isText(source.problem?.message) ? { message: source.problem.message } : null,
   };
 }

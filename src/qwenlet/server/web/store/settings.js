@@ -4,9 +4,14 @@ import { readLocal, writeLocal } from "./local.js";
 
 const KEY = "qwenlet.v1.settings";
 
+/** @type {Record<string, string>} */
 export const settings = readLocal(KEY) ?? {};
 
-/** Changes one setting, and leaves the others as any tab last saved them. */
+/**
+ * Changes one setting, and leaves the others as any tab last saved them.
+ * @param {string} name
+ * @param {string} value
+ */
 export function setSetting(name, value) {
   settings[name] = value;
   writeLocal(KEY, { ...readLocal(KEY), [name]: value });

@@ -1,7 +1,8 @@
 // How full the model's context is, with the files that are about to be sent.
 import { current, openNewChat } from "../current.js";
+import { areTooLong } from "../documents/searching.js";
 import { on } from "../events.js";
-import { checkOf } from "../server/checks.js";
+import { asSent } from "../server/checks.js";
 import { currentModel } from "../server/models.js";
 import { draftKey, draftOf } from "../store/drafts.js";
 import { byId, setHidden, setText } from "./dom.js";
@@ -11,8 +12,9 @@ const short = new Intl.NumberFormat("en", { notation: "compact" });
 
 function numTokensUsed() {
   const lastCounted = current.path().findLast((message) => message.tokens);
-  const checks = draftOf(draftKey(current)).files.map(checkOf);
-  return checks.reduce((sum, check) => sum + check.tokens, lastCounted?.tokens ?? 0);
+  const files = draftOf(draftKey(current)).files.map(asSent);
+  if (areTooLong(files, currentModel()?.max_model_len)) return 0; // they will be searched
+  return files.reduce((sum, file) => sum + file.tokens, lastCounted?.tokens ?? 0);
 }
 
 function draw() {

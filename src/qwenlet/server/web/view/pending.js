@@ -1,12 +1,17 @@
 // The files of a draft, each with what the server thinks of it.
+import { areTooLong } from "../documents/searching.js";
 import { emit } from "../events.js";
-import { checkOf } from "../server/checks.js";
+import { asSent, checkOf } from "../server/checks.js";
+import { currentModel } from "../server/models.js";
 import { draftOf, setDraft } from "../store/drafts.js";
 import { deleteFile } from "../store/files.js";
 import { Chip } from "./chip.js";
 import { element, iconButton, plural, setChildren } from "./dom.js";
 
 const DETAILS = { waiting: "Reading…", refused: "Cannot be used", unknown: "Not checked yet" };
+const SEARCHED =
+  "This is too long for the model's context, so it will be searched. Ask about something in it: the model is given " +
+  "only the passages that match, and cannot summarise the whole.";
 
 function remarksOn(check) {
   if (check.state === "refused") return [element("p", { className: "fault", role: "alert" }, check.fault)];
@@ -35,6 +40,9 @@ export class PendingFiles {
       [...this.#chips.values()].map((chip) => chip.element),
     );
     this.remarks.replaceChildren(...files.map(checkOf).flatMap(remarksOn));
+    if (areTooLong(files.map(asSent), currentModel()?.max_model_len)) {
+      this.remarks.append(element("p", { className: "notice" }, SEARCHED));
+    }
   }
 
   #newChip(key, file) {

@@ -1,4 +1,6 @@
 // A reply of the model's: its progress, reasoning and answer, how it ended, and what can be done with it.
+import { quoteButtons } from "../documents/quotes.js";
+import { digestOf, ensureUploaded } from "../server/uploads.js";
 import { authorsOf } from "../store/chat.js";
 import { resume, retry } from "../turns.js";
 import { progressOf } from "../writing.js";
@@ -34,6 +36,7 @@ export class ReplyMessage {
   #progress = element("div", { className: "progress", hidden: true }, this.#bar, this.#barLabel);
   #remarks = element("div");
   #shownRemarks = "";
+  #quotes = element("div");
   #note = element("span", { className: "note" });
 
   constructor(chat, message) {
@@ -43,7 +46,7 @@ export class ReplyMessage {
     const copyButton = iconButton("copy", "Copy", () => copy(message.content, copyButton));
     const retryButton = iconButton("retry while-idle", "Retry", () => this.#act(retry));
     const footer = element("footer", {}, this.versions.element, copyButton, retryButton, this.#note);
-    const parts = [this.#progress, this.#reasoning, this.#answer.element, this.#remarks, footer];
+    const parts = [this.#progress, this.#reasoning, this.#answer.element, this.#quotes, this.#remarks, footer];
     this.element = element("article", { className: "assistant", ariaLabel: "Answer" }, ...parts);
   }
 
@@ -56,6 +59,7 @@ export class ReplyMessage {
     this.#updateProgress();
     this.#updateReasoning();
     this.#answer.show(content);
+    this.#updateQuotes();
     this.#updateRemarks();
     this.versions.update();
     setText(this.#note, [authorsOf(this.message), note].filter(Boolean).join(" · "));
@@ -73,7 +77,7 @@ export class ReplyMessage {
 
   #updateProgress() {
     const { content, reasoning, status } = this.message;
-    const { processed, total } = progressOf(this.message) ?? {};
+    const { processed, total, stage } = progressOf(this.message) ?? {};
     const isReading = processed < total;
     const isWaiting = status === "writing" && (isReading || !(content || reasoning));
     setHidden(this.#progress, !isWaiting);
@@ -81,7 +85,7 @@ export class ReplyMessage {
     setHidden(this.#bar, !isReading);
     if (isReading) this.#bar.value = processed / total;
     const counts = isReading && `${processed.toLocaleString()} of ${total.toLocaleString()} tokens`;
-    setText(this.#barLabel, isReading ? `Reading the prompt: ${counts}` : "Waiting for the model…");
+    setText(this.#barLabel, isReading ? `Reading the prompt: ${counts}` : (stage ?? "Waiting for the model…"));
   }
 
   #updateReasoning() {
@@ -95,6 +99,17 @@ export class ReplyMessage {
       this.#reasoning.open = shouldOpen;
     }
     if (this.#reasoning.open) this.#thought.show(reasoning);
+  }
+
+  #updateQuotes() {
+    const { quotes = [] } = this.message;
+    if (quotes.length === this.#quotes.childElementCount) return;
+    const upload = ({ name, digest }) => {
+      const files = this.chat.pathTo(this.message).flatMap((message) => message.files ?? []);
+      const isQuoted = (file) => digest && file.name === name && (digestOf(file) ?? digest) === digest;
+      return ensureUploaded(files.filter(isQuoted));
+    };
+    this.#quotes.replaceChildren(...quoteButtons(quotes, upload));
   }
 
   #updateRemarks() {
@@ -129,7 +144,7 @@ export class ReplyMessage {
     const { content, status, problem } = this.message;
     if (status === "full") return [newChatButton(this.chat, this.message)];
     const remedy = problem && remedyFor(problem, this.chat, this.message);
-    const canResume = content.trim() && RESUMABLE.includes(status);
+    const canResume = content.trim() && RESUMABLE.includes(status) && !this.message.quotes; // no more is checked
     const again = canResume
       ? button("Continue", () => this.#act(resume), remedy ? "" : "primary")
       : button("Try again", () => this.#act(retry));

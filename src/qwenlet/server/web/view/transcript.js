@@ -58,7 +58,7 @@ function onChat(chat) {
   if (hadBegun && !wasWriting) announce(chat.path().at(-1).content || "No answer came");
 }
 
-function onOpened(chat, message) {
+function onOpened(_chat, message) {
   draw();
   if (message) scrollToMessage(views.get(message).element);
   else scrollToEnd();

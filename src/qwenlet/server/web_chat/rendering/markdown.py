@@ -194,6 +194,10 @@ def _ordered_list(node: SyntaxTreeNode) -> Element:
     """Keeps the numbers that were written, unless they are all the same, which asks for counting."""
     numbers = [item.info for item in node.children]
     items = [_list_item(item) for item in node.children]
+    if len(items) == 1 and (len(numbers[0]) > 2 or not items[0].children) and len(items[0].children) < 2:
+        rest = items[0].children[0] if items[0].children else Element("p")
+        if isinstance(rest, Element) and rest.tag == "p":  # the answer "9902." is no list
+            return Element("p", joined([f"{numbers[0]}{node.markup}", " " if rest.children else "", *rest.children]))
     if len(set(numbers)) > 1:
         for item, number in zip(items, numbers):
             item.attributes["value"] = number
