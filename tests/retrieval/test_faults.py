@@ -14,14 +14,16 @@ from PIL import Image
 
 from qwenlet.core.errors import RequestError
 from qwenlet.documents import folders
+from qwenlet.documents.pages import Figure, Page
 from qwenlet.media import decoders
 from qwenlet.retrieval import updating
 from qwenlet.retrieval.catalog import index_path, list_indexes
-from qwenlet.retrieval.reading import IndexingOptions
-from qwenlet.retrieval.store import IndexStore
+from qwenlet.retrieval.reading import IndexingOptions, _with_transcript
+from qwenlet.retrieval.store import WITH_OWN_TEXT, IndexStore
 
 FERRY = "The ferry leaves at noon."
 OCR = IndexingOptions(transcribe=lambda page: replace(page, content=[FERRY]))
+
 RELEASED = DATA / "released/index-0.2.0"
 
 
@@ -154,6 +156,14 @@ def test_another_reader_reads_files_again_and_keeps_transcripts(search, embedder
     monkeypatch.setattr(updating, "reader_version", lambda: "later")
     assert search("ferry")[0].text == FERRY
     assert embedder.embedded == [NOTES["lease.txt"].replace("900 ", "")]
+
+
+def test_an_old_transcript_brings_none_of_the_old_readers_text_along():
+    page = Page(["Plan", "The area is 10^5 metres.", Figure(9, 9), "Middle", "End", Figure(9, 9)], needs_picture=True)
+    old = "Plan\n\nThe area is 105 metres.\n\nA map.\n\nMiddle\n\nHidden words\n\nEnd\n\nA chart.\n\nIt rises."
+    expected = "Plan\n\nThe area is 10^5 metres.\n\nA map.\n\nMiddle\n\nEnd\n\nA chart.\n\nIt rises."
+    assert _with_transcript(page, [WITH_OWN_TEXT, old]).markdown == expected
+    assert "A map." in _with_transcript(Page([Figure(9, 9), "Plan"]), [WITH_OWN_TEXT, "Plan\n\nA map."]).markdown
 
 
 def test_an_index_of_release_0_2_0_is_upgraded_with_its_transcripts(search, embedder, tmp_path, caplog):

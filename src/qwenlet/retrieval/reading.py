@@ -4,10 +4,12 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
 from functools import cache
 from pathlib import Path
 
 import xxhash
+from rapidfuzz import fuzz, process
 
 from qwenlet.checkpoint.tokenizer import valid_text
 from qwenlet.core.errors import RequestError
@@ -17,7 +19,9 @@ from qwenlet.documents.pages import HIDDEN_TEXT, Mode, Page, ReadOptions
 from qwenlet.documents.reader import pages_of
 from qwenlet.media.sizing import default_image_pixels
 from qwenlet.media.sources import printable_name
-from qwenlet.retrieval.store import IndexStore, TranscriptKey
+from qwenlet.retrieval.store import WITH_OWN_TEXT, IndexStore, TranscriptKey
+
+SAME_PARAGRAPH = 80  # of 100: how alike two readers' texts for one paragraph are
 
 Transcribe = Callable[[Page], Page]
 
@@ -97,8 +101,9 @@ def _pages(file: FoundFile, options: IndexingOptions, mode: Mode) -> Iterator[Pa
 
 def _with_transcript(page: Page, texts: Sequence[str]) -> Page:
     """Puts each text in its picture's place. The page's own text is always that of today's reader."""
+    if texts and texts[0] == WITH_OWN_TEXT:
+        texts = _pictures_texts(page, texts[1])
     own = set(page.markdown.split("\n\n"))
-    # A transcript from an index of version 1 may hold the page's own paragraphs too.
     remaining = ["\n\n".join(part for part in text.split("\n\n") if part not in own) for text in texts]
     content = []
     for part in page.content:
@@ -108,3 +113,30 @@ def _with_transcript(page: Page, texts: Sequence[str]) -> Page:
         elif not part.startswith(HIDDEN_TEXT):
             content.append(part)
     return replace(page, content=[*content, *remaining], needs_picture=False)
+
+
+def _pictures_texts(page: Page, transcribed: str) -> list[str]:
+    """Takes from a page that an earlier reader gave what stands in the place of each picture.
+
+    The rest is that reader's text for the page, which may have hidden words, or 105 for 10^5.
+    """
+    today: list[str | None] = []
+    for part in page.content:
+        if not isinstance(part, str):
+            today.append(None)
+        elif not part.startswith(HIDDEN_TEXT):
+            today += part.split("\n\n")
+    earlier = transcribed.split("\n\n")
+    texts = []
+    for _, start, end, earlier_start, earlier_end in SequenceMatcher(None, today, earlier, False).get_opcodes():
+        num_pictures = today[start:end].count(None)
+        if not num_pictures:
+            continue
+        paragraphs = earlier[earlier_start:earlier_end]
+        for own in filter(None, today[start:end]):
+            if same := process.extractOne(own, paragraphs, scorer=fuzz.ratio, score_cutoff=SAME_PARAGRAPH):
+                del paragraphs[same[2]]
+        if not paragraphs:  # the readers disagree on where the picture is, and its text must not be lost
+            return [transcribed]
+        texts += ["\n\n".join(paragraphs), *[""] * (num_pictures - 1)]
+    return texts or [transcribed]

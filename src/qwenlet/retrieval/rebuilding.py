@@ -12,7 +12,16 @@ from qwenlet.core.errors import Error
 from qwenlet.core.files import writing_to
 from qwenlet.core.report import notice
 from qwenlet.retrieval.catalog import delete_database, index_name, journal_of, replacement_of
-from qwenlet.retrieval.store import FORMAT_VERSION, DamageError, IndexStore, TranscriptKey, connect, is_damage, parsed
+from qwenlet.retrieval.store import (
+    FORMAT_VERSION,
+    WITH_OWN_TEXT,
+    DamageError,
+    IndexStore,
+    TranscriptKey,
+    connect,
+    is_damage,
+    parsed,
+)
 
 BESIDE_TEXT_1 = "[Transcribed from the page's picture:]"  # in version 1, a page's own text stands before this
 
@@ -63,7 +72,7 @@ def _carry_over(old: sqlite3.Connection, version: int, new: IndexStore, with_vec
         for (digest,) in list(_rows(old, "SELECT DISTINCT digest FROM transcripts")):
             for key, text in _transcripts_of_version_1(old, digest):
                 _, marker, transcribed = text.partition(BESIDE_TEXT_1)
-                new.add_transcript(digest, key, [marker + transcribed or text])
+                new.add_transcript(digest, key, [marker + transcribed] if marker else [WITH_OWN_TEXT, text])
     else:
         for digest, *place, texts in _rows(old, "SELECT * FROM transcripts"):
             with suppress(DamageError):

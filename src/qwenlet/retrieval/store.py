@@ -20,6 +20,8 @@ FORMAT_VERSION = 2
 BLOCK_PASSAGES = 1024  # vectors in memory at a time
 BUSY_SECONDS = 600  # that one process waits for another's transaction
 DAMAGE_CODES = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)  # the last: a table is missing
+# The first of a transcript's two texts, if the second is a whole page from version 1, with the page's own text in it.
+WITH_OWN_TEXT = "\0with the page's own text"
 
 # Vectors are kept by the digest of their text, and transcripts by that of their file, so neither is ever made twice.
 # A passage's `wording` is a digest that its copies share.
