@@ -190,7 +190,7 @@ class Answerer:
         """Has the model quote for an answer in other words, such as "Yes" or one in another language."""
         asking = [*messages, {"role": "assistant", "content": answer}, {"role": "user", "content": COPY_TASK}]
         try:
-            request = self.model.prepare_completion(self.model.prompt(asking, QUOTING), QUOTING)
+            request = self.model.prepare_chat(asking, QUOTING)
         except ContextError:
             notice("The context has no room to check the answer. Raise --context, or lower --top.")
             return []
