@@ -1,10 +1,15 @@
 """One browser and one server for all these tests. Each test starts with empty storage."""
 
+import base64
 import json
 import os
+import re
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
+import httpx
 import pytest
 from helpers import TINY_GGUF, need, serving
 from playwright.sync_api import expect, sync_playwright
@@ -14,6 +19,30 @@ CONTEXT = 2048
 PATIENCE_MS = 60_000  # the machine may be loaded
 # Chromium draws its address bar as two web pages in every window, which costs more than most of these tests.
 FLAGS = ["--disable-gpu", "--disable-features=WebUIOmniboxPopup,WebUIOmniboxAimPopup,WebUIOmniboxFullPopup"]
+IN_FIREFOX = os.environ.get("QWENLET_BROWSER") == "firefox"
+FIREFOX_SETTINGS = {
+    "dom.events.testing.asyncClipboard": True,
+    "ui.primaryPointerCapabilities": 6,  # a mouse, which a headless Firefox otherwise lacks
+    "ui.allPointerCapabilities": 6,
+}
+PASTE = "(box, text) => { box.value = text; box.dispatchEvent(new Event('input')) }"
+CATCH_DOWNLOAD = """() => {
+  const blobs = new Map();
+  const create = URL.createObjectURL;
+  URL.createObjectURL = (blob) => { const url = create(blob); blobs.set(url, blob); return url };
+  window.caught = new Promise((resolve) => {
+    HTMLAnchorElement.prototype.click = async function () {
+      resolve([this.download, (await blobs.get(this.href).bytes()).toBase64()]);
+    };
+  });
+}"""
+FORGET = """async (settings) => {
+  localStorage.clear();
+  localStorage["qwenlet.v1.settings"] = settings;
+  for (const { name } of await indexedDB.databases()) {
+    await new Promise((resolve) => (indexedDB.deleteDatabase(name).onsuccess = resolve));
+  }
+}"""
 
 
 class Tab:
@@ -57,7 +86,10 @@ class Tab:
         self.button("Done").click()
 
     def send(self, text):
-        self.input.fill(text)
+        if len(text) > 200:  # in Firefox, `fill` types each character
+            self.input.evaluate(PASTE, text)
+        else:
+            self.input.fill(text)
         self.input.press("Control+Enter")
         expect(self.input).to_have_value("")
 
@@ -105,21 +137,46 @@ class Tab:
         self.button(f"Options for {title}").click()
         self.button(option).click()
 
+    @contextmanager
+    def download(self):
+        """Yields a record that gets the `name` and the `data` of the file that the block downloads."""
+        file = SimpleNamespace()
+        if IN_FIREFOX:  # Playwright does not hear of its downloads
+            self.page.evaluate(CATCH_DOWNLOAD)
+            yield file
+            file.name, encoded = self.page.evaluate("caught")
+            file.data = base64.b64decode(encoded)
+            return
+        with self.page.expect_download() as download:
+            yield file
+        file.name = download.value.suggested_filename
+        file.data = download.value.path().read_bytes()
+
     def posted(self, ending):
         """The bodies that were sent to a route."""
-        return [request.post_data_json for request in self.requests if request.url.endswith(ending)]
+        posts = json.loads(self.page.evaluate("sessionStorage.posted ?? '[]'"))
+        return [body for path, body in posts if f"/{path}".endswith(ending)]
 
     def photograph(self, name):
-        if folder := os.environ.get("QWENLET_SCREENSHOTS"):
+        if (
+            folder := os.environ.get("QWENLET_SCREENSHOTS")
+        ) and not IN_FIREFOX:  # there it would break the page's policy
             self.page.screenshot(path=Path(folder, f"{name}.png"))
 
 
 @pytest.fixture(scope="package")
 def browser():
-    need("chromium")
+    program = ("firefox" if shutil.which("firefox") else "firefox-esr") if IN_FIREFOX else "chromium"
+    need(program)
+    path = shutil.which(program)
     expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS)
+        if IN_FIREFOX:  # this channel drives an ordinary Firefox, through WebDriver BiDi
+            yield playwright.firefox.launch(
+                channel="moz-firefox", executable_path=path, firefox_user_prefs=FIREFOX_SETTINGS
+            )
+        else:
+            yield playwright.chromium.launch(executable_path=path, args=FLAGS)
 
 
 @pytest.fixture(scope="package")
@@ -139,14 +196,14 @@ class Profile:
         self.faults = []
         self.context = browser.new_context(**device)
         self.context.set_default_timeout(PATIENCE_MS)
-        self.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        if not IN_FIREFOX:
+            self.context.grant_permissions(["clipboard-read", "clipboard-write"])
         self.context.add_init_script(path=Path(__file__).with_name("valve.js"))
         self.context.on("weberror", lambda error: self.faults.append(error.error.stack))
         self.context.on("request", self._note_request)
         self.context.on("console", self._note_message)
         self._keeper = self.context.new_page()  # on the page's origin, but without its scripts
-        self._keeper.goto(f"{url}/health")
-        self._devtools = self.context.new_cdp_session(self._keeper)
+        self._keeper.goto(f"{url}/" + re.search(r'"(web/\w+/icon.svg)"', httpx.get(url).text)[1])
 
     def _note_request(self, request):
         if not request.url.removeprefix("blob:").startswith(self.url):
@@ -163,9 +220,7 @@ class Profile:
             if page != self._keeper:
                 page.goto("about:blank")  # which, unlike closing, waits for the page's last writes
                 page.close()
-        self._devtools.send("Storage.clearDataForOrigin", {"origin": self.url, "storageTypes": "indexeddb"})
-        reset = "(settings) => { localStorage.clear(); localStorage['qwenlet.v1.settings'] = settings }"
-        self._keeper.evaluate(reset, json.dumps({"key": KEY}))
+        self._keeper.evaluate(FORGET, json.dumps({"key": KEY}))
 
     def open(self, address=None):
         tab = Tab(self.context.new_page(), self.url)
@@ -193,6 +248,8 @@ def tab(profile):
 
 @pytest.fixture
 def phone(browser, server):
+    if IN_FIREFOX:
+        pytest.skip("Playwright emulates no touch screen in Firefox.")
     profile = Profile(browser, server.url, viewport={"width": 360, "height": 720}, has_touch=True, is_mobile=True)
     profile.wipe()
     yield profile.open()

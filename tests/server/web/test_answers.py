@@ -1,6 +1,7 @@
 """How answers are drawn."""
 
 from playwright.sync_api import expect
+from server.web.conftest import IN_FIREFOX
 
 CODE = (
     'def area(r):\n    return 3.14 * r**2  # "<b>" and a very long line that must scroll and not widen a phone\'s page'
@@ -49,7 +50,10 @@ def test_arithmetic_paths_maths_and_code_read_rightly(tab):
     assert answer.locator(".keyword").first.evaluate(colour) != answer.locator("pre").evaluate(colour)
     expect(tab.page.locator("body")).to_have_css("background-color", "rgb(255, 255, 255)")
     tab.photograph("light")
-    tab.page.emulate_media(color_scheme="dark")
+    if IN_FIREFOX:  # its system's theme cannot be emulated
+        tab.configure(theme="dark")
+    else:
+        tab.page.emulate_media(color_scheme="dark")
     expect(tab.page.locator("body")).to_have_css("background-color", "rgb(26, 26, 31)")
     tab.photograph("dark")
 

@@ -14,8 +14,8 @@ TRANSFER = """([how, bytes, text]) => {
   const data = new DataTransfer();
   data.items.add(new File([new Uint8Array(bytes)], "red.png", { type: "image/png" }));
   data.setData("text/plain", text);
-  const Kind = how === "drop" ? DragEvent : ClipboardEvent;
-  document.activeElement.dispatchEvent(new Kind(how, { dataTransfer: data, clipboardData: data, bubbles: true }));
+  const event = new Event(how, { bubbles: true, cancelable: true });
+  document.activeElement.dispatchEvent(Object.assign(event, { dataTransfer: data, clipboardData: data }));
 }"""
 
 
@@ -131,9 +131,9 @@ def test_a_document_and_a_picture_are_shown_as_the_model_was_given_them(tab):
     expect(viewer).to_contain_text("The password is whale.")
     expect(viewer.locator("img")).to_have_count(0)
     tab.photograph("viewer")
-    with tab.page.expect_download() as download:
+    with tab.download() as download:
         tab.button("Save the original").click()
-    assert download.value.path().read_bytes() == saved.getvalue()
+    assert download.data == saved.getvalue()
     tab.page.keyboard.press("Escape")
     tab.page.get_by_title("red.png", exact=True).click()
     expect(viewer).to_contain_text("16 tokens")

@@ -99,9 +99,9 @@ def test_a_quote_opens_its_page_lit_up_also_after_an_export(served, tab, profile
     served.script.play("900 pounds a month.")
     expect(tab.ask("How much is the rent?")).to_have_text("900 pounds a month. [1]")
     tab.photograph("quotes")
-    with tab.page.expect_download() as exported:
+    with tab.download() as exported:
         tab.button("Export all").click()
-    data = exported.value.path().read_bytes()
+    data = exported.data
     profile.wipe()
     tab = profile.open()
     tab.import_file(data)

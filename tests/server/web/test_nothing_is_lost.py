@@ -1,6 +1,7 @@
 """Versions, tabs, answers that are cut off, and drafts."""
 
 from playwright.sync_api import expect
+from server.web.conftest import IN_FIREFOX
 
 COUNTED = "1, 2, 3, 4, 5."
 
@@ -152,7 +153,8 @@ def test_an_answer_cut_off_by_a_crash_is_marked_and_continued(tab, profile):
     expect(other.texts.last).to_have_text("1, 2")
     other.wait_for_status("writing")
     tab.page.evaluate("() => { Storage.prototype.setItem = IDBDatabase.prototype.transaction = () => {} }")
-    tab.page.context.new_cdp_session(tab.page).send("Emulation.setScriptExecutionDisabled", {"value": True})
+    if not IN_FIREFOX:
+        tab.page.context.new_cdp_session(tab.page).send("Emulation.setScriptExecutionDisabled", {"value": True})
     tab.page.close()
     finish_by_continuing(other.reload(), "cut off")
 
@@ -208,9 +210,9 @@ def test_a_full_disk_is_told_and_the_chat_goes_on(tab):
     tab.page.evaluate(fail)
     expect(tab.ask("Count to 3.")).to_have_text("1, 2, 3.")
     expect(tab.banner).to_contain_text("its storage is full")
-    with tab.page.expect_download() as download:
+    with tab.download() as download:
         tab.button("Export all").click()
-    assert "1, 2, 3." in download.value.path().read_text()
+    assert "1, 2, 3." in download.data.decode()
 
 
 def test_an_answer_is_labelled_with_each_model_that_wrote_some_of_it(tab):

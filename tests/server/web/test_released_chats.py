@@ -54,9 +54,9 @@ def reopen_with(tab, storage, fragment=""):
 
 
 def exported(tab):
-    with tab.page.expect_download() as download:
+    with tab.download() as download:
         tab.button("Export all").click()
-    return json.loads(download.value.path().read_text(encoding="utf-8"))
+    return json.loads(download.data)
 
 
 def contents(export):

@@ -107,14 +107,14 @@ def test_an_export_is_imported_whole_in_another_browser(tab, profile):
     tab.ask("What is in the picture?")
     tab.button("Retry").click()
     tab.wait_for_status("done")
-    with tab.page.expect_download() as markdown:
+    with tab.download() as markdown:
         tab.choose("What is in the picture?", "Export as Markdown")
-    assert markdown.value.suggested_filename == "What is in the picture.md"
-    assert "Attached: red.png\n\nWhat is in the picture?\n\n## tiny" in markdown.value.path().read_text()
-    with tab.page.expect_download() as exported:
+    assert markdown.name == "What is in the picture.md"
+    assert "Attached: red.png\n\nWhat is in the picture?\n\n## tiny" in markdown.data.decode()
+    with tab.download() as exported:
         tab.choose("What is in the picture?", "Export as JSON")
 
-    data = exported.value.path().read_bytes()
+    data = exported.data
     profile.wipe()
     other = profile.open()
     other.import_file(data)
@@ -182,7 +182,7 @@ def test_a_chat_of_500_messages_reopens_at_its_end_and_streams_with_little_work(
     tab.say("Start.\n\n")
     expect(tab.reply.locator(".text p:not(.plain)")).to_have_text("Start.")
     tab.page.evaluate(COUNT_WORK)
-    tab.requests.clear()
+    tab.page.evaluate("delete sessionStorage.posted")
     num_paragraphs = 20
     for index in range(num_paragraphs):
         with tab.page.expect_response("**/web/render"):

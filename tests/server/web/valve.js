@@ -3,6 +3,8 @@
 //   valve.allowed = n     lets n more of the real server's pieces of text through, and holds the rest
 //   valve.scripted = true answers the next request with what the test passes to valve.say and valve.end,
 //                         since the tiny model writes no Markdown
+//
+// It also keeps the bodies that the page posts, in sessionStorage.posted, since Firefox does not report them.
 {
   const realFetch = window.fetch;
   const valve = { allowed: Infinity, holdsProgress: false, scripted: false };
@@ -42,6 +44,10 @@
 
   window.valve = valve;
   window.fetch = async (path, options) => {
+    if (typeof options?.body === "string") {
+      const body = { ...JSON.parse(options.body), data: undefined }; // a file's would not fit
+      sessionStorage.posted = JSON.stringify([...JSON.parse(sessionStorage.posted ?? "[]"), [path, body]]);
+    }
     const isWanted = valve.scripted || valve.holdsProgress || valve.allowed < Infinity;
     if (!path.endsWith("completions") || !isWanted) return realFetch(path, options);
     const { signal } = options;
