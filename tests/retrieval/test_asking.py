@@ -184,6 +184,12 @@ def test_a_row_is_quoted_and_read_with_its_column_names(name, text, row):
     assert in_context(quote) == "Stock\nArticle: Alder panel, Price: 17"
 
 
+def test_an_answer_may_begin_like_a_word_of_its_question():
+    passage = hit("Bees fly. Immunology is not new.")
+    [quote] = quotes_with_its_words("Immunology", "What field studies the immune system?", [passage])
+    assert quote.text == "Immunology is not new."
+
+
 def test_sentences():
     expected = ["Dr. J. Li pays 1.5 e.g. now\nor later.", "租金是九百。", "Terms", "- one", "- two"]
     text = "Dr. J. Li pays 1.5 e.g. now\nor later. 租金是九百。Terms\n- one\n- two"

@@ -122,7 +122,10 @@ def is_plain_reading(answer: str, question: str, quotes: Sequence[Quote]) -> boo
 
 
 def _added_terms(answer: str, question: str) -> set[str]:
-    return _stems(_LIST_MARK.sub("", answer)) - _stems(question) - CONFIRMING
+    """A word that only begins like one of the question's is new too, unless the answer restates the question."""
+    own = _stems(_LIST_MARK.sub("", answer)) - CONFIRMING
+    words, asked = (set(re.findall(r"\w+", text.casefold())) for text in (answer, question))
+    return own - _stems(question) or (own if words.isdisjoint(asked) else set())
 
 
 def _only_confirms(answer: str, question: str) -> bool:
