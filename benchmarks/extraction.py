@@ -59,7 +59,8 @@ def receipts(data, numbers, folder):
 def invoices(folder):
     for path in sorted(folder.glob("*.pdf")):
         key = json.loads(path.with_suffix(".json").read_text())[0]
-        yield path, {name: key[name] for name in ("issuer", "invoice_number", "date")} | {"total": key["amount"]}
+        if "amount" in key:  # one file is only a test of line items
+            yield path, {name: key[name] for name in ("issuer", "invoice_number", "date")} | {"total": key["amount"]}
 
 
 def is_right(name, value, expected):
