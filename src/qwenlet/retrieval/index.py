@@ -85,14 +85,22 @@ def checked_query(query: str) -> str:
 class Index:
     """An index, for one thread at a time. If it is `confined`, no link leads out of its folder."""
 
-    def __init__(self, source: Source, embedder: LoadedEmbedder, options: IndexingOptions, confined: bool) -> None:
+    def __init__(
+        self,
+        source: Source,
+        embedder: LoadedEmbedder,
+        options: IndexingOptions,
+        confined: bool,
+        path: Path | None = None,
+    ) -> None:
+        """Without a `path` of its own, it is among the stored indexes."""
         self.source = source
         self.files: dict[str, FoundFile] = {}  # those that are searched, by name
         self._embedder = embedder
         self._fingerprint = embedder.fingerprint()
         self._options = options
         self._confined = confined
-        self._path = index_path(source.path, embedder.folder)
+        self._path = path or index_path(source.path, embedder.folder)
         self._store: IndexStore
         self._owned = ExitStack()
 

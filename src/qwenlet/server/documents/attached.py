@@ -39,8 +39,7 @@ class TemporaryIndex(Index):
             file = folder / "file" / (re.sub(r"[^\w.-]", "_", name[-NAME_CHARACTERS:]).strip(".") or "file")
             file.parent.mkdir()
             file.write_bytes(data)
-            super().__init__(Source(file), embedder, IndexingOptions(), confined=False)
-            self._path = folder / "index.sqlite"
+            super().__init__(Source(file), embedder, IndexingOptions(), confined=False, path=folder / "index.sqlite")
             weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
             weakref.finalize(self, self._owned.close)
             self.refresh()
