@@ -1,15 +1,18 @@
-"""The jobs that releases 0.1.0 and 0.2.0 stored open whole.
+"""The jobs and prefixes that releases 0.1.0 and 0.2.0 stored open whole.
 
 The stored answers were sampled at a temperature of 50 with no seed, so only resuming can give them again.
 """
 
 import json
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 from helpers import DATA, TINY, TINY_GGUF, cli
 from table_cases import csv_rows, run, run_json, write_csv
+
+import qwenlet
 
 RELEASED = DATA / "released"
 SAMPLED = "--temperature", 50, "--max-tokens", 6
@@ -70,3 +73,12 @@ def test_an_evaluation_keeps_its_answers_and_its_report_s_fields(name, stored, m
     answers = [[failure["answer"] for failure in report["models"][0]["failures"]] for report in (before, after)]
     assert len(answers[0]) == 2
     assert answers[0] == answers[1]
+
+
+def test_a_saved_prefix_is_a_hit(stored):
+    model_file = shutil.copy(TINY_GGUF, stored / "tiny.gguf")
+    os.utime(model_file, ns=(10**18, 10**18))  # a prefix is tied to the time of its model's file
+    with qwenlet.load(model_file, cache_dir=stored / "prefix") as model:
+        reply = model.chat("What is the capital of France?", temperature=0)
+    assert reply.usage.cached_tokens > 0
+    assert reply.content == "The capital of France is Paris."
