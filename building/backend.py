@@ -1,4 +1,7 @@
-"""The build backend: scikit-build-core, which takes a compiler from PyPI on a machine that has no suitable one."""
+"""The build backend: scikit-build-core, which takes a compiler from PyPI on a machine that has no suitable one.
+
+Every build first fetches the JavaScript libraries, so a source archive has them too.
+"""
 
 import os
 import shlex
@@ -9,8 +12,9 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import web_libraries
 from scikit_build_core import build as scikit
-from scikit_build_core.build import build_sdist, get_requires_for_build_sdist
+from scikit_build_core.build import get_requires_for_build_sdist
 from zig_build import Target, build_module
 
 __all__ = [
@@ -101,11 +105,18 @@ def prepare_metadata_for_build_editable(metadata_directory: str, config_settings
     return scikit.prepare_metadata_for_build_editable(metadata_directory, _for_compiler(config_settings))
 
 
+def build_sdist(sdist_directory: str, config_settings: Settings = None) -> str:
+    web_libraries.main()
+    return scikit.build_sdist(sdist_directory, config_settings)
+
+
 def build_wheel(wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None) -> str:
+    web_libraries.main()
     return scikit.build_wheel(wheel_directory, _with_module(config_settings), metadata_directory)
 
 
 def build_editable(
     wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
 ) -> str:
+    web_libraries.main()
     return scikit.build_editable(wheel_directory, _with_module(config_settings), metadata_directory)

@@ -1,0 +1,1 @@
+"""Writes static files that run a model in a browser."""
