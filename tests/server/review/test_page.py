@@ -126,6 +126,24 @@ def test_a_review_by_keyboard(inbox, tmp_path, serve, window):
     ]
 
 
+def test_a_row_is_accepted_again_while_its_reopening_is_on_its_way(inbox, tmp_path, serve, window):
+    out = extract(inbox, tmp_path / "out.jsonl")
+    tab = Tab(window(), serve(out).link)
+    tab.keys.press("Enter")
+    expect(tab.title).to_have_text("a.txt")
+    tab.saved()
+    held = []
+    tab.page.route("**/review/change", lambda route: held.append(route), times=1)
+    tab.keys.press("Control+z")
+    expect(tab.title).to_have_text("b.txt")
+    tab.keys.press("Enter")
+    wait_for(lambda: tab.page.title() and held)
+    held[0].continue_()
+    expect(tab.title).to_have_text("a.txt")
+    tab.written()
+    assert [row["checked"] for row in read_lines(out)] == [False, True, False]
+
+
 def test_a_value_is_lit_up_on_its_page_and_picked_from_it(inbox, tmp_path, serve, window):
     (tmp_path / "invoices").mkdir()
     for number in range(1, 10):

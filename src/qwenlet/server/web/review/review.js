@@ -58,6 +58,7 @@ export class Review {
     const row = this.#row;
     if (!row || row.key !== this.#wantedKey || this.#isAccepting) return;
     this.#isAccepting = true;
+    const wasChecked = this.list.stateOf(row) === "checked"; // now, since a save outdates `row`
     this.form.commit();
     const unsaved = () => this.outbox.all().filter(({ change }) => change.key === row.key);
     if (unsaved().length) await Promise.race([this.outbox.send(), new Promise((go) => setTimeout(go, PATIENCE_MS))]);
@@ -66,7 +67,7 @@ export class Review {
       this.form.activate(this.form.boxes.find((box) => box.refused) ?? this.form.active);
       return announce("Settle the refused correction first.");
     }
-    if (this.list.stateOf(row) !== "checked") {
+    if (!wasChecked) {
       this.outbox.add({ key: row.key, action: "accept" }, { key: row.key, action: "reopen" });
       announce(`Accepted ${row.title}.`);
     }
