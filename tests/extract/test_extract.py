@@ -200,6 +200,71 @@ def test_a_long_statement_gives_each_line_once(script, tiny, tmp_path):
     ]
 
 
+STATEMENT = "lines[](date date, item, amount float)"
+PAYMENTS = [(f"{day}/01/2026", f"Cheque {day * 37}", f"{day * 11}.50") for day in range(13, 29)]
+LAYOUTS = {
+    "table": lambda rows: "|Date|Item|Amount|\n|---|---|---|\n" + "".join(f"|{'|'.join(row)}|\n" for row in rows),
+    "lines": lambda rows: "Statement 7\n\n" + "".join(f"{'  '.join(row)}\n" for row in rows),
+}
+
+
+def payments_in(document):
+    return [dict(zip(("date", "item", "amount"), row)) for row in PAYMENTS if row[1] in document]
+
+
+def slipping(seed):
+    """A model that, in a long list, skips lines, stops early and takes a value from the line below."""
+
+    def reply(document, _):
+        chance = random.Random(seed)
+        lines = payments_in(document)
+        if len(lines) == len(PAYMENTS):
+            for index in chance.sample(range(len(lines) - 1), 2):
+                key = chance.choice(["date", "amount"])
+                lines[index] = lines[index] | {key: lines[index + 1][key]}
+            lines = [line for line in lines[: chance.randrange(6, 17)] if chance.random() < 0.8]
+        return {"lines": lines}
+
+    return reply
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_lines_that_are_skipped_or_mixed_up_get_a_second_look(layout, script, tiny):
+    text = LAYOUTS[layout]([*PAYMENTS, ("31/01/2026", "Closing balance", "99.00")])
+    expected = [(f"2026-01-{date[:2]}", item, float(amount)) for date, item, amount in PAYMENTS]
+    for seed in range(12):
+        script(slipping(seed))
+        (result,) = tiny.extract([{"text": text}], STATEMENT)
+        assert [tuple(line.values()) for line in result.value["lines"]] == expected
+        assert set(statuses(result).values()) == {"found"}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_line_that_stays_skipped_or_mixed_up_is_doubtful(layout, script, tiny):
+    def reply(document, _):
+        lines = [line for line in payments_in(document) if line["item"] != PAYMENTS[5][1]]
+        return {"lines": [line | {"amount": "176.50"} if line["amount"] == "165.50" else line for line in lines]}
+
+    prompts = script(reply)
+    (result,) = tiny.extract([{"text": LAYOUTS[layout](PAYMENTS)}], STATEMENT)
+    doubtful = [path for path, status in statuses(result).items() if status == "doubtful"]
+    assert doubtful == ["lines[2].amount", "lines[5].date", "lines[5].item", "lines[5].amount"]
+    assert len(result.problems) == 2
+    assert PAYMENTS[5][1] in result.evidence["lines[5].date"].quote
+    assert [len(payments_in(prompt)) for prompt in prompts] == [16, 1, 1]
+
+
+def test_a_selection_a_tax_and_a_date_given_once_are_not_in_doubt(script, tiny):
+    script(lambda document, _: {"lines": [line for line in payments_in(document) if float(line["amount"]) > 200]})
+    (chosen,) = tiny.extract([{"text": LAYOUTS["table"](PAYMENTS)}], STATEMENT, prompt="Only those over 200. {text}")
+    assert len(chosen.value["lines"]) == 10 and not chosen.needs_review
+
+    script(lambda *_: {"lines": [{"date": "13/01/2026", "item": row[1], "amount": row[2]} for row in PAYMENTS[:3]]})
+    rows = [PAYMENTS[0], *(("", *row[1:]) for row in PAYMENTS[1:3]), ("", "VAT", "4.00")]
+    (dated,) = tiny.extract([{"text": LAYOUTS["table"](rows)}], STATEMENT)
+    assert len(dated.value["lines"]) == 3 and not dated.needs_review
+
+
 def test_values_that_conflict_between_windows_are_doubtful(script, tiny):
     script(by_labels)
     filler = "\nSome terms." * 1500

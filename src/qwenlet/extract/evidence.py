@@ -1,6 +1,5 @@
 """Looks up each value that a model gave in the window that it read, and merges what the windows give."""
 
-import bisect
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from functools import cache
 from typing import Any, Literal
 
 from qwenlet.documents.pages import PageBox
+from qwenlet.extract.lines import Lines
 from qwenlet.extract.windows import Window
 from qwenlet.jobs.typed import kind_of_field
 from qwenlet.quotes import QuotedText, Span
@@ -64,13 +64,27 @@ def leaves(readings: Readings, path: str = "") -> Iterator[tuple[str, Reading]]:
             yield from leaves(inner, f"{path}[{index}]")
 
 
+@dataclass(frozen=True)
+class Entry:
+    """One item of a list."""
+
+    readings: Readings
+    line: int | None  # that has the most of its values
+    places: dict[str, int]  # where each of its fields was found
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether none of its values is in doubt."""
+        return not any(reading.problem for _, reading in leaves(self.readings))
+
+
 class WindowReader:
     """Finds values in one window."""
 
     def __init__(self, window: Window) -> None:
         self._window = window
         self._quoted = QuotedText(window.text)
-        self._line_starts = [0, *(match.end() for match in re.finditer("\n", window.text))]
+        self._lines = Lines(window.text, window.table_head)
         self._printed = cache(lambda kind: find_printed(window.text, kind))
 
     def read(self, value: Any, field: Field, name: str = "", line: int | None = None) -> Readings:
@@ -79,7 +93,7 @@ class WindowReader:
             given = value if isinstance(value, dict) else {}
             return {key: self.read(given.get(key), inner, key, line) for key, inner in field.members.items()}
         if field.item:
-            return self._items(value if isinstance(value, list) else [], field.item, name)
+            return [entry.readings for entry in self._list(value if isinstance(value, list) else [], field, name)]
         if value is None or (is_nothing(value) and value not in field.values):
             return ABSENT
         spans = self._spans(value, field)
@@ -88,10 +102,10 @@ class WindowReader:
         if line is None:
             start, end = next((span for span in spans if self._is_labelled(span, name)), spans[0])
         else:
-            start, end = min(spans, key=lambda span: abs(self._line_of(span) - line - 0.25))
+            start, end = self._nearest(spans, line)
         place = self._window.place(start, end)
         quote = self._window.text[start:end]
-        if _is_judged(field):
+        if is_judged(field):
             return Reading(value, Evidence("inferred", quote, place.page, place.box))
         evidence = Evidence("found", quote, place.page, place.box)
         return Reading(" ".join(quote.split()), evidence, is_labelled=self._is_labelled((start, end), name))
@@ -100,7 +114,7 @@ class WindowReader:
         pictured = self._window.pictured
         text = str(value)
         is_summary = SUMMARY.search(f"{name} {field.description}") or len(text.split()) >= FEWEST_SUMMARY_WORDS
-        if _is_judged(field) or (is_summary and not kind_of_field(field) and not self._has_new_digits(text)):
+        if is_judged(field) or (is_summary and not kind_of_field(field) and not self._has_new_digits(text)):
             return Reading(value, Evidence("inferred"))
         if pictured:
             return Reading(value, Evidence("seen", page=pictured[0].page.number if len(pictured) == 1 else None))
@@ -110,7 +124,7 @@ class WindowReader:
         return not set(re.findall(r"\d+", text)) <= set(re.findall(r"\d+", self._window.text))
 
     def _spans(self, value: Any, field: Field) -> list[Span]:
-        if isinstance(value, bool) or field.is_scale or is_nothing(value):
+        if value is None or isinstance(value, bool | dict | list) or field.is_scale or is_nothing(value):
             return []
         kind: Kind | None = kind_of_field(field)
         if not kind:
@@ -118,14 +132,18 @@ class WindowReader:
         printed: list[Printed] = same_printed(str(value), kind, self._printed("date" if kind == "date" else "number"))
         return [(one.start, one.end) for one in printed]
 
-    def _items(self, values: list[Any], field: Field, name: str) -> list[Readings]:
+    def _list(self, values: list[Any], field: Field, name: str) -> list[Entry]:
+        assert field.item
+        return self._entries(values, field.item, name)
+
+    def _entries(self, values: list[Any], field: Field, name: str, last_line: int = -1) -> list[Entry]:
         """Gives each item the line that has the most of its values. One that only repeats an earlier one is dropped."""
-        items = []
+        entries = []
         taken = Counter[tuple[int, str]]()
-        last_line = -1
         for value in values:
-            parts = [(value.get(key), inner) for key, inner in field.members.items()] if isinstance(value, dict) else []
-            per_line = [Counter(map(self._line_of, self._spans(*part))) for part in parts or [(value, field)]]
+            given = value if isinstance(value, dict) else {}
+            parts = {key: self._spans(given.get(key), inner) for key, inner in field.members.items()}
+            per_line = [Counter(map(self._line_of, spans)) for spans in parts.values() or [self._spans(value, field)]]
             scores = Counter(line for counts in per_line for line in counts)
             same = repr(value)
             best = [line for line, score in scores.items() if score == max(scores.values())]
@@ -137,19 +155,23 @@ class WindowReader:
             taken[line, same] += 1
             last_line = line if free else last_line
             item = self.read(value, field, name, max(last_line, 0))
+            places = {key: self._nearest(spans, last_line)[0] for key, spans in parts.items() if spans}
             if any(reading is not ABSENT for _, reading in leaves(item)):
-                items.append(item)
-        return items
+                entries.append(Entry(item, line if free else None, places))
+        return entries
+
+    def _nearest(self, spans: list[Span], line: int) -> Span:
+        return min(spans, key=lambda span: abs(self._line_of(span) - line - 0.25))
 
     def _line_of(self, span: Span) -> int:
-        return bisect.bisect_right(self._line_starts, span[0]) - 1
+        return self._lines.at(span[0])
 
     def _is_labelled(self, span: Span, name: str) -> bool:
         before = self._window.text[max(span[0] - LABEL_CHARACTERS, 0) : span[0]].casefold()
         return any(word in before for word in re.findall(r"[^\W\d_]{3,}", name.casefold()))
 
 
-def _is_judged(field: Field) -> bool:
+def is_judged(field: Field) -> bool:
     return bool(field.values) or field.is_scale or field.is_bool
 
 
@@ -171,7 +193,7 @@ def merged(earlier: Readings, later: Readings, field: Field) -> Readings:
     ranks = [TRUST.index("found" if _conflicts(one) else one.evidence.status) for one in (earlier, later)]
     if ranks[0] != ranks[1]:
         return earlier if ranks[0] > ranks[1] else later
-    is_prose = earlier.evidence.status == "inferred" and not _is_judged(field)
+    is_prose = earlier.evidence.status == "inferred" and not is_judged(field)
     if is_prose or is_same(earlier, later, field):
         return earlier
     where = f" on page {later.evidence.page}" if later.evidence.page else ""

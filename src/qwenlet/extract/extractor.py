@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +11,9 @@ from rapidfuzz import fuzz
 from qwenlet.chat.options import Options
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
-from qwenlet.extract.evidence import Reading, Readings, WindowReader, is_same, merged
+from qwenlet.extract.evidence import Reading, Readings, is_same, merged
 from qwenlet.extract.results import Form, stored_readings
+from qwenlet.extract.second_look import SecondLookReader
 from qwenlet.extract.windows import Documents, Window
 from qwenlet.jobs.answering.endpoint import LOCAL_OPTIONS
 from qwenlet.jobs.prompts.format import without_placeholders
@@ -56,11 +58,11 @@ class Extractor:
         documents = documents_of(self._form, task, self._sees)
         used: list[Answer] = []
         try:
-            readings, spelling = self._read(task, documents, (), used)
+            readings, spelling, num_lasting = self._read(task, documents, (), used)
             first = self._form.filled(readings, None)
             problems = first.problems
-            if problems:
-                again, _ = self._read(task, documents, problems, used)
+            if len(problems) > num_lasting:
+                again, _, _ = self._read(task, documents, problems, used)
                 again = self._compared(readings, again, self._form.fields, "")
                 if len(fewer := self._form.filled(again, None).problems) < len(problems):
                     readings, problems = again, fewer
@@ -73,19 +75,30 @@ class Extractor:
 
     def _read(
         self, task: Task, documents: Documents, problems: Sequence[str], used: list[Answer]
-    ) -> tuple[Readings, Spelling]:
+    ) -> tuple[Readings, Spelling, int]:
+        """Returns the readings, the document's spelling, and how many problems have had their careful try."""
         fields = self._form.fields
+        is_selective = bool(without_placeholders(self._form.format.prompt or "") or self._form.format.system)
+
+        def look_again(part: Window, name: str) -> list[Any]:
+            with suppress(_Failed):  # the lines then stay in doubt
+                return [item for _, value in self._values(task, part, (), used) for item in value[name]]
+            return []
+
         readings = None
         spellings = set()
+        num_lasting = 0
         for whole in documents.windows(window_size(fields)):
             spellings.add(spelling_in(whole.text))
             for window, value in self._values(task, whole, problems, used):
-                read = WindowReader(window).read(value, fields)
+                reader = SecondLookReader(window, fields, look_again, is_selective)
+                read = reader.read(value, fields)
+                num_lasting += reader.num_lasting_problems
                 readings = read if readings is None else merged(readings, read, fields)
         if readings is None:
             reason = "It has no text." if self._sees else "It has no text, and this model cannot see pictures."
             raise RequestError(" ".join([reason, *documents.notices]))
-        return readings, Spelling.common(spellings)
+        return readings, Spelling.common(spellings), num_lasting
 
     def _values(
         self, task: Task, window: Window, problems: Sequence[str], used: list[Answer]

@@ -62,19 +62,29 @@ class Window:
 
     def place(self, start: int, end: int) -> Place:
         """Says where `text[start:end]` stands."""
-        for piece in self.pieces:
-            length = piece.end - piece.start
-            if start <= length:
-                break
-            start -= length + len(BETWEEN_PAGES)
-            end -= length + len(BETWEEN_PAGES)
-        return piece.page.place(piece.start + start, min(piece.start + end, piece.end))
+        piece, offset = self._piece_at(start)
+        return piece.page.place(start + offset, min(end + offset, piece.end))
+
+    def part(self, start: int, end: int) -> "Window":
+        """Returns the window of `text[start:end]`, which lies within one piece."""
+        piece, offset = self._piece_at(start)
+        return Window([Piece(piece.page, start + offset, min(end + offset, piece.end))])
 
     def halves(self) -> list["Window"]:
         """Returns smaller windows with the same text, or none if it has only one line."""
         half = sum(piece.size for piece in self.pieces) // 2
         pieces = [part for piece in self.pieces for part in _split(piece, half)]
         return list(_packed(pieces, half)) if len(pieces) > 1 else []
+
+    def _piece_at(self, place: int) -> tuple[Piece, int]:
+        """Returns the piece that has a character of `text`, and how much further on that stands in its page."""
+        start = 0
+        for piece in self.pieces:
+            offset = piece.start - start
+            if place + offset <= piece.end:
+                break
+            start += piece.end - piece.start + len(BETWEEN_PAGES)
+        return piece, offset
 
 
 @dataclass
