@@ -15,7 +15,7 @@ from openai.types.responses.response_create_params import ResponseCreateParamsBa
 
 from qwenlet.core.errors import RequestError
 from qwenlet.engine.sampling import Sampling
-from qwenlet.protocols.anthropic import MessagesBody
+from qwenlet.protocols.anthropic.request import MessagesBody
 from qwenlet.protocols.llama_cpp import InfillBody
 from qwenlet.protocols.ollama import OllamaChatBody, OllamaGenerateBody, OllamaOptions
 from qwenlet.protocols.openai.chat import ChatCompletionBody

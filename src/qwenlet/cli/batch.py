@@ -93,11 +93,16 @@ def batch(
         if dry_run:
             return print_previews([job.preview()], as_json)
         totals = job.run()
-    if as_json:
-        print(json.dumps(asdict(totals)))
-    notice(summary(totals, plan.output, bool(escalate)))
+    report(totals, plan.output, bool(escalate), as_json)
     if totals.failed == totals.rows:
         raise typer.Exit(1)
+
+
+def report(totals: "Totals", output: Path, escalates: bool, as_json: bool) -> None:
+    """Tells the user how a job went."""
+    if as_json:
+        print(json.dumps(asdict(totals)), flush=True)
+    notice("%s", summary(totals, output, escalates))
 
 
 def summary(totals: "Totals", output: Path, escalates: bool) -> str:

@@ -1,14 +1,12 @@
 """`qwenlet extract`."""
 
-import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from qwenlet.cli.batch import Escalate, Limit, Output, Ray, RayWorkers, summary
+from qwenlet.cli.batch import Escalate, Limit, Output, Ray, RayWorkers, report
 from qwenlet.cli.jobs import DryRun, Restart, print_previews, resumable
 from qwenlet.cli.options import AsJson, System, engine_flags, model_flags, reply_flags, stream_flags, with_flags
 from qwenlet.cli.rows import DateOrder, Media, Sheet, format_of, source_of
@@ -87,8 +85,6 @@ def extract(
 
 
 def _report(totals: "Totals", output: Path, escalates: bool, as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(asdict(totals)), flush=True)
-    notice("%s", summary(totals, output, escalates))
+    report(totals, output, escalates, as_json)
     if totals.needs_review:
         notice("To check those beside their pages: qwenlet review %s", output)

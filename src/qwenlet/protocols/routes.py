@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from qwenlet.core.json import Json
-from qwenlet.protocols.anthropic import MessagesExchange, count_tokens
+from qwenlet.protocols.anthropic.messages import MessagesExchange, count_tokens
 from qwenlet.protocols.exchange import Exchange, SchemaFailuresAsErrors, ServedModel
 from qwenlet.protocols.llama_cpp import InfillExchange, detokenize, tokenize
 from qwenlet.protocols.ollama import OllamaChatExchange, OllamaGenerateExchange
