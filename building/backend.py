@@ -35,6 +35,7 @@ WITHOUT_CMAKE = {
     "wheel.platlib": "true",
     f"wheel.force-include.{BUILT.as_posix()}": "qwenlet/backends/native",
 }
+WITH_SOURCES = {"wheel.force-include.csrc": "qwenlet/site/csrc"}  # `site` compiles them; a checkout has its own
 PROBE = """
 #include <span>
 #include <thread>
@@ -112,7 +113,8 @@ def build_sdist(sdist_directory: str, config_settings: Settings = None) -> str:
 
 def build_wheel(wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None) -> str:
     web_libraries.main()
-    return scikit.build_wheel(wheel_directory, _with_module(config_settings), metadata_directory)
+    settings = {**(_with_module(config_settings) or {}), **WITH_SOURCES}
+    return scikit.build_wheel(wheel_directory, settings, metadata_directory)
 
 
 def build_editable(

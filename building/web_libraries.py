@@ -29,6 +29,10 @@ LICENSE_FILE = re.compile(r"package/licen[cs]e[^/]*", re.IGNORECASE)
 FOLDERS = {
     "src/qwenlet/server/web/libraries": {
         "highlight.js": ("@highlightjs/cdn-assets", "es/highlight.min.js"),
+        **{
+            f"highlight-{language}.js": ("@highlightjs/cdn-assets", f"es/languages/{language}.min.js")
+            for language in ("dart", "dockerfile", "dos", "latex", "matlab", "powershell", "scala")
+        },
         "markdown-it.js": ("markdown-it", "dist/browser/markdown-it.esm.min.mjs"),
         "temml.js": ("temml", "dist/temml.mjs"),
         "temml.css": ("temml", "dist/Temml-Local.css"),

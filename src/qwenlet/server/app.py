@@ -109,19 +109,12 @@ def _web_chat_routes(host: ModelHost, metrics: Metrics, documents: DocumentRoute
     yield ServerRoute("POST", "/web/files/view", partial(_post_to_model, host, uploads.view), queues=True)
     yield ServerRoute("POST", "/web/files", partial(_post, uploads.add), routine=True)
     yield ServerRoute("POST", "/web/files/missing", partial(_post, uploads.missing), routine=True)
-    yield ServerRoute("POST", "/web/render", partial(_post, _render), routine=True)
     yield ServerRoute("GET", "/web/documents", partial(_by_path, documents.status), routine=True)
     yield ServerRoute("POST", "/web/documents/ask", documents.ask, queues=True)
     yield ServerRoute("POST", "/web/documents/outline", partial(_post, documents.outline), queues=True)
     yield ServerRoute("POST", "/web/documents/page", partial(_post, documents.page), queues=True)
     for path, page in pages().items():
         yield ServerRoute("GET", path, _at_once(page), needs_key=False, routine=True)
-
-
-def _render(body: Json) -> Json:
-    from qwenlet.server.web_chat.rendering.markdown import render  # only the web chat needs its three libraries
-
-    return render(body)
 
 
 def _at_once(respond: Callable[[], Response]) -> Handler:

@@ -124,7 +124,6 @@ class Tab:
         self.begin_script(question)
         self.say(text)
         self.end_script()
-        expect(self.reply.locator(".plain")).to_have_count(0)
         return self.reply.locator(".text")
 
     def attach(self, name, data, media_type="application/octet-stream"):

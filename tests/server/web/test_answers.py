@@ -105,8 +105,8 @@ def test_a_selection_survives_streaming_and_its_end(tab):
 def test_a_streamed_answer_ends_as_it_reopens(tab):
     tab.begin_script()
     for start in range(0, len(ANSWER), 60):
-        with tab.page.expect_response("**/web/render"):
-            tab.say(ANSWER[start : start + 60])
+        tab.say(ANSWER[start : start + 60])
+        tab.page.evaluate("new Promise(requestAnimationFrame)")
     tab.end_script()
     expect(tab.reply.locator("pre")).to_have_text(CODE)
     streamed = tab.reply.locator(".text").evaluate(OUTLINE)
@@ -117,12 +117,9 @@ def test_a_streamed_answer_ends_as_it_reopens(tab):
 OUTLINE = "(root) => [...root.querySelectorAll('*')].map((node) => [node.localName, node.className, node.textContent])"
 
 
-def test_saved_chats_are_plain_text_while_the_server_is_down(tab):
-    tab.answer_with("A **bold** claim.", question="First")
+def test_saved_chats_are_rendered_while_the_server_is_down(tab):
+    tab.answer_with("A **bold** claim: $x^2$.", question="First")
     tab.button("New chat").click()
     tab.page.context.set_offline(True)
     tab.button("First").click()
-    expect(tab.texts).to_have_text(["First", "A **bold** claim."])
-    tab.page.context.set_offline(False)
-    tab.page.evaluate("dispatchEvent(new Event('focus'))")
-    expect(tab.reply.locator("strong")).to_have_text("bold")
+    expect(tab.reply.locator("strong, msup")).to_have_text(["bold", "x2"])

@@ -172,7 +172,6 @@ def test_a_chat_of_500_messages_reopens_at_its_end_and_streams_with_little_work(
     tab.import_file(archive(texts))
     tab.button("Imported").click()
     expect(tab.page.locator("article strong")).to_have_count(250)
-    assert len(tab.posted("/web/render")) <= 3
     tab.reload()
     expect(tab.page.locator("article strong")).to_have_count(250)
     expect(tab.page.locator("article footer").last).to_be_in_viewport(ratio=1)
@@ -180,22 +179,17 @@ def test_a_chat_of_500_messages_reopens_at_its_end_and_streams_with_little_work(
 
     tab.begin_script()
     tab.say("Start.\n\n")
-    expect(tab.reply.locator(".text p:not(.plain)")).to_have_text("Start.")
+    expect(tab.reply.locator(".text p")).to_have_text("Start.")
     tab.page.evaluate(COUNT_WORK)
-    tab.page.evaluate("delete sessionStorage.posted")
     num_paragraphs = 20
     for index in range(num_paragraphs):
-        with tab.page.expect_response("**/web/render"):
-            tab.page.evaluate("(text) => [...text].forEach(valve.say)", f"Paragraph {index} {'and so on ' * 20}\n\n")
-    expect(tab.reply.locator(".text p").last).to_contain_text(f"Paragraph {num_paragraphs - 1}")
+        tab.page.evaluate("(text) => [...text].forEach(valve.say)", f"Paragraph {index} {'and so on ' * 20}\n\n")
+        expect(tab.reply.locator(".text p").last).to_contain_text(f"Paragraph {index} ")
     expect(tab.reply.locator(".text p").last).to_be_in_viewport()
     work = tab.page.evaluate("work")
-    renders = tab.posted("/web/render")
     assert work["elsewhere"] == 0
     assert work["messagesSaved"] == 0
     assert work["inReply"] <= 4 * num_paragraphs  # for 4,300 pieces of text
-    assert len(renders) <= 2 * num_paragraphs
-    assert max(len("".join(body["texts"])) for body in renders) < 1000  # only the last few paragraphs
 
     tab.page.mouse.move(600, 300)
     tab.page.mouse.wheel(0, -2000)

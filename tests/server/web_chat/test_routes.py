@@ -35,8 +35,6 @@ def test_the_store_is_bounded_and_forgets_what_was_used_longest_ago():
         ("files/missing", {"digests": 3}, 400, "digests"),
         ("files/check", {"file": {"digest": "0", "name": "a.pdf"}}, 410, "a.pdf"),
         ("files/view", {"file": {"digest": "0", "name": "a", "kind": "url"}}, 400, "kind"),
-        ("render", {"texts": [None]}, 400, "texts"),
-        ("render", {"texts": ["a"] * 1001}, 400, "1,000 texts"),
         ("v1/chat/completions", {"messages": [{"role": "user", "content": ["a"]}]}, 400, "content"),
     ],
 )
@@ -44,11 +42,6 @@ def test_a_bad_body_is_refused_in_words(url, route, body, status, words):
     response = httpx.post(f"{url}/web/{route}", json=body, timeout=60)
     assert response.status_code == status
     assert words in response.json()["error"]["message"]
-
-
-def test_half_a_surrogate_pair_is_rendered(url):
-    response = httpx.post(f"{url}/web/render", content=rb'{"texts": ["a\ud83c\n\nb\n\nc"]}', timeout=60)
-    assert response.json()["rendered"][0]["settled_length"] == 4
 
 
 def test_the_page_is_never_cached_and_its_scripts_always_are(url):

@@ -8,7 +8,13 @@ from pathlib import Path
 from starlette.responses import Response
 
 WEB = Path(__file__).parent.parent / "web"
-MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+MEDIA_TYPES = {
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".css": "text/css",
+    ".svg": "image/svg+xml",
+    ".woff2": "font/woff2",
+}
 POLICY = (
     "default-src 'self'",
     "img-src 'self' data: blob:",

@@ -1,63 +1,56 @@
-// Shows Markdown that may still be growing. Until the server has rendered it, or if it cannot, it is plain text.
-import { cancelRendering, requestRendering } from "../server/rendering.js";
+// Shows Markdown that may still be growing.
+import { render } from "../rendering/markdown.js";
 import { copy } from "./clipboard.js";
 import { element } from "./dom.js";
 import { showBlocks } from "./tree.js";
 
-function plain(text) {
-  return [["p", { class: "plain" }, [text]]];
-}
+const REST_FACTOR = 5; // a growing text rests this many times as long as it took to render: the model needs the cores
 
+/** @param {MouseEvent} event */
 function copyBlock(event) {
-  const button = event.target.closest("button.copy");
-  if (!button) return;
-  const block = button.closest(".code, .formula");
-  const text = block.querySelector("math")?.dataset.latex ?? block.querySelector("pre").textContent;
-  copy(text, button);
+  const button = /** @type {Element} */ (event.target).closest("button");
+  const block = button?.closest(".code, .formula");
+  if (!button || !block) return;
+  copy(block.querySelector("math")?.dataset.latex ?? block.querySelector("pre")?.textContent ?? "", button);
 }
 
 export class MarkdownView {
   #text = "";
-  #settledText = ""; // the source of the blocks that no later word can change, which is not rendered again
+  #shownText = "";
+  #settledLength = 0; // of the source of the blocks that no later word can change, which is not rendered again
   #numSettledBlocks = 0;
-  #isRendered = false;
+  #restsUntil = 0;
+  #timer = 0;
 
+  /** @param {string} className */
   constructor(className) {
     this.element = element("div", { className: `markdown ${className}`, onclick: copyBlock });
   }
 
-  show(text) {
-    if (text === this.#text) return;
-    if (!text.startsWith(this.#text)) {
-      this.#settledText = "";
+  /**
+   * @param {string} text
+   * @param {boolean} isGrowing
+   */
+  show(text, isGrowing) {
+    this.#text = text;
+    clearTimeout(this.#timer);
+    const restMs = isGrowing ? this.#restsUntil - performance.now() : 0;
+    if (restMs > 0) this.#timer = setTimeout(() => this.#draw(), restMs);
+    else this.#draw();
+  }
+
+  #draw() {
+    if (this.#text === this.#shownText) return;
+    if (!this.#text.startsWith(this.#shownText)) {
+      this.#settledLength = 0;
       this.#numSettledBlocks = 0;
     }
-    this.#text = text;
-    if (!this.#isRendered) this.#showPlain();
-    requestRendering(this);
-  }
-
-  close() {
-    cancelRendering(this);
-  }
-
-  source() {
-    return this.#text.slice(this.#settledText.length);
-  }
-
-  rendered(source, result) {
-    if (!this.source().startsWith(source)) return; // the text was replaced meanwhile, and is waiting its turn
-    this.#isRendered = Boolean(result);
-    if (!result) {
-      this.#showPlain();
-      return;
-    }
-    showBlocks(this.element, result.blocks, this.#numSettledBlocks);
-    this.#numSettledBlocks += result.settled_blocks;
-    this.#settledText += source.slice(0, result.settled_length);
-  }
-
-  #showPlain() {
-    showBlocks(this.element, plain(this.source()), this.#numSettledBlocks);
+    const start = performance.now();
+    const { blocks, numSettledBlocks, settledLength } = render(this.#text.slice(this.#settledLength));
+    showBlocks(this.element, blocks, this.#numSettledBlocks);
+    this.#shownText = this.#text;
+    this.#numSettledBlocks += numSettledBlocks;
+    this.#settledLength += settledLength;
+    this.#restsUntil = performance.now() + REST_FACTOR * (performance.now() - start);
   }
 }

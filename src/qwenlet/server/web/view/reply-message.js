@@ -58,16 +58,11 @@ export class ReplyMessage {
     }
     this.#updateProgress();
     this.#updateReasoning();
-    this.#answer.show(content);
+    this.#answer.show(content, status === "writing");
     this.#updateQuotes();
     this.#updateRemarks();
     this.versions.update();
     setText(this.#note, [authorsOf(this.message), note].filter(Boolean).join(" · "));
-  }
-
-  close() {
-    this.#answer.close();
-    this.#thought.close();
   }
 
   #act(action) {
@@ -98,7 +93,7 @@ export class ReplyMessage {
     if (!this.#userFolds && this.#reasoning.open !== shouldOpen && !holdsSelection(this.#reasoning)) {
       this.#reasoning.open = shouldOpen;
     }
-    if (this.#reasoning.open) this.#thought.show(reasoning);
+    if (this.#reasoning.open) this.#thought.show(reasoning, isThinking);
   }
 
   #updateQuotes() {

@@ -20,9 +20,6 @@ function newView(message) {
 function draw() {
   const earlier = views;
   views = new Map(current.path().map((message) => [message, earlier.get(message) ?? newView(message)]));
-  for (const [message, view] of earlier) {
-    if (!views.has(message)) view.close();
-  }
   for (const view of views.values()) view.update();
   setChildren(
     byId("messages"),

@@ -109,8 +109,6 @@ export class UserMessage {
     this.#files.replaceChildren(...(this.message.files ?? []).map((file) => this.#chip(file)));
   }
 
-  close() {}
-
   edit() {
     if (!this.editor) this.#startEditing();
     this.editor.box.focus();

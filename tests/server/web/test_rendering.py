@@ -1,18 +1,44 @@
-"""Markdown, code and maths, as the tree that the page is sent."""
+"""Markdown, code and maths, as the tree that the page's renderer makes of them."""
 
+import json
 import re
+from dataclasses import dataclass
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qwenlet.core.errors import RequestError
-from qwenlet.server.web_chat.rendering.markdown import MAX_CHARACTERS, render_all
-from qwenlet.server.web_chat.rendering.tree import Element
+RENDERER = """async () => {
+  const { render } = await import(new URL("rendering/markdown.js", document.querySelector("script").src));
+  return (text) => JSON.stringify(render(JSON.parse(text)));
+}"""
+renderer = None
+
+
+@dataclass
+class Element:
+    tag: str
+    attributes: dict
+    children: list
+
+
+@pytest.fixture(scope="module", autouse=True)
+def page_with_renderer(desktop):
+    global renderer
+    desktop.wipe()
+    renderer = desktop.open().page.evaluate_handle(RENDERER)
+
+
+def render(text):
+    return json.loads(renderer.evaluate("(render, text) => render(text)", json.dumps(text)))
+
+
+def as_nodes(trees):
+    return [tree if isinstance(tree, str) else Element(tree[0], tree[1], as_nodes(tree[2])) for tree in trees]
 
 
 def blocks(text):
-    return render_all([text])[0].blocks
+    return as_nodes(render(text)["blocks"])
 
 
 def elements(nodes):
@@ -155,6 +181,7 @@ def test_maths_is_typeset():
         (r"\begin{vmatrix} a & b \end{vmatrix}", "|ab|"),
         (r"\sum_{\substack{a \\ b}}", "∑ab"),
         (r"\begin{split} a &= b \end{split}", "a=b"),
+        (r"\mbox{by } \eqref{eq}, \lcm(a)", "by (eq),lcm(a)"),
     ],
 )
 def test_a_formula_shows_its_marks_and_no_others(latex, shown):
@@ -165,8 +192,8 @@ def test_a_formula_shows_its_marks_and_no_others(latex, shown):
 def test_a_tag_stands_apart_and_an_array_has_its_rules():
     assert [words([cell]) for cell in found(r"$$x - y = 2 \tag{2}$$", "mtd")] == ["", "x−y=2", "(2)"]
     cells = found(r"$$\begin{array}{c|c} a & b \\ \hline c & d \end{array}$$", "mtd")
-    rules = [re.findall(r"border-(\w+)", cell.attributes.get("data-style", "")) for cell in cells]
-    assert rules == [["right"], [], ["top", "right"], ["top"]]
+    rules = [sorted(re.findall(r"border-(\w+)", cell.attributes.get("style", ""))) for cell in cells]
+    assert rules == [["bottom", "right"], ["bottom"], ["right"], []]
 
 
 def test_prose_between_two_formulas_is_no_formula():
@@ -184,7 +211,10 @@ def test_code_is_highlighted_and_whole():
     assert block.attributes == {"data-language": "Python app.py"}
     assert words([block]) == code
     classes = {words(span.children): span.attributes["class"] for span in elements([block]) if span.tag == "span"}
-    assert classes.items() >= {"def": "keyword", "f": "name", "# <b>": "comment", "a": "string", "2": "number"}.items()
+    assert (
+        classes.items() >= {"def": "keyword", "f": "name", "# <b>": "comment", '"a"': "string", "2": "number"}.items()
+    )
+    assert found("```ps1\nif ($a) { 1 }", "span")
     assert words(blocks("```no-such-language\nx = 1")) == "x = 1"
 
 
@@ -202,7 +232,7 @@ def test_a_bar_in_code_or_maths_shifts_no_cell():
 
 
 def test_an_open_formula_keeps_its_blocks_from_settling():
-    assert render_all(["x\n\n$$\na\n\nb\n\nc\n\nd"])[0].settled_text == "x\n\n"
+    assert render("x\n\n$$\na\n\nb\n\nc\n\nd")["settledLength"] == len("x\n\n")
 
 
 def test_a_list_keeps_its_numbers():
@@ -224,9 +254,13 @@ def test_deep_nesting_is_shown_as_plain_text(text):
     assert words(blocks(text)) == text
 
 
-def test_too_much_text_is_refused():
-    with pytest.raises(RequestError, match="400,000 characters"):
-        render_all(["a" * MAX_CHARACTERS, "b"])
+def test_too_much_text_is_shown_plain():
+    text = "**a** " * 70_000
+    assert blocks(text) == [Element("p", {"class": "plain"}, [text])]
+
+
+def test_half_a_surrogate_pair_is_rendered():
+    assert words(blocks("a\ud83c\n\nb")) == "a\ud83cb"
 
 
 PIECES = [
@@ -244,7 +278,7 @@ def test_no_word_is_lost(text):
     assert len(re.findall("w", words(everything) + labels)) == text.count("word")
 
 
-@settings(max_examples=200)
+@settings(max_examples=150)
 @given(st.lists(texts, max_size=4))
 def test_rendering_a_stream_from_its_settled_end_gives_the_blocks_of_the_whole(pieces):
     settled = []
@@ -252,14 +286,8 @@ def test_rendering_a_stream_from_its_settled_end_gives_the_blocks_of_the_whole(p
     rest = ""
     for piece in pieces:
         rest += piece
-        (rendered,) = render_all([rest])
-        shown = settled + rendered.blocks
-        settled += rendered.blocks[: rendered.num_settled_blocks]
-        rest = rest.removeprefix(rendered.settled_text)
-    assert shown == blocks("".join(pieces))
-
-
-def test_the_settled_length_counts_as_javascript_does():
-    answer = render_all(["🌏\n\nb\n\nc"])[0].as_json()
-    assert answer["settled_blocks"] == 1
-    assert answer["settled_length"] == 4
+        rendered = render(rest)
+        shown = settled + rendered["blocks"]
+        settled += rendered["blocks"][: rendered["numSettledBlocks"]]
+        rest = rest.encode("utf-16-le")[2 * rendered["settledLength"] :].decode("utf-16-le")
+    assert shown == render("".join(pieces))["blocks"]

@@ -1,0 +1,2 @@
+export type * from "markdown-it";
+export { default } from "markdown-it";
