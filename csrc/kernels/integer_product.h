@@ -64,7 +64,7 @@ template <class Format> inline Dot<Format::kBits> start_dot(const Activations& x
 // `bias` is -kMagic * scale, which is exact: a scale has at most 19 significant bits.
 template <class Format>
 inline F add_group(F sum, I total, F scale, F bias, F minimum, const Activations& x, int group) {
-  sum = mul_add(fused_mul_add(as_float(total), scale, bias), splat(x.scale), sum);
+  sum = mul_add(scaled_total(total, scale, bias), splat(x.scale), sum);
   if constexpr (Format::kHasMinimum) sum = mul_add(minimum, splat(bits_as<float>(x.correction[group])), sum);
   return sum;
 }

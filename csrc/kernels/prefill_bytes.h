@@ -92,7 +92,7 @@ struct RoundedBytes {
           const int at = lane + v * kLanes;
           const F scale = load(weights.scale[run] + at), bias = load(weights.bias[run] + at);
           UNROLLED(t, kCount) {
-            const F product = fused_mul_add(as_float(dots[t][v].total), scale, bias);
+            const F product = scaled_total(dots[t][v].total, scale, bias);
             store(out + t * kPanelRows + at, mul_add(product, splat(x[t].scale[run]), load(out + t * kPanelRows + at)));
           }
         }

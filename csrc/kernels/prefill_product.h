@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kernels/prefill_bytes.h"
-#ifdef QWENLET_AVX2_ALONE
+#ifdef QWENLET_SHORT_SUMS
 #include "kernels/prefill_avx2.h"
 #endif
 
@@ -13,7 +13,7 @@ namespace qwenlet {
 namespace {
 
 // The method for a format, or void. Formats with a scale for every 32 columns keep activations that are as exact.
-#ifdef QWENLET_AVX2_ALONE
+#ifdef QWENLET_SHORT_SUMS
 template <class Format>
 using PrefillMethod = std::conditional_t<
     Format::kBits == 8, WidenedLevels,

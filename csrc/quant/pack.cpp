@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <cstring>
-#include <stdexcept>
 
 #include "quant/types.h"
+#include "runtime/require.h"
 
 namespace qwenlet {
 namespace {
@@ -40,8 +40,8 @@ void split_block(const uint8_t* __restrict in, uint8_t* __restrict out) {
 Matrix describe_matrix(Type type, int64_t rows, int64_t cols) {
   const BlockLayout block = layout_of(type);
   constexpr int64_t kLargest = int64_t{1} << 26;
-  if (!block.values || rows < 1 || cols < 1 || rows > kLargest || cols > kLargest || cols % block.values)
-    throw std::invalid_argument("the matrix's shape does not fit its type");
+  require(block.values && rows >= 1 && cols >= 1 && rows <= kLargest && cols <= kLargest && cols % block.values == 0,
+          "the matrix's shape does not fit its type");
   return {type,   rows, cols, (rows + kPanelRows - 1) / kPanelRows, cols / block.values * block.bytes * kPanelRows,
           nullptr};
 }

@@ -18,7 +18,7 @@ class Buffer {
 
  private:
   void* mapping_;
-  size_t mapped_bytes_;
+  [[maybe_unused]] size_t mapped_bytes_;
   uint8_t* data_;
   size_t size_;
 };

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <stdexcept>
 
 namespace qwenlet {
 namespace {
@@ -22,10 +21,6 @@ void copy_floats(float* to, const float* from, int64_t count) {
 }
 
 }  // namespace
-
-void require(bool condition, const char* otherwise) {
-  if (!condition) throw std::invalid_argument(otherwise);
-}
 
 void require_shape(const Rows& x, int64_t rows, int64_t cols) {
   require(x.rows == rows && x.cols == cols, "a tensor has the wrong shape");

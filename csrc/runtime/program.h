@@ -12,19 +12,20 @@
 
 #include "kernels/kernels.h"
 #include "runtime/buffer.h"
+#include "runtime/require.h"
+#include "runtime/threads.h"
 
 namespace qwenlet {
 
 using Memory = std::shared_ptr<Buffer>;
 
-void require(bool condition, const char* otherwise);
 void require_shape(const Rows& x, int64_t rows, int64_t cols);
 
 struct Device {
   Device(const Kernels& table, int num_threads) : kernels(table), workers(num_threads) {}
   const Kernels& kernels;
   Workers workers;
-  std::mutex busy;  // held during a run
+  Mutex busy;  // held during a run
 };
 
 // A matrix and a share in the memory that it lives in.

@@ -2,14 +2,11 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
-#include <condition_variable>
 #include <memory>
-#include <mutex>
-#include <thread>
 #include <vector>
 
 #include "runtime/buffer.h"
+#include "runtime/threads.h"
 
 #if defined(__x86_64__) || defined(_M_X64)
 #include <xmmintrin.h>
@@ -35,7 +32,7 @@ struct FlushDenormals {
 #endif
 
 // Long enough to bridge the Python between two steps, short enough that an idle model burns nothing.
-constexpr auto kStayAwake = std::chrono::milliseconds(2);
+constexpr double kAwakeSeconds = 0.002;
 
 // Spins for some microseconds, then offers the core to any thread that is waiting for one.
 template <class Ready> bool poll(const Ready& ready) {
@@ -43,7 +40,7 @@ template <class Ready> bool poll(const Ready& ready) {
     if (ready()) return true;
     relax();
   }
-  std::this_thread::yield();
+  offer_core();
   return false;
 }
 
@@ -71,11 +68,9 @@ struct Workers::State {
   const void* context = nullptr;
   alignas(128) std::atomic<int64_t> unfinished{0};
 
-  alignas(128) std::atomic<int> num_asleep{0};
+  alignas(128) Alarm alarm;
   std::atomic<bool> stopping{false};
-  std::mutex mutex;
-  std::condition_variable wake;
-  std::vector<std::thread> threads;
+  std::vector<Thread> threads;
   std::unique_ptr<Buffer> shared;
   size_t scratch_bytes = 0;  // every thread has enough for any smaller request
 
@@ -106,33 +101,26 @@ struct Workers::State {
     while (!stopping.load()) {
       drain(thread);
       if (poll(ready)) continue;
-      const auto bedtime = std::chrono::steady_clock::now() + kStayAwake;
+      const double bedtime = clock_seconds() + kAwakeSeconds;
       while (!poll(ready)) {
-        if (std::chrono::steady_clock::now() < bedtime) continue;
-        std::unique_lock lock(mutex);
-        ++num_asleep;
-        wake.wait(lock, ready);
-        --num_asleep;
+        if (clock_seconds() < bedtime) continue;
+        alarm.sleep_until(ready);
         break;
       }
     }
   }
 
-  void wake_all() {
-    const std::lock_guard lock(mutex);
-    wake.notify_all();
-  }
-
   ~State() {
     stopping = true;
-    wake_all();
+    alarm.wake_all();
     for (auto& thread : threads) thread.join();
   }
 };
 
 Workers::Workers(int num_threads) {
   auto state = std::make_unique<State>(static_cast<size_t>(std::max(num_threads, 1)));
-  for (size_t i = 1; i < state->shares.size(); ++i) state->threads.emplace_back(&State::serve, state.get(), i);
+  for (size_t i = 1; i < state->shares.size(); ++i)
+    state->threads.emplace_back([pool = state.get(), i] { pool->serve(i); });
   state_ = state.release();
 }
 
@@ -158,7 +146,7 @@ void Workers::dispatch(int64_t num_tasks, size_t scratch_bytes, Call call, const
   for (uint64_t i = ways; i-- > 0;)
     state.shares[i].range.store(total * i / ways << 32 | total * (i + 1) / ways, std::memory_order_release);
   std::atomic_thread_fence(std::memory_order_seq_cst);  // a thread on its way to sleep sees its share, or is seen here
-  if (state.num_asleep.load() > 0) state.wake_all();
+  state.alarm.wake_all();
   state.drain(0);
   while (!poll([&] { return state.unfinished.load() == 0; })) {
   }

@@ -7,8 +7,14 @@
 #include "simd/avx2.h"
 #elif defined(QWENLET_NEON)
 #include "simd/neon.h"
+#elif defined(__wasm_simd128__)
+#include "simd/wasm.h"
 #else
 #include "simd/portable.h"
+#endif
+
+#if defined(QWENLET_AVX2_ALONE) || defined(__wasm_simd128__)
+#define QWENLET_SHORT_SUMS  // byte products are summed in 16 bits, and Dot::add takes a factor
 #endif
 
 namespace qwenlet {
@@ -17,6 +23,15 @@ namespace {
 // 1.5 x 2^23. Adding a small integer to these bits gives the float kMagic + integer, with no conversion.
 constexpr float kMagic = 12582912.0f;
 constexpr uint32_t kMagicBits = 0x4b400000;
+
+// The integer that was summed on top of kMagicBits, times a scale, rounded once. `bias` is -kMagic * scale.
+inline F scaled_total(I total, F scale, [[maybe_unused]] F bias) {
+#ifdef __wasm_simd128__  // which need not fuse
+  return (as_float(total) - splat(kMagic)) * scale;
+#else
+  return fused_mul_add(as_float(total), scale, bias);
+#endif
+}
 
 // Four bytes in every lane.
 inline I splat_bytes(const int8_t* bytes) {
