@@ -16,6 +16,7 @@ from qwenlet.core.json import Json
 from qwenlet.core.lru_cache import LruCache
 from qwenlet.core.report import listed, notice
 from qwenlet.engine.request import Request
+from qwenlet.engine.sampling import Sampling
 
 LOGGED_BYTES = 1 << 16
 
@@ -49,6 +50,10 @@ class RequestPreparer:
             return self.prompter.thinks_by_default
         return think and self.prompter.can_think
 
+    def default_sampling(self, think: bool, has_pictures: bool) -> Sampling:
+        """The model's own sampling for such a reply."""
+        return default_sampling(self._config, think, self._published_sampling, has_pictures)
+
     def prompt(self, messages: Messages, options: Options) -> Prompt:
         """The prompt that `chat` would give the model."""
         conversation, tools = self._read(messages, options)
@@ -69,8 +74,7 @@ class RequestPreparer:
         """Prepares the continuation of tokens that are already in the model's format."""
         room = max(self._config.context - len(prompt.ids), 1)
         max_tokens = min(options.max_tokens or room, room)
-        defaults = default_sampling(self._config, self.thinks(options), self._published_sampling, bool(prompt.pictures))
-        sampling = options.sampling(defaults)
+        sampling = options.sampling(self.default_sampling(self.thinks(options), bool(prompt.pictures)))
         self._check(Request(prompt.ids, sampling=sampling, max_tokens=max_tokens))
         reply_format = self._formats.prepare(tools, options, prompt.thinking)
         keep_reply = bool(tools) or prompt.raw

@@ -53,18 +53,18 @@ class PromptBuilder:
         self._context = config.context
         self._long_prompts = FairSemaphore(LONG_PROMPTS_AT_ONCE)
         self._reply_header: list[int] = []  # until it is needed
-        self._template = None
+        self.template = None
         if use_template and not template:
             raise ModelError("The model's files have no chat template. Leave out --file-template.")
         if template and (use_template or not is_qwen35):
             from qwenlet.chat.template import TemplateFormat  # Jinja is slow to import
 
-            self._template = TemplateFormat(template, tokenizer.bos, tokenizer.eos, is_qwen35)
-        self.call_form: qwen_format.CallForm = self._template.call_form if self._template else "tags"
+            self.template = TemplateFormat(template, tokenizer.bos, tokenizer.eos, is_qwen35)
+        self.call_form: qwen_format.CallForm = self.template.call_form if self.template else "tags"
 
     def takes_argument(self, name: str) -> bool:
         """Whether the chat format reads this key of `chat_template_kwargs`."""
-        return bool(self._template and name in self._template.arguments)
+        return bool(self.template and name in self.template.arguments)
 
     def build(
         self, messages: Sequence[Message], tools: Sequence[Json], think: bool, arguments: Mapping[str, Any] = {}
@@ -86,11 +86,11 @@ class PromptBuilder:
         prompt = replace(prompt, marks=self._marks(prompt, num_replies))
         if text.startswith("<|im_start|>system") and (later_turns := self._turn_starts(prompt.ids)[1:]):
             prompt = replace(prompt, opening=later_turns[0])
-        if self._template and self.can_think:
-            prompt = replace(prompt, thought_closing=f"\n</think>{self._template.gap_after_thought}")
+        if self.template and self.can_think:
+            prompt = replace(prompt, thought_closing=f"\n</think>{self.template.gap_after_thought}")
         if text.rstrip().endswith("think>"):
             return replace(prompt, thinking=text.rstrip().endswith("<think>"))
-        opens_thought = bool(self.can_think and self._template and self._template.leaves_thought_to_reply(think))
+        opens_thought = bool(self.can_think and self.template and self.template.leaves_thought_to_reply(think))
         return replace(prompt, thinking=opens_thought, opens_thought=opens_thought)
 
     def encode(self, text: str) -> list[int]:
@@ -126,7 +126,7 @@ class PromptBuilder:
 
     def _without_dropped_reasoning(self, messages: Sequence[Message]) -> Sequence[Message]:
         """The built-in format shows no reasoning from before the last query, so that need not count or be copied."""
-        if self._template:
+        if self.template:
             return messages
         query = max(qwen_format.last_query(messages), 0)
         earlier = [replace(message, reasoning="") if message.reasoning else message for message in messages[:query]]
@@ -156,8 +156,8 @@ class PromptBuilder:
         if self.is_base:
             return "\n\n".join(message.content for message in quoted)
         quoted_tools = quoted_data(self.tokenizer, tools)
-        if self._template:
-            return self._template.render(quoted, quoted_tools, think, quoted_data(self.tokenizer, arguments))
+        if self.template:
+            return self.template.render(quoted, quoted_tools, think, quoted_data(self.tokenizer, arguments))
         return qwen_format.render(quoted, quoted_tools, think)
 
     def _tokenize(self, text: str) -> list[int]:

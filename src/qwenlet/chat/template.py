@@ -38,24 +38,27 @@ class TemplateFormat:
     """A template, with the variables that it expects. What it would leave out is written into plain turns."""
 
     def __init__(self, source: str, bos: str, eos: str, is_qwen35: bool) -> None:
+        self.source = source
         self._template = Template(source)
         self._bos = bos
         self._eos = eos
         self.call_form: CallForm = "json" if "<tool_call>" in source and JSON_CALL.search(source) else "tags"
-        self._lists_tools = is_qwen35 or self.call_form == "json"  # any other asks for calls that nothing here reads
-        self._writes_calls = self._lists_tools and "tool_calls" in source
-        self._has_switches = "/no_think" in source
+        self.lists_tools = is_qwen35 or self.call_form == "json"  # any other asks for calls that nothing here reads
+        self.writes_calls = self.lists_tools and "tool_calls" in source
+        self.has_switches = "/no_think" in source
+        # SmolLM3's first template has the other name.
+        self.tools_variable = "tools" if "tools" in self._template.variables else "xml_tools"
         self.arguments = self._template.variables - OUR_VARIABLES  # the names that a request may set
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[Json], think: bool, arguments: Mapping[str, Any]
     ) -> str:
         """The prompt for the next reply."""
-        if self._has_switches and messages[0].role == "system":
+        if self.has_switches and messages[0].role == "system":
             messages = [_with_only_meant_switches(messages[0], bool(tools)), *messages[1:]]
-        if not self._writes_calls and (tools or any(message.calls or message.role == "tool" for message in messages)):
-            messages = with_tools_as_text(messages, [] if self._lists_tools else tools, self.call_form)
-        if any(message.role == "system" for message in messages[1:]) and not self._shows_later_system_text:
+        if not self.writes_calls and (tools or any(message.calls or message.role == "tool" for message in messages)):
+            messages = with_tools_as_text(messages, [] if self.lists_tools else tools, self.call_form)
+        if any(message.role == "system" for message in messages[1:]) and not self.shows_later_system_text:
             messages = _in_usual_order(messages)
         try:
             return self._render(messages, tools, think, arguments)
@@ -70,7 +73,7 @@ class TemplateFormat:
 
     def leaves_thought_to_reply(self, think: bool) -> bool:
         """Whether a prompt that ends with no think block asks the model to open one."""
-        return "enable_thinking" in self._template.variables and (think or self._has_switches)
+        return "enable_thinking" in self._template.variables and (think or self.has_switches)
 
     @cached_property
     def gap_after_thought(self) -> str:
@@ -79,7 +82,7 @@ class TemplateFormat:
         return ending if ending.isspace() else "\n\n"
 
     @cached_property
-    def _shows_later_system_text(self) -> bool:
+    def shows_later_system_text(self) -> bool:
         """Some templates refuse a system message in mid-conversation, and some pass over it."""
         return QUOTE in self._probe(Message("user", "?"), Message("system", QUOTE))
 
@@ -93,9 +96,8 @@ class TemplateFormat:
     def _render(
         self, messages: Sequence[Message], tools: Sequence[Json], think: bool, arguments: Mapping[str, Any]
     ) -> str:
-        if tools and self._lists_tools:
-            name = "tools" if "tools" in self._template.variables else "xml_tools"  # as in SmolLM3's first template
-            arguments = {**arguments, name: tools}
+        if tools and self.lists_tools:
+            arguments = {**arguments, self.tools_variable: tools}
         return self._template.render(
             **{"tools": None, **arguments},
             messages=[_as_json(message) for message in messages],

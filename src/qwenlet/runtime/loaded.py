@@ -13,6 +13,7 @@ from qwenlet.chat.generation import ContinuationScoring, Generation, LogitsConsu
 from qwenlet.chat.messages import Message, Messages
 from qwenlet.chat.options import Options
 from qwenlet.chat.prepared import PreparedRequest
+from qwenlet.chat.preparer import RequestPreparer
 from qwenlet.chat.prompt import Prompt
 from qwenlet.chat.reply import Event, Reply
 from qwenlet.chat.steering import may_rule_out
@@ -110,8 +111,12 @@ class LoadedModel(PartsOwner[ModelParts]):
         return view
 
     @property
+    def preparer(self) -> RequestPreparer:
+        return self._parts_in_any_process.preparer
+
+    @property
     def tokenizer(self) -> Tokenizer:
-        return self._parts_in_any_process.preparer.prompter.tokenizer
+        return self.preparer.prompter.tokenizer
 
     def thinks(self, options: Options) -> bool:
         """Whether a reply with these options begins by reasoning."""
