@@ -62,9 +62,13 @@ def scripted_replies(url=None):
             steering = super().steer(logits, in_reasoning, in_call)
             if not self.tokens:
                 return steering
-            token = self.tokens.popleft()
+            token = self.tokens[0]
             assert steering.allowed is None or unpacked(steering.allowed, len(logits))[token], "the grammar forbids it"
             return Steering(forced=token)
+
+        def advance(self, token, in_reasoning):
+            assert not self.tokens or token == self.tokens.popleft(), "the grammar forces another token"
+            super().advance(token, in_reasoning)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(generation, "TokenSteering", ScriptedSteering)

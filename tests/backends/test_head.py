@@ -23,8 +23,10 @@ class Head:
         self._logits = self.backend.compile(lambda ops, x, lists: [ops.logits(x, self.matrix, lists)], 1, 1)
         self._linear = self.backend.compile(lambda ops, x: [ops.linear(x, plain)], 1, 0)
 
-    def logits(self, x, *shortlists):
-        return self._logits([], [x], [[number for each in shortlists for number in each.numbers()]])[0].copy()
+    def logits(self, x, *shortlists, masks=None):
+        masks = masks or [None] * len(shortlists)
+        numbers = [number for each, mask in zip(shortlists, masks) for number in each.numbers(mask)]
+        return self._logits([], [x], [numbers])[0].copy()
 
     def exact(self, x):
         return self._linear([], [x], [])[0].copy()
@@ -58,6 +60,46 @@ def test_the_best_logits_are_exact_even_after_some_are_lowered(head, seed, num_t
             best = np.argsort(-expected)[:count]
             assert np.array_equal(np.argsort(-actual)[:count], best)
             assert np.array_equal(actual[best], expected[best])
+
+
+def random_flags(seed, share, num_tokens=NUM_ROWS):
+    """Allows about this share of the first tokens, and at least one."""
+    rng = np.random.default_rng(seed)
+    flags = np.zeros(NUM_ROWS, bool)
+    flags[:num_tokens] = rng.random(num_tokens) < share
+    flags[num_tokens - 1] = True
+    return flags
+
+
+def mask_of(flags):
+    """It ends with the last allowed token's word, as a mask does where the head has rows of padding."""
+    words = np.packbits(np.pad(flags, (0, -len(flags) % 32)), bitorder="little").view(np.uint32)
+    return np.trim_zeros(words, "b")
+
+
+MASKED_ROW = st.tuples(st.sampled_from([0, 1, 5]), st.sampled_from([None, 0, 0.001, 0.02, 0.5, 0.99]))
+
+
+@settings(max_examples=12)
+@given(st.integers(0, 2**32), st.lists(MASKED_ROW, min_size=1, max_size=7), st.sampled_from([NUM_ROWS, 15_000]))
+def test_the_best_allowed_logits_are_exact(head, seed, rows, num_tokens):
+    x = hidden(seed, len(rows))
+    flags = [None if share is None else random_flags(seed, share, num_tokens) for _, share in rows]
+    masks = [None if each is None else mask_of(each) for each in flags]
+    logits = head.logits(x, *(Shortlist(count, NONE) for count, _ in rows), masks=masks)
+    for actual, expected, allowed, (count, _) in zip(logits, head.exact(x), flags, rows):
+        tokens = slice(None) if allowed is None else allowed
+        best = np.argsort(-expected[tokens], stable=True)[: count or None]
+        assert np.array_equal(np.argsort(-actual[tokens], stable=True)[: len(best)], best)
+        assert np.array_equal(actual[tokens][best], expected[tokens][best])
+
+
+def test_a_mask_adds_nothing_to_what_is_read(head):
+    x = hidden(0, 2)
+    few, many = random_flags(0, 0.001), random_flags(0, 0.5)
+    narrow, wide = head.logits(x, Shortlist(0, NONE), Shortlist(1, NONE), masks=[mask_of(few), mask_of(many)])
+    assert np.isfinite(narrow).sum() <= 32 * few.sum()
+    assert np.mean(wide == head.exact(x)[1]) < 0.3
 
 
 def test_most_logits_are_only_estimated(head):

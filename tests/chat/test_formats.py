@@ -11,6 +11,7 @@ import jsonschema
 import pydantic
 import pytest
 from helpers import CASES, TINY, WEATHER, ask, cli
+from scripted import scripted_replies
 
 import qwenlet
 from qwenlet.cli.output import reply_json
@@ -206,8 +207,10 @@ def test_a_slow_check_holds_up_no_other_request_and_its_error_is_its_own(tiny):
 
 def test_a_grammar_that_is_too_slow_is_left_to_the_check(tiny, monkeypatch):
     monkeypatch.setattr("qwenlet.chat.grammar.matcher.SPARE_SECONDS", -1)
-    assert tiny.chat(FRANCE, schema=Place, **PLAIN).finish_reason == "invalid"
-    assert "not among the choices" in tiny.chat(FRANCE, choices=["a"], **PLAIN).schema_error
+    with scripted_replies() as script:  # the first mask comes with the grammar, and the rest is given up
+        script.play('{"sea": 1}', "a road")
+        assert tiny.chat(FRANCE, schema=Place, **PLAIN).finish_reason == "invalid"
+        assert "not among the choices" in tiny.chat(FRANCE, choices=["a"], **PLAIN).schema_error
     with pytest.raises(qwenlet.Error, match="too complex"):
         tiny.chat(FRANCE, regex="a", **PLAIN)
 

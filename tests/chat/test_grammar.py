@@ -377,3 +377,53 @@ def test_an_object_with_thousands_of_keys_is_enforced(judge):
 def test_an_enum_of_thousands_of_objects_is_enforced(judge):
     allows = judge(schema={"enum": [{"a": index, "b": "x"} for index in range(3000)]})
     assert all(map(allows, laid_out({"a": 2999, "b": "x"}))) and not allows('{"a": 3000, "b": "x"}')
+
+
+def matcher_after(judge, text, **options):
+    """The matcher for these options, once it has taken a text and the tokens that this forces."""
+    matcher = judge.formats["tags"].prepare([], Options.of(options), after_reasoning=False).constraint.copy()
+    for token in judge.tokenizer.encode(text):
+        matcher.advance(token)
+    dictated = []
+    while (token := matcher.forced_token()) is not None and token not in judge.tokenizer.end_ids:
+        matcher.advance(token)
+        dictated.append(token)
+    return matcher, dictated
+
+
+INVOICE = {"properties": {"id": {"type": "string"}, "due_date": {"type": "string"}}, "required": ["id", "due_date"]}
+
+
+@pytest.mark.parametrize("layout", [{}, {"indent": 2}, {"indent": "\t"}, {"separators": (",", ":")}], ids=str)
+def test_the_text_between_two_values_is_forced_or_suggested_in_its_usual_tokens(judge, layout):
+    usual = judge.tokenizer.encode(json.dumps({"id": "7", "due_date": "May"}, **layout))
+    spelled = [judge.tokenizer.decode([token]) for token in usual]
+    start = spelled.index("7") + 2  # the model ends the value itself
+    matcher, dictated = matcher_after(judge, "".join(spelled[:start]), schema=INVOICE)
+    assert "due_date" in judge.tokenizer.decode(dictated)
+    assert dictated + matcher.likely_tokens() == usual[start : spelled.index("May")]
+
+
+def test_a_cut_that_a_longer_token_would_span_is_not_forced(judge):
+    assert len(judge.tokenizer.encode("orderId")) == 1
+    assert matcher_after(judge, "", choices=["orderId", "orderName"])[1] == []
+
+
+def test_the_end_is_forced_whichever_token_ends(judge):
+    matcher, _ = matcher_after(judge, "true", schema={"type": "boolean"})
+    assert len(judge.tokenizer.end_ids) > 1
+    assert matcher.forced_token() in judge.tokenizer.end_ids
+
+
+@pytest.mark.parametrize("rest, num_kept", [("12 3", 4), ("12\n3", 2), ('12", "due', 2)])
+def test_masks_ahead_are_those_that_come_and_end_where_drafts_are_no_use(judge, rest, num_kept):
+    matcher, twin = (matcher_after(judge, '{"id": "7', schema=INVOICE)[0] for _ in range(2))
+    drafts = judge.tokenizer.encode(rest)
+    masks = matcher.masks(drafts)
+    assert len(masks) == num_kept + 1
+    assert np.array_equal(masks[0], twin.allowed())
+    for draft, mask in zip(drafts, masks[1:]):
+        matcher.advance(draft)
+        twin.advance(draft)
+        assert matcher.allowed() is mask
+        assert np.array_equal(mask, twin.allowed())

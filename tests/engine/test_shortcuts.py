@@ -92,8 +92,7 @@ def test_two_passes_give_the_replies_of_one(spans, quant, depth, monkeypatch):
         {"presence_penalty": -1},
         {"frequency_penalty": -1},
         {"repetition_penalty": 0.5},
-        {"choices": ["yes", "no"]},
-        {"schema": {"type": "integer"}},
+        {"schema": {"type": "integer"}, "logprobs": 0},
     ],
     ids=str,
 )

@@ -55,12 +55,9 @@ def test_drafting_stops_when_drafts_miss():
     engine = engine_for()
     finish(engine, Request([1, 2, 3], Recorder(random_tokens(0, 600)), max_tokens=600))
     assert engine.speculator.num_drafted < 120
-    assert (
-        speculation.best_depth(0.9, 0.1, 7)[1]
-        > speculation.best_depth(0.5, 0.1, 7)[1]
-        > speculation.best_depth(0.9, 1, 7)[1]
-        == 0
-    )
+    depths = [speculation.best_depth([chance] * 7, cost)[1] for chance, cost in [(0.9, 0.1), (0.5, 0.1), (0.9, 1)]]
+    assert depths[0] > depths[1] > depths[2] == 0
+    assert speculation.best_depth([1, 1, 0.05, 1, 1], 0.2)[1] == 2
 
 
 @given(st.lists(st.sampled_from([0, 1, 256, 65536]), min_size=1, max_size=40))
@@ -68,7 +65,9 @@ def test_lookup_agrees_with_a_plain_search(tokens):
     found = [
         (n, end) for n in (8, 4, 2) for end in range(len(tokens) - 1, n - 1, -1) if tokens[end - n : end] == tokens[-n:]
     ]
-    assert look_up(array("i", tokens)) == ((found[0][0], (tokens[found[0][1] :] * 7)[:7]) if found else (0, []))
+    guesses = look_up(array("i", tokens))
+    assert [guess.token for guess in guesses] == ((tokens[found[0][1] :] * 7)[:7] if found else [])
+    assert not found or guesses[0].kind == ("context", found[0][0])
 
 
 def test_the_draft_vocabulary_follows_the_conversation():

@@ -15,6 +15,7 @@ from qwenlet.chat.repetition import PromptText, RepetitionDetector
 from qwenlet.chat.reply import Event, Reply, TokenChance
 from qwenlet.chat.steering import TokenSteering, unpacked
 from qwenlet.checkpoint.tokenizer import Tokenizer
+from qwenlet.core.batch import TokenMask
 from qwenlet.core.tensors import Floats
 from qwenlet.engine.request import Listener, Steering
 from qwenlet.engine.sampling import log_softmax
@@ -70,6 +71,16 @@ class Generation(Listener):
         for row, token in zip(logits[:, : self._tokenizer.num_tokens], following):
             self.reply.logprobs.append(_token_chance(row, min(token, len(row) - 1), self._options.logprobs or 0))
 
+    def forced_token(self) -> int | None:
+        self._logits = None
+        return self._steering.forced_token(self._parser.in_reasoning)
+
+    def likely_tokens(self) -> list[int]:
+        return self._steering.likely_tokens(self._parser.in_reasoning)
+
+    def masks(self, drafts: Sequence[int] = ()) -> list[TokenMask | None]:
+        return self._steering.masks(drafts, self._parser.in_reasoning)
+
     def steer(self, logits: Floats) -> Steering:
         self._logits = None if self._options.logprobs is None else logits.copy()
         steering = self._steering.steer(logits, self._parser.in_reasoning, self._parser.in_call)
@@ -89,9 +100,8 @@ class Generation(Listener):
         in_gap = self._is_gap(text)
         if in_reasoning:
             self.reply.usage.reasoning_tokens += 1
-        elif self._logits is not None and not (in_gap and text.endswith("\n")):
-            chance = _token_chance(self._logits, token, self._options.logprobs or 0)
-            self._logprobs.add(chance, len(spelled), self._num_decoded, text)
+        elif self._options.logprobs is not None and not (in_gap and text.endswith("\n")):
+            self._logprobs.add(self._chance(token, self._options.logprobs), len(spelled), self._num_decoded, text)
         self._num_decoded += len(text)
 
         if in_reasoning or in_gap or self._parser.in_call:  # stop strings apply to the answer's text alone
@@ -129,6 +139,11 @@ class Generation(Listener):
             self._sink(error)
         else:
             self._sink(done)
+
+    def _chance(self, token: int, num_top: int) -> TokenChance:
+        if self._logits is None:  # it was forced
+            return TokenChance(token, 0.0, [(token, 0.0)] if num_top else [])
+        return _token_chance(self._logits, token, num_top)
 
     def _count_token(self) -> None:
         usage = self.reply.usage

@@ -1,13 +1,19 @@
 """Steers the engine's choice of each token: closes the reasoning in time, and holds the answer to its grammar."""
 
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from qwenlet.chat.prepared import PreparedRequest
 from qwenlet.chat.repetition import PromptText, RepetitionDetector
 from qwenlet.checkpoint.tokenizer import Tokenizer
-from qwenlet.core.ops import TokenMask
+from qwenlet.core.batch import TokenMask
 from qwenlet.core.tensors import Bytes, Floats
 from qwenlet.engine.request import Steering
+
+if TYPE_CHECKING:
+    from qwenlet.chat.grammar.matcher import Matcher  # llguidance is slow to import
 
 CLOSING_TOKENS = 3
 DEFAULT_BUDGET = 8192
@@ -20,10 +26,19 @@ def unpacked(mask: TokenMask, num_tokens: int) -> Bytes:
 
 
 def may_rule_out(tokenizer: Tokenizer, prepared: PreparedRequest) -> list[int] | None:
-    """The tokens that a reply's steering may rule out, or None if the reply needs more than its best logits."""
-    if prepared.format.constraint or prepared.options.logprobs is not None:
+    """The tokens that a reply's steering may rule out besides its masks, or None if it needs all of its logits."""
+    if prepared.options.logprobs is not None:
         return None
-    return list(tokenizer.end_ids) if prepared.options.ignore_eos else []
+    return _leaving_ids(tokenizer) if prepared.format.constraint or prepared.options.ignore_eos else []
+
+
+def _end_ids(tokenizer: Tokenizer) -> list[int]:
+    return [token for token in tokenizer.end_ids if 0 <= token < tokenizer.num_tokens]
+
+
+def _leaving_ids(tokenizer: Tokenizer) -> list[int]:
+    """The tokens that end a turn or begin a call."""
+    return _end_ids(tokenizer) + [token for text, token in tokenizer.added.items() if text == "<tool_call>"]
 
 
 class TokenSteering:
@@ -43,8 +58,25 @@ class TokenSteering:
         self._forced: list[int] = []  # the rest of the tokens that open or close the reasoning
         if constraint and prepared.prompt.opens_thought:  # the grammar is the answer's, and would leave no way to think
             self._forced = tokenizer.encode("<think>")
-        self._end_ids = [token for token in tokenizer.end_ids if 0 <= token < tokenizer.num_tokens]
-        self._leaving_ids = self._end_ids + [token for text, token in tokenizer.added.items() if text == "<tool_call>"]
+        self._end_ids = _end_ids(tokenizer)
+        self._leaving_ids = _leaving_ids(tokenizer)
+
+    def forced_token(self, in_reasoning: bool) -> int | None:
+        """The next token, if it does not depend on the logits."""
+        if self._forced:
+            return self._forced[0]
+        grammar = self._grammar(in_reasoning)
+        return grammar.forced_token() if grammar else None
+
+    def likely_tokens(self, in_reasoning: bool) -> list[int]:
+        """The tokens that the grammar suggests."""
+        grammar = self._grammar(in_reasoning)
+        return grammar.likely_tokens() if grammar else []
+
+    def masks(self, drafts: Sequence[int], in_reasoning: bool) -> list[TokenMask | None]:
+        """As `Listener.masks`. It does not foresee the end of the reasoning."""
+        grammar = self._grammar(in_reasoning)
+        return grammar.masks(drafts) if grammar else [None] * (len(drafts) + 1)
 
     def steer(self, logits: Floats, in_reasoning: bool, in_call: bool) -> Steering:
         """Says how to choose the next token, and may rule some out in `logits`."""
@@ -71,6 +103,10 @@ class TokenSteering:
             self._in_loop = self._loops.add(token)
         elif not in_reasoning and self._constraint:
             self._constraint.advance(token)
+
+    def _grammar(self, in_reasoning: bool) -> "Matcher | None":
+        """The grammar, if the next token is held to one."""
+        return None if in_reasoning or self._forced else self._constraint
 
     def _must_close(self, logits: Floats) -> bool:
         if self._limits_reasoning and (self._reasoning_left <= 0 or self._in_loop):

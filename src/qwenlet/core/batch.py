@@ -4,10 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from qwenlet.core.tensors import Bytes, Floats, Ints
 
 PAGE_TOKENS = 256
 MAX_DRAFTS = 7
+
+TokenMask = NDArray[np.uint32]  # bit i % 32 of word i // 32 allows token i
 
 
 class Memory(Protocol):
@@ -33,12 +38,13 @@ class SequenceState:
 class Shortlist:
     """The logits of a row that must be exact: the `count` best, and any of the `uncounted` tokens that beat those."""
 
-    count: int
+    count: int  # 0 asks for all
     uncounted: Ints  # in rising order. Their logits may be lowered before a token is chosen
 
-    def numbers(self) -> list[int]:
-        """The form in which a program takes it."""
-        return [self.count, len(self.uncounted), *self.uncounted.tolist()]
+    def numbers(self, allowed: TokenMask | None = None) -> list[int]:
+        """The form in which a program takes it. With a mask, only the allowed tokens matter."""
+        words = [] if allowed is None else allowed.view(np.int32).tolist()
+        return [self.count, len(self.uncounted), len(words), *self.uncounted.tolist(), *words]
 
 
 @dataclass
@@ -53,6 +59,7 @@ class Span:
     embeddings: Sequence[tuple[int, Floats]] = ()  # to use from these offsets on, in place of the tokens' own
     prefill: bool = False  # its arithmetic may round further, for speed. In a batch such spans come last
     shortlist: Shortlist | None = None  # for each row of its logits; without one, all are exact
+    masks: Sequence[TokenMask | None] = ()  # one for each row of its logits, or none. What they forbid is never read
 
 
 def pages_for(num_tokens: int) -> int:

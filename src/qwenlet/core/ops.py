@@ -4,9 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
-
 from qwenlet.core.batch import Memory, Span
 from qwenlet.core.config import AttentionConfig, DeltaConfig, ExpertConfig
 from qwenlet.core.tensors import Bytes, Floats, StoredTensor
@@ -16,8 +13,6 @@ Tensor: TypeAlias = Any  # [rows, width]
 Indices: TypeAlias = Any
 Matrix: TypeAlias = Any  # [out, in]
 Vector: TypeAlias = Any
-
-TokenMask = NDArray[np.uint32]  # bit i % 32 of word i // 32 allows token i
 
 
 @dataclass(frozen=True)
@@ -92,7 +87,7 @@ class Ops(Protocol):
         """Takes each span's pending drafts and then its tokens into its state, and logs its drafts."""
 
     def logits(self, x: Tensor, head: Matrix, shortlists: Indices) -> Tensor:
-        """x head'. With a `Shortlist.numbers()` for each row, one after another, the rest may be only estimates."""
+        """x head'. With a `Shortlist.numbers()` for each row, one after another, the rest may be inexact."""
 
     def take_rows(self, sources: Sequence[Tensor], indices: Indices) -> Tensor:
         """Rows of the sources, which count as one tall tensor."""

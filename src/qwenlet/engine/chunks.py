@@ -12,14 +12,14 @@ Plan = list[tuple[Job, int]]  # each job with its number of tokens
 
 
 def plan_step(running: Sequence[Job], chunk_tokens: int) -> Plan:
-    """Every decoding job gets its token, and the prompts share one chunk."""
+    """Every decoding job gets its tokens, and the prompts share one chunk."""
     plan = []
     prefilling = []
     for job in running:
         if job.blocked:
             continue
-        if job.num_remaining == 1:
-            plan.append((job, 1))
+        if job.is_decoding:
+            plan.append((job, _tokens_wanted(job)))
         else:
             prefilling.append(job)
     if not prefilling:
@@ -50,7 +50,7 @@ def _share_chunk(jobs: Sequence[Job], chunk_tokens: int) -> Plan:
 
 
 def _tokens_wanted(job: Job) -> int:
-    """The most that a job can prefill in one step. It stops at marks and at its `prefill_end`; logits take memory."""
+    """The most that a job can take in one step. It stops at marks and at its `prefill_end`; logits take memory."""
     limits = [job.num_remaining]
     limits += [mark - job.num_computed for mark in (*job.marks, job.prefill_end) if mark > job.num_computed]
     if job.request.score:

@@ -1,7 +1,7 @@
 """Two sources of draft tokens: a lookup in the context, and the part of the vocabulary that the MTP head scores."""
 
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -24,8 +24,20 @@ HALF_USE_TOKENS = 2000  # a script's first tokens, which make half of its use
 LAST_TOKENS = 320  # hold those that end reasoning, calls and turns
 
 
-def look_up(tokens: "array[int]") -> tuple[int, list[int]]:
-    """Finds the latest earlier occurrence of the last few tokens. Returns how many matched, and what followed."""
+class Guess(NamedTuple):
+    """A token that may become a draft."""
+
+    token: int
+    kind: Hashable  # guesses of one kind are taken to be right equally often
+
+
+def match_class(length: int) -> int:
+    """The length of a match, rounded down to one of LOOKUP_LENGTHS."""
+    return max(each for each in LOOKUP_LENGTHS if each <= length)
+
+
+def look_up(tokens: "array[int]") -> list[Guess]:
+    """Finds the latest earlier occurrence of the last few tokens, and returns what followed it."""
     window = tokens[-LOOKUP_WINDOW:]
     data = window.tobytes()
     token_bytes = window.itemsize
@@ -39,9 +51,10 @@ def look_up(tokens: "array[int]") -> tuple[int, list[int]]:
         first = found // token_bytes + length
         following = window[first : first + MAX_DRAFTS].tolist()
         if min(following) < 0:  # part of a picture
-            return 0, []
-        return length, (following * MAX_DRAFTS)[:MAX_DRAFTS]  # a match near the end is a repetition
-    return 0, []
+            return []
+        following = (following * MAX_DRAFTS)[:MAX_DRAFTS]  # a match near the end is a repetition
+        return [Guess(token, ("context", match_class(length + ahead))) for ahead, token in enumerate(following)]
+    return []
 
 
 class Cells(NamedTuple):

@@ -20,7 +20,7 @@ from qwenlet.engine.speculation import Speculator
 from qwenlet.engine.turns import turns_on
 from qwenlet.model.decoder import Decoder, SpanOutput
 
-TIDY_SECONDS = 5  # between two looks at the snapshots' ages and the free memory, while there are snapshots
+TIDY_SECONDS = 5  # between two looks at the free memory and at the ages of snapshots and replies, while there are any
 
 _groups = itertools.count()  # one series, so that jobs of different models can be compared
 
@@ -133,10 +133,14 @@ class Engine:
         with self._turns.joined_by(self.scheduler):
             while self.busy or not self._closed:
                 with self._changed:
-                    timeout = TIDY_SECONDS if self.cache.num_snapshots else None
+                    timeout = TIDY_SECONDS if self._holds_old_text() else None
                     self._changed.wait_for(lambda: self.busy or self._closed, timeout)
                 self._turns.take(self._guarded_step)
         self.cache.close()
+
+    def _holds_old_text(self) -> bool:
+        """Whether there are snapshots or replies that will expire."""
+        return bool(self.cache.num_snapshots or (self.speculator and self.speculator.replies.num_tokens))
 
     def _guarded_step(self) -> bool:
         """Runs a step, and says whether there is more to do now, and not only when another model frees memory."""
@@ -146,6 +150,8 @@ class Engine:
             if now >= self._next_tidy:
                 self._next_tidy = now + TIDY_SECONDS
                 self.cache.tidy(now)
+                if self.speculator:
+                    self.speculator.replies.tidy(now)
         except Exception as error:  # no caller may be left waiting
             self._fail([(job, error) for job in self.scheduler.running + self.scheduler.waiting])
         return bool(self.scheduler.running)
@@ -185,18 +191,18 @@ class Engine:
         plan = sorted(plan, key=lambda entry: entry[0].in_prefill)
         jobs = [job for job, _ in plan]
         # Beside a prefill the step is bound by arithmetic already, and drafts would cost full price.
-        all_decode = all(job.num_remaining == 1 and job.num_generated for job in jobs)
+        all_decode = all(job.is_decoding and job.num_generated and count == job.num_remaining for job, count in plan)
         speculator = self.speculator if all_decode else None
         try:
             drafts = speculator.propose(jobs, self._reserve_drafts) if speculator else {}
-            spans = [span_for(job, count, drafts[job].tokens if job in drafts else []) for job, count in plan]
             start = time.perf_counter()
+            spans = [span_for(job, count, drafts[job].tokens if job in drafts else []) for job, count in plan]
             outputs = self.decoder.forward(spans)
         except Exception as error:
             self._recover(jobs, error)
             return
         if speculator:
-            speculator.record_step(len(jobs), sum(span.num_drafts for span in spans), time.perf_counter() - start)
+            speculator.record_step(spans, time.perf_counter() - start)
         vocabulary = self.speculator.vocabulary if self.speculator else None
         for job, span, output in zip(jobs, spans, outputs):
             num_known = len(job.tokens)
@@ -209,7 +215,8 @@ class Engine:
             if vocabulary:
                 vocabulary.observe(job.tokens[first : span.state.length])
             if speculator and job in drafts:
-                speculator.record_outcome(drafts[job], job.tokens[num_known:])
+                chosen = job.tokens[num_known : len(job.tokens) - job.num_forced]
+                speculator.record_outcome(drafts[job], span.num_drafts, chosen)
             if reason:
                 self._finish(job, reason)
             else:
@@ -224,18 +231,13 @@ class Engine:
         """Passes on what a step gave for one job, and returns the reason if the job is over."""
         if span.state.length < len(job.request.prompt):
             report_prefill(job, span, output.logits)
-        first_draft = len(span.tokens) - span.num_drafts
-        if span.state.length + first_draft < len(job.tokens):  # its prefill goes on
-            self.decoder.commit(span, output)
-            return None
-        reason = None if job.request.max_tokens else "length"
+        reason = None
         num_accepted = 0
-        while not reason:  # one token, and another for each draft that turns out right
-            row = num_accepted - span.num_drafts - 1
-            reason = generate(job, output.logits[row, : self._num_tokens], self.longest_sequence)
-            if reason or num_accepted == span.num_drafts or job.tokens[-1] != span.tokens[first_draft + num_accepted]:
-                break
-            num_accepted += 1
+        if span.state.length + len(span.tokens) - span.num_drafts == len(job.tokens):  # or else its prefill goes on
+            reason = "length"
+            if job.request.max_tokens:
+                logits = output.logits[:, : self._num_tokens]
+                reason, num_accepted = generate(job, span, logits, self.longest_sequence)
         self.decoder.commit(span, output, num_accepted)
         return reason
 
@@ -254,6 +256,8 @@ class Engine:
 
     def _finish(self, job: Job, reason: str, error: Exception | None = None) -> None:
         self.scheduler.remove(job, keep=error is None and self._is_worth_keeping(job))
+        if self.speculator and self.cache.enabled and error is None:
+            self.speculator.replies.add(job, time.monotonic())
         with suppress(Exception):
             job.request.listener.on_finish(reason, _without_frames(error) if error else None)
 

@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
-from qwenlet.core.batch import SequenceState
-from qwenlet.core.ops import TokenMask
+from qwenlet.core.batch import SequenceState, TokenMask
 from qwenlet.core.tensors import Floats, Ints
 from qwenlet.core.vision import Picture
 from qwenlet.engine.pictures import PromptPictures
@@ -39,8 +39,23 @@ class Listener:
     def on_logits(self, logits: Floats) -> None:
         """If the request scores its prompt, gets the rows for the next few tokens, valid during the call."""
 
+    def forced_token(self) -> int | None:
+        """The next token, if the model has no say in it. It is then added with no logits, and no call of `steer`."""
+        return None
+
+    def likely_tokens(self) -> list[int]:
+        """The listener's own guess at the next tokens, which may become drafts."""
+        return []
+
+    def masks(self, drafts: Sequence[int] = ()) -> list[TokenMask | None]:
+        """The masks that `steer` will give: for the next token, and after each draft while they are worth checking.
+
+        It must not raise. A mask that still holds when its turn comes is the very same object then.
+        """
+        return [None] * (len(drafts) + 1)
+
     def steer(self, logits: Floats) -> Steering:
-        """Called before each token is chosen from these logits."""
+        """Called before a token is chosen from these logits."""
         return Steering()
 
     def on_token(self, token: int) -> bool:
@@ -65,7 +80,8 @@ class Request:
     pictures: PromptPictures | None = None
     score: bool = False  # prefills the whole prompt, cached or not, for its logits
     score_from: int = 0  # the first token whose logits are wanted
-    # If the listener reads only the best logits: the tokens that it may rule out. With None, every logit is exact.
+    # If the listener reads only the best logits: the tokens that it may rule out, besides those that its masks do.
+    # With None, the logit of every allowed token is exact.
     may_rule_out: Sequence[int] | None = None
     idle: bool = False  # runs only while nothing else wants to, and may be dropped
     cancelled: bool = False  # set from any thread
@@ -86,6 +102,7 @@ class Job:
         self.group = group  # jobs that were submitted together share their caller's part of the streams
         self.state: SequenceState | None = None  # while it is running
         self.num_scored = request.score_from
+        self.num_forced = 0  # its last tokens, which came after the last that was chosen from logits
         self.suspect = False  # it was in a batch that failed, so it runs alone
 
         # The prefix cache
@@ -115,6 +132,11 @@ class Job:
         return array("i", request.prompt)
 
     @cached_property
+    def scope(self) -> bytes:
+        """The same for jobs with the same opening."""
+        return xxhash.xxh3_128_digest(self.tokens[: self.request.opening])
+
+    @cached_property
     def sampler(self) -> Sampler:
         return Sampler(self.request.sampling)
 
@@ -125,8 +147,13 @@ class Job:
 
     @property
     def num_remaining(self) -> int:
-        """The tokens that have not: 1 while it decodes."""
+        """The tokens that have not."""
         return len(self.tokens) - self.num_computed
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether all that remains is one token, and any forced ones after it."""
+        return self.num_remaining <= 1 + self.num_forced
 
     @cached_property
     def prefill_end(self) -> int:

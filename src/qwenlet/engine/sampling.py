@@ -7,9 +7,8 @@ from typing import Annotated, Any
 import numpy as np
 
 from qwenlet.backends.native.sampler import sample_token
-from qwenlet.core.batch import Shortlist
+from qwenlet.core.batch import Shortlist, TokenMask
 from qwenlet.core.errors import ModelError
-from qwenlet.core.ops import TokenMask
 from qwenlet.core.tensors import Floats
 from qwenlet.core.validation import Between, Must, Record
 
@@ -43,7 +42,7 @@ class Sampling(Record):
 class Sampler:
     """Chooses the tokens of one reply.
 
-    It takes one random number per token, so a seed gives the same reply with and without speculation.
+    It takes one random number per token, so a seed gives the same reply with and without drafts and forced tokens.
     """
 
     def __init__(self, sampling: Sampling) -> None:
@@ -70,6 +69,10 @@ class Sampler:
         if token < 0:
             raise ModelError("The model's output is not finite, so its weights are damaged. Download it again.")
         return token
+
+    def skip(self) -> None:
+        """Takes the random number of a token that is not drawn."""
+        self._random.random()
 
     def shortlist(self, also_lowered: Sequence[int]) -> Shortlist | None:
         """The logits that `choose` can pick from, or None if that may be any of them."""

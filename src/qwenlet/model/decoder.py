@@ -16,6 +16,7 @@ from qwenlet.model.rope import Rope
 
 DRAFT_HEAD_ROWS = 49152  # a fifth of Qwen3.5's output head
 ONLY_THE_BEST = Shortlist(1, np.empty(0, np.int32))
+EVERY_LOGIT = Shortlist(0, np.empty(0, np.int32))
 
 LowRankTensors = Mapping[str, tuple[StoredTensor, StoredTensor]]
 
@@ -130,8 +131,7 @@ class Decoder:
             nothing = SpanOutput(np.empty((0, self.config.vocab_size), np.float32), x[:0])
             return [nothing] * len(spans)
         carried = self._carried([span.state for span in spans])
-        shortlists = self._shortlists([span.shortlist for span in spans for _ in range(span.num_logits)])
-        logits, hidden = self._step(spans, (x, rotation, carried), (wanted, before, shortlists))
+        logits, hidden = self._step(spans, (x, rotation, carried), (wanted, before, self._shortlists(spans)))
         return [SpanOutput(logits[some], hidden[rows]) for some, rows in zip(logit_rows, hidden_rows)]
 
     def commit(self, span: Span, output: SpanOutput, num_accepted: int = 0) -> None:
@@ -153,22 +153,28 @@ class Decoder:
         """Returns the MTP head's drafts of the `depth` tokens after each sequence's next. Its pages need room."""
         assert self._draft
         previous = self._carried(states)
-        shortlists = self._shortlists([ONLY_THE_BEST] * len(states))
         steps = []
         for ahead in range(depth):
-            spans = [Span(replace(state, length=state.length + ahead), [token]) for state, token in zip(states, tokens)]
+            spans = [
+                Span(replace(state, length=state.length + ahead), [token], num_logits=1, shortlist=ONLY_THE_BEST)
+                for state, token in zip(states, tokens)
+            ]
             x, rotation = self._inputs(spans)
-            logits, hidden = self._draft(spans, (x, rotation, previous), (shortlists,))
+            logits, hidden = self._draft(spans, (x, rotation, previous), (self._shortlists(spans),))
             tokens = [int(self.draft_tokens[row.argmax()]) for row in logits]
             previous = hidden.copy()
             steps.append(tokens)
         return [list(drafts) for drafts in zip(*steps)]
 
-    def _shortlists(self, rows: Sequence[Shortlist | None]) -> list[int]:
-        """What `Ops.logits` takes for these rows. If one needs all of its logits, every row gets them."""
-        if self.backend.is_gpu or not all(rows):  # a GPU's recorded steps need inputs of a fixed size
+    def _shortlists(self, spans: Sequence[Span]) -> list[int]:
+        """What `Ops.logits` takes for the spans' rows of logits."""
+        if self.backend.is_gpu:  # its recorded steps need inputs of a fixed size
             return []
-        return [number for row in rows if row for number in row.numbers()]
+        numbers = []
+        for span in spans:
+            for allowed in span.masks or [None] * span.num_logits:
+                numbers += (span.shortlist or EVERY_LOGIT).numbers(allowed)
+        return numbers
 
     def _inputs(self, spans: Sequence[Span]) -> tuple[Floats, Floats]:
         """Returns the embeddings and the rotation of the spans' tokens."""

@@ -1,7 +1,7 @@
 """Draws a token from logits. It runs on the CPU, whatever device runs the model."""
 
 from qwenlet.backends.native import _core
-from qwenlet.core.ops import TokenMask
+from qwenlet.core.batch import TokenMask
 from qwenlet.core.tensors import Floats
 
 

@@ -3,22 +3,23 @@
 import json
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import llguidance
 import numpy as np
 
 from qwenlet.chat.grammar.calls import CALL_RULES
-from qwenlet.chat.grammar.rules import LIMITS, MAX_CHARACTERS, GrammarTooLarge, Rules
+from qwenlet.chat.grammar.rules import LIMITS, MAX_CHARACTERS, NO_FORCING, GrammarTooLarge, Rules
 from qwenlet.chat.grammar.values import ValueRules
 from qwenlet.chat.options import Options
 from qwenlet.chat.qwen_format import CallForm
 from qwenlet.checkpoint.tokenizer import Tokenizer
+from qwenlet.core.batch import TokenMask
 from qwenlet.core.errors import RequestError
-from qwenlet.core.ops import TokenMask
 from qwenlet.core.parallel import raise_if_cancelled
 from qwenlet.schema.normal import NormalizedSchema
 from qwenlet.schema.shapes import Shapes
@@ -113,14 +114,31 @@ class _Vocabulary:
         return [self._single_bytes[byte] for byte in text.encode() if byte in self._single_bytes]
 
 
-class Matcher:
-    """A place in a grammar."""
+class _Compiled(NamedTuple):
+    """What the matchers of one grammar share."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, checked_later: bool) -> None:
+    tokenizer: llguidance.LLTokenizer
+    end_ids: frozenset[int]
+    first_mask: TokenMask
+    forces_text: bool
+    checked_later: bool
+
+
+class Matcher:
+    """A place in a grammar.
+
+    Where the grammar dictates text, llguidance's mask allows only the next of its usual tokens. It leaves the last few
+    bytes to the model if a longer token could begin with them, since forcing that cut would mislead the model.
+    """
+
+    def __init__(self, matcher: llguidance.LLMatcher, grammar: _Compiled) -> None:
+        """`matcher` is at the start."""
         self._matcher = matcher
-        self._checked_later = checked_later
+        self._grammar = grammar
         self._spare_seconds = SPARE_SECONDS
         self._gave_up = False
+        # The masks that are known, by the tokens that lead to them from here.
+        self._masks: dict[tuple[int, ...], TokenMask] = {(): grammar.first_mask}
 
     def allowed(self) -> TokenMask | None:
         """The tokens that may come next.
@@ -130,24 +148,87 @@ class Matcher:
         """
         if self._gave_up:
             return None
-        started = time.thread_time()
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
-        spent = min(time.thread_time() - started, MOST_COUNTED_SECONDS)
-        self._spare_seconds = min(self._spare_seconds + SECONDS_PER_TOKEN, SPARE_SECONDS) - spent
+        if () in self._masks:
+            return self._masks[()]
+        mask = self._compute_mask(self._matcher)
         if not self._matcher.is_error() and self._spare_seconds > 0:
+            self._masks[()] = mask
             return mask
-        if not self._checked_later:
+        if not self._grammar.checked_later:
             problem = _first_line(self._matcher.get_error()) or "it takes too long"
             raise RequestError(f"The regex became too complex to enforce: {problem}. Simplify it.")
         self._gave_up = True
         return None
 
+    def forced_token(self) -> int | None:
+        """The next token, if there is no choice."""
+        mask = self.allowed()
+        return None if mask is None else self._only_choice(mask)
+
+    def likely_tokens(self) -> list[int]:
+        """The usual tokens of the dictated text that is left to the model, such as the quote before a string."""
+        if self._gave_up or not self._grammar.forces_text:
+            return []
+        return self._grammar.tokenizer.tokenize_bytes(self._matcher.compute_ff_bytes())
+
+    def masks(self, drafts: Sequence[int]) -> list[TokenMask | None]:
+        """What `allowed` gives now, and after each draft.
+
+        They end at a draft that is forbidden, or that a forced token follows, since checking that saves no step.
+        """
+        mask = self.allowed()
+        if mask is None:
+            return [None] * (len(drafts) + 1)
+        masks: list[TokenMask | None] = [mask]
+        ahead = None  # a copy, since an error is for good
+        for count, draft in enumerate(drafts, 1):
+            if not _allows(mask, draft) or self._spare_seconds < SPARE_SECONDS / 2:
+                break
+            ahead = ahead or self._matcher.deep_copy()
+            ahead.consume_token(draft)
+            mask = self._compute_mask(ahead)
+            if ahead.is_error():
+                break
+            self._masks[tuple(drafts[:count])] = mask
+            if self._only_choice(mask) is not None:
+                break
+            masks.append(mask)
+        return masks
+
     def advance(self, token: int) -> None:
-        if not self._gave_up:
-            self._matcher.consume_token(token)
+        if self._gave_up:
+            return
+        self._matcher.consume_token(token)
+        self._masks = {path[1:]: mask for path, mask in self._masks.items() if path[:1] == (token,)}
+        self._spare_seconds = min(self._spare_seconds + SECONDS_PER_TOKEN, SPARE_SECONDS)
 
     def copy(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy(), self._checked_later)
+        """Another matcher at the start, where this one must be."""
+        return Matcher(self._matcher.deep_copy(), self._grammar)
+
+    def _compute_mask(self, matcher: llguidance.LLMatcher) -> TokenMask:
+        started = time.thread_time()
+        mask = _mask_of(matcher)
+        self._spare_seconds -= min(time.thread_time() - started, MOST_COUNTED_SECONDS)
+        return mask
+
+    def _only_choice(self, mask: TokenMask) -> int | None:
+        """The one token that a mask allows. Tokens that end the reply count as one."""
+        end_ids = self._grammar.end_ids
+        if np.count_nonzero(mask) > len(end_ids):
+            return None
+        in_words = (range(32 * word, 32 * word + 32) for word in np.flatnonzero(mask).tolist())
+        tokens = [token for word in in_words for token in word if _allows(mask, token)]
+        return tokens[0] if len(tokens) == 1 or (tokens and end_ids.issuperset(tokens)) else None
+
+
+def _mask_of(matcher: llguidance.LLMatcher) -> TokenMask:
+    return np.frombuffer(matcher.compute_bitmask(), np.uint32)
+
+
+def _allows(mask: TokenMask, token: int) -> bool:
+    word, bit = divmod(token, 32)
+    return word < len(mask) and bool(mask.item(word) >> bit & 1)
 
 
 class GrammarCompiler:
@@ -155,7 +236,8 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer: Tokenizer, num_tokens: int) -> None:
         vocabulary = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, num_tokens))
-        self._tokenizer = llguidance.LLTokenizer(vocabulary, eos_token=sorted(tokenizer.end_ids))
+        self._end_ids = frozenset(tokenizer.end_ids)
+        self._tokenizer = llguidance.LLTokenizer(vocabulary, eos_token=sorted(self._end_ids))
 
     def compile(self, turn: TurnGrammar) -> Matcher:
         """A matcher at the start of the turn. Schemas that are too much for llguidance are left to the final check."""
@@ -167,9 +249,11 @@ class GrammarCompiler:
                 continue
             raise_if_cancelled()
             matcher = self._new_matcher(grammar)
-            matcher.compute_bitmask()  # some faults show only here
+            mask = _mask_of(matcher)  # some faults show only here
             if not matcher.is_error():
-                return Matcher(matcher, checked_later=turn.options.regex is None)
+                forces_text = not grammar.startswith(NO_FORCING)
+                checked_later = turn.options.regex is None
+                return Matcher(matcher, _Compiled(self._tokenizer, self._end_ids, mask, forces_text, checked_later))
             problem = _first_line(matcher.get_error())
         raise RequestError(f"The answer's format cannot be enforced: {problem}. Correct or simplify it.")
 

@@ -14,6 +14,7 @@ MAX_CHARACTERS = 4 << 20
 MAX_TRIAL_SECONDS = 5.0  # of CPU time, for compiling single rules to see whether llguidance takes them
 MAX_FORCED = 2_000  # characters in a row that leave the model no choice
 MAX_FORCING_GRAMMAR = 200_000
+NO_FORCING = '%llguidance {"no_forcing": true}'
 LIMITS = llguidance.LLParserLimits(max_items_in_row=50_000, verbose_errors=False)
 
 
@@ -128,5 +129,5 @@ class Rules:
         lines = [f"start: {start}", *self._lines, PRELUDE, SPACING_RULES, ANY_JSON]
         # Text that leaves no choice is forced in its usual tokens, for which all of it is tokenized at every step.
         if self._longest_forced > MAX_FORCED or self._num_characters > MAX_FORCING_GRAMMAR:
-            lines.insert(0, '%llguidance {"no_forcing": true}')
+            lines.insert(0, NO_FORCING)
         return "\n".join(lines)
