@@ -1,120 +1,104 @@
-"""From a 1024 x 768 image to the first token, beside llama.cpp, and the tower's error against F32.
+"""From a 1024 x 768 image to the first token, beside llama.cpp or a release, and the tower's error against F32.
 
-    python benchmarks/vision.py LLAMA_CPP_BIN_DIR MODEL_DIR MMPROJ.gguf [--photos FILE ...] [--rounds N]
+    python benchmarks/vision.py MODEL_DIR [--llama BIN_DIR] [--released PYTHON] [--rounds N] [--pictures FILE ...]
 
-The mmproj file is what llama.cpp's converter makes, with --mmproj, of the 0.8B from tests/data/tools/make_model.py.
-Both times run from the start of the process, so they include loading. Random weights have no outliers, so the error is
-also measured with the layers of google/vit-base-patch16-224, which have the shapes of the 0.8B's tower.
+Times run from the start of the process, so they include loading, and the rounds are interleaved. --released takes the
+Python of an environment with an earlier qwenlet. The text model is the 0.8B, with random weights. Its tower has the
+layers of google/vit-base-patch16-224, which are of the same shapes, because random ones hide the error of rounding.
 """
 
 import argparse
 import os
 import statistics
+import sys
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from common import QWENLET, TOOLS, model_file, run, with_spread
-from huggingface_hub import hf_hub_download
+from common import TOOLS, model_file, run, with_spread
 from PIL import Image
-from safetensors.numpy import load_file
 
 from qwenlet.backends.native import NativeBackend
-from qwenlet.backends.native.quantizer import quantize_rows
-from qwenlet.core.vision import Picture, VisionCheckpoint
-from qwenlet.hub.locate import open_vision
-from qwenlet.model.vision import TABLE_SIDE, VisionTower
+from qwenlet.media.sizing import fitted
+from qwenlet.quantize.layout import mmproj_layout
+from qwenlet.quantize.writing import write_gguf
 
-VIT_NAMES = {
-    "ln1": "layernorm_before",
-    "attn_q": "attention.attention.query",
-    "attn_k": "attention.attention.key",
-    "attn_v": "attention.attention.value",
-    "attn_out": "attention.output.dense",
-    "ln2": "layernorm_after",
-    "ffn_up": "intermediate.dense",
-    "ffn_down": "output.dense",
-}
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from towers import TEXT_WIDTH, Unrotated, embeddings, error, vit
 
 
-class Unrotated(VisionTower):
-    """The ViT was trained without rotary positions."""
-
-    def _rotation(self, places: np.ndarray) -> np.ndarray:
-        return super()._rotation(0 * places)
-
-
-def with_vit_weights(tower: VisionCheckpoint) -> VisionCheckpoint:
-    """The tower with the ViT's embeddings, layers and last norm. Only the merger stays random."""
-    vit = load_file(hf_hub_download("google/vit-base-patch16-224", "model.safetensors"))
-    patches = vit["vit.embeddings.patch_embeddings.projection.weight"]
-    places = vit["vit.embeddings.position_embeddings"][0, 1:].reshape(14, 14, -1)
-    nearest = np.arange(TABLE_SIDE) * 14 // TABLE_SIDE
-    tensors = {
-        "patch_embd.weight": np.stack([patches / 2] * 2, 2).reshape(len(patches), -1),  # over two frames
-        "patch_embd.bias": vit["vit.embeddings.patch_embeddings.projection.bias"],
-        "position_embd.weight": places[nearest][:, nearest].reshape(TABLE_SIDE**2, -1),
-    }
-    for kind in ("weight", "bias"):
-        tensors[f"post_ln.{kind}"] = vit[f"vit.layernorm.{kind}"]
-        for layer in range(tower.num_layers):
-            for ours, theirs in VIT_NAMES.items():
-                tensors[f"blk.{layer}.{ours}.{kind}"] = vit[f"vit.encoder.layer.{layer}.{theirs}.{kind}"]
-    return replace(tower, read=lambda name: tensors[name] if name in tensors else tower.read(name))
+def mmproj_file(folder: Path) -> Path:
+    """The tower in F16, which is written if it is missing."""
+    path = folder / "mmproj-vit-F16.gguf"
+    if not path.exists():
+        layout = mmproj_layout(vit(), "vit", TEXT_WIDTH)
+        write_gguf(path, layout.settings, layout.tensors, 1, f"Writing {path.name}")
+    return path
 
 
-def embeddings(tower: VisionTower, image: Image.Image) -> np.ndarray:
-    steps = tower.encode(Picture(np.asarray(image)[None]))
-    try:
-        while True:
-            next(steps)
-    except StopIteration as finished:
-        return finished.value
-
-
-def error(checkpoint: VisionCheckpoint, images: list[Image.Image], kind: type[VisionTower] = VisionTower) -> float:
-    towers = [kind(NativeBackend(), checkpoint, quantize) for quantize in (None, quantize_rows)]
-    exact, rounded = (np.vstack([embeddings(tower, image) for image in images]) for tower in towers)
-    return np.linalg.norm(rounded - exact) / np.linalg.norm(exact)
-
-
-def seconds(*command: object) -> float:
+def measured(*command: object) -> tuple[float, int]:
+    """Seconds, and the peak resident bytes."""
     start = time.perf_counter()
-    run(*command)
-    return time.perf_counter() - start
+    _, peak_bytes = run(*command)
+    return time.perf_counter() - start, peak_bytes
 
 
-def compare(args: argparse.Namespace, image: Path) -> None:
+def commands(args: argparse.Namespace, image: Path) -> dict[str, list[object]]:
+    """What is timed, with this qwenlet first."""
     model = model_file(args.models, "0.8B", "Q4_K_M")
-    shared = ["-m", model, "--mmproj", args.mmproj, "--image", image, "--threads", os.cpu_count()]
-    ours = [*QWENLET, "run", *shared, "--max-tokens", 1, "Describe it."]
-    quick_start = ["-c", 4096, "--no-warmup", "--fit", "off"]
-    theirs = [args.llama / "llama-mtmd-cli", *shared, "-p", "Describe it.", "-n", 1, *quick_start, "-fa"]
-    theirs.append(min(("on", "off"), key=lambda switch: seconds(*theirs, switch)))
-    rounds = [(seconds(*ours), seconds(*theirs)) for _ in range(args.rounds)]
-    own, peer = map(statistics.median, zip(*rounds))
-    print(f"qwenlet {own:.1f} s, llama.cpp {peer:.1f} s: {with_spread([a / b for a, b in rounds])} of its time")
+    shared = ["-m", model, "--mmproj", mmproj_file(args.models), "--image", image, "--threads", args.threads]
+    ours = ["-m", "qwenlet", "run", *shared, "--max-tokens", 1, "Describe it."]
+    found = {"qwenlet": [sys.executable, *ours]}
+    if args.released:
+        found["the release"] = [args.released, *ours]
+    if args.llama:
+        quick_start = ["-c", 4096, "--no-warmup", "--fit", "off"]
+        theirs = [args.llama / "llama-mtmd-cli", *shared, "-p", "Describe it.", "-n", 1, *quick_start, "-fa"]
+        found["llama.cpp"] = [*theirs, min(("on", "off"), key=lambda switch: measured(*theirs, switch))]
+    return found
+
+
+def report_times(args: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        image = Path(folder, "image.png")
+        Image.open(TOOLS.parent / "media/blue-bottom.jpg").convert("RGB").resize((1024, 768)).save(image)
+        timed = commands(args, image)
+        rounds = [{name: measured(*command) for name, command in timed.items()} for _ in range(args.rounds)]
+    for name in timed:
+        seconds, peak_bytes = (statistics.median(values) for values in zip(*(each[name] for each in rounds)))
+        share = with_spread([each["qwenlet"][0] / each[name][0] for each in rounds])
+        comparison = "" if name == "qwenlet" else f". qwenlet takes {share} of its time"
+        print(f"{name}: {seconds:.1f} s, {peak_bytes / 1e6:.0f} MB{comparison}")
+
+
+def report_errors(args: argparse.Namespace) -> None:
+    pixels = (args.image_tokens * 32 * 32,) * 2
+    images = [Image.open(path).convert("RGB") for path in args.pictures]
+    images = [image.resize(fitted(*image.size, pixels)) for image in images]
+    backend = NativeBackend(args.threads)
+    checkpoint = vit()
+    rounded, exact = (embeddings(backend, checkpoint, images, exact, Unrotated) for exact in (False, True))
+    for path, actual, expected in zip(args.pictures, rounded, exact):
+        by_token = error(actual, expected, axis=1)
+        tokens = f"the median token by {np.median(by_token):.2%}, and the worst by {by_token.max():.2%}"
+        print(f"{path.name}: off by {error(actual, expected):.2%}, {tokens}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    for name in ("llama", "models", "mmproj"):
-        parser.add_argument(name, type=Path)
-    parser.add_argument("--photos", nargs="+", type=Path, default=[], help="to measure the error on")
+    parser.add_argument("models", type=Path)
+    parser.add_argument("--llama", type=Path)
+    parser.add_argument("--released", type=Path)
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--pictures", nargs="+", type=Path, default=[], help="to measure the error on")
+    parser.add_argument("--image-tokens", type=int, default=192, help="about how many each of those is resized to")
     args = parser.parse_args()
-    drawn = Image.open(TOOLS.parent / "media/blue-bottom.jpg").convert("RGB")
     if args.rounds:
-        with tempfile.TemporaryDirectory() as folder:
-            drawn.resize((1024, 768)).save(image := Path(folder, "image.png"))
-            compare(args, image)
-    if args.photos:
-        photos = [Image.open(path).convert("RGB").resize((512, 384)) for path in args.photos]
-        random = open_vision(args.mmproj, args.mmproj, 1024)
-        print(f"The embeddings' error with random weights: {error(random, photos):.2%}")
-        print(f"With the ViT's: {error(with_vit_weights(random), photos, Unrotated):.2%}")
+        report_times(args)
+    if args.pictures:
+        report_errors(args)
 
 
 if __name__ == "__main__":

@@ -12,11 +12,8 @@ constexpr int64_t kFloatRows = 96;          // that share a pass
 constexpr int64_t kFewestIntegerRows = 64;  // that share the cost of rounding a block
 constexpr int64_t kMostIntegerRows = 512;   // their queries and sums stay in L2
 
-// An encoder with 8-bit keys and values rounds its queries and weights to 8 bits too, where that is faster.
-inline bool multiplies_bytes(const Attention& op) { return kFastBytes && op.shape.kv_type == KvType::Q8 && !op.k.data; }
-
 inline bool in_integers(const Attention& op, const Span& span) {
-  return span.prefill && op.shape.kv_type != KvType::F32 && !op.distance_bias && (kFastPairs || multiplies_bytes(op));
+  return kFastPairs && span.prefill && op.shape.kv_type != KvType::F32 && !op.distance_bias;
 }
 
 inline int64_t keys_seen(const Attention& op, const Span& span, int64_t num_tokens) {
@@ -74,7 +71,7 @@ template <class Emit> int64_t plan_attention(const Attention& op, int num_thread
   return partial;
 }
 
-template <class Element, class Precision> void attention_in(const Attention& op, Workers& workers) {
+template <class Element> void attention_in(const Attention& op, Workers& workers) {
   for_each_row(workers, op.k.rows, [&](int64_t token) {
     const Span* span = op.spans.data;
     while (token >= span->first_row + span->num_tokens) ++span;
@@ -100,14 +97,14 @@ template <class Element, class Precision> void attention_in(const Attention& op,
 
   Carver for_floats{nullptr}, for_integers{nullptr};
   const AttentionScratch counted_floats(for_floats, float_rows, size);
-  const IntegerAttention<Precision, Element> counted_integers(op, integer_rows, for_integers);
+  const IntegerAttention<Element> counted_integers(op, integer_rows, for_integers);
   const size_t scratch_bytes =
       for_floats.used_bytes > for_integers.used_bytes ? for_floats.used_bytes : for_integers.used_bytes;
   workers.run(num_tasks, scratch_bytes, [&](int64_t first, int64_t last, uint8_t* memory) {
     for (const AttentionTask* task = tasks + first; task < tasks + last; ++task) {
       Carver carver{memory};
       if (task->in_integers) {
-        if constexpr (sizeof(Element) < 4) IntegerAttention<Precision, Element>(op, integer_rows, carver).run(*task);
+        if constexpr (sizeof(Element) < 4) IntegerAttention<Element>(op, integer_rows, carver).run(*task);
         continue;
       }
       const AttentionScratch scratch(carver, float_rows, size);
@@ -124,13 +121,11 @@ template <class Element, class Precision> void attention_in(const Attention& op,
 
 void attention(const Attention& op, Workers& workers) {
   if (op.shape.kv_type == KvType::F32)
-    attention_in<float, InShorts>(op, workers);
+    attention_in<float>(op, workers);
   else if (op.shape.kv_type == KvType::F16)
-    attention_in<Half, InShorts>(op, workers);
-  else if (multiplies_bytes(op))
-    attention_in<int8_t, InBytes>(op, workers);
+    attention_in<Half>(op, workers);
   else
-    attention_in<int8_t, InShorts>(op, workers);
+    attention_in<int8_t>(op, workers);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Attention for many queries, with both products in integers.
+// Attention for many queries, with both products in 16-bit integers, which round about as much as F16 does.
 //
 // A block of keys and values is rounded once, with a scale for each token, and then serves every query of the task.
 // Each lane of a vector is a query, so the softmax never sums across lanes. A query's result depends only on the
@@ -14,56 +14,24 @@ constexpr int kQueryVectors = 2, kQueryLanes = kQueryVectors * kLanes;
 constexpr int kScoreRows = kAccumulators == 24 ? 8 : 4;  // keys or channels in a tile
 constexpr float kLog2E = 1.44269504f;
 constexpr float kSmallestScale = 1e-12f;
+constexpr float kTopValue = 8191, kTopWeight = 4095;  // 64 such products fit 31 bits
+constexpr float kLength = 32700;                      // that a query and a key are scaled to, so their product fits too
 
-// 16 bits, which round about as much as an F16 cache has already.
-struct InShorts {
-  static constexpr int kPerWord = 2, kQueryOffset = 0;
-  static constexpr float kTopValue = 8191, kTopWeight = 4095;  // 64 such products fit 31 bits
-  // A query and a key are each scaled to this length, so their product fits too.
-  static constexpr float kLength = 32700;
+// Joins two levels in a word. Each comes as kMagic + level, whose low bits are that level's.
+inline I word_of(F low, F high) { return (as_words(low) & splat_word(0xffff)) | shift_left(as_words(high), 16); }
 
-  static F measure(F so_far, F x) { return mul_add(x, x, so_far); }
-  static float scale_for(float measured) { return sqrtf(measured) / kLength; }
-  static I add(I total, I lanes, I shared) { return add_pair_products(total, lanes, shared); }
-};
-
-// 8 bits, for keys and values that are stored so.
-struct InBytes {
-  static constexpr int kPerWord = 4, kQueryOffset = kByteOffset;
-  static constexpr float kTopValue = 127, kTopWeight = 127 + kByteOffset;
-
-  static F measure(F so_far, F x) { return max(so_far, abs(x)); }
-  static float scale_for(float measured) { return measured / 127; }
-  static I add(I total, I lanes, I shared) {
-    Dot<8> dot{total};
-    dot.add(lanes, shared, 0, 1);
-    return dot.total;
-  }
-};
-
-// Joins a word's levels. level(i) is kMagic + level i, whose low bits are that level's.
-template <class Precision, class Level> inline I word_of(const Level& level) {
-  constexpr int kWidth = 32 / Precision::kPerWord;
-  I word = shift_left(as_words(level(Precision::kPerWord - 1)), 32 - kWidth);
-  UNROLLED(i, Precision::kPerWord - 1)
-    word = word | shift_left(as_words(level(i)) & splat_word((1u << kWidth) - 1), i * kWidth);
-  return word;
-}
-
-// kLanes vectors, one in each lane, rounded to words of kPerWord dimensions. element(d) gives dimension d of each.
+// kLanes vectors, one in each lane, rounded to words of two dimensions. element(d) gives dimension d of each.
 // Writes word w at words + w * stride, and returns the scales.
-template <class Precision, class Element>
-inline F round_lanes(const Element& element, int64_t size, int offset, float* words, int64_t stride) {
-  F measured[4] = {};
+template <class Element> inline F round_lanes(const Element& element, int64_t size, float* words, int64_t stride) {
+  F squares[4] = {};
   for (int64_t d = 0; d < size; d += 4)
-    UNROLLED(i, 4) measured[i] = Precision::measure(measured[i], element(d + i));
-  const auto join = [](F a, F b) { return Precision::kPerWord == 2 ? a + b : max(a, b); };
+    UNROLLED(i, 4) squares[i] = mul_add(element(d + i), element(d + i), squares[i]);
   float scales[kLanes];
-  store(scales, join(join(measured[0], measured[1]), join(measured[2], measured[3])));
-  for (float& each : scales) each = Precision::scale_for(each) + kSmallestScale;
-  const F inverse = splat(1.0f) / load(scales), zero = splat(kMagic + static_cast<float>(offset));
-  for (int64_t d = 0; d < size; d += Precision::kPerWord, words += stride)
-    store_words(words, word_of<Precision>([&](int i) { return mul_add(element(d + i), inverse, zero); }));
+  store(scales, (squares[0] + squares[1]) + (squares[2] + squares[3]));
+  for (float& each : scales) each = sqrtf(each) / kLength + kSmallestScale;
+  const F inverse = splat(1.0f) / load(scales);
+  const auto level = [&](int64_t d) { return mul_add(element(d), inverse, splat(kMagic)); };
+  for (int64_t d = 0; d < size; d += 2, words += stride) store_words(words, word_of(level(d), level(d + 1)));
   return load(scales);
 }
 
@@ -72,7 +40,6 @@ struct RoundedBlock {
   float* keys;           // [64 / kLanes][words of a key][kLanes]
   float* values;         // [head_size / kLanes][words of 64 tokens][kLanes]
   float* key_scales;     // [64]
-  float* key_starts;     // [64]: words that take the queries' offset out of a score
   float* value_logs;     // [64]: the binary logarithm of each value's scale
   float* value_inverse;  // [64]: one over that scale
 
@@ -80,31 +47,23 @@ struct RoundedBlock {
       : keys(carver.take(kBlockTokens * size / 2)),
         values(carver.take(kBlockTokens * size / 2)),
         key_scales(carver.take(kBlockTokens)),
-        key_starts(carver.take(kBlockTokens)),
         value_logs(carver.take(kBlockTokens)),
         value_inverse(carver.take(kBlockTokens)) {}
 };
 
-template <class Precision, class Element>
+template <class Element>
 QWENLET_KERNEL void round_keys(const KvBlock<Element>& block, int64_t size, const RoundedBlock& out) {
-  const int64_t num_words = size / Precision::kPerWord;
+  const int64_t num_words = size / 2;
   for (int slot = 0; slot < kBlockTokens; slot += kLanes) {
     float* const words = out.keys + slot * num_words;
     const auto element = [&](int64_t d) { return load(block.keys + d * kBlockTokens + slot); };
-    F scales = round_lanes<Precision>(element, size, 0, words, kLanes);
+    F scales = round_lanes(element, size, words, kLanes);
     if constexpr (KvBlock<Element>::kScaled) scales = scales * load(block.key_scales + slot);
     store(out.key_scales + slot, scales);
-    if constexpr (Precision::kQueryOffset != 0) {
-      I excess = splat_word(0);
-      for (int64_t word = 0; word < num_words; ++word)
-        excess = Precision::add(excess, splat_word(Precision::kQueryOffset * 0x01010101u),
-                                load_words(words + word * kLanes));
-      store_words(out.key_starts + slot, to_nearest(splat(0.0f) - to_float(excess)));
-    }
   }
 }
 
-template <class Precision, class Element>
+template <class Element>
 QWENLET_KERNEL void round_values(const KvBlock<Element>& block, int64_t size, const RoundedBlock& out) {
   const int64_t width = strip_width(size);
   float factors[kBlockTokens];
@@ -113,7 +72,7 @@ QWENLET_KERNEL void round_values(const KvBlock<Element>& block, int64_t size, co
     for (int64_t strip = 0; strip < size; strip += width)
       for (int64_t d = 0; d < width; d += kLanes)
         largest = max(largest, abs(load(block.values + strip * kBlockTokens + slot * width + d)));
-    float step = max_of(largest) / Precision::kTopValue + kSmallestScale;
+    float step = max_of(largest) / kTopValue + kSmallestScale;
     factors[slot] = 1.0f / step;
     if constexpr (KvBlock<Element>::kScaled) step = step * block.value_scales[slot] + kSmallestScale;
     out.value_logs[slot] = log2f(step);
@@ -122,11 +81,11 @@ QWENLET_KERNEL void round_values(const KvBlock<Element>& block, int64_t size, co
   float* words = out.values;
   for (int64_t d = 0; d < size; d += kLanes) {
     const Element* const channels = block.values + d / width * width * kBlockTokens + d % width;
-    for (int slot = 0; slot < kBlockTokens; slot += Precision::kPerWord, words += kLanes) {
-      store_words(words, word_of<Precision>([&](int i) {
-                    return mul_add(load(channels + (slot + i) * width), splat(factors[slot + i]), splat(kMagic));
-                  }));
-    }
+    const auto level = [&](int slot) {
+      return mul_add(load(channels + slot * width), splat(factors[slot]), splat(kMagic));
+    };
+    for (int slot = 0; slot < kBlockTokens; slot += 2, words += kLanes)
+      store_words(words, word_of(level(slot), level(slot + 1)));
   }
 }
 
@@ -152,7 +111,6 @@ struct QueryLanes {
 using ScoreTile = I[kScoreRows][kQueryVectors];
 
 // Adds the products of some rows of a rounded block's keys or values with a matrix of [num_words, kQueryLanes].
-template <class Precision>
 inline void add_tile(ScoreTile& tile, const float* rounded, int64_t first_row, const float* lanes, int64_t num_words) {
   const float* shared = rounded + first_row / kLanes * num_words * kLanes + first_row % kLanes;
   for (const float* end = lanes + num_words * kQueryLanes; lanes < end; lanes += kQueryLanes, shared += kLanes) {
@@ -161,20 +119,18 @@ inline void add_tile(ScoreTile& tile, const float* rounded, int64_t first_row, c
     UNROLLED(r, kScoreRows) {
       const float* const at = shared + r / kLanes * num_words * kLanes + r % kLanes;
       const I word = splat_bytes(reinterpret_cast<const int8_t*>(at));
-      UNROLLED(v, kQueryVectors) tile[r][v] = Precision::add(tile[r][v], vectors[v], word);
+      UNROLLED(v, kQueryVectors) tile[r][v] = add_pair_products(tile[r][v], vectors[v], word);
     }
   }
 }
 
 // Fills scores, [64, kQueryLanes]. Each has its value's logarithm added, so that the weights carry the values' scales.
-template <class Precision>
 QWENLET_KERNEL void score_block(const RoundedBlock& block, const QueryLanes& queries, int64_t size, float* scores) {
   for (int key = 0; key < kBlockTokens; key += kScoreRows) {
     ScoreTile tile;
     UNROLLED(r, kScoreRows)
-      UNROLLED(v, kQueryVectors)
-        tile[r][v] = splat_word(Precision::kQueryOffset ? read_as<uint32_t>(block.key_starts + key + r) : 0);
-    add_tile<Precision>(tile, block.keys, key, queries.words, size / Precision::kPerWord);
+      UNROLLED(v, kQueryVectors) tile[r][v] = splat_word(0);
+    add_tile(tile, block.keys, key, queries.words, size / 2);
     UNROLLED(v, kQueryVectors) {
       const F query_scales = load(queries.scales + v * kLanes);
       UNROLLED(r, kScoreRows) {
@@ -218,7 +174,6 @@ struct Joining {
 };
 
 // Turns scores into words of weights, [words of 64 tokens, kQueryLanes], of which the largest is kTopWeight.
-template <class Precision>
 QWENLET_KERNEL void weigh_block(const RoundedBlock& block, const QueryLanes& queries, const float* scores,
                                 float* weights, Joining& joining) {
   for (int lane = 0; lane < kQueryLanes; lane += kLanes) {
@@ -227,34 +182,33 @@ QWENLET_KERNEL void weigh_block(const RoundedBlock& block, const QueryLanes& que
     for (int key = 4; key < kBlockTokens; key += 4)
       UNROLLED(i, 4) tops[i] = max(tops[i], score(key + i));
     const F top = max(max(tops[0], tops[1]), max(tops[2], tops[3]));
-    F totals[Precision::kPerWord] = {};
-    for (int key = 0; key < kBlockTokens; key += Precision::kPerWord) {
-      const I word = word_of<Precision>([&](int i) {
+    F totals[2] = {};
+    for (int key = 0; key < kBlockTokens; key += 2) {
+      F levels[2];
+      UNROLLED(i, 2) {
         const F weight = power_of_two(score(key + i) - top);
         totals[i] = mul_add(weight, splat(block.value_inverse[key + i]), totals[i]);
-        return mul_add(weight, splat(Precision::kTopWeight), splat(kMagic));
-      });
-      store_words(weights + key / Precision::kPerWord * kQueryLanes + lane, word);
+        levels[i] = mul_add(weight, splat(kTopWeight), splat(kMagic));
+      }
+      store_words(weights + key / 2 * kQueryLanes + lane, word_of(levels[0], levels[1]));
     }
-    UNROLLED(i, Precision::kPerWord - 1) totals[0] = totals[0] + totals[i + 1];
     // exp(0) is exactly 1, so the sums do not drift over thousands of blocks.
     const F before = load(queries.largest + lane), largest = max(before, top);
     const F kept = exp((before - largest) * splat(1 / kLog2E)), added = power_of_two(top - largest);
     store(queries.largest + lane, largest);
-    store(queries.total + lane, mul_add(totals[0], added, load(queries.total + lane) * kept));
+    store(queries.total + lane, mul_add(totals[0] + totals[1], added, load(queries.total + lane) * kept));
     store(joining.kept + lane, kept);
-    store(joining.added + lane, added * splat(1 / Precision::kTopWeight));
+    store(joining.added + lane, added * splat(1 / kTopWeight));
   }
 }
 
-template <class Precision>
 QWENLET_KERNEL void gather_block(const RoundedBlock& block, const QueryLanes& queries, int64_t size,
                                  const float* weights, const Joining& joining) {
   for (int64_t d = 0; d < size; d += kScoreRows) {
     ScoreTile tile;
     UNROLLED(r, kScoreRows)
       UNROLLED(v, kQueryVectors) tile[r][v] = splat_word(0);
-    add_tile<Precision>(tile, block.values, d, weights, kBlockTokens / Precision::kPerWord);
+    add_tile(tile, block.values, d, weights, kBlockTokens / 2);
     float* const sums = queries.sums + d * kQueryLanes;
     UNROLLED(v, kQueryVectors) {
       const F kept = load(joining.kept + v * kLanes), added = load(joining.added + v * kLanes);
@@ -267,7 +221,7 @@ QWENLET_KERNEL void gather_block(const RoundedBlock& block, const QueryLanes& qu
 }
 
 // One task, in a thread's scratch.
-template <class Precision, class Element> class IntegerAttention {
+template <class Element> class IntegerAttention {
  public:
   IntegerAttention(const Attention& op, int64_t most_rows, Carver& carver)
       : op_(op),
@@ -282,8 +236,8 @@ template <class Precision, class Element> class IntegerAttention {
     for (int64_t first = 0; first < rows; first += kQueryLanes) start(task, first, rows);
     for (int64_t key = 0; key < task.last_key; key += kBlockTokens) {
       const KvBlock<Element> stored(op_, *task.span, task.kv_head, key);
-      round_keys<Precision>(stored, size_, block_);
-      round_values<Precision>(stored, size_, block_);
+      round_keys(stored, size_, block_);
+      round_values(stored, size_, block_);
       const int64_t next_key = key + kBlockTokens < task.last_key ? key + kBlockTokens : key;
       const KvBlock<Element> next(op_, *task.span, task.kv_head, next_key);
       const int64_t share = round_up(divide_up(kv_block_bytes(op_.shape), divide_up(rows, kQueryLanes)), 64);
@@ -322,8 +276,7 @@ template <class Precision, class Element> class IntegerAttention {
     }
     for (int lane = 0; lane < kQueryLanes; lane += kLanes) {
       const auto element = [&](int64_t d) { return load(across + d * kQueryLanes + lane); };
-      const F scales =
-          round_lanes<Precision>(element, size_, Precision::kQueryOffset, queries.words + lane, kQueryLanes);
+      const F scales = round_lanes(element, size_, queries.words + lane, kQueryLanes);
       store(queries.scales + lane, scales * splat(kLog2E));
     }
     std::memset(queries.sums, 0, sizeof(float) * static_cast<size_t>(size_ * kQueryLanes));
@@ -331,12 +284,12 @@ template <class Precision, class Element> class IntegerAttention {
 
   void attend_to_block(const QueryLanes& queries, int64_t first_key, int64_t num_keys) const {
     if (queries.last[kQueryLanes - 1] < static_cast<float>(first_key)) return;
-    score_block<Precision>(block_, queries, size_, scores_);
+    score_block(block_, queries, size_, scores_);
     if (queries.last[0] < static_cast<float>(first_key + kBlockTokens - 1))
       mask_block(queries, first_key, num_keys, block_, scores_);
     Joining joining;
-    weigh_block<Precision>(block_, queries, scores_, weights_, joining);
-    gather_block<Precision>(block_, queries, size_, weights_, joining);
+    weigh_block(block_, queries, scores_, weights_, joining);
+    gather_block(block_, queries, size_, weights_, joining);
   }
 
   const Attention& op_;

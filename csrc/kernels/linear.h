@@ -60,6 +60,10 @@ inline void multiply_group(const Linear& op, int product, const Quantized& x, co
     with_prefill_method(matrix, [&]<class Format, class Method>(Tag<Format>, Tag<Method>) {
       multiply_prefill<Format, Method>(p, x.chunks);
     });
+  else if (x.shorts.data)
+    multiply_q12(p, x.shorts);
+  else if (matrix.type == Type::Q12)
+    multiply_q12(p, op.x);
   else if (!with_format(matrix.type, [&]<class Format>(Tag<Format>) { multiply_quantized<Format>(p, x.parts); }))
     with_element(matrix.type, [&]<class Element>(Tag<Element>) { multiply_floats<Element>(p, op.x); });
 }
@@ -148,6 +152,7 @@ void linear(const Linear& op, Workers& workers) {
 void decode_row(const Matrix& matrix, int64_t index, float* out) {
   const uint8_t* const panel = matrix.data + index / kPanelRows * matrix.panel_bytes;
   const int64_t lane = index % kPanelRows;
+  if (matrix.type == Type::Q12) return decode_q12_row(panel, matrix.cols, lane, out);
   const bool quantized = with_format(matrix.type, [&]<class Format>(Tag<Format>) {
     UnpackedPart parts[Format::kParts];
     for (int64_t block = 0; block < matrix.cols / Format::kLayout.values; ++block) {

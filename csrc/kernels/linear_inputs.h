@@ -2,15 +2,17 @@
 #pragma once
 
 #include "kernels/prefill_product.h"
+#include "kernels/q12_product.h"
 #include "kernels/rows.h"
 
 namespace qwenlet {
 namespace {
 
-// The activations that one matrix reads: one of these two for a quantized matrix, and else neither.
+// The activations that one matrix reads: one of these, or none if it takes floats.
 struct Quantized {
   ActivationRows parts;
   PrefillRows chunks;
+  ShortRows shorts;
 };
 
 // The most that the activations of one matrix take. No kind has more than this for a chunk of a token.
@@ -52,6 +54,11 @@ inline void quantize_inputs(const Linear& op, uint8_t* free, Workers& workers, Q
       quantize_chunks<Method>(op.x, out[i].chunks, workers);
     };
     if (op.num_prefill_rows && with_prefill_method(op.weights[i], in_chunks)) continue;
+    if (kFastPairs && op.weights[i].type == Type::Q12 && !takes_earlier(static_cast<int>(Type::Q12))) {
+      static_assert(kChunkBlocks * sizeof(ShortBlock) <= kMostInputBytes);
+      out[i].shorts = {reinterpret_cast<ShortBlock*>(free), op.x.rows};
+      round_to_shorts(op.x, out[i].shorts, workers);
+    }
     with_format(op.weights[i].type, [&]<class Format>(Tag<Format>) {
       static_assert(kChunkParts * sizeof(Activations) <= kMostInputBytes);
       if (takes_earlier(kActivationKey<Format>)) return;

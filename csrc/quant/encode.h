@@ -4,6 +4,7 @@
 // rounding by least squares. With an importance matrix, a weight counts by the size of its inputs.
 #pragma once
 
+#include "quant/q12.h"
 #include "quant/types.h"
 #include "simd/simd.h"
 
@@ -220,6 +221,7 @@ bool encode(Type type, const float* values, int64_t num_blocks, const float* imp
     case Type::Q4_K: encode_block = encode_with_minimums<4>; break;
     case Type::Q5_K: encode_block = encode_with_minimums<5>; break;
     case Type::Q6_K: encode_block = encode_q6_k; break;
+    case Type::Q12: encode_block = encode_q12; break;
     default: return false;
   }
   const BlockLayout block = layout_of(type);

@@ -10,7 +10,7 @@
 
 namespace qwenlet {
 
-// The values are GGUF's, but for the last two.
+// The values are GGUF's, but for the last three.
 enum class Type {
   F32 = 0,
   F16 = 1,
@@ -28,7 +28,8 @@ enum class Type {
   IQ4_XS = 23,
   BF16 = 30,
   Q8_0_PAIRED = 1008,  // Q8_0's bytes, with a faster product on AVX2: see blocks.h
-  Q8_0_SPLIT = 1009    // packed from 8 blocks of Q8_0, as their scales, their high nibbles and their low nibbles
+  Q8_0_SPLIT = 1009,   // packed from 8 blocks of Q8_0, as their scales, their high nibbles and their low nibbles
+  Q12 = 1012           // see q12.h
 };
 
 constexpr int kPanelRows = 32;
@@ -58,6 +59,7 @@ static constexpr BlockLayout layout_of(Type type) {
     case Type::Q5_K: return {256, 176, 0, 2, 4, 43};
     case Type::Q6_K: return {256, 210, 208, 1, 0, 52};
     case Type::IQ4_XS: return {256, 136, 0, 2, 4, 33};
+    case Type::Q12: return {128, 194, 0, 1, 2, 48};
   }
   return {};
 }

@@ -73,8 +73,7 @@ struct Trial {
     return weights;
   }
 
-  void products(Type type) {
-    const int64_t cols = layout_of(type).values == 256 ? 512 : 288;
+  void products(Type type, int64_t cols, float tolerance = kFloats) {
     const std::string name = "type " + std::to_string(static_cast<int>(type));
     for (int64_t tokens : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 13, 14, 270}) {
       Program program(device);
@@ -97,7 +96,7 @@ struct Trial {
       }
       program.run({});
       for (size_t slot = 2; slot <= 8; ++slot)
-        keep(name + ", " + std::to_string(tokens) + " tokens", program.read(slot));
+        keep(name + ", " + std::to_string(tokens) + " tokens", program.read(slot), tolerance);
     }
     for (int byte : {0x00, 0x7f, 0x80, 0xff}) {
       for (int64_t tokens : {1, 12}) {
@@ -151,7 +150,7 @@ struct Trial {
     for (size_t slot = 0; slot < 4; ++slot) fill(write, slot, 70, slot == 3 ? 16 : 64);
     write.run({{{&page}, nullptr, 0, 70, 0, 0, true}});
     read.run({{{&page}, nullptr, 70, 70, 0, 0, true}});
-    keep("an encoder's attention", read.read(4), kv_type == KvType::Q8 ? kBytes : kShorts);
+    keep("an encoder's attention", read.read(4), kShorts);
   }
 
   // The encoders may break ties differently, so what is compared is the size of their error.
@@ -225,10 +224,12 @@ Results run_all(const Kernels& kernels, int threads) {
   for (Type type :
        {Type::F32, Type::F16, Type::BF16, Type::Q4_0, Type::Q4_1, Type::Q5_0, Type::Q5_1, Type::Q8_0, Type::Q8_0_SPLIT,
         Type::Q2_K, Type::Q3_K, Type::Q4_K, Type::Q5_K, Type::Q6_K, Type::IQ4_NL, Type::IQ4_XS}) {
-    trial.products(type);
+    trial.products(type, layout_of(type).values == 256 ? 512 : 288);
     trial.prefill(type);
   }
   trial.prefill(Type::Q8_0_PAIRED);
+  trial.products(Type::Q12, 384, kShorts);
+  trial.encoding(Type::Q12);
   for (Type type : {Type::Q6_K, Type::Q8_0_SPLIT}) trial.head(type);
   for (KvType kv_type : {KvType::F16, KvType::Q8}) trial.encoder_attention(kv_type);
   for (Type type : {Type::Q4_0, Type::Q5_0, Type::Q8_0, Type::Q4_K, Type::Q5_K, Type::Q6_K}) trial.encoding(type);

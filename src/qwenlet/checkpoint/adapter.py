@@ -24,7 +24,7 @@ from qwenlet.checkpoint.safetensors_model import read_shard, read_text
 from qwenlet.checkpoint.vision import renamed, tower_shapes
 from qwenlet.core.config import ModelConfig, is_matrix
 from qwenlet.core.errors import ModelError
-from qwenlet.core.tensors import F32, Bytes, Floats, StoredTensor, to_floats
+from qwenlet.core.tensors import F32, Bytes, Floats, StoredTensor, from_floats, to_floats
 from qwenlet.core.vision import VisionCheckpoint
 
 MTP_HEAD = "mtp.safetensors"
@@ -125,15 +125,21 @@ class Adapter:
             if name not in known:
                 raise self.misfit(name)
 
-        def read(name: str) -> Floats:
-            values = tower.read(name)
+        def merged(name: str) -> StoredTensor:
+            stored = tower.stored(name)
             if name not in changes:
-                return values
-            if values.shape != changes[name].shape:
+                return stored
+            change = changes[name]
+            if stored.shape != change.shape:
                 raise self.misfit(name)
-            return values + changes[name].b @ changes[name].a
 
-        return replace(tower, read=read)
+            def read(first: int, last: int) -> Bytes:
+                values = to_floats(stored.read(first, last), stored.type)
+                return from_floats(values + change.b[first:last] @ change.a, F32)
+
+            return StoredTensor(F32, stored.shape, read)
+
+        return replace(tower, stored=merged)
 
     def _for_vision(self) -> dict[str, LoraMatrices]:
         """The changes to the tower, by its names, with q, k and v apart."""

@@ -14,7 +14,7 @@ from qwenlet.checkpoint.gguf_file import GgufFile, read_gguf
 from qwenlet.checkpoint.safetensors_model import read_json, read_shards
 from qwenlet.checkpoint.unsupported import Assumptions, check_extra_tensors, require_assumptions
 from qwenlet.core.errors import ModelError, RequestError
-from qwenlet.core.tensors import Floats, StoredTensor
+from qwenlet.core.tensors import StoredTensor
 from qwenlet.core.vision import PATCH, VisionCheckpoint
 
 RENAMED = {  # the release's and Ollama's words, to llama.cpp's
@@ -85,7 +85,7 @@ def read_vision(
 
 
 def tower_shapes(width: int, ffn_size: int, num_layers: int, text_width: int) -> dict[str, Shape]:
-    """Every tensor that `VisionCheckpoint.read` gives."""
+    """Every tensor that a `VisionCheckpoint` gives."""
     layer: dict[str, Shape] = {
         "ln1": (width,),
         "attn_q": (width, width),
@@ -191,11 +191,11 @@ def _tower(source: Path, given: Mapping[str, StoredTensor], num_heads: Any, text
     known = {*shapes, SECOND_FRAME}
     check_extra_tensors(source, [name for name in stored if name.replace("attn_qkv", "attn_q") not in known])
 
-    def read(name: str) -> Floats:
+    def find(name: str) -> StoredTensor:
         with reading_settings(source):
-            return _read(source, stored, name, shapes[name])
+            return _find(source, stored, name, shapes[name])
 
-    return VisionCheckpoint(width, ffn_size, num_heads, num_layers, read)
+    return VisionCheckpoint(width, ffn_size, num_heads, num_layers, find)
 
 
 def _heads_fit(num_heads: Any, width: int) -> bool:
@@ -204,16 +204,17 @@ def _heads_fit(num_heads: Any, width: int) -> bool:
     return width % 32 == 0 and width % (4 * num_heads) == 0 and width <= 512 * num_heads
 
 
-def _read(source: Path, stored: Mapping[str, StoredTensor], name: str, shape: Shape) -> Floats:
-    """One tensor's values, however the file has split or fused it."""
+def _find(source: Path, stored: Mapping[str, StoredTensor], name: str, shape: Shape) -> StoredTensor:
+    """One tensor, however the file has split or fused it."""
     if name == "patch_embd.weight":
         values = stored[name].floats()
         if SECOND_FRAME in stored:
             values = np.stack([values, stored[SECOND_FRAME].floats()], axis=2)
-        return values.reshape(shape)
+        return StoredTensor.of(values.reshape(shape))
     module, kind = name.rsplit(".", 1)
     if name not in stored and module.endswith(("attn_q", "attn_k", "attn_v")):
         fused = f"{module[:-1]}qkv.{kind}"
-        whole = require_shape(source, fused, stored.get(fused), (3 * shape[0], *shape[1:])).floats()
-        return np.split(whole, 3)["qkv".index(module[-1])]
-    return require_shape(source, name, stored.get(name), shape).floats()
+        whole = require_shape(source, fused, stored.get(fused), (3 * shape[0], *shape[1:]))
+        third = np.arange(shape[0]) + shape[0] * "qkv".index(module[-1])
+        return whole.take(third) if kind == "weight" else StoredTensor.of(whole.floats()[third])
+    return require_shape(source, name, stored.get(name), shape)

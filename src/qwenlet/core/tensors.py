@@ -46,6 +46,7 @@ IQ4_NL = TensorType("IQ4_NL", 20, 32, 18)
 IQ4_XS = TensorType("IQ4_XS", 23, 256, 136)
 # Those that have kernels.
 TUNED_TYPES = (F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS)
+Q12 = TensorType("Q12", 1012, 128, 194)  # the native core's own, which no file has: see csrc/quant/q12.h
 
 Quantize = Callable[[TensorType, Floats], Bytes]  # rows of floats to rows of blocks
 

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from qwenlet.core.tensors import Bytes, Floats, Ints
+from qwenlet.core.tensors import Bytes, Floats, Ints, StoredTensor
 
 PATCH = 16  # pixels on a side
 TOKEN_SIDE = 2 * PATCH  # a token is 2 x 2 patches
@@ -69,8 +69,12 @@ class VisionCheckpoint:
     ffn_size: int
     num_heads: int
     num_layers: int
-    # Reads a tensor by its name in an mmproj file, without `v.`. `patch_embd.weight` is [width, 1536], whole.
-    read: Callable[[str], Floats]
+    # Finds a tensor by its name in an mmproj file, without `v.`. `patch_embd.weight` is [width, 1536], whole.
+    stored: Callable[[str], StoredTensor]
     # The publisher's least and most pixels, in an image and in all the frames of a video.
     image_pixels: tuple[int, int] = (65536, 16777216)
     video_pixels: tuple[int, int] = (4096, 25165824)
+
+    def read(self, name: str) -> Floats:
+        """Reads and decodes a whole tensor."""
+        return self.stored(name).floats()

@@ -2,8 +2,6 @@
 
 import hashlib
 from collections.abc import Generator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -11,34 +9,16 @@ from numpy.typing import NDArray
 
 from qwenlet.core.batch import SequenceState, Span, pages_for
 from qwenlet.core.config import AttentionConfig
-from qwenlet.core.errors import ModelError
-from qwenlet.core.ops import AttentionLayer, Backend, Matrix, Ops, Program, Tensor, Traceable, Vector
-from qwenlet.core.tensors import Q8_0, Floats, Quantize, StoredTensor
+from qwenlet.core.ops import AttentionLayer, Backend, Ops, Program, Tensor, Traceable
+from qwenlet.core.tensors import Floats, Quantize
 from qwenlet.core.vision import Picture, VisionCheckpoint
+from qwenlet.model.vision_weights import Affine, load_tower, padded_head_size
 
 EPSILON = 1e-6
 ROPE_BASE = 10000.0
 TABLE_SIDE = 48  # of the square of learned position embeddings
-SLICE_ROWS = 768  # patches in one call: tens of milliseconds, so that other streams go on in between
-LAYER_PARTS = ("ln1", "attn_q", "attn_k", "attn_v", "attn_out", "ln2", "ffn_up", "ffn_down")
-
-
-@dataclass(frozen=True)
-class Affine:
-    """The weight and the bias of a linear layer or of a layer norm."""
-
-    weight: Matrix | Vector
-    bias: Vector
-
-
-def _padded(values: Floats, axis: int, groups: int = 1) -> Floats:
-    """Adds zeros that bring each of the equal groups along an axis to a multiple of 32, as the kernels want."""
-    before = values.shape[:axis]
-    after = values.shape[axis + 1 :]
-    grouped = values.reshape(*before, groups, -1, *after)
-    padding = [(0, 0)] * grouped.ndim
-    padding[axis + 1] = (0, -grouped.shape[axis + 1] % 32)
-    return np.pad(grouped, padding).reshape(*before, -1, *after)
+SLICE_ROWS = 512  # patches in one call: tens of milliseconds, so that other streams go on in between
+HASHED_VALUES = 1 << 20  # read at a time
 
 
 def _patch_places(rows: int, cols: int) -> NDArray[np.intp]:
@@ -95,65 +75,39 @@ class VisionTower:
     """Turns a picture into the embeddings of its tokens."""
 
     def __init__(self, backend: Backend, checkpoint: VisionCheckpoint, quantize: Quantize | None) -> None:
-        """With `quantize`, products run in 8 bits, and on a CPU attention too. Without it, all is in F32."""
+        """With `quantize`, weights have 12 or 16 bits, and keys and values 16. Without it, all is in F32."""
         self.checkpoint = checkpoint
         self._backend = backend
-        self._quantize = quantize
-        exact = quantize is None
         self._head_size = checkpoint.width // checkpoint.num_heads
         config = AttentionConfig(
             num_heads=checkpoint.num_heads,
             num_kv_heads=checkpoint.num_heads,
-            head_size=self._head_size + -self._head_size % 32,
+            head_size=padded_head_size(checkpoint),
             rotary_size=self._head_size,
             gated=False,
             qk_norm=False,
         )
-        rounded = "f16" if backend.is_gpu else "q8"
-        self._attention = AttentionLayer(config, EPSILON, "f32" if exact else rounded, 0)
+        self._attention = AttentionLayer(config, EPSILON, "f16" if quantize else "f32", 0)
         self._table = checkpoint.read("position_embd.weight").reshape(TABLE_SIDE, TABLE_SIDE, -1)
-        self._programs = self._compile()
-        digest = hashlib.sha256(self._table.tobytes() + checkpoint.read("mm.2.weight").tobytes() + bytes([exact]))
+        digest = hashlib.sha256(self._table.tobytes() + self._attention.kv_type.encode())
+        last_matrix = checkpoint.stored("mm.2.weight")
+        for first, last in last_matrix.pieces(HASHED_VALUES):
+            digest.update(last_matrix.read(first, last).tobytes())
         self.identity = digest.digest()  # saved prefixes must not outlive a change of tower
+        self._layers = TowerLayers(load_tower(backend, checkpoint, quantize), self._attention)
+        self._programs = self._compile()
 
     def _compile(self) -> dict[str, Program]:
-        num_layers = self.checkpoint.num_layers
-        names = ["patch_embd", "post_ln", "mm.0", "mm.2"]
-        names += [f"blk.{layer}.{part}" for layer in range(num_layers) for part in LAYER_PARTS]
-        with ThreadPoolExecutor(self._backend.threads) as pool:
-            weights = dict(zip(names, pool.map(self._load, names)))
-        layers = TowerLayers(weights, self._attention)
+        layers = self._layers
         steps = {
             "embed": Traceable(layers.embed, 2),
             "merge": Traceable(layers.merge, 1),
             "norm": Traceable(layers.final_norm, 1),
         }
-        for layer in range(num_layers):
+        for layer in range(self.checkpoint.num_layers):
             steps[f"write {layer}"] = Traceable(partial(layers.write, f"blk.{layer}."), 2)
             steps[f"read {layer}"] = Traceable(partial(layers.read, f"blk.{layer}."), 2)
         return self._backend.compile_family(steps)
-
-    def _load(self, name: str) -> Affine:
-        """Loads a layer, with its heads and its widths padded."""
-        weight = self.checkpoint.read(f"{name}.weight")
-        bias = self.checkpoint.read(f"{name}.bias")
-        if not (np.isfinite(weight).all() and np.isfinite(bias).all()):
-            raise ModelError(f"The vision tower's {name} has values that are not finite. Download it again.")
-        if weight.ndim == 1:
-            return Affine(self._backend.vector(weight), self._backend.vector(bias))
-        if name.endswith("attn_q"):  # attention divides by the root of the padded size
-            factor = np.float32(np.sqrt(self._attention.config.head_size / self._head_size))
-            weight = weight * factor
-            bias = bias * factor
-        row_groups = self.checkpoint.num_heads if name.endswith(("attn_q", "attn_k", "attn_v")) else 1
-        column_groups = self.checkpoint.num_heads if name.endswith("attn_out") else 1
-        if name != "mm.2":  # whose rows are the text model's width
-            weight = _padded(weight, 0, row_groups)
-        stored = StoredTensor.of(_padded(weight, 1, column_groups))
-        if self._quantize and name != "patch_embd":
-            stored = stored.quantized(Q8_0, self._quantize)
-        [matrix] = self._backend.matrices([stored])
-        return Affine(matrix, self._backend.vector(_padded(bias, 0, row_groups)))
 
     def encode(self, picture: Picture) -> Generator[None, None, Floats]:
         """Pauses after each slice of work, and returns [tokens, text width]. Memory is linear in the patches."""
@@ -187,6 +141,7 @@ class VisionTower:
             [tokens] = run("merge", normed.reshape(-1, 4 * x.shape[1]))
             merged.append(tokens.copy())
             yield
+        self._programs = self._compile()  # which frees their working memory for the text model
         return np.vstack(merged)
 
     def _rotation(self, places: NDArray[np.intp]) -> Floats:
