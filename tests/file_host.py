@@ -26,7 +26,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         host = self.server
         path = re.sub(r"/$", "/index.html", unquote(urlsplit(self.path).path)).lstrip("/")
         file = host.folder / path
-        answer = Answer(path, 200, file.read_bytes()) if file.is_file() else Answer(path, 404, b"Not found")
+        body = host.more_files.get(path) or (file.read_bytes() if file.is_file() else None)
+        answer = Answer(path, 404, b"Not found") if body is None else Answer(path, 200, body)
         headers = {"Content-Type": TYPES.get(file.suffix) or mimetypes.guess_type(file)[0] or "text/plain"}
         wanted = re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", ""))
         if wanted and host.takes_ranges and answer.status == 200:
@@ -56,6 +57,7 @@ class FileHost(http.server.ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/"
         self.folder = folder
         self.headers = ISOLATION if isolated else {}
+        self.more_files = {}  # their content by their paths, served as if they were in the folder
         self.requests = []
         self.takes_ranges = True
         self.interfere = lambda answer: None

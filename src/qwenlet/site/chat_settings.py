@@ -115,7 +115,6 @@ def _template_settings(template: "TemplateFormat") -> Json:
     return {
         "source": template.source,
         "tools_variable": template.tools_variable if template.lists_tools else None,
-        "prints_tools": bool(re.search(r"\btool\s*\|\s*string\b", template.source)),
         "writes_calls": template.writes_calls,
         "has_switches": template.has_switches,
         "shows_later_system_text": template.shows_later_system_text,

@@ -1,0 +1,1 @@
+"""qwenlet.js, in a real browser."""
