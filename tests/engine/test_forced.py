@@ -34,7 +34,7 @@ REQUESTS = {
     "logprobs": {"schema": SCHEMA, "logprobs": 3, **SAMPLED},
     "logprobs after reasoning": {"schema": SCHEMA, "logprobs": 0, "think": True},
     "stop in a key": {"schema": SCHEMA, "stop": ["of the"], "logprobs": 1},
-    "limit in a key": {"schema": SCHEMA, "max_tokens": 17},
+    "limit in a key": {"schema": SCHEMA, "max_tokens": 12},
     "penalties": {"schema": SCHEMA, "presence_penalty": 9, "frequency_penalty": 2, "repetition_penalty": 3},
     "seed": {"schema": SCHEMA, **SAMPLED},
     "bias": {"schema": SCHEMA, "logit_bias": {30: 20}, **SAMPLED, "top_k": 0},
@@ -113,7 +113,7 @@ def test_a_reply_is_its_twin_s(model, twins, name, depth, monkeypatch):
 def test_the_requests_end_where_they_are_meant_to(twins):
     assert twins["stop in a key"].content.endswith('"the capital')
     assert twins["limit in a key"].finish_reason == "length"
-    assert twins["limit in a key"].content.rpartition('"')[2] in "the capital of the country"
+    assert twins["limit in a key"].content.endswith('"the capital of the')
     assert twins["budget"].thinking_cut == twins["budget and schema"].thinking_cut == "budget"
     assert twins["call"].tool_calls
     assert twins["schema"].finish_reason == twins["seed"].finish_reason == "stop"

@@ -1,8 +1,7 @@
 import enum
 from collections.abc import Sequence
 
-from qwenlet.core.batch import Memory
-from qwenlet.core.ops import TokenMask
+from qwenlet.core.batch import Memory, TokenMask
 from qwenlet.core.tensors import Bytes, Floats
 
 PANEL_ROWS: int
