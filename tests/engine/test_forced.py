@@ -24,6 +24,7 @@ SCHEMA = {"type": "object", "properties": FIELDS, "required": list(FIELDS)}
 USUAL = {"think": False, "temperature": 0, "max_tokens": 200}
 SAMPLED = {"temperature": 4, "top_k": 20, "top_p": 1, "seed": 1}
 CALL = {"messages": CASES["tool-call"]["messages"], "tools": WEATHER, "tool_choice": "required"}
+CUT_SHORT = {"messages": "Think forever.", "think": True, "think_budget": 5}
 
 REQUESTS = {
     "schema": {"schema": SCHEMA},
@@ -39,8 +40,8 @@ REQUESTS = {
     "seed": {"schema": SCHEMA, **SAMPLED},
     "bias": {"schema": SCHEMA, "logit_bias": {30: 20}, **SAMPLED, "top_k": 0},
     "ignore_eos": {"schema": SCHEMA, "ignore_eos": True},
-    "budget": {"messages": "Think forever.", "think": True, "think_budget": 5, "max_tokens": 30, **SAMPLED},
-    "budget and schema": {"messages": "Think forever.", "think": True, "think_budget": 5, "schema": SCHEMA},
+    "budget": CUT_SHORT | SAMPLED | {"max_tokens": 30, "ignore_eos": True, "logprobs": 1},
+    "budget and schema": CUT_SHORT | {"schema": SCHEMA},
 }
 
 
