@@ -38,12 +38,10 @@ FOLDERS = {
         "temml.css": ("temml", "dist/Temml-Local.css"),
         "Temml.woff2": ("temml", "dist/Temml.woff2"),
     },
-    "src/qwenlet/site/web/libraries": {
-        "jinja.js": ("@huggingface/jinja", "dist/index.js"),
-        "tokenizers.js": ("@huggingface/tokenizers", "dist/tokenizers.mjs"),
-    },
+    "src/qwenlet/site/web/libraries": {"jinja.js": ("@huggingface/jinja", "dist/index.js")},
 }
 LICENSES = "LICENSES.txt"
+HEADING = "==== "
 
 
 class FetchError(Exception):
@@ -58,7 +56,7 @@ class Package:
 
     @property
     def heading(self) -> str:
-        return f"==== {self.name} {self.version} ({self.integrity})"
+        return f"{HEADING}{self.name} {self.version} ({self.integrity})"
 
 
 def fetch_libraries(root: Path = ROOT) -> None:
@@ -82,14 +80,16 @@ def _is_current(folder: Path, files: dict[str, tuple[str, str]], packages: list[
     if not all((folder / name).is_file() for name in (*files, LICENSES)):
         return False
     lines = (folder / LICENSES).read_text("utf-8").splitlines()
-    return all(package.heading in lines for package in packages)
+    return [line for line in lines if line.startswith(HEADING)] == [package.heading for package in packages]
 
 
 def _fill(folder: Path, files: dict[str, tuple[str, str]], packages: list[Package], settings: dict[str, str]) -> None:
     """Writes the licences last, since they tell which versions the folder holds."""
     contents = {package.name: _unpacked(_download(package, settings)) for package in packages}
-    (folder / LICENSES).unlink(missing_ok=True)
     folder.mkdir(parents=True, exist_ok=True)
+    for path in folder.iterdir():
+        if not path.name.endswith(".d.ts"):  # those are the project's own
+            path.unlink()
     for name, (package_name, path) in files.items():
         (folder / name).write_bytes(contents[package_name][f"package/{path}"])
     licenses = [f"{package.heading}\n\n{_license(contents[package.name])}\n" for package in packages]

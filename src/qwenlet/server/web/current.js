@@ -3,6 +3,8 @@ import { complain, emit, on } from "./events.js";
 import { Chat } from "./store/chat.js";
 import { loadChat, showMessage } from "./store/chats.js";
 
+/** @import { Message } from "./types.js" */
+
 export let current = new Chat();
 let numOpenings = 0;
 
@@ -10,6 +12,10 @@ function address() {
   return current.isEmpty ? location.pathname : `#${current.id}`;
 }
 
+/**
+ * @param {Chat} chat
+ * @param {Message} [message]
+ */
 function show(chat, message) {
   numOpenings += 1;
   current = chat;
@@ -21,7 +27,11 @@ export function openNewChat() {
   show(new Chat());
 }
 
-/** Opens a chat at its end, or at one of its messages. */
+/**
+ * Opens a chat at its end, or at one of its messages.
+ * @param {string} id
+ * @param {string} [messageId]
+ */
 export async function openChat(id, messageId) {
   numOpenings += 1;
   const opening = numOpenings;
@@ -33,7 +43,7 @@ export async function openChat(id, messageId) {
     complain("That chat is not saved in this browser.");
     return;
   }
-  const message = chat.get(messageId);
+  const message = messageId ? chat.get(messageId) : undefined;
   if (message) showMessage(chat, message);
   show(chat, message);
 }

@@ -1,34 +1,29 @@
-// How the parts of the page hear of each other's changes.
-//
-//   chat      (chat)            its messages, branches or title changed
-//   words     (chat, message)   a reply grew
-//   deleted   (id)              a chat is gone
-//   opened    (chat)            the page shows another chat
-//   draft     (key)             a draft was changed from outside its box
-//   edit      (message)         a user's message should be opened for editing
-//   checked   ()                the server has judged an attached file
-//   settings  (names)
-//   models    ()                the list of models was read
-//   problem   (problem)         something to tell the user, or null to take it back
+// How the parts of the page hear of each other's changes. types.d.ts lists the events.
 
-/** @type {Map<string, ((...details: never[]) => unknown)[]>} */
+/** @import { Events } from "./types.js" */
+
+/** @type {Map<string, unknown[]>} */
 const listeners = new Map();
 
 /**
- * @param {string} name
- * @param {(...details: never[]) => unknown} listener
+ * @template {keyof Events} Name
+ * @param {Name | Name[]} names
+ * @param {(...details: Events[Name]) => unknown} listener
  */
-export function on(name, listener) {
-  if (!listeners.has(name)) listeners.set(name, []);
-  listeners.get(name)?.push(listener);
+export function on(names, listener) {
+  for (const name of Array.isArray(names) ? names : [names]) {
+    listeners.set(name, [...(listeners.get(name) ?? []), listener]);
+  }
 }
 
 /**
- * @param {string} name
- * @param {...unknown} details
+ * @template {keyof Events} Name
+ * @param {Name} name
+ * @param {Events[Name]} details
  */
 export function emit(name, ...details) {
-  for (const listener of listeners.get(name) ?? []) listener(.../** @type {never[]} */ (details));
+  const waiting = /** @type {((...details: Events[Name]) => unknown)[]} */ (listeners.get(name) ?? []);
+  for (const listener of waiting) listener(...details);
 }
 
 /**

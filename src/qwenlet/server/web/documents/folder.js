@@ -57,5 +57,5 @@ export function startFolder(hasFiles) {
 
   button.onclick = () => setSetting("documents", wantsFolder() ? "off" : "");
   on("models", read);
-  for (const name of ["opened", "chat", "draft", "settings"]) on(name, draw);
+  on(["opened", "chat", "draft", "settings"], draw);
 }

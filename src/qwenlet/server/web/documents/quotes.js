@@ -1,8 +1,8 @@
-// The quotes under an answer, and the dialog that shows one on its page.
+// The dialog that shows a quote on its page.
 
 import { PageViewer, remembering } from "../pages/viewer.js";
 import { call } from "../server/api.js";
-import { byId, element, setText } from "../view/dom.js";
+import { byId, setText } from "../view/dom.js";
 
 /** @import { Citation, PageAddress } from "../pages/types.js" */
 /** @import { Quote } from "./types.js" */
@@ -15,15 +15,15 @@ let numOpenings = 0;
 
 /**
  * @param {Quote} quote
- * @param {(quote: Quote) => Promise<unknown>} prepare
+ * @param {Promise<unknown>} upload that gives the server the quote's file
  */
-async function openQuote(quote, prepare) {
+export async function openQuote(quote, upload) {
   const opening = ++numOpenings;
   const dialog = /** @type {HTMLDialogElement} */ (byId("source"));
   const file = { name: quote.name, digest: quote.digest };
   const cited = { quote: quote.quote, before: quote.before, page: quote.page, attachment: quote.attachment };
   /** @type {Promise<{ pages: PageAddress[], citation: Citation | null }>} */
-  const outline = prepare(quote).then(() => call("web/documents/outline", { ...file, cited }));
+  const outline = upload.then(() => call("web/documents/outline", { ...file, cited }));
   const source = remembering({
     outline: async () => (await outline).pages,
     page: ({ part, index }) => call("web/documents/page", { ...file, part, index }),
@@ -41,20 +41,4 @@ async function openQuote(quote, prepare) {
   byId("source-pages").ariaBusy = null;
   const hints = quote.before.split(/\s+/).filter(Boolean);
   await viewer.show(source, found?.citation ?? { quote: null, page: quote.page, box: null }, hints);
-}
-
-/**
- * Returns a button for each quote.
- * @param {Quote[]} quotes
- * @param {(quote: Quote) => Promise<unknown>} prepare makes sure that the server has a quote's file
- */
-export function quoteButtons(quotes, prepare) {
-  return quotes.map((quote) =>
-    element(
-      "button",
-      { type: "button", className: "quote", onclick: () => openQuote(quote, prepare) },
-      element("q", { dir: "auto" }, quote.quote),
-      element("small", { dir: "auto" }, `[${quote.number}] ${quote.place}`),
-    ),
-  );
 }

@@ -3,7 +3,8 @@
 import { call } from "../server/api.js";
 import { settings } from "../store/settings.js";
 
-/** @import { Attached, Folder } from "./types.js" */
+/** @import { AttachedFile } from "../types.js" */
+/** @import { Folder } from "./types.js" */
 
 const MOST_SHARE = 0.9; // of the context, that files may take; the rest is for the question and its answer
 
@@ -18,7 +19,7 @@ export function wantsFolder() {
 
 /**
  * Whether a chat's files are too long for the context, and can be searched instead.
- * @param {Attached[]} files
+ * @param {AttachedFile[]} files
  * @param {number | undefined} context
  */
 export function areTooLong(files, context) {
@@ -29,7 +30,7 @@ export function areTooLong(files, context) {
 
 /**
  * A chat with files is about those, and not about the folder.
- * @param {Attached[]} files
+ * @param {AttachedFile[]} files
  * @param {number | undefined} context
  */
 export async function searchFor(files, context) {

@@ -22,9 +22,3 @@ export interface Quote {
   /** The SHA-256 of an attached file. */
   digest: string | null;
 }
-
-/** A file of a message. */
-export interface Attached {
-  kind: string;
-  tokens?: number;
-}

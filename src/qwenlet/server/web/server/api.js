@@ -1,17 +1,8 @@
 // Calls to the server, and its refusals in words for the user.
-import { settings } from "../store/settings.js";
 
-/** `code` is unreachable, key, context, oversize, forgotten or refused, or is "failed" if the request was not at fault. */
-export class ServerError extends Error {
-  /**
-   * @param {string} code
-   * @param {string} message
-   */
-  constructor(code, message) {
-    super(message);
-    this.code = code;
-  }
-}
+import { isAbort } from "../errors.js";
+import { ProviderError } from "../provider.js";
+import { settings } from "../store/settings.js";
 
 function headers() {
   const key = settings.key?.trim();
@@ -26,16 +17,16 @@ function headers() {
  * @param {{ message?: string, code?: string } | undefined} error
  */
 function errorFor(status, error) {
-  if (status === 401 && settings.key?.trim()) return new ServerError("key", "The API key is wrong.");
-  if (status === 401) return new ServerError("key", "This server needs its API key.");
+  if (status === 401 && settings.key?.trim()) return new ProviderError("key", "The API key is wrong.");
+  if (status === 401) return new ProviderError("key", "This server needs its API key.");
   const message = error?.message ?? `The server answered with status ${status}.`;
-  if (error?.code === "context_length_exceeded") return new ServerError("context", message);
-  if (status === 410) return new ServerError("forgotten", message);
-  return new ServerError([400, 413].includes(status) ? "refused" : "failed", message);
+  if (error?.code === "context_length_exceeded") return new ProviderError("context", message);
+  if (status === 410) return new ProviderError("forgotten", message);
+  return new ProviderError([400, 413].includes(status) ? "refused" : "failed", message);
 }
 
 /**
- * Waits for a step of a request. A broken connection becomes a ServerError, and Stop stays an AbortError.
+ * Waits for a step of a request. A broken connection becomes a ProviderError, and Stop stays an AbortError.
  * @template Value
  * @param {Promise<Value>} step
  */
@@ -43,8 +34,8 @@ async function connected(step) {
   try {
     return await step;
   } catch (error) {
-    if (error instanceof Error && error.name === "AbortError") throw error;
-    throw new ServerError("unreachable", "The server cannot be reached. Is qwenlet serve still running?");
+    if (isAbort(error)) throw error;
+    throw new ProviderError("unreachable", "The server cannot be reached. Is qwenlet serve still running?");
   }
 }
 

@@ -1,27 +1,35 @@
 // Writes changes to chats. A change names only what it alters, so two tabs never overwrite each other's work.
-//
-// A change has `chat`, an id, and any of:
-//   create     the header to store if the chat is not there; without it, a change to a deleted chat is dropped
-//   header     fields of the header
-//   choices    children to show, by their parents
-//   messages   to add or replace
-//   removed    ids of messages
+
+import { isStorageFull, messageOf } from "../errors.js";
 import { complain } from "../events.js";
 import { newId } from "./chat.js";
-import { PREFIX, result, write } from "./database.js";
+import { result, write } from "./database.js";
 import { localKeys, readLocal, writeLocal } from "./local.js";
+import { PREFIX } from "./names.js";
+
+/** @import { Change, Header, Stores } from "../types.js" */
 
 const RESCUED = `${PREFIX}.unsaved.`;
 
+/** @type {Set<Change>} */
 const unsaved = new Set();
+/** @type {Map<string, Change>} */
 const failed = new Map(); // by chat: all that could not be written, which is tried again with its next change
-let lastSave = Promise.resolve();
+let lastSave = Promise.resolve(true);
 
+/**
+ * @param {Header} header
+ * @param {Partial<Change>} change
+ */
 export function changedHeader(header, change) {
   return { ...header, ...change.header, choices: { ...header.choices, ...change.choices } };
 }
 
-/** Writes a change as part of a transaction, and says whether its chat exists. */
+/**
+ * Writes a change as part of a transaction, and says whether its chat exists.
+ * @param {Stores} stores
+ * @param {Change} change
+ */
 export async function putChange({ chats, messages }, change) {
   const header = (await result(chats.get(change.chat))) ?? change.create;
   if (!header) return false;
@@ -34,11 +42,18 @@ export async function putChange({ chats, messages }, change) {
   return true;
 }
 
-/** The same, in a transaction of its own. */
+/**
+ * The same, in a transaction of its own.
+ * @param {Change} change
+ */
 export function commit(change) {
   return write((stores) => putChange(stores, change));
 }
 
+/**
+ * @param {Partial<Change>} earlier
+ * @param {Change} later
+ */
 function combined(earlier, later) {
   const messages = [...(earlier.messages ?? []), ...(later.messages ?? [])];
   return {
@@ -51,6 +66,7 @@ function combined(earlier, later) {
   };
 }
 
+/** @param {Change} change */
 async function saveInTurn(change) {
   const whole = combined(failed.get(change.chat) ?? {}, change);
   try {
@@ -59,7 +75,7 @@ async function saveInTurn(change) {
     return exists;
   } catch (error) {
     failed.set(change.chat, whole);
-    const cause = error?.name === "QuotaExceededError" ? "its storage is full" : error?.message;
+    const cause = isStorageFull(error) ? "its storage is full" : messageOf(error);
     complain(`The browser could not save this chat: ${cause}. Export it, and delete some old chats.`);
     return true;
   } finally {
@@ -67,14 +83,20 @@ async function saveInTurn(change) {
   }
 }
 
-/** Commits a change after this tab's earlier ones. A failure is told to the user, and the chat goes on in memory. */
+/**
+ * Commits a change after this tab's earlier ones. A failure is told to the user, and the chat goes on in memory.
+ * @param {Change} change
+ */
 export function save(change) {
   unsaved.add(change);
   lastSave = lastSave.then(() => saveInTurn(change));
   return lastSave;
 }
 
-/** Gives up on what could not be written of a chat that has been deleted. */
+/**
+ * Gives up on what could not be written of a chat that has been deleted.
+ * @param {string} chatId
+ */
 export function dropFailed(chatId) {
   failed.delete(chatId);
 }

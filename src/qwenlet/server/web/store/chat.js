@@ -1,7 +1,6 @@
 // A chat is a tree of messages. Editing or retrying adds a sibling, so every version is kept.
-//
-// A message has an id, a parent, a time, a role and content. The user's also has files, and the model's has
-// reasoning, a status and a note. docs/web-chat.md lists the fields.
+
+/** @import { Header, Message } from "../types.js" */
 
 export const ROOT = ""; // the parent of a chat's first message
 const TITLE_LENGTH = 60;
@@ -11,26 +10,36 @@ export function newId() {
   return [Date.now(), ...random].map((number) => number.toString(36)).join("-");
 }
 
+/** @param {Message} message */
 export function titleFor(message) {
   const text = message.content.trim() || message.files?.[0]?.name || "Chat";
   const start = text.slice(0, 4 * TITLE_LENGTH).replace(/\s+/g, " ");
   return [...start].slice(0, TITLE_LENGTH).join("");
 }
 
-/** Who wrote a reply, such as "4b" or "4b, then 9b". */
+/**
+ * Who wrote a reply, such as "4b" or "4b, then 9b".
+ * @param {Message} reply
+ */
 export function authorsOf(reply) {
   return [reply.model, ...(reply.continuedBy ?? [])].filter(Boolean).join(", then ");
 }
 
+/** @param {Message} message */
 export function givenFiles(message) {
   return (message.files ?? []).filter((file) => !file.leftOut);
 }
 
 export class Chat {
+  /** @type {Map<string, Message>} */
   #messages = new Map();
+  /** @type {Map<string, Message[]>} */
   #children = new Map(); // by parent, oldest first
 
-  /** The header's `choices` maps a parent to the child that is shown. Without one, the newest is. */
+  /**
+   * @param {Header} header
+   * @param {Message[]} messages
+   */
   constructor(header = { id: newId(), title: "", time: 0, choices: {} }, messages = []) {
     this.header = header;
     for (const message of messages) this.put(message);
@@ -48,19 +57,25 @@ export class Chat {
     return [...this.#messages.values()];
   }
 
+  /** @param {string} id */
   get(id) {
     return this.#messages.get(id);
   }
 
+  /** @param {string} id */
   childrenOf(id) {
     return this.#children.get(id) ?? [];
   }
 
+  /** @param {Message} message */
   versionsOf(message) {
     return this.childrenOf(message.parent);
   }
 
-  /** Adds a message, or updates in place the one with its id. */
+  /**
+   * Adds a message, or updates in place the one with its id.
+   * @param {Message} message
+   */
   put(message) {
     const known = this.get(message.id);
     if (known) {
@@ -73,6 +88,7 @@ export class Chat {
     this.#messages.set(message.id, message);
   }
 
+  /** @param {string} id */
   remove(id) {
     const message = this.get(id);
     if (!message) return;
@@ -92,16 +108,23 @@ export class Chat {
     return path;
   }
 
-  /** The messages that lead to this one, and itself. */
+  /**
+   * The messages that lead to this one, and itself.
+   * @param {Message} message
+   */
   pathTo(message) {
-    const path = [];
-    for (let step = message; step; step = this.get(step.parent)) path.push(step);
+    const path = [message];
+    for (let step = this.get(message.parent); step; step = this.get(step.parent)) path.push(step);
     return path.reverse();
   }
 
-  /** What the model is given for a reply: the turns that lead to it, without those that failed, and its own words. */
+  /**
+   * What the model is given for a reply: the turns that lead to it, without those that failed, and its own words.
+   * @param {Message} reply
+   */
   historyOf(reply) {
     const path = this.pathTo(reply);
+    /** @type {(message: Message, next: Message | undefined) => unknown} */
     const isGiven = (message, next) =>
       message.role === "user" ? next === reply || next?.status !== "failed" : message.content.trim();
     return path.filter((message, index) => isGiven(message, path[index + 1]));
@@ -115,6 +138,7 @@ export class Chat {
     return turns.flatMap(givenFiles);
   }
 
+  /** @param {string} parent */
   shownChild(parent) {
     const children = this.childrenOf(parent);
     const chosen = this.header.choices[parent];

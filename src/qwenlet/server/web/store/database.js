@@ -1,11 +1,17 @@
 // The IndexedDB database that holds chats, messages and files.
+import { PREFIX } from "./names.js";
 
-export const FORMAT = 2;
-export const PREFIX = `qwenlet.v${FORMAT}`;
+/** @import { Stores } from "../types.js" */
 
+/** @type {Promise<IDBDatabase> | null} */
 let opening = null;
 let hasAskedToPersist = false;
 
+/**
+ * @template Value
+ * @param {IDBRequest<Value>} request
+ * @returns {Promise<Value>}
+ */
 export function result(request) {
   return new Promise((resolve, reject) => {
     request.onsuccess = () => resolve(request.result);
@@ -25,6 +31,11 @@ async function open() {
   return database;
 }
 
+/**
+ * @template Value
+ * @param {IDBTransactionMode} mode
+ * @param {(stores: Stores) => Value} work
+ */
 async function transact(mode, work) {
   opening ??= open();
   const transaction = (await opening).transaction(["chats", "messages", "files"], mode);
@@ -46,12 +57,20 @@ async function transact(mode, work) {
   }
 }
 
-/** Runs `work` on the stores, and gives its result. */
+/**
+ * Runs `work` on the stores, and gives its result.
+ * @template Value
+ * @param {(stores: Stores) => Value} work
+ */
 export function read(work) {
   return transact("readonly", work);
 }
 
-/** The same, as one change that no other tab can come between. */
+/**
+ * The same, as one change that no other tab can come between.
+ * @template Value
+ * @param {(stores: Stores) => Value} work
+ */
 export function write(work) {
   return transact("readwrite", work);
 }
@@ -62,7 +81,10 @@ export function askToPersist() {
   hasAskedToPersist = true;
 }
 
-/** The keys of one chat's messages. An array sorts after every string. */
+/**
+ * The keys of one chat's messages. An array sorts after every string.
+ * @param {string} chatId
+ */
 export function messagesOf(chatId) {
   return IDBKeyRange.bound([chatId], [chatId, []]);
 }

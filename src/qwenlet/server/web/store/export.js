@@ -1,11 +1,15 @@
 // Writes chats as files: JSON that holds everything and can be imported, or Markdown to read.
 import { authorsOf } from "./chat.js";
 import { peekChat } from "./chats.js";
-import { FORMAT } from "./database.js";
 import { loadFile, toBase64 } from "./files.js";
+import { FORMAT } from "./names.js";
+
+/** @import { Chat } from "./chat.js" */
+/** @import { Message } from "../types.js" */
 
 export const KIND = "qwenlet chats";
 
+/** @param {Chat} chat */
 async function exportedFiles(chat) {
   const ids = new Set(chat.messages.flatMap((message) => message.files ?? []).map((file) => file.id));
   const files = [];
@@ -16,7 +20,10 @@ async function exportedFiles(chat) {
   return files;
 }
 
-/** Every branch and file of these chats. */
+/**
+ * Every branch and file of these chats.
+ * @param {string[]} ids
+ */
 export async function asJson(ids) {
   const pieces = []; // a Blob for each chat, since all together may be longer than a string can be
   for (const id of ids) {
@@ -30,6 +37,7 @@ export async function asJson(ids) {
   return new Blob([start, ...pieces, "\n]}\n"], { type: "application/json" });
 }
 
+/** @param {Message} message */
 function section(message) {
   const paragraphs = [message.role === "user" ? "## You" : `## ${authorsOf(message) || "Assistant"}`];
   for (const file of message.files ?? []) paragraphs.push(`Attached: ${file.name}`);
@@ -42,7 +50,10 @@ function section(message) {
   return paragraphs.join("\n\n");
 }
 
-/** The branch that is shown. */
+/**
+ * The branch that is shown.
+ * @param {Chat} chat
+ */
 export function asMarkdown(chat) {
   const sections = [`# ${chat.header.title}`, ...chat.path().map(section)];
   return new Blob([sections.join("\n\n"), "\n"], { type: "text/markdown" });

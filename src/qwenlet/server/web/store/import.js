@@ -1,24 +1,41 @@
 // Reads exported chats. It only adds: what this browser already has stays as it is.
+
+import { messageOf } from "../errors.js";
 import { putChange } from "./changes.js";
 import { Chat, newId, ROOT } from "./chat.js";
 import { publishImport, storedChat } from "./chats.js";
-import { askToPersist, FORMAT, result, write } from "./database.js";
+import { askToPersist, result, write } from "./database.js";
 import { KIND } from "./export.js";
 import { fromBase64 } from "./files.js";
+import { FORMAT } from "./names.js";
+
+/** @import { Change, Message } from "../types.js" */
 
 const MAX_BYTES = 500e6; // a browser's longest string
 const STATUSES = ["done", "stopped", "interrupted", "length", "full", "looping", "failed"];
 
-const isText = (value) => typeof value === "string";
-const isId = (value) => isText(value) && /^[\w.-]{1,100}$/.test(value);
-const textOr = (value, fallback) => (isText(value) ? value : fallback);
-const textsIn = (value) => (Array.isArray(value) ? value.filter(isText) : []);
-const numberOr = (value, fallback) => (Number.isFinite(value) ? value : fallback);
+/** @typedef {any} Unchecked What a file holds, which may be any JSON. */
 
+/** @param {unknown} value */
+const isText = (value) => typeof value === "string";
+/** @param {unknown} value */
+const isId = (value) => isText(value) && /^[\w.-]{1,100}$/.test(value);
+/** @type {<Fallback>(value: unknown, fallback: Fallback) => string | Fallback} */
+const textOr = (value, fallback) => (isText(value) ? value : fallback);
+/** @param {unknown} value */
+const textsIn = (value) => (Array.isArray(value) ? value.filter(isText) : []);
+/** @type {<Fallback>(value: unknown, fallback: Fallback) => number | Fallback} */
+const numberOr = (value, fallback) => (Number.isFinite(value) ? Number(value) : fallback);
+
+/**
+ * @param {unknown} condition
+ * @param {string} fault
+ */
 function need(condition, fault) {
   if (!condition) throw new Error(fault);
 }
 
+/** @param {Unchecked} file */
 function checkedAttachment(file) {
   need(isId(file?.id) && isText(file.name), "an attachment has no id or name");
   const kind = ["image", "video"].includes(file.kind) ? file.kind : "file";
@@ -31,6 +48,7 @@ function checkedAttachment(file) {
   };
 }
 
+/** @param {Unchecked} source */
 function checkedQuote(source) {
   need(isText(source?.quote) && isText(source.name), "a quote has no text or file");
   return {
@@ -45,6 +63,10 @@ function checkedQuote(source) {
   };
 }
 
+/**
+ * @param {Unchecked} source
+ * @returns {Message}
+ */
 function checkedMessage(source) {
   need(isId(source?.id) && isText(source.parent), "a message has no id or parent");
   need(isText(source.content), "a message has no text");
@@ -69,6 +91,7 @@ function checkedMessage(source) {
   };
 }
 
+/** @param {Unchecked} file */
 function checkedFile(file) {
   need(isId(file?.id) && isText(file.data), "a file has no id or data");
   try {
@@ -78,19 +101,27 @@ function checkedFile(file) {
   }
 }
 
-/** The messages that can be reached from the chat's start, each after its parent. */
+/**
+ * The messages that can be reached from the chat's start, each after its parent.
+ * @param {Chat} chat
+ */
 function fromTheTop(chat) {
   const found = [...chat.childrenOf(ROOT)];
   for (const message of found) found.push(...chat.childrenOf(message.id));
   return found;
 }
 
+/**
+ * @param {Unchecked} source
+ * @returns {{ chat: Chat, files: ReturnType<typeof checkedFile>[] }}
+ */
 function checkedChat(source) {
   need(isId(source?.id) && isText(source.title), "it has no id or title");
   need(Array.isArray(source.messages) && source.messages.length, "it has no messages");
   need(Array.isArray(source.files ?? []), "its files are not a list");
   const choices = Object.fromEntries(Object.entries(source.choices ?? {}).filter(([, id]) => isId(id)));
   const header = { id: source.id, title: source.title, time: numberOr(source.time, 0), choices };
+  /** @type {Message[]} */
   const messages = source.messages.map(checkedMessage);
   need(new Set(messages.map((message) => message.id)).size === messages.length, "two messages have one id");
   const chat = new Chat(header, messages);
@@ -98,8 +129,10 @@ function checkedChat(source) {
   return { chat, files: (source.files ?? []).map(checkedFile) };
 }
 
+/** @param {Blob} blob */
 async function checkedChats(blob) {
   need(blob.size <= MAX_BYTES, `It is over ${MAX_BYTES / 1e6} MB. Export the chats one at a time.`);
+  /** @type {Unchecked} */
   let archive;
   try {
     archive = JSON.parse(new TextDecoder("utf-8", { fatal: true }).decode(await blob.arrayBuffer()));
@@ -114,16 +147,21 @@ async function checkedChats(blob) {
     archive.version === FORMAT,
     `It has format ${archive.version}, and this qwenlet reads ${FORMAT}. Update qwenlet.`,
   );
-  return archive.chats.map((source, index) => {
+  return /** @type {Unchecked[]} */ (archive.chats).map((source, index) => {
     try {
       return checkedChat(source);
     } catch (error) {
-      throw new Error(`Chat ${index + 1} is damaged: ${error.message}. Export it again.`);
+      throw new Error(`Chat ${index + 1} is damaged: ${messageOf(error)}. Export it again.`);
     }
   });
 }
 
-/** The known message that says the same as an imported one. A cut-off reply with nothing after it says no more. */
+/**
+ * The known message that says the same as an imported one. A cut-off reply with nothing after it says no more.
+ * @param {Chat} known
+ * @param {Chat} imported
+ * @param {Message} message
+ */
 function counterpart(known, imported, message) {
   const own = known.get(message.id);
   if (!own) return undefined;
@@ -133,8 +171,13 @@ function counterpart(known, imported, message) {
   return same ?? (isFollowed ? undefined : versions.find((version) => version.content.startsWith(message.content)));
 }
 
-/** The change that adds what a chat lacks. A reply that went on elsewhere is a new version, with its later turns. */
+/**
+ * The change that adds what a chat lacks. A reply that went on elsewhere is a new version, with its later turns.
+ * @param {Chat} known
+ * @param {Chat} imported
+ */
 function changeFor(known, imported) {
+  /** @type {Required<Pick<Change, "chat" | "create" | "messages" | "choices">>} */
   const change = { chat: imported.id, create: imported.header, messages: [], choices: {} };
   const ids = new Map([[ROOT, ROOT]]); // from the file's to this browser's
   for (const message of fromTheTop(imported)) {
@@ -143,7 +186,7 @@ function changeFor(known, imported) {
     const id = same?.id ?? (own ? newId() : message.id);
     ids.set(message.id, id);
     if (same) continue;
-    const parent = own?.parent ?? ids.get(message.parent);
+    const parent = own?.parent ?? ids.get(message.parent) ?? ROOT;
     change.messages.push({ ...message, id, parent });
     if (known.isEmpty) continue; // the header has its choices
     const shown = known.shownChild(parent);
@@ -158,9 +201,12 @@ function changeFor(known, imported) {
 /**
  * Imports all of a file in one transaction, so that a fault or a reload leaves none of it. `onProgress` is told how
  * many chats of how many are done. Says how many chats the file held, and how many brought news.
+ * @param {Blob} blob
+ * @param {(numDone: number, numChats: number) => void} onProgress
  */
 export async function importChats(blob, onProgress) {
   const chats = await checkedChats(blob);
+  /** @type {Change[]} */
   const changes = [];
   askToPersist();
   await write(async (stores) => {

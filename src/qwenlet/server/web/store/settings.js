@@ -1,8 +1,10 @@
 // The user's settings. Each is a string, and an empty one means the default.
+
 import { emit } from "../events.js";
 import { readLocal, writeLocal } from "./local.js";
+import { FIRST_PREFIX } from "./names.js";
 
-const KEY = "qwenlet.v1.settings";
+const KEY = `${FIRST_PREFIX}.settings`;
 
 /** @type {Record<string, string>} */
 export const settings = readLocal(KEY) ?? {};

@@ -3,8 +3,12 @@ import { on } from "../events.js";
 import { byId, element, iconButton } from "./dom.js";
 import { remedyFor, wordsFor } from "./remedies.js";
 
+/** @import { Problem } from "../types.js" */
+
+/** @type {Problem | null} */
 let shown = null;
 
+/** @param {Problem | null} problem */
 function show(problem) {
   const banner = byId("problem");
   shown = problem;
@@ -17,11 +21,11 @@ function show(problem) {
   const remedy = remedyFor(problem, problem.chat, problem.reply);
   const dismiss = iconButton("close", "Dismiss", () => show(null));
   banner.className = problem.isGood ? "ending" : "ending bad";
-  banner.replaceChildren(...[words, remedy, dismiss].filter(Boolean));
+  banner.replaceChildren(words, ...(remedy ? [remedy] : []), dismiss);
 }
 
 export function startBanner() {
   on("problem", show);
   on("opened", () => shown?.chat && show(null));
-  on("models", () => ["key", "unreachable"].includes(shown?.code) && show(null));
+  on("models", () => ["key", "unreachable"].includes(shown?.code ?? "") && show(null));
 }

@@ -5,6 +5,8 @@ import { isWritingHere } from "../writing.js";
 import { button, element, focusInput, iconButton, setHidden, setText } from "./dom.js";
 import { exportChat, exportMarkdown } from "./transfer.js";
 
+/** @import { Match } from "../types.js" */
+
 const MAX_TITLE_LENGTH = 200;
 
 export class ChatRow {
@@ -12,17 +14,23 @@ export class ChatRow {
   #excerpt = element("small", { dir: "auto" });
   #opener = element("button", { type: "button", className: "open" }, this.#title, this.#excerpt);
   #more = iconButton("more", "Options", () => this.#toggleMenu());
+  /** @type {HTMLElement | null} */
   #menu = null;
 
+  /** @param {string} id */
   constructor(id) {
     this.id = id;
     this.element = element("div", { className: "chat" }, this.#opener, this.#more);
     this.#more.ariaExpanded = "false";
     this.element.addEventListener("focusout", (event) => {
-      if (event.relatedTarget && !this.element.contains(event.relatedTarget)) this.#closeMenu();
+      if (event.relatedTarget instanceof Node && !this.element.contains(event.relatedTarget)) this.#closeMenu();
     });
   }
 
+  /**
+   * @param {Match} match
+   * @param {boolean} isCurrent
+   */
   update({ header, messageId, excerpt = "" }, isCurrent) {
     setText(this.#title, header.title);
     setText(this.#excerpt, excerpt);
@@ -38,6 +46,7 @@ export class ChatRow {
       this.#closeMenu();
       return;
     }
+    /** @type {(icon: string, label: string, action: () => unknown) => HTMLElement} */
     const item = (icon, label, action) => {
       const choose = () => {
         this.#more.focus();
@@ -56,7 +65,7 @@ export class ChatRow {
     );
     this.element.append(this.#menu);
     this.#more.ariaExpanded = "true";
-    this.#menu.firstChild.focus();
+    this.#menu.querySelector("button")?.focus();
   }
 
   #closeMenu() {
@@ -66,6 +75,7 @@ export class ChatRow {
     this.#more.ariaExpanded = "false";
   }
 
+  /** @param {KeyboardEvent} event */
   #onMenuKey(event) {
     if (event.key !== "Escape") return;
     event.stopPropagation();

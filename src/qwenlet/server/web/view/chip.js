@@ -3,17 +3,24 @@ import { loadFile } from "../store/files.js";
 import { element } from "./dom.js";
 import { openFileViewer } from "./file-viewer.js";
 
+/** @import { AttachedFile } from "../types.js" */
+
 // A long chat's files are read only when they are scrolled to.
+/** @type {WeakMap<Element, () => unknown>} */
 const loaders = new WeakMap();
 const observer = new IntersectionObserver((entries) => {
   for (const { target, isIntersecting } of entries) {
     if (!isIntersecting) continue;
     observer.unobserve(target);
-    loaders.get(target)();
+    loaders.get(target)?.();
   }
 });
 
-/** Replaces the icon by a thumbnail, if this browser can show the file. */
+/**
+ * Replaces the icon by a thumbnail, if this browser can show the file.
+ * @param {AttachedFile} file
+ * @param {HTMLElement} icon
+ */
 async function showThumbnail(file, icon) {
   const blob = await loadFile(file.id);
   if (!blob) return;
@@ -30,7 +37,11 @@ async function showThumbnail(file, icon) {
 export class Chip {
   #detail = element("small");
 
-  /** `action` is a button to put at its end. */
+  /**
+   * `action` is a button to put at its end.
+   * @param {AttachedFile} file
+   * @param {HTMLElement} action
+   */
   constructor(file, action) {
     const icon = element("span", { className: `icon ${file.kind}` });
     const label = element("span", { className: "label" }, element("span", {}, file.name), this.#detail);
@@ -42,6 +53,10 @@ export class Chip {
     observer.observe(icon);
   }
 
+  /**
+   * @param {string} state
+   * @param {string} detail
+   */
   describe(state, detail) {
     this.element.dataset.state = state;
     this.#detail.textContent = detail;

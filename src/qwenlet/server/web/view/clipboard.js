@@ -4,10 +4,13 @@ import { announce } from "./dom.js";
 
 const TICK_MS = 1500;
 
-/** Over plain HTTP, as from a phone to a computer, there is no navigator.clipboard. */
+/**
+ * Over plain HTTP, as from a phone to a computer, there is no navigator.clipboard.
+ * @param {string} text
+ */
 function copyByCommand(text) {
-  const fill = (event) => {
-    event.clipboardData.setData("text/plain", text);
+  const fill = (/** @type {ClipboardEvent} */ event) => {
+    event.clipboardData?.setData("text/plain", text);
     event.preventDefault();
   };
   document.addEventListener("copy", fill);
@@ -16,7 +19,11 @@ function copyByCommand(text) {
   if (!copied) throw new Error("The copy command failed.");
 }
 
-/** Copies text, and shows a tick on the button that asked. */
+/**
+ * Copies text, and shows a tick on the button that asked.
+ * @param {string} text
+ * @param {HTMLElement} button
+ */
 export async function copy(text, button) {
   try {
     if (navigator.clipboard) await navigator.clipboard.writeText(text);

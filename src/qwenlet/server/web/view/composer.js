@@ -1,18 +1,21 @@
 // The message box, with Send, Stop and the switch for thinking.
+
+import { asSent, checkOf, isAnyRefused } from "../checks.js";
 import { current } from "../current.js";
 import { emit, on } from "../events.js";
-import { asSent, checkOf, isAnyRefused } from "../server/checks.js";
-import { can, currentModel, willThink } from "../server/models.js";
+import { can, currentModel, willThink } from "../models.js";
 import { draftKey, draftOf, dropDraft, setDraft } from "../store/drafts.js";
 import { setSetting } from "../store/settings.js";
 import { send } from "../turns.js";
 import { isWriting, stopWriting } from "../writing.js";
-import { byId, fitHeight, focusInput, isSendKey, setHidden } from "./dom.js";
+import { byId, fitHeight, focusInput, inputById, isSendKey, setHidden } from "./dom.js";
 import { PendingFiles } from "./pending.js";
 
 let isOpen = false; // false until the page knows which chat it shows
+/** @type {string | null} */
 let waitingText = null; // what the box held when Send was pressed, while a file is being read
-let pending = null;
+/** @type {PendingFiles} */
+let pending;
 
 function drawButtons() {
   const { text, files } = draftOf(draftKey(current));
@@ -27,7 +30,7 @@ function drawButtons() {
 
 function draw() {
   if (!isOpen) return;
-  const input = byId("input");
+  const input = inputById("input");
   const { text } = draftOf(draftKey(current));
   if (input.value !== text) input.value = text;
   fitHeight(input);
@@ -35,7 +38,10 @@ function draw() {
   drawButtons();
 }
 
-/** Sends the draft's files with `text`, the start of its text. Whatever has been typed after that stays in the box. */
+/**
+ * Sends the draft's files with `text`, the start of its text. Whatever has been typed after that stays in the box.
+ * @param {string} text
+ */
 function submit(text = draftOf(draftKey(current)).text) {
   const key = draftKey(current);
   const { text: typed, files } = draftOf(key);
@@ -57,13 +63,14 @@ function submit(text = draftOf(draftKey(current)).text) {
 
 function onInput() {
   if (!isOpen) return;
-  const text = byId("input").value;
+  const text = inputById("input").value;
   if (!text.startsWith(waitingText ?? "")) waitingText = null; // the message itself is being changed
   setDraft(draftKey(current), { text });
   fitHeight(byId("input"));
   drawButtons();
 }
 
+/** @param {KeyboardEvent} event */
 function onKey(event) {
   if (!isSendKey(event)) return;
   event.preventDefault();
@@ -71,7 +78,7 @@ function onKey(event) {
 }
 
 function onOpened() {
-  const typedEarly = isOpen ? "" : byId("input").value;
+  const typedEarly = isOpen ? "" : inputById("input").value;
   const key = draftKey(current);
   if (typedEarly) setDraft(key, { text: draftOf(key).text + typedEarly });
   isOpen = true;
@@ -80,6 +87,7 @@ function onOpened() {
   focusInput();
 }
 
+/** @param {string} key */
 function onDraft(key) {
   if (key !== draftKey(current)) return;
   waitingText = null; // it is no longer the message that the user sent

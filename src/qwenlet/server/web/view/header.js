@@ -1,14 +1,14 @@
 // The model picker, and the chat's title in the header and in the tab.
 import { current } from "../current.js";
 import { emit, on } from "../events.js";
-import { currentModel, models, readModels } from "../server/models.js";
+import { currentModel, models, readModels } from "../models.js";
 import { setSetting } from "../store/settings.js";
-import { byId, element, setText } from "./dom.js";
+import { byId, element, inputById, setText } from "./dom.js";
 
 function drawPicker() {
-  const picker = byId("model");
+  const picker = inputById("model");
   const ids = models.map((model) => model.id);
-  const listed = [...picker.options].map((option) => option.value);
+  const listed = [...picker.querySelectorAll("option")].map((option) => option.value);
   if (String(ids) !== String(listed)) picker.replaceChildren(...ids.map((id) => element("option", { value: id }, id)));
   picker.hidden = !ids.length;
   picker.value = currentModel()?.id ?? "";
@@ -25,9 +25,9 @@ function connect() {
 }
 
 export function startHeader() {
-  byId("model").onchange = () => setSetting("model", byId("model").value);
+  byId("model").onchange = () => setSetting("model", inputById("model").value);
   byId("settings").addEventListener("close", connect);
-  addEventListener("focus", connect); // the server may have been restarted, perhaps with other models
+  addEventListener("focus", connect); // a server may have been restarted, perhaps with other models
   on("models", drawPicker);
   on("settings", drawPicker);
   on("opened", drawTitle);

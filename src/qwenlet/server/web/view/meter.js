@@ -1,9 +1,10 @@
 // How full the model's context is, with the files that are about to be sent.
+
+import { asSent } from "../checks.js";
 import { current, openNewChat } from "../current.js";
-import { areTooLong } from "../documents/searching.js";
 import { on } from "../events.js";
-import { asSent } from "../server/checks.js";
-import { currentModel } from "../server/models.js";
+import { currentModel } from "../models.js";
+import { provider } from "../provider.js";
 import { draftKey, draftOf } from "../store/drafts.js";
 import { byId, setHidden, setText } from "./dom.js";
 
@@ -13,12 +14,12 @@ const short = new Intl.NumberFormat("en", { notation: "compact" });
 function numTokensUsed() {
   const lastCounted = current.path().findLast((message) => message.tokens);
   const files = draftOf(draftKey(current)).files.map(asSent);
-  if (areTooLong(files, currentModel()?.max_model_len)) return 0; // they will be searched
+  if (provider.willSearch(files)) return 0; // they will be searched
   return files.reduce((sum, file) => sum + file.tokens, lastCounted?.tokens ?? 0);
 }
 
 function draw() {
-  const limit = currentModel()?.max_model_len;
+  const limit = currentModel()?.max_model_len ?? 0;
   const used = limit ? numTokensUsed() : 0;
   const share = used ? Math.min(used / limit, 1) : 0;
   const meter = byId("context");
@@ -29,13 +30,13 @@ function draw() {
   meter.ariaValueNow = String(Math.round(100 * share));
   meter.ariaValueText = words;
   meter.title = `The context holds ${words}`;
-  meter.style.setProperty("--share", share);
+  meter.style.setProperty("--share", String(share));
   meter.classList.toggle("high", share >= NEARLY_FULL);
   setText(meter, `${short.format(used)} / ${short.format(limit)}`);
 }
 
 export function startMeter() {
-  byId("nearly-full").querySelector("button").onclick = openNewChat;
-  for (const name of ["opened", "chat", "draft", "checked", "models"]) on(name, draw);
+  byId("afresh").onclick = openNewChat;
+  on(["opened", "chat", "draft", "checked", "models"], draw);
   on("settings", (names) => names.includes("model") && draw());
 }

@@ -1,6 +1,5 @@
 // A reply of the model's: its progress, reasoning and answer, how it ended, and what can be done with it.
-import { quoteButtons } from "../documents/quotes.js";
-import { digestOf, ensureUploaded } from "../server/uploads.js";
+import { provider } from "../provider.js";
 import { authorsOf } from "../store/chat.js";
 import { resume, retry } from "../turns.js";
 import { progressOf } from "../writing.js";
@@ -10,6 +9,11 @@ import { MarkdownView } from "./markdown.js";
 import { newChatButton, remedyFor, wordsFor } from "./remedies.js";
 import { Versions } from "./versions.js";
 
+/** @import { Quote } from "../documents/types.js" */
+/** @import { Chat } from "../store/chat.js" */
+/** @import { Message } from "../types.js" */
+
+/** @type {Record<string, string>} */
 const ENDINGS = {
   stopped: "You stopped this answer.",
   interrupted: "This answer was cut off.",
@@ -39,6 +43,10 @@ export class ReplyMessage {
   #quotes = element("div");
   #note = element("span", { className: "note" });
 
+  /**
+   * @param {Chat} chat
+   * @param {Message} message
+   */
   constructor(chat, message) {
     this.chat = chat;
     this.message = message;
@@ -65,6 +73,7 @@ export class ReplyMessage {
     setText(this.#note, [authorsOf(this.message), note].filter(Boolean).join(" · "));
   }
 
+  /** @param {(chat: Chat, reply: Message) => unknown} action */
   #act(action) {
     action(this.chat, this.message);
     focusInput();
@@ -72,7 +81,7 @@ export class ReplyMessage {
 
   #updateProgress() {
     const { content, reasoning, status } = this.message;
-    const { processed, total, stage } = progressOf(this.message) ?? {};
+    const { processed = 0, total = 0, stage } = progressOf(this.message) ?? {};
     const isReading = processed < total;
     const isWaiting = status === "writing" && (isReading || !(content || reasoning));
     setHidden(this.#progress, !isWaiting);
@@ -99,26 +108,33 @@ export class ReplyMessage {
   #updateQuotes() {
     const { quotes = [] } = this.message;
     if (quotes.length === this.#quotes.childElementCount) return;
-    const upload = ({ name, digest }) => {
-      const files = this.chat.pathTo(this.message).flatMap((message) => message.files ?? []);
-      const isQuoted = (file) => digest && file.name === name && (digestOf(file) ?? digest) === digest;
-      return ensureUploaded(files.filter(isQuoted));
-    };
-    this.#quotes.replaceChildren(...quoteButtons(quotes, upload));
+    this.#quotes.replaceChildren(...quotes.map((quote) => this.#quoteButton(quote)));
+  }
+
+  /** @param {Quote} quote */
+  #quoteButton(quote) {
+    const files = () => this.chat.pathTo(this.message).flatMap((message) => message.files ?? []);
+    return element(
+      "button",
+      { type: "button", className: "quote", onclick: () => provider.openQuote(quote, files()) },
+      element("q", { dir: "auto" }, quote.quote),
+      element("small", { dir: "auto" }, `[${quote.number}] ${quote.place}`),
+    );
   }
 
   #updateRemarks() {
-    const { status, problem, notices = [] } = this.message;
+    const { status = "done", problem, notices = [] } = this.message;
     const isLast = !this.chat.childrenOf(this.message.id).length;
     const state = JSON.stringify([status, problem, notices, isLast]);
     if (state === this.#shownRemarks) return;
     this.#shownRemarks = state;
+    /** @type {HTMLElement[]} */
     const remarks = this.#newNotices().map((notice) => element("p", { className: "notice" }, notice));
     if (status in ENDINGS) remarks.push(this.#ending(isLast));
     this.#remarks.replaceChildren(...remarks);
   }
 
-  /** The server repeats with every turn what it left out of a document, and once is enough. */
+  /** The provider repeats with every turn what it left out of a document, and once is enough. */
   #newNotices() {
     if (!this.message.notices?.length) return [];
     const earlier = this.chat.pathTo(this.message).slice(0, -1);
@@ -126,8 +142,9 @@ export class ReplyMessage {
     return this.message.notices.filter((notice) => !told.has(notice));
   }
 
+  /** @param {boolean} isLast */
   #ending(isLast) {
-    const { status, problem } = this.message;
+    const { status = "done", problem } = this.message;
     const sentences = [ENDINGS[status], problem && wordsFor(problem)];
     if (status === "failed" && !isLast) sentences.push("The model is not given this turn.");
     const words = element("span", {}, sentences.filter(Boolean).join(" "));
@@ -136,7 +153,7 @@ export class ReplyMessage {
   }
 
   #waysOn() {
-    const { content, status, problem } = this.message;
+    const { content, status = "done", problem } = this.message;
     if (status === "full") return [newChatButton(this.chat, this.message)];
     const remedy = problem && remedyFor(problem, this.chat, this.message);
     const canResume = content.trim() && RESUMABLE.includes(status) && !this.message.quotes; // no more is checked

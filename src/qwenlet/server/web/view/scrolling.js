@@ -11,6 +11,7 @@ function isAtEnd() {
   return scrollHeight - scrollTop - clientHeight < NEAR_PX;
 }
 
+/** @param {boolean} value */
 function setFollowing(value) {
   isFollowing = value;
   byId("scroller").classList.toggle("following", value);
@@ -24,6 +25,7 @@ export function scrollToEnd() {
   lastTop = scroller.scrollTop;
 }
 
+/** @param {Element} article */
 export function scrollToMessage(article) {
   article.scrollIntoView({ block: "start" });
   setFollowing(isAtEnd());

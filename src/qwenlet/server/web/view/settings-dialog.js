@@ -1,21 +1,24 @@
 // The settings dialog, and the theme. A field is saved as it is typed.
 import { complain, on } from "../events.js";
 import { setSetting, settings } from "../store/settings.js";
-import { byId } from "./dom.js";
+import { byId, dialogById } from "./dom.js";
 
+/** @type {Record<string, string>} */
 let before = {}; // the settings as they were when the dialog opened
 
 function fields() {
-  return byId("settings").querySelector("form").elements;
+  return /** @type {HTMLInputElement[]} */ ([...byId("settings").querySelectorAll("[name]")]);
 }
 
-function invalidField() {
-  return byId("settings").querySelector("input:invalid");
+/** @param {string | undefined} name */
+function fieldNamed(name) {
+  return fields().find((field) => field.name === name);
 }
 
+/** @param {string[]} names */
 function fill(names) {
   for (const name of names) {
-    const field = fields()[name];
+    const field = fieldNamed(name);
     const value = settings[name] ?? "";
     if (field?.validity.valid && field.value !== value) field.value = value;
   }
@@ -23,25 +26,32 @@ function fill(names) {
 }
 
 function fillAll() {
-  fill([...fields()].map((field) => field.name).filter(Boolean));
+  fill(fields().map((field) => field.name));
 }
 
-/** Opens the dialog, at one field if it is named. */
+/**
+ * Opens the dialog, at one field if it is named.
+ * @param {string} [name]
+ */
 export function openSettings(name) {
   before = { ...settings };
   fillAll();
-  byId("settings").showModal();
-  fields()[name]?.focus();
+  dialogById("settings").showModal();
+  fieldNamed(name)?.focus();
 }
 
-/** While a field is wrong its setting is the old one, so that "25" does not leave the "2" that it began with. */
-function onInput({ target }) {
+/**
+ * While a field is wrong its setting is the old one, so that "25" does not leave the "2" that it began with.
+ * @param {Event} event
+ */
+function onInput(event) {
+  const target = /** @type {HTMLInputElement} */ (event.target);
   setSetting(target.name, target.validity.valid ? target.value : (before[target.name] ?? ""));
 }
 
 function onClose() {
-  for (let field = invalidField(); field; field = invalidField()) {
-    complain(`${field.labels[0].firstChild.data.trim()} was not changed. ${field.validationMessage}`);
+  for (const field of fields().filter(({ validity }) => !validity.valid)) {
+    complain(`${field.labels?.[0]?.firstChild?.textContent?.trim()} was not changed. ${field.validationMessage}`);
     field.value = "";
   }
 }

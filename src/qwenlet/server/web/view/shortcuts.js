@@ -1,13 +1,13 @@
 // Keys that work anywhere on the page.
 import { current, openNewChat } from "../current.js";
 import { isWriting, stopWriting } from "../writing.js";
-import { byId } from "./dom.js";
+import { byId, inputById } from "./dom.js";
 import { setDrawerOpen } from "./sidebar.js";
 
 function toSearch() {
   setDrawerOpen(true);
   byId("search").focus();
-  byId("search").select();
+  inputById("search").select();
 }
 
 function toInput() {
@@ -15,6 +15,7 @@ function toInput() {
   byId("input").focus();
 }
 
+/** @param {KeyboardEvent} event */
 function actionFor(event) {
   const key = event.key?.toLowerCase();
   const command = event.ctrlKey || event.metaKey;

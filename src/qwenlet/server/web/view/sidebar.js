@@ -3,15 +3,17 @@ import { current, openNewChat } from "../current.js";
 import { on } from "../events.js";
 import { searchChats } from "../store/search.js";
 import { ChatRow } from "./chat-row.js";
-import { byId, element, setChildren, setHidden, setText } from "./dom.js";
+import { byId, element, inputById, setChildren, setHidden, setText } from "./dom.js";
 
 const SEARCH_DELAY_MS = 150;
 const DAY_MS = 24 * 60 * 60 * 1000;
 
+/** @type {Map<string, ChatRow>} */
 let rows = new Map(); // by the chat's id
 let numDrawings = 0;
-let searchTimer = null;
+let searchTimer = 0;
 
+/** @param {number} time */
 function periodOf(time) {
   const midnight = new Date().setHours(0, 0, 0, 0);
   if (time >= midnight) return "Today";
@@ -24,17 +26,19 @@ async function draw() {
   const drawing = numDrawings;
   await null; // so that the many changes of an import are drawn once
   if (drawing !== numDrawings) return;
-  const query = byId("search").value;
+  const query = inputById("search").value;
   const matches = await searchChats(query);
   if (drawing !== numDrawings) return;
-  rows = new Map(matches.map(({ header }) => [header.id, rows.get(header.id) ?? new ChatRow(header.id)]));
+  const earlier = rows;
+  rows = new Map();
   const items = [];
   let lastPeriod = null;
   for (const match of matches) {
     const period = periodOf(match.header.time);
     if (period !== lastPeriod) items.push(element("h2", {}, period));
     lastPeriod = period;
-    const row = rows.get(match.header.id);
+    const row = earlier.get(match.header.id) ?? new ChatRow(match.header.id);
+    rows.set(row.id, row);
     row.update(match, match.header.id === current.id);
     items.push(row.element);
   }
@@ -43,10 +47,11 @@ async function draw() {
   setText(byId("no-chats"), query.trim() ? "No chat has those words." : "Your chats will appear here.");
 }
 
+/** @param {boolean} open */
 export function setDrawerOpen(open) {
   const isDrawer = byId("menu").checkVisibility();
   document.body.classList.toggle("drawer-open", open && isDrawer);
-  document.querySelector("main").inert = open && isDrawer;
+  byId("main").inert = open && isDrawer;
   byId("menu").ariaExpanded = String(open && isDrawer);
 }
 
@@ -75,5 +80,5 @@ export function startSidebar() {
   matchMedia("(max-width: 48rem)").onchange = () => setDrawerOpen(false);
   on("opened", () => setDrawerOpen(false));
   on("problem", (problem) => problem && setDrawerOpen(false));
-  for (const name of ["opened", "chat", "deleted"]) on(name, draw);
+  on(["opened", "chat", "deleted"], draw);
 }

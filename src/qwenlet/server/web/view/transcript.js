@@ -7,10 +7,16 @@ import { ReplyMessage } from "./reply-message.js";
 import { scrollToEnd, scrollToMessage, startScrolling } from "./scrolling.js";
 import { UserMessage } from "./user-message.js";
 
+/** @import { Chat } from "../store/chat.js" */
+/** @import { Message } from "../types.js" */
+
+/** @type {Map<Message, UserMessage | ReplyMessage>} */
 let views = new Map(); // by message, for the branch that is shown
+/** @type {Set<Message>} */
 const grown = new Set(); // the messages to draw in the next frame
 let wasWriting = false;
 
+/** @param {Message} message */
 function newView(message) {
   const view = message.role === "user" ? new UserMessage(current, message) : new ReplyMessage(current, message);
   view.element.dataset.id = message.id;
@@ -30,7 +36,9 @@ function draw() {
 }
 
 function drawEditors() {
-  for (const view of views.values()) view.editor?.draw();
+  for (const view of views.values()) {
+    if (view instanceof UserMessage) view.editor?.draw();
+  }
 }
 
 function drawGrown() {
@@ -38,12 +46,17 @@ function drawGrown() {
   grown.clear();
 }
 
+/**
+ * @param {Chat} chat
+ * @param {Message} message
+ */
 function onWords(chat, message) {
   if (chat !== current) return;
   if (!grown.size) requestAnimationFrame(drawGrown);
   grown.add(message);
 }
 
+/** @param {Chat | undefined} chat */
 function onChat(chat) {
   if (chat !== current) return;
   const hadBegun = wasWriting;
@@ -52,13 +65,24 @@ function onChat(chat) {
     announce("Writing the answer");
     scrollToEnd();
   }
-  if (hadBegun && !wasWriting) announce(chat.path().at(-1).content || "No answer came");
+  if (hadBegun && !wasWriting) announce(chat.path().at(-1)?.content || "No answer came");
 }
 
+/**
+ * @param {Chat} _chat
+ * @param {Message | undefined} message
+ */
 function onOpened(_chat, message) {
   draw();
-  if (message) scrollToMessage(views.get(message).element);
+  const view = message && views.get(message);
+  if (view) scrollToMessage(view.element);
   else scrollToEnd();
+}
+
+/** @param {Message} message */
+function onEdit(message) {
+  const view = views.get(message);
+  if (view instanceof UserMessage) view.edit();
 }
 
 export function startTranscript() {
@@ -66,6 +90,6 @@ export function startTranscript() {
   on("opened", onOpened);
   on("chat", onChat);
   on("words", onWords);
-  on("edit", (message) => views.get(message)?.edit());
-  for (const name of ["draft", "checked"]) on(name, drawEditors);
+  on("edit", onEdit);
+  on(["draft", "checked"], drawEditors);
 }

@@ -1,27 +1,37 @@
 // The buttons for export and import.
+import { isStorageFull, messageOf } from "../errors.js";
 import { complain, emit } from "../events.js";
 import { listChats, peekChat } from "../store/chats.js";
-import { PREFIX } from "../store/database.js";
 import { asJson, asMarkdown } from "../store/export.js";
 import { importChats } from "../store/import.js";
-import { byId, download, plural } from "./dom.js";
+import { PREFIX } from "../store/names.js";
+import { byId, download, inputById, plural } from "./dom.js";
+
+/** @import { Chat } from "../store/chat.js" */
 
 const IMPORTING = `${PREFIX}.importing`; // in session storage, the name of the file that this tab is importing
 
 let isClosing = false;
 
+/**
+ * @param {Chat} chat
+ * @param {string} ending
+ */
 function fileName(chat, ending) {
   const name = chat.header.title.replace(/[^\p{L}\p{M}\p{N}]+/gu, " ").trim();
   return `${name || "chat"}.${ending}`;
 }
 
+/** @param {string} id */
 export async function exportChat(id) {
-  download(await asJson([id]), fileName(await peekChat(id), "json"));
+  const chat = await peekChat(id);
+  if (chat) download(await asJson([id]), fileName(chat, "json"));
 }
 
+/** @param {string} id */
 export async function exportMarkdown(id) {
   const chat = await peekChat(id);
-  download(asMarkdown(chat), fileName(chat, "md"));
+  if (chat) download(asMarkdown(chat), fileName(chat, "md"));
 }
 
 async function exportAll() {
@@ -35,11 +45,12 @@ async function exportAll() {
 }
 
 async function importPicked() {
-  const [blob] = byId("import-picker").files;
-  byId("import-picker").value = "";
+  const [blob] = inputById("import-picker").files ?? [];
+  inputById("import-picker").value = "";
   if (!blob) return;
-  const tell = (message) => emit("problem", { message, isGood: true });
-  let lastPercent = null;
+  const tell = (/** @type {string} */ message) => emit("problem", { message, isGood: true });
+  let lastPercent = -1;
+  /** @type {(numDone: number, numChats: number) => void} */
   const onProgress = (numDone, numChats) => {
     const percent = Math.floor((100 * numDone) / numChats);
     if (percent !== lastPercent) tell(`Importing ${plural(numChats, "chat")}: ${percent}%`);
@@ -52,7 +63,7 @@ async function importPicked() {
     const known = numChats > numChanged ? ` This browser already had ${plural(numChats - numChanged, "chat")}.` : "";
     tell(`Imported ${plural(numChanged, "chat")}.${known}`);
   } catch (error) {
-    const cause = error?.name === "QuotaExceededError" ? "The browser's storage is full." : error?.message;
+    const cause = isStorageFull(error) ? "The browser's storage is full." : messageOf(error);
     complain(`${blob.name} was not imported. ${cause}`);
   }
   if (!isClosing) sessionStorage.removeItem(IMPORTING);

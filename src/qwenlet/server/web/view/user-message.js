@@ -1,5 +1,5 @@
 // A message of the user's, and the box in which it is edited.
-import { asSent, checkOf, isAnyRefused } from "../server/checks.js";
+import { asSent, checkOf, isAnyRefused } from "../checks.js";
 import { draftOf, dropDraft, editKey, findDraft, setDraft } from "../store/drafts.js";
 import { deleteFile } from "../store/files.js";
 import { sendEdited, setLeftOut } from "../turns.js";
@@ -10,10 +10,18 @@ import { button, element, fitHeight, focusInput, iconButton, isSendKey, plural }
 import { PendingFiles } from "./pending.js";
 import { Versions } from "./versions.js";
 
+/** @import { Chat } from "../store/chat.js" */
+/** @import { AttachedFile, Message } from "../types.js" */
+
 /** Its draft holds the new text, and the files that are added to the message's own. */
 class Editor {
   #isOpen = true;
 
+  /**
+   * @param {Chat} chat
+   * @param {Message} message
+   * @param {() => void} onClose
+   */
   constructor(chat, message, onClose) {
     this.chat = chat;
     this.message = message;
@@ -42,6 +50,7 @@ class Editor {
     this.pending.draw(this.key);
   }
 
+  /** @param {KeyboardEvent} event */
   #onKey(event) {
     if (event.key === "Escape" && !event.shiftKey && !event.isComposing) {
       event.stopPropagation();
@@ -63,6 +72,7 @@ class Editor {
     this.#close();
   }
 
+  /** @param {boolean} isWaiting */
   #setWaiting(isWaiting) {
     this.box.readOnly = isWaiting;
     this.sendButton.ariaBusy = String(isWaiting);
@@ -86,11 +96,17 @@ class Editor {
 }
 
 export class UserMessage {
+  /** @type {Editor | null} */
   editor = null;
   #files = element("div", { className: "attachments" });
-  #shownFiles = null;
+  /** @type {AttachedFile[] | undefined} */
+  #shownFiles;
   #edit = iconButton("edit while-idle", "Edit", () => this.edit());
 
+  /**
+   * @param {Chat} chat
+   * @param {Message} message
+   */
   constructor(chat, message) {
     this.chat = chat;
     this.message = message;
@@ -111,14 +127,15 @@ export class UserMessage {
 
   edit() {
     if (!this.editor) this.#startEditing();
-    this.editor.box.focus();
+    this.editor?.box.focus();
   }
 
+  /** @param {AttachedFile} file */
   #chip(file) {
     const toggle = () => {
-      const index = this.message.files.indexOf(file);
+      const index = this.message.files?.indexOf(file) ?? 0;
       setLeftOut(this.chat, file.id, !file.leftOut);
-      this.#files.children[index].lastChild.focus();
+      this.#files.children[index]?.querySelectorAll("button")[1]?.focus();
     };
     const action = file.leftOut
       ? iconButton("add", `Give ${file.name} to the model again`, toggle)
@@ -131,7 +148,7 @@ export class UserMessage {
 
   #startEditing() {
     this.editor = new Editor(this.chat, this.message, () => {
-      this.editor.element.replaceWith(this.text, this.footer);
+      this.editor?.element.replaceWith(this.text, this.footer);
       this.editor = null;
       this.#edit.focus();
     });

@@ -2,11 +2,18 @@
 import { showMessage } from "../store/chats.js";
 import { element, iconButton, setHidden, setText } from "./dom.js";
 
+/** @import { Chat } from "../store/chat.js" */
+/** @import { Message } from "../types.js" */
+
 export class Versions {
   #previous = iconButton("previous", "Previous version", () => this.#step(-1));
   #next = iconButton("next", "Next version", () => this.#step(1));
   #count = element("span");
 
+  /**
+   * @param {Chat} chat
+   * @param {Message} message
+   */
   constructor(chat, message) {
     this.chat = chat;
     this.message = message;
@@ -23,12 +30,14 @@ export class Versions {
     this.#next.ariaDisabled = String(index === versions.length - 1);
   }
 
+  /** @param {number} direction */
   #step(direction) {
     const versions = this.chat.versionsOf(this.message);
     const wanted = versions[versions.indexOf(this.message) + direction];
     if (!wanted) return;
     showMessage(this.chat, wanted);
     const article = document.querySelector(`article[data-id="${wanted.id}"]`);
-    article.querySelector(direction < 0 ? ".versions .previous" : ".versions .next").focus();
+    const [previous, next] = article?.querySelector(".versions")?.querySelectorAll("button") ?? [];
+    (direction < 0 ? previous : next)?.focus();
   }
 }

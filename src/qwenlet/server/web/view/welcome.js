@@ -1,10 +1,15 @@
 // The page of an empty chat: what this model can take, and some ways to begin.
+
 import { current } from "../current.js";
 import { emit, on } from "../events.js";
-import { can, currentModel } from "../server/models.js";
+import { can, currentModel } from "../models.js";
+import { provider } from "../provider.js";
 import { draftKey, draftOf, setDraft } from "../store/drafts.js";
 import { byId, element, setHidden } from "./dom.js";
 
+/** @typedef {{ icon: string, title: string, hint: string, text: string, picks?: boolean, needs?: string }} Starter */
+
+/** @type {Starter[]} */
 const STARTERS = [
   {
     icon: "file",
@@ -12,11 +17,12 @@ const STARTERS = [
     hint: "PDF, Word, Excel, slides or mail",
     text: "Summarise this document.",
     picks: true,
+    needs: "documents",
   },
   {
     icon: "image",
     title: "Look at a picture",
-    hint: "A photo, a scan or a video",
+    hint: "A photo, a scan or a screenshot",
     text: "What is in this picture?",
     picks: true,
     needs: "vision",
@@ -37,6 +43,7 @@ const STARTERS = [
 ];
 const NUM_SHOWN = 4;
 
+/** @param {Starter} starter */
 function begin(starter) {
   const key = draftKey(current);
   const typed = draftOf(key).text;
@@ -47,14 +54,21 @@ function begin(starter) {
   if (starter.picks) byId("picker").click();
 }
 
+/** @param {Starter} starter */
 function starterButton(starter) {
   const icon = element("span", { className: `icon ${starter.icon}` });
   const label = element("span", {}, element("strong", {}, starter.title), element("small", {}, starter.hint));
   return element("button", { type: "button", onclick: () => begin(starter) }, icon, label);
 }
 
+/** @param {Starter} starter */
+function isPossible(starter) {
+  if (starter.needs === "documents") return provider.readsDocuments;
+  return !starter.needs || can(currentModel(), starter.needs);
+}
+
 function drawStarters() {
-  const possible = STARTERS.filter((starter) => !starter.needs || can(currentModel(), starter.needs));
+  const possible = STARTERS.filter(isPossible);
   byId("starters").replaceChildren(...possible.slice(0, NUM_SHOWN).map(starterButton));
 }
 
