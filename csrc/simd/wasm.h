@@ -1,10 +1,14 @@
-// WebAssembly's SIMD, with its relaxed instructions where QWENLET_RELAXED is set. A browser translates both for its
-// processor. A relaxed byte product is defined only where one side has 7 bits, so wider weights go in two halves.
+// WebAssembly's SIMD, which a browser translates for its processor. It is built in three ways:
+//   plain    for any current browser
+//   relaxed  with relaxed SIMD, whose sums of two byte products are one instruction on x86
+//   dotprod  with its sums of four, where QWENLET_DOTPROD is set: one instruction on Arm, and on x86 with VNNI
+// A relaxed byte product is defined only where one side has 7 bits, so wider weights go in two halves.
 #pragma once
 
 #include <wasm_simd128.h>
 
 #include "simd/halves.h"
+#include "wasm/host.h"
 
 namespace qwenlet {
 namespace {
@@ -89,7 +93,7 @@ inline v128_t settled(v128_t sum) {
   return sum;
 }
 
-#ifdef QWENLET_RELAXED
+#ifdef __wasm_relaxed_simd__
 
 inline F mul_add(F a, F b, F c) { return {wasm_f32x4_relaxed_madd(a.v, b.v, c.v)}; }
 inline I to_nearest(F x) { return {wasm_i32x4_relaxed_trunc_f32x4(wasm_f32x4_nearest(x.v))}; }
@@ -114,6 +118,24 @@ inline v128_t byte_pair_products(I weights, I activations) {
 
 inline I add_pair_products(I total, I a, I b) { return {settled((total + I{wasm_i32x4_dot_i16x8(a.v, b.v)}).v)}; }
 
+#ifdef QWENLET_DOTPROD
+
+template <int kBits> struct Dot {
+  I total;
+  v128_t words = {};
+
+  // The products are multiplied by `factor`, which has the same number in both halves of a word.
+  void add(I weights, I activations, int step, int num_steps, I factor) {
+    words = settled(wasm_i32x4_relaxed_dot_i8x16_i7x16_add(activations.v, weights.v, step ? words : v128_t{}));
+    if (step == num_steps - 1) total = total + I{words} * I{wasm_i32x4_shr(factor.v, 16)};
+  }
+  void add(I weights, I activations, int, int) {
+    total.v = settled(wasm_i32x4_relaxed_dot_i8x16_i7x16_add(activations.v, weights.v, total.v));
+  }
+};
+
+#else
+
 template <int kBits> struct Dot {
   static constexpr int kRun = 128 >> kBits;  // steps whose pair sums fit 16 bits together, as in avx2.h
   I total;
@@ -126,6 +148,8 @@ template <int kBits> struct Dot {
     if (step % kRun == kRun - 1 || step == num_steps - 1) total = add_pair_products(total, {shorts}, factor);
   }
 };
+
+#endif
 
 template <> struct Dot<8> {
   I total;
@@ -140,6 +164,16 @@ template <> struct Dot<8> {
     total = high.total;
   }
 };
+
+// Whether this build is the fastest here. x86 without VNNI gives itself away by saturating sums that are out of range.
+QWENLET_EXPORT(suits_processor) bool suits_processor() {
+#ifdef QWENLET_DOTPROD
+  const v128_t signed_side = settled(wasm_i8x16_splat(127)), other_side = settled(wasm_u8x16_splat(255));
+  return wasm_i32x4_extract_lane(wasm_i32x4_relaxed_dot_i8x16_i7x16_add(signed_side, other_side, v128_t{}), 0) != 65534;
+#else
+  return true;
+#endif
+}
 
 }  // namespace
 }  // namespace qwenlet

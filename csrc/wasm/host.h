@@ -1,4 +1,4 @@
-// The functions that JavaScript gives the module: see machine/core.js.
+// The functions that JavaScript gives the module: see site/web/machine/module.js.
 #pragma once
 
 #define QWENLET_IMPORT(name) extern "C" __attribute__((import_module("host"), import_name(#name)))
@@ -12,4 +12,5 @@ QWENLET_IMPORT(out_of_memory) void host_out_of_memory() __attribute__((noreturn)
 QWENLET_IMPORT(start_thread) void host_start_thread(void* body, void* stack_end);
 QWENLET_IMPORT(seconds) double host_seconds();
 QWENLET_IMPORT(exp) double host_exp(double x);
+QWENLET_IMPORT(log2) double host_log2(double x);
 QWENLET_IMPORT(log1p) double host_log1p(double x);

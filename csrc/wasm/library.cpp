@@ -7,6 +7,10 @@
 
 extern "C" float expf(float x) { return static_cast<float>(host_exp(x)); }
 extern "C" float log1pf(float x) { return static_cast<float>(host_log1p(x)); }
+extern "C" float log2f(float x) { return static_cast<float>(host_log2(x)); }
+extern "C" long lrintf(float x) { return static_cast<long>(std::rint(x)); }
+extern "C" float fmaxf(float a, float b) { return a > b || std::isnan(b) ? a : b; }
+extern "C" float fminf(float a, float b) { return a < b || std::isnan(b) ? a : b; }
 extern "C" void __cxa_pure_virtual() { __builtin_trap(); }
 
 // What libc++'s headers leave to its compiled part.

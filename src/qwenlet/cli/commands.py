@@ -50,6 +50,7 @@ COMMANDS = [
         ["codex", "claude -m 9b --context 65536", 'pi -- -p "Explain main.py"'],
         takes_unknown_flags=True,
     ),
+    CommandSpec(CHAT, "site", "site.site", ["-m 0.8b -o public", "--adapter adapter -o public"]),
     CommandSpec(DOCUMENTS, "read", "read.read", ['"lease.pdf#2-3"', "scans --ocr -o markdown"]),
     CommandSpec(
         DOCUMENTS, "search", "search.search", ['contracts "notice period"', 'scans --ocr -m 2b "invoice 47" --json']

@@ -19,15 +19,15 @@ class Rope:
         if config.yarn_factor > 1:
             slowed = _share_slowed(config, rotary_size, pairs)
             frequencies = frequencies / config.yarn_factor * slowed + frequencies * (1 - slowed)
-        self._frequencies = frequencies.astype(np.float32)
-        self._amplitude = np.float32(1 + 0.1 * math.log(config.yarn_factor))
-        self._axes = np.arange(len(frequencies)) % 3
+        self.frequencies = frequencies.astype(np.float32)
+        self.amplitude = np.float32(1 + 0.1 * math.log(config.yarn_factor))
+        self.axes = np.arange(len(frequencies)) % 3
 
     def __call__(self, positions: Ints) -> Floats:
         """[tokens, 3] to [tokens, rotary_size]: cosines, then sines. The pairs take turns at the three axes."""
-        angles = positions.take(self._axes, axis=1).astype(np.float32) * self._frequencies
+        angles = positions.take(self.axes, axis=1).astype(np.float32) * self.frequencies
         table: Floats = np.concatenate((np.cos(angles), np.sin(angles)), axis=1)
-        table *= self._amplitude
+        table *= self.amplitude
         return table
 
 
