@@ -15,6 +15,7 @@ from qwenlet.site.chat_settings import chat_settings, chat_tokenizer
 from qwenlet.site.compiler import cache_folder, compiled_modules, require_compiler
 from qwenlet.site.model import Part, RecordedModel
 from qwenlet.site.output import SiteFolder
+from qwenlet.site.page import page_files
 
 WEB = Path(__file__).with_name("web")
 MANIFEST = "model.json"
@@ -48,6 +49,7 @@ def write_site(settings: Settings, path: Path, vision: bool = True) -> Site:
     require_compiler()
     name = _name_of(settings)
     files = _scripts()
+    files |= page_files(name, files)
     folder = SiteFolder(path)
     folder.require_free({**files, MANIFEST: None})
     with RecordedModel(settings, vision) as model:

@@ -9,22 +9,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
+import browsers
 import httpx
 import pytest
-from helpers import TINY_GGUF, need, serving
-from playwright.sync_api import expect, sync_playwright
+from browsers import IN_FIREFOX, PATIENCE_MS
+from helpers import TINY_GGUF, serving
+from playwright.sync_api import expect
+
+browser = browsers.browser  # a fixture
 
 KEY = "sésame"
 CONTEXT = 2048
-PATIENCE_MS = 60_000  # the machine may be loaded
-# Chromium draws its address bar as two web pages in every window, which costs more than most of these tests.
-FLAGS = ["--disable-gpu", "--disable-features=WebUIOmniboxPopup,WebUIOmniboxAimPopup,WebUIOmniboxFullPopup"]
-IN_FIREFOX = os.environ.get("QWENLET_BROWSER") == "firefox"
-FIREFOX_SETTINGS = {
-    "dom.events.testing.asyncClipboard": True,
-    "ui.primaryPointerCapabilities": 6,  # a mouse, which a headless Firefox otherwise lacks
-    "ui.allPointerCapabilities": 6,
-}
 PASTE = "(box, text) => { box.value = text; box.dispatchEvent(new Event('input')) }"
 CATCH_DOWNLOAD = """() => {
   const blobs = new Map();
@@ -161,21 +156,6 @@ class Tab:
             folder := os.environ.get("QWENLET_SCREENSHOTS")
         ) and not IN_FIREFOX:  # there it would break the page's policy
             self.page.screenshot(path=Path(folder, f"{name}.png"))
-
-
-@pytest.fixture(scope="package")
-def browser():
-    program = ("firefox" if shutil.which("firefox") else "firefox-esr") if IN_FIREFOX else "chromium"
-    need(program)
-    path = shutil.which(program)
-    expect.set_options(timeout=PATIENCE_MS)
-    with sync_playwright() as playwright:
-        if IN_FIREFOX:  # this channel drives an ordinary Firefox, through WebDriver BiDi
-            yield playwright.firefox.launch(
-                channel="moz-firefox", executable_path=path, firefox_user_prefs=FIREFOX_SETTINGS
-            )
-        else:
-            yield playwright.chromium.launch(executable_path=path, args=FLAGS)
 
 
 @pytest.fixture(scope="package")

@@ -1,7 +1,7 @@
 """How answers are drawn."""
 
+from browsers import IN_FIREFOX
 from playwright.sync_api import expect
-from server.web.conftest import IN_FIREFOX
 
 CODE = (
     'def area(r):\n    return 3.14 * r**2  # "<b>" and a very long line that must scroll and not widen a phone\'s page'

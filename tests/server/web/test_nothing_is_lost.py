@@ -1,7 +1,7 @@
 """Versions, tabs, answers that are cut off, and drafts."""
 
+from browsers import IN_FIREFOX
 from playwright.sync_api import expect
-from server.web.conftest import IN_FIREFOX
 
 COUNTED = "1, 2, 3, 4, 5."
 

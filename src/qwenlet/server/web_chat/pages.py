@@ -13,6 +13,7 @@ MEDIA_TYPES = {
     ".js": "text/javascript",
     ".css": "text/css",
     ".svg": "image/svg+xml",
+    ".txt": "text/plain",  # the libraries' licences
     ".woff2": "font/woff2",
 }
 POLICY = (
@@ -38,8 +39,7 @@ def pages(index_name: str = "index.html") -> dict[str, Callable[[], Response]]:
     The scripts and styles are under a digest of them all. So a browser fetches the many modules once, and never mixes
     those of two versions.
     """
-    files = [path for path in WEB.rglob("*") if path.suffix in MEDIA_TYPES]
-    contents = {path.relative_to(WEB).as_posix(): path.read_bytes() for path in files}
+    contents = read_files(WEB)
     index = contents[index_name]
     contents = {name: content for name, content in contents.items() if not name.endswith(".html")}
     digest = hashlib.sha256(repr(sorted(contents.items())).encode()).hexdigest()
@@ -50,6 +50,12 @@ def pages(index_name: str = "index.html") -> dict[str, Callable[[], Response]]:
     for name, content in contents.items():
         found[f"/{folder}{name}"] = partial(_response, name, content, KEEP)
     return found
+
+
+def read_files(folder: Path) -> dict[str, bytes]:
+    """The files of a folder that a browser can use, by their paths within it."""
+    files = [path for path in sorted(folder.rglob("*")) if path.suffix in MEDIA_TYPES]
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
 def _response(name: str, content: bytes, caching: str) -> Response:

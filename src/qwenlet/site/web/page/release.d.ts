@@ -1,0 +1,1 @@
+declare const RELEASE: import("./worker-types.js").Release;

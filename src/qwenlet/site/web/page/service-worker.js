@@ -1,0 +1,135 @@
+// Keeps one version of a site's scripts for use offline, and adds the headers that allow threads.
+// site/page.py puts it at the top of the site, after the constant RELEASE. qwenlet.js stores the model by itself.
+//
+// Other pages in the folder are left as they are, unless they call install.js: the headers would block what they load
+// from other origins.
+
+/** @import { WorkerRequest } from "./worker-types.js" */
+
+const worker = /** @type {ServiceWorkerGlobalScope} */ (/** @type {unknown} */ (self));
+const FOLDER = worker.registration.scope;
+const RELEASES = `qwenlet-release:${FOLDER} `;
+const THIS_RELEASE = RELEASES + RELEASE.version;
+const OTHER_PAGES = `qwenlet-pages:${FOLDER}`;
+const PATIENCE_MS = 3000;
+const ISOLATION = { "Cross-Origin-Opener-Policy": "same-origin", "Cross-Origin-Embedder-Policy": "require-corp" };
+
+/** @param {string} url */
+function withoutQuery(url) {
+  return url.replace(/[?#].*/, "");
+}
+
+/**
+ * The path of a file of this release, or null for any other address in the folder.
+ * @param {string} address
+ */
+function releasedPath(address) {
+  const path = address.slice(FOLDER.length) || "index.html";
+  return Object.hasOwn(RELEASE.files, path) ? path : null;
+}
+
+/** @param {Response} response */
+function isolated(response) {
+  const headers = new Headers(response.headers);
+  for (const [name, value] of Object.entries(ISOLATION)) headers.set(name, value);
+  return new Response(response.body, { headers });
+}
+
+/**
+ * A file of this release. One that is not stored is fetched, and refused if it is of another version.
+ * @param {string} path
+ */
+async function releasedFile(path) {
+  const cache = await caches.open(THIS_RELEASE);
+  const stored = await cache.match(FOLDER + path, { ignoreVary: true });
+  if (stored) return stored;
+  const response = await fetch(FOLDER + path, { cache: "no-cache", integrity: RELEASE.files[path] });
+  if (!response.ok) throw new Error(`The host answered ${response.status} for ${path}.`);
+  await cache.put(FOLDER + path, response.clone());
+  return response;
+}
+
+/**
+ * Fetches a file of another page, and keeps a copy.
+ * @param {Request | string} request
+ * @param {string} address
+ */
+async function fetchAndKeep(request, address) {
+  const response = await fetch(request);
+  if (response.status !== 200) return response;
+  await (await caches.open(OTHER_PAGES)).put(address, response.clone());
+  return isolated(response);
+}
+
+/** @param {string} address */
+function keptCopy(address) {
+  return caches.match(address, { cacheName: OTHER_PAGES, ignoreVary: true });
+}
+
+/**
+ * The host's answer. What a page asked to keep comes from its copy if the host is away, slow or failing.
+ * @param {Request} request
+ */
+async function otherFile(request) {
+  const address = withoutQuery(request.url);
+  const copy = await keptCopy(address);
+  if (!copy) return fetch(request);
+  /** @type {Promise<null>} */
+  const timeout = new Promise((resolve) => setTimeout(resolve, PATIENCE_MS, null));
+  const response = await Promise.race([fetchAndKeep(request, address).catch(() => null), timeout]);
+  return response && response.status < 500 ? response : isolated(copy);
+}
+
+/**
+ * Keeps a page and its files from now on, and says whether any of them is new.
+ * @param {string[]} addresses
+ */
+async function keep(addresses) {
+  let isAnyNew = false;
+  for (const address of addresses.map(withoutQuery)) {
+    if (releasedPath(address) || (await keptCopy(address))) continue;
+    const { status } = await fetchAndKeep(address, address);
+    if (status !== 200) throw new Error(`The host answered ${status} for ${address}.`);
+    isAnyNew = true;
+  }
+  return isAnyNew;
+}
+
+/** Replaces the older release, unless another tab runs it, and would then be given some scripts of this one. */
+async function takeOver() {
+  const tabs = await worker.clients.matchAll({ type: "window", includeUncontrolled: true });
+  if (tabs.filter((tab) => tab.url.startsWith(FOLDER)).length > 1) return false;
+  worker.skipWaiting();
+  return true;
+}
+
+/** Caches are listed in the order that they were made. A later one belongs to a release that is being installed. */
+async function dropOlderReleases() {
+  await caches.open(THIS_RELEASE);
+  const names = (await caches.keys()).filter((name) => name.startsWith(RELEASES));
+  await Promise.all(names.slice(0, names.indexOf(THIS_RELEASE)).map((name) => caches.delete(name)));
+}
+
+/** @param {WorkerRequest} request */
+function answer(request) {
+  return request.kind === "keep" ? keep(request.addresses) : takeOver();
+}
+
+worker.addEventListener("install", (event) => {
+  event.waitUntil(Promise.all(Object.keys(RELEASE.files).map(releasedFile)));
+});
+
+worker.addEventListener("activate", (event) => event.waitUntil(dropOlderReleases()));
+
+worker.addEventListener("message", (event) => {
+  const outcome = answer(event.data).catch((error) => String(error.message));
+  event.waitUntil(outcome.then((value) => event.ports[0]?.postMessage(value)));
+});
+
+worker.addEventListener("fetch", (event) => {
+  const { request } = event;
+  if (request.method !== "GET" || !request.url.startsWith(FOLDER)) return;
+  const path = releasedPath(withoutQuery(request.url));
+  if (path) event.respondWith(releasedFile(path).then(isolated));
+  else if (request.cache !== "no-store") event.respondWith(otherFile(request)); // the model's files are no-store
+});
