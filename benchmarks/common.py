@@ -2,12 +2,13 @@
 
 import os
 import re
+import socket
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -52,6 +53,32 @@ def served(model: Path, *flags: object, python: object = sys.executable) -> Iter
         finally:
             server.kill()
             server.wait()
+
+
+@contextmanager
+def served_by_llama(bin_dir: Path, model: Path, *flags: object) -> Iterator[httpx.Client]:
+    """A client of llama-server."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [bin_dir / "llama-server", "-m", model, "--host", "127.0.0.1", "--port", port, *flags]
+    server = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    try:
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None) as client:
+            while server.poll() is None:
+                with suppress(httpx.TransportError):
+                    if client.get("/health").is_success:
+                        break
+                time.sleep(0.2)
+            yield client
+    finally:
+        server.kill()
+        server.wait()
+
+
+def in_turn(names: Sequence[str], round_index: int) -> list[str]:
+    """The order of the contenders in a round. Each goes first as often as the others."""
+    first = round_index % len(names)
+    return [*names[first:], *names[:first]]
 
 
 def with_spread(ratios: Sequence[float]) -> str:

@@ -1,9 +1,17 @@
 """What caching, speculation and threads are worth, and whether memory stays where it should.
 
     python benchmarks/features.py MODEL_DIR [--only NAME ...] [--texts FILE ...]
+    python benchmarks/features.py MODEL_DIR --only answer --model FILE [--released PYTHON] [--llama BIN_DIR]
+    python benchmarks/features.py MODEL_DIR --only launch [--model FILE] [--opening 13000]
 
 Missing models are written to MODEL_DIR with random weights. `vocabulary` needs --texts: real text, a file a language.
-`memory` and `long` take minutes, and run only when named.
+These run only when named:
+
+memory, long  take minutes.
+answer        times eight fields of an invoice as JSON, in turns with an earlier qwenlet that PYTHON has installed and
+              with llama-server. FILE is a real model's GGUF. Each server first answers one other invoice.
+launch        times the first token of `qwenlet launch` in an empty home, and again with a new question. A script stands
+              in for the agent.
 """
 
 import argparse
@@ -16,11 +24,15 @@ import sys
 import tempfile
 import textwrap
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import NamedTuple
 
+import httpx
+import invoices
 import numpy as np
-from common import QWENLET, TOOLS, model_file, run, with_spread
+from common import QWENLET, TOOLS, in_turn, model_file, run, served, served_by_llama, with_spread
 
 import qwenlet
 from qwenlet.core.batch import Shortlist, Span
@@ -32,6 +44,15 @@ from qwenlet.runtime.loading import assemble
 from qwenlet.runtime.settings import Settings
 
 SENTENCE = "The road turns north. "  # five tokens
+AGENT = """
+import os, sys, time, urllib.request
+headers = {"Content-Type": "application/json", "Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
+body = open(sys.argv[-1], "rb").read()
+request = urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers)
+asked = time.time()
+urllib.request.urlopen(request).read()
+print(asked, time.time())
+"""
 
 
 def small(args: argparse.Namespace) -> Path:
@@ -59,7 +80,8 @@ def cache(args: argparse.Namespace) -> None:
 
 
 def speedup(name: object, prompt: str, rounds: int, **options: object) -> str:
-    with qwenlet.load(name) as fast, qwenlet.load(name, speculate=False) as plain:
+    """Without the prefix cache, so that no round is drafted from the one before."""
+    with qwenlet.load(name, prefix_cache=False) as fast, qwenlet.load(name, speculate=False) as plain:
         ratios = []
         for seed in range(rounds):
             ordered = [fast, plain][:: 1 if seed % 2 else -1]
@@ -174,13 +196,108 @@ def long(args: argparse.Namespace) -> None:
     one_conversation(TOOLS.parent / "tiny-qwen35-Q4_K_M.gguf", 262_144)
 
 
+class Timing(NamedTuple):
+    whole: float  # seconds, from the request
+    writing: float  # from the first text
+    num_tokens: int
+    num_right: int  # fields
+
+
+def time_answer(client: httpx.Client, seed: int) -> Timing:
+    invoice = invoices.invoice(seed)
+    body = {
+        "messages": [{"role": "user", "content": f"{invoices.INSTRUCTION}\n\n{invoice.text}"}],
+        "response_format": {"type": "json_schema", "json_schema": {"name": "invoice", "schema": invoices.SCHEMA}},
+        "temperature": 0,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    pieces = []
+    times = []
+    start = time.perf_counter()
+    with client.stream("POST", "/v1/chat/completions", json=body) as response:
+        for line in response.raise_for_status().iter_lines():
+            if line.startswith("data: {"):
+                chunk = json.loads(line.removeprefix("data: "))
+                if text := chunk["choices"] and chunk["choices"][0]["delta"].get("content"):
+                    pieces.append(text)
+                    times.append(time.perf_counter())
+    end = time.perf_counter()
+    num_right = invoices.num_right(invoice.values, json.loads("".join(pieces)))
+    return Timing(end - start, end - times[0], chunk["usage"]["completion_tokens"], num_right)
+
+
+def answer(args: argparse.Namespace) -> None:
+    if not args.model:
+        sys.exit("`answer` needs --model.")
+    flags = ["--threads", args.threads, "--speculate"]
+    servers = {"qwenlet": served(args.model, *flags)}
+    if args.released:
+        servers["released"] = served(args.model, *flags, python=args.released)
+    if args.llama:
+        servers["llama-server"] = served_by_llama(args.llama, args.model, "-t", args.threads, "-np", 1, "-c", 2048)
+    timings = {name: [] for name in servers}
+    with ExitStack() as stack:
+        clients = {name: stack.enter_context(server) for name, server in servers.items()}
+        for client in clients.values():
+            time_answer(client, args.rounds)
+        for index in range(args.rounds):
+            for name in in_turn(list(clients), index):
+                timings[name].append(time_answer(clients[name], index))
+    print("| | Seconds | After the first token | Tokens | Fields right | Ratio | After the first token |")
+    print(f"|{' --- |' * 7}")
+    for name, rounds in timings.items():
+        whole, writing, num_tokens, _ = map(statistics.median, zip(*rounds))
+        right = f"{sum(timing.num_right for timing in rounds)} of {args.rounds * len(invoices.TYPES)}"
+        pairs = list(zip(rounds, timings["qwenlet"]))
+        ratio = with_spread([theirs.whole / ours.whole for theirs, ours in pairs])
+        writing_ratio = with_spread([theirs.writing / ours.writing for theirs, ours in pairs])
+        print(f"| {name} | {whole:.2f} | {writing:.2f} | {num_tokens:.0f} | {right} | {ratio} | {writing_ratio} |")
+
+
+def time_launch(args: argparse.Namespace, folder: Path, model: Path, system: str, question: str) -> tuple[float, float]:
+    """The seconds to the first token: from the start of the command, and from the agent's request."""
+    agent = folder / "qwen"
+    agent.write_text(f"#!{sys.executable}{AGENT}")
+    agent.chmod(0o700)
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": question}]
+    (folder / "body.json").write_text(json.dumps({"messages": messages, "max_tokens": 1}))
+    environment = [f"QWENLET_HOME={folder / 'home'}", f"PATH={folder}{os.pathsep}{os.environ['PATH']}"]
+    command = [*QWENLET, "launch", "qwen-code", "-m", model, "--threads", args.threads, folder / "body.json"]
+    start = time.time()
+    asked, answered = map(float, run("env", *environment, *command)[0].split())
+    return answered - start, answered - asked
+
+
+def launch(args: argparse.Namespace) -> None:
+    model = args.model or small(args)
+    tokenizer = open_checkpoint(model).load_tokenizer()
+    system = tokenizer.decode(tokenizer.encode("\n".join(topics.values()))[: args.opening])
+    rounds = []
+    for _ in range(args.rounds):
+        with tempfile.TemporaryDirectory() as folder:
+            questions = ("Where does the road go?", "Which tests fail, and why?")
+            rounds.append([time_launch(args, Path(folder), model, system, question) for question in questions])
+    for index, start in enumerate(("the command's start", "the agent's request")):
+        pairs = [(cold[index], second[index]) for cold, second in rounds]
+        cold, second = map(statistics.median, zip(*pairs))
+        ratio = with_spread([cold / second for cold, second in pairs])
+        print(f"The first token from {start}: {cold:.1f} s cold, {second:.2f} s the second time, {ratio} times as fast")
+
+
 def main() -> None:
     usual = [cache, misses, copying, verify, vocabulary, threads]
-    named = {benchmark.__name__: benchmark for benchmark in (*usual, memory, long)}
+    named = {benchmark.__name__: benchmark for benchmark in (*usual, memory, long, answer, launch)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", type=Path)
     parser.add_argument("--only", nargs="+", choices=named)
     parser.add_argument("--texts", nargs="+", type=Path, default=[])
+    parser.add_argument("--model", type=Path)
+    parser.add_argument("--released", type=Path)
+    parser.add_argument("--llama", type=Path)
+    parser.add_argument("--opening", type=int, default=13_000, help="tokens of the agent's system text")
+    parser.add_argument("--rounds", type=int, default=5, help="of `answer` and `launch`")
+    parser.add_argument("--threads", type=int, default=os.cpu_count(), help="likewise")
     args = parser.parse_args()
     args.models.mkdir(exist_ok=True)
     for benchmark in map(named.get, args.only) if args.only else usual:
