@@ -15,7 +15,6 @@ constexpr int kChunkBlocks = kChunkCols / Q12::kCols;
 
 // A block's columns of one token, paired as the weights are.
 struct ShortBlock {
-  static constexpr float kTopLevel = 8191;  // 128 products with levels of up to 2048 fit 31 bits
   uint32_t pairs[Q12::kPairs];
   float scale;
 };
@@ -30,14 +29,23 @@ struct ShortRows {
   }
 };
 
+// The finest step at which a block's levels fit 16 bits, and the sum of their products with any weights fits 32.
+inline float finest_step(const float* values) {
+  constexpr float kTopLevel = 32767, kTopMeanLevel = 8190;  // 128 x 8191 x 2048 is under 2^31
+  F sum = splat(0.0f);
+  for (int col = 0; col < Q12::kCols; col += kLanes) sum = sum + abs(load(values + col));
+  const float for_level = largest_magnitude(values, Q12::kCols) * (1 / kTopLevel);
+  const float for_sum = sum_of(sum) * (1 / (kTopMeanLevel * Q12::kCols));
+  return for_level > for_sum ? for_level : for_sum;
+}
+
 inline void round_to_shorts(const Rows& x, const ShortRows& out, Workers& workers) {
   for_each_row(workers, x.rows, [&](int64_t token) {
     for (int64_t block = 0; block < x.cols / Q12::kCols; ++block) {
       const float* const values = row(x, token) + block * Q12::kCols;
-      const float largest = largest_magnitude(values, Q12::kCols);
-      const float factor = largest > 1e-30f ? ShortBlock::kTopLevel / largest : 0.0f;
       ShortBlock& to = *out.at(block, token);
-      to.scale = largest * (1 / ShortBlock::kTopLevel);
+      to.scale = finest_step(values);
+      const float factor = to.scale > 1e-30f ? 1 / to.scale : 0.0f;
       for (int i = 0; i < Q12::kPairs; i += kLanes) store_words(to.pairs + i, round_pairs(values + i, factor, 0));
     }
   });

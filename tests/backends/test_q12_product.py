@@ -44,12 +44,13 @@ def test_it_errs_only_by_rounding_and_ignores_the_batch(backend, seed, num_token
     weights = backend.embed(matrix, range(num_rows)).astype(float)
     x = rng.standard_t(3, (num_tokens, 128 * num_blocks)).astype(np.float32)
     result = product(backend, matrix, x)
-    half_steps = block_maxima(x) / 8191 / 2
+    block_means = np.abs(x).reshape(num_tokens, -1, 128).mean(2).repeat(128, 1)
+    half_steps = np.maximum(block_maxima(x) / 32767, block_means / 8190) / 2
     assert (np.abs(result - x @ weights.T) <= half_steps @ np.abs(weights).T).all()
     assert np.array_equal(product(backend, matrix, x[-1:]), result[-1:])
 
 
 def test_the_largest_sums_and_zeros(backend):
     weights = np.float32([[2047], [-2047], [0]]).repeat(256, 1)
-    x = np.float32([[1], [-1], [0]]).repeat(256, 1)
+    x = np.float32([np.resize(pattern, 256) for pattern in ([1], [-1], [0], [1, 0, 0, 0], [-1, 0, 0, 0, 0])])
     np.testing.assert_allclose(product(backend, loaded(backend, weights), x), x @ weights.T, rtol=1e-6)
