@@ -131,7 +131,7 @@ struct Trial {
   void head(Type type) {
     Program program(device);
     fill(program, 0, 2, 256);
-    program.set_indices(0, {3, 0, 3, 1, 17});
+    program.set_indices(0, {3, 0, 0, 3, 1, 0, 17});
     program.logits(0, matrix(type, 1500, 256), 0, 1, 2);
     program.run({});
     const Rows logits = program.read(2);
