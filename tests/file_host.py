@@ -19,6 +19,7 @@ class Answer:
     body: bytes
     start: int = 0  # of the range that was asked for
     cut_at: int | None = None  # the connection breaks after this much of the body
+    held_until: threading.Event | None = None  # and until then it stays open
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -42,6 +43,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
                 self.send_header(name, value)
             self.end_headers()
             self.wfile.write(answer.body[: answer.cut_at])
+        if answer.held_until:
+            answer.held_until.wait(60)
 
     def log_message(self, *_):
         pass

@@ -62,7 +62,7 @@ def visit(context):
 
         def open_tab():
             page = stack.enter_context(context.new_page())
-            page.on("pageerror", faults.append)
+            page.on("pageerror", lambda error: faults.append(error))
             page.on("request", note_request)
             page.goto(f"{host.url}blank.html")
             return Tab(page, host)

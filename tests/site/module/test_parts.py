@@ -315,7 +315,7 @@ def test_pictures_get_the_sizes_that_python_gives_them(call):
     [
         ((1500, 801), "RGB", "png", 1, 0),  # more than one strip
         ((23, 40), "L", "png", 1, 0),
-        ((300, 200), "RGBA", "png", 1, 2),  # browsers multiply by alpha first, and round
+        ((256, 128), "RGBA", "png", 1, 2),  # a browser rounds twice as it blends; scaling would magnify that
         *(((120, 70), "RGB", "jpeg", orientation, 2) for orientation in (2, 3, 6, 7, 8)),
     ],
 )

@@ -19,6 +19,8 @@ import { scaled } from "./scaling.js";
 const TOKEN_SIDE = 32;
 const TOKEN_PIXELS = TOKEN_SIDE ** 2;
 const IMAGES_PER_CONTEXT = 8; // however detailed, this many fit
+const HEAD_BYTES = 4096;
+const ANIMATION = /^(?:GIF8.*NETSCAPE2|.PNG.*acTL|RIFF.{4}WEBPVP8X.*ANIM|.{4}ftypavis)/s; // as a file's head declares it
 
 /**
  * The least and the most pixels that a picture is given.
@@ -85,21 +87,9 @@ export async function readPicture({ source, name }, bounds, maxAspect) {
   }
 }
 
-/**
- * Whether a file has further frames, as far as the browser can tell.
- * @param {Blob} file
- */
-async function isAnimated(file) {
-  if (!("ImageDecoder" in globalThis) || !(await ImageDecoder.isTypeSupported(file.type || "none"))) return false;
-  const decoder = new ImageDecoder({ data: await file.arrayBuffer(), type: file.type });
-  try {
-    await decoder.tracks.ready;
-    return (decoder.tracks.selectedTrack?.frameCount ?? 1) > 1;
-  } catch {
-    return false; // its type is not what it is called
-  } finally {
-    decoder.close();
-  }
+/** @param {ArrayBuffer} file */
+function isAnimated(file) {
+  return ANIMATION.test(String.fromCharCode(...new Uint8Array(file.slice(0, HEAD_BYTES))));
 }
 
 /** Decodes the pictures of requests. It keeps those of the last one, which a chat's next turn brings again. */
@@ -148,7 +138,7 @@ export class PictureReader {
       throw refusal(`${name} has been moved or changed since it was chosen. Choose it again.`);
     });
     const key = `${await sha256(content)} ${bounds}`;
-    return this.#known.get(key) ?? this.#add(key, await decode(), await isAnimated(source));
+    return this.#known.get(key) ?? this.#add(key, await decode(), isAnimated(content));
   }
 
   /**

@@ -203,8 +203,9 @@ async function sourceOf(image, name) {
   }
   try {
     if (!url) return await createImageBitmap(image);
-    const base64 = /^data:[^,]*;base64,/i.exec(url); // a page's policy may well forbid fetching these
-    if (base64) return new Blob([Uint8Array.from(atob(url.slice(base64[0].length)), (byte) => byte.charCodeAt(0))]);
+    const [header, type] = /^data:([^,;]*)[^,]*;base64,/i.exec(url) ?? []; // a page's policy may forbid fetching it
+    if (header)
+      return new Blob([Uint8Array.from(atob(url.slice(header.length)), (byte) => byte.charCodeAt(0))], { type });
     return await (await fetch(url)).blob();
   } catch {
     throw refusal(`${name} cannot be read. Give a Blob, a canvas or a data: URL that holds a picture.`);

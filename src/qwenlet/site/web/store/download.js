@@ -93,12 +93,14 @@ class Transfer {
     signal?.addEventListener("abort", hangUp);
     let timer = setTimeout(hangUp, STALL_MS);
     try {
-      const reader = await this.#open(connection.signal);
+      const { reader, promised } = await this.#open(connection.signal);
       for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
         clearTimeout(timer);
         timer = setTimeout(hangUp, STALL_MS);
         this.#take(chunk.value);
       }
+      // Firefox may end a body that was cut short with no error.
+      if (this.#received < this.piece.size && this.#received !== promised) throw brokenOff();
     } finally {
       clearTimeout(timer);
       signal?.removeEventListener("abort", hangUp);
@@ -107,13 +109,17 @@ class Transfer {
     if (this.#received < this.piece.size || (await sha256(this.bytes)) !== this.piece.sha256) throw this.#damaged();
   }
 
-  /** @param {AbortSignal} signal */
+  /**
+   * Asks for the rest. `promised` is where the host says that the piece ends.
+   * @param {AbortSignal} signal
+   */
   async #open(signal) {
     if (this.#received === this.piece.size) this.#received = 0; // no range is left to ask for
     const headers = this.#received ? { Range: `bytes=${this.#received}-` } : undefined;
     const response = await fetch(this.url, { cache: "no-store", headers, signal });
     if (response.status !== 206) this.#received = 0;
-    if (response.ok && response.body) return response.body.getReader();
+    const promised = this.#received + Number(response.headers.get("Content-Length") ?? Infinity);
+    if (response.ok && response.body) return { reader: response.body.getReader(), promised };
     const advice = "The site may be in the middle of an update. Try again in a while.";
     throw new QwenletError("network", `The host answered ${response.status} for ${this.piece.path}. ${advice}`);
   }
