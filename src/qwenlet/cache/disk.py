@@ -18,7 +18,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import xxhash
 
-from qwenlet.cache.pool import Pool
+from qwenlet.cache.pool import OverBudget, Pool
 from qwenlet.core.batch import PAGE_TOKENS, Memory, SequenceState
 from qwenlet.core.errors import ResourceError
 from qwenlet.core.report import notice
@@ -95,6 +95,11 @@ class DiskCache:
         page_names = self._page_names(tokens)
         self._pages.update(zip(page_names, frozen.pages))
         (name,) = self._names(tokens, [len(tokens)], "state")
+        if self.openings_only:
+            try:
+                frozen = self._pool.fork(frozen, frozen.length)  # now, before the conversation gets into its last page
+            except OverBudget:
+                return
         held = [frozen]  # the writer empties it, so that the memory is free by the time the write counts as done
         try:
             self._writes.append(self._writer.submit(self._write_snapshot, name, page_names, held))

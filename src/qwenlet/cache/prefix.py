@@ -97,11 +97,11 @@ class PrefixCache:
         return continued
 
     def store(
-        self, tokens: Ints, state: SequenceState, continued: int = 0, last_use: bool = False, opening: int = 0
+        self, tokens: Ints, state: SequenceState, continued: int = 0, last_use: bool = False, of_opening: bool = False
     ) -> None:
         """Keeps the state if there is room. With `last_use` the caller gives it up, which saves a copy.
 
-        `continued` is what `record_start` returned for the prompt, and `opening` is the length of its system text.
+        `continued` is what `record_start` returned for the prompt. `of_opening` is true at `opening_marks`.
         """
         if not (self.enabled and state.length):
             return
@@ -119,12 +119,19 @@ class PrefixCache:
                 return
         new = Snapshot(tokens.copy(), frozen, time.monotonic(), in_conversation=0 < continued < len(tokens))
         self._add(new)
-        if self._disk and (not self._disk.openings_only or state.length == self.saved_length(opening)):
+        if self._disk and (of_opening or not self._disk.openings_only):
             self._disk.save(new.tokens, frozen)
 
-    def saved_length(self, opening: int) -> int:
-        """If only openings go to disk, how much of one does: its whole pages, since the next holds later tokens too."""
-        return opening - opening % PAGE_TOKENS if self._disk and self._disk.openings_only else 0
+    def opening_marks(self, opening: int, start: int) -> set[int]:
+        """If only openings go to disk, where a prompt that is prefilled from `start` on saves its own.
+
+        Its whole pages also serve an opening that ends otherwise, as in a date. Its last page is saved only if the
+        prompt begins that afresh, since one that is copied from a snapshot may hold another conversation.
+        """
+        whole_pages = opening - opening % PAGE_TOKENS
+        if self._disk and self._disk.openings_only and whole_pages and start <= whole_pages:
+            return {whole_pages, opening}
+        return set()
 
     def discard(self, match: Match) -> None:
         """Drops the snapshot of a match, which was taken only so that a preempted job could go on."""

@@ -107,6 +107,7 @@ class Job:
 
         # The prefix cache
         self.marks: set[int] = set()  # the lengths at which it takes a snapshot
+        self.opening_marks: set[int] = set()  # those of them that go to a disk that keeps only openings
         self.num_cached: int | None = None  # at its first start
         self.continued = 0  # the length of the earlier prompt that it goes on from
         self.awaited: Awaited | None = None

@@ -145,7 +145,7 @@ class Scheduler:
         if state.length > job.most_computed:
             job.num_steps += 1
         if state.length in job.marks:
-            self._cache.store(job.ids(), state, job.continued, opening=job.request.opening)
+            self._cache.store(job.ids(), state, job.continued, of_opening=state.length in job.opening_marks)
             self._steps_until_retry = 0
 
     def preempt(self, job: Job, keep: bool = True) -> None:
@@ -267,8 +267,8 @@ class Scheduler:
         job.num_steps = 0
         job.steps_passed_over = 0
         job.marks = snapshot_marks(job, match.shared) if self._caches(job) and pool.state_bytes else set()
-        if self._caches(job) and (saved_length := self._cache.saved_length(job.request.opening)):
-            job.marks.add(saved_length)
+        job.opening_marks = self._cache.opening_marks(job.request.opening, state.length) if self._caches(job) else set()
+        job.marks |= job.opening_marks
         if is_first_start:
             job.num_cached = state.length
         self.waiting.remove(job)
