@@ -3,9 +3,11 @@
 import json
 from contextlib import ExitStack, contextmanager
 
+import browsers
 import pytest
 from file_host import serve
-from server.web.conftest import PATIENCE_MS, browser  # noqa: F401
+
+browser = browsers.browser
 
 BLANK = b'<!doctype html><title>Blank</title><link rel="icon" href="data:,">'
 # JSON carries the values, since Playwright's own way is slow and drops what is not enumerable.
@@ -42,9 +44,9 @@ class Tab:
 
 
 @pytest.fixture(scope="package")
-def context(browser):  # noqa: F811
+def context(browser):
     context = browser.new_context()
-    context.set_default_timeout(PATIENCE_MS)
+    context.set_default_timeout(browsers.PATIENCE_MS)
     return context
 
 
