@@ -129,7 +129,7 @@ def _download(package: Package, settings: dict[str, str]) -> bytes:
 
 def _get(address: str, settings: dict[str, str], num_attempts: int = NUM_ATTEMPTS) -> bytes:
     request = urllib.request.Request(address)
-    if authorization := _authorization(address, settings):
+    if authorization := authorization_for(address, settings):
         request.add_unredirected_header("Authorization", authorization)
     context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if settings.get("cafile"):
@@ -143,7 +143,7 @@ def _get(address: str, settings: dict[str, str], num_attempts: int = NUM_ATTEMPT
     return _get(address, settings, num_attempts - 1)
 
 
-def _authorization(address: str, settings: dict[str, str]) -> str | None:
+def authorization_for(address: str, settings: dict[str, str]) -> str | None:
     """npm keeps a mirror's login under the start of its address, as in `//host/path/:_authToken`."""
     start = address.partition(":")[2]
     while "/" in start.lstrip("/"):

@@ -1,5 +1,6 @@
 """A visitor downloads the model, chats with it, and deletes it."""
 
+import hashlib
 import json
 import threading
 
@@ -27,6 +28,16 @@ def pieces_asked_for(site):
     return [path for path in site.host.requests if path.endswith(".bin")]
 
 
+def publish_update(site):
+    """Gives the model another name, and one more piece."""
+    content = bytes(1_000_000)
+    (site.folder / "model/more.bin").write_bytes(content)
+    manifest = json.loads((site.folder / "model.json").read_text())
+    piece = {"path": "model/more.bin", "size": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+    manifest |= {"version": "2", "name": "newer", "files": [*manifest["files"], piece]}
+    (site.folder / "model.json").write_text(json.dumps(manifest))
+
+
 def test_the_model_is_downloaded_once_asked_for_and_then_chats_with_no_host(site):
     model_bytes = sum(piece["size"] for piece in pieces_of(site))
     tab = site.new_tab().open()
@@ -35,6 +46,8 @@ def test_the_model_is_downloaded_once_asked_for_and_then_chats_with_no_host(site
     tab.photograph("site-ask")
     tab.configure(temperature="0")
     tab.send("What is the capital of France?")
+    tab.button("Stop").click()
+    tab.button("Try again").click()
     expect(tab.reply).to_contain_text("Waiting for the model")
     assert not pieces_asked_for(site)
     tab.download_model()
@@ -63,7 +76,7 @@ def test_the_model_is_downloaded_once_asked_for_and_then_chats_with_no_host(site
     expect(tab.reply.locator(".text")).to_have_text("1, 2, 3, 4, 5.")
 
 
-def test_a_download_is_cancelled_fails_and_is_resumed_and_the_model_is_deleted(site):
+def test_a_download_is_cancelled_fails_and_is_resumed_and_the_model_is_updated_and_deleted(site):
     *earlier, last = [piece["path"] for piece in pieces_of(site)]
     may_answer = threading.Event()
 
@@ -89,7 +102,14 @@ def test_a_download_is_cancelled_fails_and_is_resumed_and_the_model_is_deleted(s
     tab.wait_for_phase("ready")
     assert len([path for path in pieces_asked_for(site) if not path.endswith(last)]) == len(earlier)
 
+    publish_update(site)
+    expect(tab.reload().panel).to_contain_text("There is a new version of the model (1.0 MB)")
     tab.ask("Count to 3.")
+    expect(tab.page.locator("#model")).to_have_value("tiny-qwen35")
+    tab.button("Update").click()
+    expect(tab.panel).to_be_hidden()
+    expect(tab.page.locator("#model")).to_have_value("newer")
+
     tab.button("Settings").click()
     expect(tab.page.get_by_label("API key")).to_be_hidden()
     tab.photograph("site-settings")

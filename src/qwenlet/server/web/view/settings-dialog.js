@@ -1,7 +1,7 @@
 // The settings dialog, and the theme. A field is saved as it is typed.
 import { complain, on } from "../events.js";
 import { setSetting, settings } from "../store/settings.js";
-import { byId, dialogById } from "./dom.js";
+import { byId, dialogById, hasKeyboard } from "./dom.js";
 
 /** @type {Record<string, string>} */
 let before = {}; // the settings as they were when the dialog opened
@@ -37,7 +37,8 @@ export function openSettings(name) {
   before = { ...settings };
   fillAll();
   dialogById("settings").showModal();
-  fieldNamed(name)?.focus();
+  if (name) fieldNamed(name)?.focus();
+  else if (!hasKeyboard()) byId("settings-title").focus(); // a phone's keyboard would cover the dialog
 }
 
 /**

@@ -34,7 +34,7 @@ function enter(next) {
   state = { status: state.status, ...next };
   if (state.phase === "loading") sessionStorage.setItem(STARTING, "yes");
   else if (wasStarting) sessionStorage.removeItem(STARTING);
-  if (next.status) readModels();
+  if (next.status || next.model) readModels();
   changes.dispatchEvent(new Event("change"));
 }
 

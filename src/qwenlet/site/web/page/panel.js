@@ -54,7 +54,7 @@ function contentOf() {
       return { words: "Waiting for another tab, which is loading the model…" };
     case "downloading": {
       const amounts = `${size(progress?.done_bytes ?? 0)} of ${size(progress?.total_bytes ?? 0)}`;
-      return { words: `Downloading the model: ${amounts}`, actions: [cancelButton] };
+      return { words: `Downloading: ${amounts}`, actions: [cancelButton] };
     }
     case "loading":
       return { words: "Starting the model…" };

@@ -9,6 +9,11 @@ import { loadFile, toBase64 } from "./store/files.js";
 /** @import { Event, Message as ModelMessage, Part, Reply } from "../types.js" */
 /** @import { AttachedFile, Chunk, Message, Provider, ReplyRequest } from "./types.js" */
 
+/** Those of the version that runs, which may be older than the host's. */
+function modelFacts() {
+  return state.model ?? state.status;
+}
+
 /**
  * A file's picture. Any other file is refused.
  * @param {AttachedFile} file
@@ -18,7 +23,7 @@ async function pictureOf(file) {
   if (file.kind !== "image") {
     throw new ProviderError("refused", "A model in a browser cannot read a document. Paste its text instead.");
   }
-  if (state.status?.abilities.vision === false) throw new ProviderError("refused", "This model cannot see pictures.");
+  if (modelFacts()?.abilities.vision === false) throw new ProviderError("refused", "This model cannot see pictures.");
   const blob = await loadFile(file.id);
   if (!blob) throw new ProviderError("refused", "The browser cannot read it. Attach it again.");
   return blob;
@@ -128,8 +133,9 @@ export const tabProvider = {
   openQuote: () => complain("A quote opens its page only in the chat of the server that has its file."),
 
   async listModels() {
-    if (!state.status) return [];
-    const { name, context, abilities, thinks } = state.status;
+    const facts = modelFacts();
+    if (!facts) return [];
+    const { name, context, abilities, thinks } = facts;
     const features = Object.entries(abilities).flatMap(([feature, isThere]) => (isThere ? [feature] : []));
     return [{ id: name, max_model_len: context, features, thinks }];
   },
