@@ -65,6 +65,7 @@ def test_pip_installs_with_no_compiler_on_the_path(tmp_path, smollm2_folder):
     assert "Paris" in run(tools / "qwenlet", "run", "-m", "smollm2", *question, cwd=tmp_path, env=bare)
     run(tools / "python", "-c", IMPORT_THE_BASE, cwd=tmp_path)
     assert list(tmp_path.glob("env/lib/*/site-packages/qwenlet/server/web/index.html"))
+    assert len(list(tmp_path.glob("env/lib/*/site-packages/qwenlet/*/web/libraries/LICENSES.txt"))) == 2
 
 
 @pytest.mark.slow
