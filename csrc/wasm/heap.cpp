@@ -2,7 +2,8 @@
 //
 // An ordinary allocator rounds large sizes up by as much as half, which a model cannot afford within 4 GB. This one
 // takes the first free block that fits, and grows the memory by just what is missing.
-#include <algorithm>
+#include "wasm/heap.h"
+
 #include <cstring>
 #include <new>
 
@@ -10,6 +11,7 @@
 #include "wasm/host.h"
 
 extern "C" uint8_t __heap_base;  // from the linker
+uintptr_t heap_end = 0;
 
 namespace {
 
@@ -24,7 +26,6 @@ struct alignas(kAlignment) Block {
 };
 
 Block* first_free = nullptr;  // the list is in order of address
-uint64_t untouched = 0;       // the address from which on the memory has never been used
 
 uint64_t aligned(uint64_t size_bytes) { return (size_bytes + kAlignment - 1) / kAlignment * kAlignment; }
 
@@ -42,11 +43,11 @@ Block* take_freed(uint64_t size_bytes) {
 }
 
 Block* take_untouched(uint64_t size_bytes) {
-  const uint64_t start = std::max(untouched, aligned(reinterpret_cast<uintptr_t>(&__heap_base)));
+  const uint64_t start = heap_end ? heap_end : aligned(reinterpret_cast<uintptr_t>(&__heap_base));
   const uint64_t num_pages = (start + size_bytes) / kPageBytes + 1, num_present = __builtin_wasm_memory_size(0);
   if (num_pages > num_present && __builtin_wasm_memory_grow(0, static_cast<size_t>(num_pages - num_present)) == SIZE_MAX)
     host_out_of_memory();
-  untouched = start + size_bytes;
+  heap_end = static_cast<uintptr_t>(start + size_bytes);
   return new (reinterpret_cast<void*>(static_cast<uintptr_t>(start))) Block{static_cast<size_t>(size_bytes), nullptr};
 }
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from helpers import DATA, TINY, TINY_GGUF, assembled, assert_close, random_experts
-from stepping import random_tokens
+from stepping import FILLER, random_tokens
 
 from qwenlet.core.batch import SequenceState, Span, pages_for
 from qwenlet.core.vision import Picture
@@ -78,9 +78,11 @@ def test_logits_are_those_of_transformers_with_threads_and_without(in_worker, ti
 
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_each_module_runs_a_quantized_model_as_the_native_core_does(in_worker, quantized_site, kernels):
-    result = in_worker(quantized_site, LAST_LOGITS, [TOKENS, {"kernels": kernels}])
+    native = assembled(TINY_GGUF, threads=1)
+    tokens = native.preparer.prompter.encode("<|im_start|>user\n" + FILLER * 20)[:300]
+    result = in_worker(quantized_site, LAST_LOGITS, [tokens, {"kernels": kernels}])
     assert result["kernels"] == kernels
-    assert_close(np.array(result["logits"]), native_logits(assembled(TINY_GGUF, threads=1), TOKENS), 0.02)
+    assert_close(np.array(result["logits"]), native_logits(native, tokens), 0.02)
 
 
 def test_a_browser_without_relaxed_simd_takes_the_plain_module_and_one_without_simd_is_told(in_worker, tiny_site):

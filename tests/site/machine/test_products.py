@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from matrices import exact_in_8_bits, random_matrix
+from matrices import random_matrix
 
 from qwenlet.core import tensors
 from qwenlet.core.ops import Traceable
@@ -59,7 +59,8 @@ def test_products_are_exact_in_decode_and_close_in_prefill_up_to_the_extremes(pr
     rng = np.random.default_rng(0)
     cases = [(type_, byte) for type_ in tensors.TUNED_TYPES for byte in (None, 0x00, 0x80, 0xFF)]
     stored, values = zip(*(random_matrix(rng, type_, NUM_ROWS, NUM_COLS, byte) for type_, byte in cases))
-    x = exact_in_8_bits(rng, 13, NUM_COLS)
+    x = rng.integers(-127, 128, (13, NUM_COLS)) / 64
+    x[:, ::32] = 127 / 64  # so that rounding to 8 bits loses nothing
     x[-2:] = [[1], [-1]]
     batches = [(x[-1:], False), (x[-4:], False), (x, False), (x, True), (x[:1], True)]
     for case, weights, results in zip(cases, values, products(kernels, stored, batches)):

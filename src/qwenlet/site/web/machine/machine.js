@@ -84,18 +84,25 @@ export class Machine {
   next(tokens, choice, how = {}) {
     const { text } = this.#manifest.machine;
     return this.#guarded(() => {
-      const logits = this.#sequence.logits(Array.from(tokens), how, shortlist(choice, text));
+      const [logits = new Float32Array()] = this.#sequence.logits(Array.from(tokens), how, shortlist(choice, text), 1);
       return draw(this.#core, logits, choice, text);
     });
   }
 
   /**
-   * Reads at least one token, and returns the logits for the one after.
+   * Reads tokens, and returns the logits that follow each of the last `count`, row after row.
    * @param {ArrayLike<number>} tokens
    * @param {Feeding} [how]
+   * @param {number} [count] From 1 to 256.
    */
-  logits(tokens, how = {}) {
-    return this.#guarded(() => this.#sequence.logits(Array.from(tokens), how, []).slice());
+  logits(tokens, how = {}, count = 1) {
+    const { vocab_size } = this.#manifest.machine.text;
+    return this.#guarded(() => {
+      const all = new Float32Array(count * vocab_size);
+      const rows = this.#sequence.logits(Array.from(tokens), how, [], count);
+      for (const [index, row] of rows.entries()) all.set(row, index * vocab_size);
+      return all;
+    });
   }
 
   /** Keeps the sequence as it is now. There is memory for four snapshots. */

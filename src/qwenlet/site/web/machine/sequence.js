@@ -42,15 +42,18 @@ export class Sequence {
   }
 
   /**
-   * Reads tokens, and returns the last one's logits as a view of the core's memory.
+   * Reads tokens, and returns the logits of the last `count`, as views of the core's memory.
    * @param {number[]} tokens
    * @param {Feeding} how
    * @param {number[]} shortlist As csrc/runtime/head.cpp reads it. If it is empty, every logit is exact.
+   * @param {number} count At most a chunk.
    */
-  logits(tokens, how, shortlist) {
+  logits(tokens, how, shortlist, count) {
     const last = tokens.slice(-CHUNK_TOKENS);
     this.feed(tokens.slice(0, -CHUNK_TOKENS), how);
-    return this.#run("step", last, how, [[last.length - 1], [], shortlist])(0);
+    const wanted = Array.from({ length: count }, (_, index) => last.length - count + index);
+    const rowAt = this.#run("step", last, how, [wanted, [], shortlist]);
+    return wanted.map((_, index) => rowAt(index));
   }
 
   /**

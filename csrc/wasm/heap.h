@@ -1,0 +1,7 @@
+// What the kernels need to know of heap.cpp.
+#pragma once
+
+#include <cstdint>
+
+// The memory from here on has never been used, and may not exist. It changes only while no kernel runs.
+extern uintptr_t heap_end;
