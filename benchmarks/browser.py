@@ -164,9 +164,8 @@ def speed(args: argparse.Namespace, folder: Path, playwright: Playwright) -> Non
         for question, prompt in prompts(Settings(model=file), args.prompt, args.rounds):
             for engine, tab in tabs.items():
                 rates[engine].append(tab.evaluate("(task) => rates(task)", [question, prompt, args.tokens]))
-        print(
-            f"Weights: {site.download_bytes / 1e6:.0f} MB\n\n| | Prefill | Decode | Peak MB |\n| --- | --- | --- | --- |"
-        )
+        print(f"Weights: {site.download_bytes / 1e6:.0f} MB\n")
+        print("| | Prefill | Decode | Peak MB |\n| --- | --- | --- | --- |")
         for engine, tab in tabs.items():
             prefill, decode = map(statistics.median, zip(*rates[engine]))
             print(f"| {engine} | {prefill:.1f} | {decode:.1f} | {peak_bytes(folder / f'{engine}-profile') / 1e6:.0f} |")

@@ -135,7 +135,7 @@ def test_a_context_that_cannot_fit_is_refused_before_anything_is_written(tmp_pat
 
 @pytest.mark.parametrize(("size", "fits"), [("0.8B", True), ("2B", True), ("9B", False)])
 def test_a_size_is_judged_before_it_is_downloaded(tmp_path, size, fits):
-    shutil.copy(RELEASE / f"config-{size}.json", tmp_path / "config.json")
+    shutil.copy(RELEASE / size / "config.json", tmp_path / "config.json")
     budget = model.BrowserBudget(Settings(model=size), NativeBackend(1))
     with nullcontext() if fits else pytest.raises(ResourceError, match="4 GB at most"):
         budget.require_for(PendingDownload(tmp_path, 0))

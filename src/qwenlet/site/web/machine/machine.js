@@ -170,7 +170,7 @@ export class Machine {
 }
 
 /** Lets waiting messages through. A timer would be slowed down in a hidden tab. */
-function nextTask() {
+export function nextTask() {
   return new Promise((resolve) => {
     const { port1, port2 } = new MessageChannel();
     port1.onmessage = () => resolve(port1.close());
