@@ -1,7 +1,7 @@
 // All of the module's memory. Only the thread that runs programs allocates.
 //
 // An ordinary allocator rounds large sizes up by as much as half, which a model cannot afford within 4 GB. This one
-// takes the first free block that fits, and grows the memory by just what is missing.
+// takes the first free block that fits, and else the next untouched bytes. The memory has its full size from the start.
 #include "wasm/heap.h"
 
 #include <cstring>
@@ -44,9 +44,7 @@ Block* take_freed(uint64_t size_bytes) {
 
 Block* take_untouched(uint64_t size_bytes) {
   const uint64_t start = heap_end ? heap_end : aligned(reinterpret_cast<uintptr_t>(&__heap_base));
-  const uint64_t num_pages = (start + size_bytes) / kPageBytes + 1, num_present = __builtin_wasm_memory_size(0);
-  if (num_pages > num_present && __builtin_wasm_memory_grow(0, static_cast<size_t>(num_pages - num_present)) == SIZE_MAX)
-    host_out_of_memory();
+  if (start + size_bytes > __builtin_wasm_memory_size(0) * kPageBytes) host_out_of_memory();
   heap_end = static_cast<uintptr_t>(start + size_bytes);
   return new (reinterpret_cast<void*>(static_cast<uintptr_t>(start))) Block{static_cast<size_t>(size_bytes), nullptr};
 }

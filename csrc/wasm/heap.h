@@ -3,5 +3,5 @@
 
 #include <cstdint>
 
-// The memory from here on has never been used, and may not exist. It changes only while no kernel runs.
+// The memory from here on has never been used. It changes only while no kernel runs.
 extern uintptr_t heap_end;

@@ -79,7 +79,7 @@ class RecordedModel(LoadedModel):
 
     @property
     def most_bytes(self) -> int:
-        """The most that the machine's memory grows to."""
+        """The size of the machine's memory, of which a browser holds only what has been used."""
         plan = self.facts.memory
         weights = self.text.size_bytes + (self.vision.size_bytes if self.vision else 0)
         return weights + plan.sequence(self.facts.context) + NUM_SNAPSHOTS * plan.state + WORKING_BYTES

@@ -55,8 +55,7 @@ class SiteFolder:
 
     def _holds(self, name: str, content: bytes) -> bool:
         path = self.path / name
-        with writing_to(self.path, OTHER_OUTPUT):
-            return path.is_file() and file_digest(path) == xxhash.xxh3_128_hexdigest(content)
+        return path.is_file() and file_digest(path) == xxhash.xxh3_128_hexdigest(content)
 
     def _remove(self, path: Path, digests: Collection[str]) -> bool:
         """Removes a file and the folders that this empties, or returns False if it is not as qwenlet wrote it."""

@@ -3,8 +3,8 @@
 import json
 
 import pytest
+from browsers import PATIENCE_MS, browser  # noqa: F401
 from file_host import serve
-from server.web.conftest import PATIENCE_MS, browser  # noqa: F401
 
 IN_WORKER = """([body, argument]) => new Promise((resolve, reject) => {
   const source = `

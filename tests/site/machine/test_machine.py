@@ -226,6 +226,27 @@ def test_too_little_memory_is_named_when_loading_and_when_a_chat_grows(in_worker
     assert broken
 
 
+def test_addresses_past_2_gb_are_not_taken_for_negative_ones(in_worker, quantized_site):
+    function = """async ({ open, manifest: { machine: description } }, tokens) => {
+      const reply = async () => {
+        const machine = await open({ threads: 2 });
+        const image = { data: new Uint8Array(4 * 32 * 32).fill(200), width: 32, height: 32 };
+        const pictures = [{ start: 1, picture: await machine.encode(image) }];
+        const token = machine.next(tokens, { temperature: 0, top_k: 0, top_p: 1, min_p: 0, uniform: 0 }, { pictures });
+        const logits = [...machine.logits([token])];
+        machine.close();
+        return logits;
+      };
+      const low = await reply();
+      const { text, vision } = description;
+      text.buffers.push([text.buffers.length + vision.buffers.length + 1, 2.2e9]);  // never touched
+      description.most_bytes += 2.2e9;
+      return [low, await reply()];
+    }"""
+    low, high = in_worker(quantized_site, function, TOKENS[:8], isolated=True)
+    assert low == high
+
+
 def test_freed_memory_is_used_again_whatever_the_order(in_worker, tiny_site):
     function = """async ({ manifest, read, origin }) => {
       const { startModule } = await import(`${origin}/machine/module.js`);

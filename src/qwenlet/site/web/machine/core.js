@@ -1,5 +1,5 @@
 // The C++ core as JavaScript sees it: numbered buffers, and programs whose slots hold rows of floats.
-// A view of the memory goes stale when that grows, so none is kept across a call into the module.
+/// <reference lib="es2024.arraybuffer" />
 /** @import { OnProgress, Part, Read, Span } from "./types.js" */
 /** @import { startModule } from "./module.js" */
 import { internal, MachineError } from "./errors.js";
@@ -85,6 +85,7 @@ export class Core {
       }
       this.#spread(content, done_bytes, part.buffers);
       done_bytes += piece.size;
+      release(content);
       on_progress?.(done_bytes, total_bytes);
     }
     return new Programs(this, part.programs);
@@ -117,6 +118,14 @@ export class Core {
       start += size_bytes;
     }
   }
+}
+
+/**
+ * Frees bytes now. The garbage collector would let several pieces pile up first.
+ * @param {Uint8Array} bytes
+ */
+function release({ buffer, length }) {
+  if (buffer instanceof ArrayBuffer && buffer.byteLength === length) buffer.transfer?.(0);
 }
 
 /** Programs that share their slots. The first slots are the inputs, and a result is valid until the next run. */

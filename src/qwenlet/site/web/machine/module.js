@@ -3,7 +3,7 @@
 import { internal, MachineError, outOfMemory } from "./errors.js";
 
 const PAGE_BYTES = 1 << 16;
-const FIRST_PAGES = 64; // hold the module's stack and data
+const TRIAL_PAGES = 64; // hold the module's stack and data
 const MOST_THREADS = 64;
 // In a module's bytes, the import of its memory: two names, each after its length, and the kind. Its flags follow.
 const MEMORY_IMPORT = new TextEncoder().encode("\x03env\x06memory\x02");
@@ -56,17 +56,17 @@ export async function startModule(description, read, options) {
   const out_of_memory = () => {
     throw outOfMemory(description.text.pieces.reduce((sum, piece) => sum + piece.size, 0));
   };
-  const maximum = Math.ceil(description.most_bytes / PAGE_BYTES);
-  /** @param {number} most_pages */
-  const newMemory = (most_pages) => {
+  /** @param {number} num_pages */
+  const newMemory = (num_pages) => {
     try {
-      return new WebAssembly.Memory({ initial: FIRST_PAGES, maximum: most_pages, shared });
+      return new WebAssembly.Memory({ initial: num_pages, maximum: num_pages, shared });
     } catch {
       return out_of_memory();
     }
   };
-  const { name, module } = await chooseModule(description, read, options.kernels, shared, () => newMemory(FIRST_PAGES));
-  const memory = newMemory(maximum);
+  const { name, module } = await chooseModule(description, read, options.kernels, shared, () => newMemory(TRIAL_PAGES));
+  // Pages cost nothing until they are touched. A memory that grew would have to be announced to running threads.
+  const memory = newMemory(Math.ceil(description.most_bytes / PAGE_BYTES));
   /** @type {Worker[]} */
   const waiting = [];
   /** @type {(body: number, stack_end: number) => void} */

@@ -58,6 +58,7 @@ export interface VisionPart extends Part {
   num_layers: number;
 }
 
+/** Gives a piece's bytes, which then belong to the machine. */
 export type Read = (piece: Piece) => Promise<Uint8Array>;
 export type OnProgress = (done_bytes: number, total_bytes: number) => void;
 
