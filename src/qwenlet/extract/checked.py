@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from qwenlet.core.errors import RequestError
 from qwenlet.core.report import notice
 from qwenlet.extract.evidence import Reading, WindowReader, leaves
-from qwenlet.extract.extractor import documents_of, window_size, window_task
+from qwenlet.extract.extractor import documents_of, window_task, windows_for
 from qwenlet.extract.job import document_format
 from qwenlet.extract.output import DERIVED_COLUMNS, ExtractOutput, form_of_output
 from qwenlet.extract.results import Form
@@ -81,7 +81,7 @@ def _checked_table(path: Path, form: Form) -> Table:
 
 def lessons(form: Form, row: LabelledRow, sees: bool) -> Iterator[tuple[Task, str]]:
     """Yields what `extract` would ask of each window of a row's document, with the right answer."""
-    windows = list(documents_of(form, row.task, sees).windows(window_size(form.fields)))
+    windows = list(windows_for(form.fields, documents_of(form, row.task, sees)))
     for window in windows:
 
         def printed(_: str, value: Any, field: Field, text: str = window.text) -> Any:

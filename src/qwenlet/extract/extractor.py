@@ -12,6 +12,7 @@ from qwenlet.chat.options import Options
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
 from qwenlet.extract.evidence import Reading, Readings, is_same, merged
+from qwenlet.extract.lines import Lines
 from qwenlet.extract.results import Form, stored_readings
 from qwenlet.extract.second_look import SecondLookReader
 from qwenlet.extract.windows import Documents, Window
@@ -27,6 +28,7 @@ from qwenlet.tables.spelling import Spelling
 
 WINDOW_CHARACTERS = 12_000
 LIST_WINDOW_CHARACTERS = 3_000  # the answer is then longer than the text, and a small model loses its place in it
+MOST_LIST_LINES = 24  # in a window; with 68, SmolLM2-1.7B did not come to an end
 FEWEST_CHARACTERS = 200  # of a window that is halved
 MAX_TOKENS = 4096
 CAREFUL_THINK_TOKENS = 1024
@@ -88,7 +90,7 @@ class Extractor:
         readings = None
         spellings = set()
         num_lasting = 0
-        for whole in documents.windows(window_size(fields)):
+        for whole in windows_for(fields, documents):
             spellings.add(spelling_in(whole.text))
             for window, value in self._values(task, whole, problems, used):
                 reader = SecondLookReader(window, fields, look_again, is_selective)
@@ -141,15 +143,19 @@ def documents_of(form: Form, task: Task, sees: bool) -> Documents:
 
 def first_tasks(form: Form, task: Task, sees: bool) -> Iterator[Task]:
     """Yields the task of each window, at the first try."""
-    return (
-        window_task(form, task, window) for window in documents_of(form, task, sees).windows(window_size(form.fields))
-    )
+    return (window_task(form, task, window) for window in windows_for(form.fields, documents_of(form, task, sees)))
 
 
-def window_size(fields: Field) -> int:
-    """Returns how many characters of a document the model is given at once."""
-    has_records = any(inner.item and inner.item.members for inner in fields.members.values())
-    return LIST_WINDOW_CHARACTERS if has_records else WINDOW_CHARACTERS
+def windows_for(fields: Field, documents: Documents) -> Iterator[Window]:
+    """Yields as much of the documents as the model is given at once."""
+    if not any(inner.item and inner.item.members for inner in fields.members.values()):
+        return documents.windows(WINDOW_CHARACTERS)
+    return (part for window in documents.windows(LIST_WINDOW_CHARACTERS) for part in _with_few_lines(window))
+
+
+def _with_few_lines(window: Window) -> list[Window]:
+    halves = window.halves() if Lines(window.text).most_alike() > MOST_LIST_LINES else []
+    return [part for half in halves for part in _with_few_lines(half)] or [window]
 
 
 def window_task(form: Form, task: Task, window: Window, problems: Sequence[str] = (), is_local: bool = True) -> Task:

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import re
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -37,6 +38,10 @@ class Lines:
     def at(self, place: int) -> int:
         """Returns the line that a character is in."""
         return bisect.bisect_right(self.starts, place) - 1
+
+    def most_alike(self) -> int:
+        """Returns how many lines have the commonest shape."""
+        return max(Counter(filter(None, self._shapes)).values(), default=0)
 
     def is_borrowed(self, place: int, own: int, listed: Collection[int]) -> bool:
         """Whether the value at a place is another entry's, as the line `own` has one of its own instead."""
