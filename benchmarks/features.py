@@ -136,6 +136,20 @@ def verify(args: argparse.Namespace) -> None:
         print(f"Drafting 3 tokens with the {size} and checking them takes {costs}")
 
 
+def grammar(args: argparse.Namespace) -> None:
+    formats = {"no format": {}, "in a string": {"regex": '[^"]*'}, "in a number": {"regex": "[0-9]*"}}
+    options = {"think": False, "max_tokens": 16, "ignore_eos": True}
+    seconds = {name: [] for name in formats}
+    with qwenlet.load(small(args), speculate=False) as model:
+        for index in range(9):
+            for name in in_turn(list(formats), index):
+                usage = model.chat("Hello", seed=index, **options, **formats[name]).usage
+                seconds[name].append(usage.completion_seconds / (usage.completion_tokens - 1))
+    plain = seconds.pop("no format")
+    for name, times in seconds.items():
+        print(f"A step under a grammar, {name}, takes {with_spread(np.divide(times, plain))} plain steps")
+
+
 def vocabulary(args: argparse.Namespace) -> None:
     """Each conversation starts afresh with 50 tokens of prompt, and has 500 more to cover."""
     tokenizer = open_checkpoint(small(args)).load_tokenizer()
@@ -286,7 +300,7 @@ def launch(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    usual = [cache, misses, copying, verify, vocabulary, threads]
+    usual = [cache, misses, copying, verify, grammar, vocabulary, threads]
     named = {benchmark.__name__: benchmark for benchmark in (*usual, memory, long, answer, launch)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("models", type=Path)

@@ -409,6 +409,11 @@ def test_a_cut_that_a_longer_token_would_span_is_not_forced(judge):
     assert matcher_after(judge, "", choices=["orderId", "orderName"])[1] == []
 
 
+def test_half_a_character_may_be_suggested(judge):
+    matcher, _ = matcher_after(judge, "", choices=["é", "è"])
+    assert list(map(judge.tokenizer.token_bytes, matcher.likely_tokens())) == ["é".encode()[:1]]
+
+
 def test_the_end_is_forced_whichever_token_ends(judge):
     matcher, _ = matcher_after(judge, "true", schema={"type": "boolean"})
     assert len(judge.tokenizer.end_ids) > 1
@@ -427,3 +432,15 @@ def test_masks_ahead_are_those_that_come_and_end_where_drafts_are_no_use(judge, 
         twin.advance(draft)
         assert matcher.allowed() is mask
         assert np.array_equal(mask, twin.allowed())
+
+
+@given(st.lists(st.text("aeor_dI ñ中", min_size=1, max_size=30), min_size=2, max_size=2, unique=True))
+@settings(max_examples=25)
+def test_the_masks_of_a_forced_run_are_llguidance_s_own(judge, keys):
+    schema = {"properties": {key: {"type": "integer"} for key in keys}, "required": keys}
+    matcher, _ = matcher_after(judge, "", schema=schema)
+    twin = matcher.copy()._matcher
+    for token in judge.tokenizer.encode(text_of(dict.fromkeys(keys, 7))):
+        assert matcher.allowed().tobytes() == twin.compute_bitmask()
+        matcher.advance(token)
+        twin.consume_token(token)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import llguidance
@@ -28,6 +28,10 @@ from qwenlet.schema.shapes import Shapes
 SPARE_SECONDS = 1.0
 SECONDS_PER_TOKEN = 0.1
 MOST_COUNTED_SECONDS = 0.5  # of one mask, which may have had to wait for the tokenizer to index its vocabulary
+
+# A tokenizer takes milliseconds for each of its first texts, so dictated text is tokenized as seldom as may be.
+KEPT_SPELLINGS = 256
+FORCED_AT_ONCE = 16  # tokens
 
 # llguidance compiles a rule by recursion into those that it names, and the keys of an object are one chain of rules.
 MAX_LINES_ON_ANY_STACK = 150
@@ -94,24 +98,26 @@ class _Vocabulary:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer, num_tokens: int) -> None:
-        self._tokenizer = tokenizer
         self.eos_token_id = min(tokenizer.end_ids)
         self.tokens = list(map(tokenizer.token_bytes, range(num_tokens)))
-        self._single_bytes = {spelled[0]: token for token, spelled in enumerate(self.tokens) if len(spelled) == 1}
+        single_bytes = {spelled[0]: token for token, spelled in enumerate(self.tokens) if len(spelled) == 1}
+        self._spell = lru_cache(KEPT_SPELLINGS)(partial(_spell, tokenizer, single_bytes))
         # Think tags are kept out of an answer along with the control tokens.
         tags = {token for text, token in tokenizer.added.items() if text in ("<think>", "</think>")}
         self.special_token_ids = sorted(tokenizer.control_ids | tokenizer.end_ids | tags)
 
     def __call__(self, text: str | bytes) -> list[int]:
-        """Spells text exactly. Where the tokenizer would normalize it, the pieces get shorter, down to bytes."""
-        if isinstance(text, bytes):
-            text = text.decode(errors="replace")
-        if tokens := self._tokenizer.encode_exactly(text):
-            return tokens
-        if len(text) > 1:
-            middle = len(text) // 2
-            return self(text[:middle]) + self(text[middle:])
-        return [self._single_bytes[byte] for byte in text.encode() if byte in self._single_bytes]
+        return self._spell(text.decode(errors="replace") if isinstance(text, bytes) else text)
+
+
+def _spell(tokenizer: Tokenizer, single_bytes: Mapping[int, int], text: str) -> list[int]:
+    """Spells text exactly. Where the tokenizer would normalize it, the pieces get shorter, down to bytes."""
+    if tokens := tokenizer.encode_exactly(text):
+        return tokens
+    if len(text) > 1:
+        middle = len(text) // 2
+        return _spell(tokenizer, single_bytes, text[:middle]) + _spell(tokenizer, single_bytes, text[middle:])
+    return [single_bytes[byte] for byte in text.encode() if byte in single_bytes]
 
 
 class _Compiled(NamedTuple):
@@ -127,7 +133,7 @@ class _Compiled(NamedTuple):
 class Matcher:
     """A place in a grammar.
 
-    Where the grammar dictates text, llguidance's mask allows only the next of its usual tokens. It leaves the last few
+    Where the grammar dictates text, a mask allows only the next of its usual tokens. llguidance leaves the last few
     bytes to the model if a longer token could begin with them, since forcing that cut would mislead the model.
     """
 
@@ -150,9 +156,8 @@ class Matcher:
             return None
         if () in self._masks:
             return self._masks[()]
-        mask = self._compute_mask(self._matcher)
-        if not self._matcher.is_error() and self._spare_seconds > 0:
-            self._masks[()] = mask
+        mask = self._mask_after((), self._matcher)
+        if mask is not None and self._spare_seconds > 0:
             return mask
         if not self._grammar.checked_later:
             problem = _first_line(self._matcher.get_error()) or "it takes too long"
@@ -169,7 +174,8 @@ class Matcher:
         """The usual tokens of the dictated text that is left to the model, such as the quote before a string."""
         if self._gave_up or not self._grammar.forces_text:
             return []
-        return self._grammar.tokenizer.tokenize_bytes(self._matcher.compute_ff_bytes())
+        dictated = self._matcher.compute_ff_bytes()
+        return self._grammar.tokenizer.tokenize_bytes(dictated) if dictated else []
 
     def masks(self, drafts: Sequence[int]) -> list[TokenMask | None]:
         """What `allowed` gives now, and after each draft.
@@ -186,11 +192,8 @@ class Matcher:
                 break
             ahead = ahead or self._matcher.deep_copy()
             ahead.consume_token(draft)
-            mask = self._compute_mask(ahead)
-            if ahead.is_error():
-                break
-            self._masks[tuple(drafts[:count])] = mask
-            if self._only_choice(mask) is not None:
+            mask = self._mask_after(tuple(drafts[:count]), ahead)
+            if mask is None or self._only_choice(mask) is not None:
                 break
             masks.append(mask)
         return masks
@@ -206,10 +209,23 @@ class Matcher:
         """Another matcher at the start, where this one must be."""
         return Matcher(self._matcher.deep_copy(), self._grammar)
 
-    def _compute_mask(self, matcher: llguidance.LLMatcher) -> TokenMask:
+    def _mask_after(self, path: tuple[int, ...], matcher: llguidance.LLMatcher) -> TokenMask | None:
+        """The mask of a matcher that is these tokens ahead, or None if it fails. Keeps those of a forced run too."""
+        if path in self._masks:
+            return self._masks[path]
         started = time.thread_time()
-        mask = _mask_of(matcher)
+        forced = tuple(matcher.compute_ff_tokens()[:FORCED_AT_ONCE]) if self._grammar.forces_text else ()
+        masks = [self._mask_for(token) for token in forced] or [_mask_of(matcher)]
         self._spare_seconds -= min(time.thread_time() - started, MOST_COUNTED_SECONDS)
+        if matcher.is_error():
+            return None
+        self._masks |= {path + forced[:count]: mask for count, mask in enumerate(masks)}
+        return masks[0]
+
+    def _mask_for(self, token: int) -> TokenMask:
+        """A mask that allows just this token."""
+        mask = np.zeros_like(self._grammar.first_mask)
+        mask[token // 32] = 1 << token % 32
         return mask
 
     def _only_choice(self, mask: TokenMask) -> int | None:
