@@ -34,8 +34,3 @@ export async function post(route, body) {
   if (answer.error) throw new Error(answer.error.message);
   return answer;
 }
-
-/** @param {unknown} error */
-export function messageOf(error) {
-  return error instanceof Error ? error.message : `${error}`;
-}

@@ -1,7 +1,8 @@
 // Starts the review, and ties the buttons and keys to it.
 
+import { messageOf } from "../errors.js";
 import { byId, hasKeyboard, setText } from "../view/dom.js";
-import { messageOf, post, signIn } from "./api.js";
+import { post, signIn } from "./api.js";
 import { Review } from "./review.js";
 import { showFault } from "./status.js";
 

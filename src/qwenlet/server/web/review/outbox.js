@@ -1,6 +1,7 @@
 // Changes that are not saved yet. They wait in the browser's storage, so they outlast a reload, the tab and the server.
 
-import { messageOf, post } from "./api.js";
+import { messageOf } from "../errors.js";
+import { post } from "./api.js";
 
 /** @import { Change, Refusal, Row, Unsaved } from "./types.js" */
 

@@ -1,8 +1,9 @@
 // The review itself: which row is open, and what each of the reviewer's actions does.
 
+import { messageOf } from "../errors.js";
 import { PageViewer } from "../pages/viewer.js";
 import { announce, button, byId, element, setHidden, setText } from "../view/dom.js";
-import { messageOf, post } from "./api.js";
+import { post } from "./api.js";
 import { fetchRow, prepare, sourceOf } from "./documents.js";
 import { RowForm } from "./form.js";
 import { RowList } from "./list.js";
