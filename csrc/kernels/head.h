@@ -14,8 +14,9 @@ struct HighBitsOfQ6_K : Q6_K {
   static constexpr int kFirstRead = (2 + 128) * kPanelRows, kReadBytes = (64 + 16 + 2) * kPanelRows;
   using Q6_K::Q6_K;
 
-  I levels(int part, int step) const { return bit_pairs(32, part, step, 1); }
+  I levels(int part, int step) const { return top_bits(part, step, 1); }
   F scale(int part, int group) const { return Q6_K::scale(part, group) * splat(8.0f); }
+  F unit() const { return d * splat(8.0f); }
 };
 
 struct HighBitsOfQ8_0 : Q8_0_Split {

@@ -6,68 +6,13 @@
 // order, so a token's result does not depend on what else is in the batch.
 #pragma once
 
-#include "kernels/read_ahead.h"
-#include "quant/blocks.h"
+#include "kernels/integer_inputs.h"
+#ifdef QWENLET_AVX2_ALONE
+#include "kernels/integer_avx2.h"
+#endif
 
 namespace qwenlet {
 namespace {
-
-constexpr int kChunkParts = 8, kChunkCols = kChunkParts * kPartCols;
-
-// 32 columns of one token. Stored [chunk of 256 columns][token][part], so a tile reads consecutive memory.
-struct Activations {
-  int8_t levels[kPartCols];
-  float scale;
-  // For each group. With minimums: the sum of the values, as a float. Otherwise kMagicBits - kOffset * sum of levels.
-  uint32_t correction[2];
-};
-
-// Formats with equal keys read the same activations.
-template <class Format>
-constexpr int kActivationKey =
-    Format::kHasMinimum ? -Format::kGroups : (Format::kOffset * 2 + Format::kGroups) * 2 + Format::kPaired;
-
-template <class Format> inline void quantize_part(const float* x, Activations& out) {
-  const float largest = Format::activation_range(x);
-  const F inverse = splat(largest > 1e-30f ? 127.0f / largest : 0.0f);
-  out.scale = largest * (1.0f / 127);
-  constexpr int kGroupCols = kPartCols / Format::kGroups;
-  for (int group = 0; group < Format::kGroups; ++group) {
-    F sums = splat(0.0f);
-    for (int col = group * kGroupCols; col < (group + 1) * kGroupCols; col += kLanes) {
-      const I levels = to_nearest(load(x + col) * inverse);
-      store_i8(out.levels + col, levels);
-      sums = sums + to_float(levels);
-    }
-    const float sum = sum_of(sums);
-    out.correction[group] = bits_as<uint32_t>(Format::kHasMinimum ? sum * out.scale : kMagic - Format::kOffset * sum);
-  }
-}
-
-struct ActivationRows {
-  Activations* data;
-  int64_t num_tokens;
-
-  Activations* at(int64_t part, int64_t token) const {
-    return data + (part / kChunkParts * num_tokens + token) * kChunkParts + part % kChunkParts;
-  }
-  static size_t size_bytes(int64_t num_tokens, int64_t cols) {
-    return static_cast<size_t>(
-        round_up(divide_up(cols, kChunkCols) * kChunkParts * num_tokens * int64_t{sizeof(Activations)}, 64));
-  }
-};
-
-template <class Format> inline Dot<Format::kBits> start_dot(const Activations& x, int group) {
-  return {splat_word(Format::kHasMinimum ? kMagicBits : x.correction[group])};
-}
-
-// `bias` is -kMagic * scale, which is exact: a scale has at most 19 significant bits.
-template <class Format>
-inline F add_group(F sum, I total, F scale, F bias, F minimum, const Activations& x, int group) {
-  sum = mul_add(scaled_total(total, scale, bias), splat(x.scale), sum);
-  if constexpr (Format::kHasMinimum) sum = mul_add(minimum, splat(bits_as<float>(x.correction[group])), sum);
-  return sum;
-}
 
 // ---- A few tokens: bound by memory, so weights go from the stream straight to registers. ----
 
@@ -90,10 +35,9 @@ QWENLET_INLINE void stream_part(const Format& block, int part, const Activations
   }
 }
 
-// out is [kTokens, kPanelRows].
 template <class Format, int kTokens, class Stream>
-QWENLET_KERNEL void stream_panel(const uint8_t* panel, int64_t cols, const ActivationRows& rows, Stream& stream,
-                                 float* out) {
+QWENLET_KERNEL void stream_dots(const uint8_t* panel, int64_t cols, const ActivationRows& rows, Stream& stream,
+                                float* out) {
   Stream ahead = stream.at(panel);
   constexpr int kVectors = kPanelRows / kLanes, kShareBytes = Format::kPanelBytes / (kVectors * Format::kParts);
   constexpr int kPacedParts = kTokens == 1 && kLanes < 16 ? lesser(Format::kParts, 4) : 1;  // between two prefetches
@@ -118,6 +62,15 @@ QWENLET_KERNEL void stream_panel(const uint8_t* panel, int64_t cols, const Activ
     }
   }
   stream = ahead;
+}
+
+// out is [kTokens, kPanelRows].
+template <class Format, int kTokens, class Stream>
+void stream_panel(const uint8_t* panel, int64_t cols, const ActivationRows& rows, Stream& stream, float* out) {
+  if constexpr (kTakesChunkTiles<Format>)
+    stream_chunks<Format, kTokens>(panel, cols, rows, stream, out);
+  else
+    stream_dots<Format, kTokens>(panel, cols, rows, stream, out);
 }
 
 // ---- Many tokens: bound by arithmetic, so a chunk is unpacked once into L1 and used by every tile. ----
@@ -193,22 +146,12 @@ QWENLET_KERNEL void integer_tile(const UnpackedPart* weights, int64_t num_parts,
     UNROLLED(v, kTileVectors) store(out + t * kPanelRows + v * kLanes, sums[t][v]);
 }
 
-// Some tokens times some panels of one matrix. out is [panels, tokens, kPanelRows].
-struct PanelProduct {
-  const uint8_t* panels;
-  int64_t panel_bytes, num_panels, cols, first_token, num_tokens;
-  ReadAhead* stream;
-  float* out;
-
-  const uint8_t* panel(int64_t index) const { return panels + index * panel_bytes; }
-};
-
-template <class Format> void multiply_quantized(const PanelProduct& p, const ActivationRows& rows) {
+template <class Format> void multiply_dots(const PanelProduct& p, const ActivationRows& rows) {
   const int64_t panel_floats = p.num_tokens * kPanelRows, total_parts = p.cols / kPartCols;
   if (rows.num_tokens <= kFewTokens) {
     return with_constant<kFewTokens>(p.num_tokens, [&](auto tokens) {
       for (int64_t i = 0; i < p.num_panels; ++i)
-        stream_panel<Format, tokens()>(p.panel(i), p.cols, rows, *p.stream, p.out + i * panel_floats);
+        stream_dots<Format, tokens()>(p.panel(i), p.cols, rows, *p.stream, p.out + i * panel_floats);
     });
   }
   constexpr int64_t kChunkBytes = Format::kPanelBytes * kChunkParts / Format::kParts;
@@ -241,6 +184,13 @@ template <class Format> void multiply_quantized(const PanelProduct& p, const Act
       }
     }
   }
+}
+
+template <class Format> void multiply_quantized(const PanelProduct& p, const ActivationRows& rows) {
+  if constexpr (kTakesChunkTiles<Format>)
+    multiply_chunks<Format>(p, rows);
+  else
+    multiply_dots<Format>(p, rows);
 }
 
 }  // namespace

@@ -2,105 +2,123 @@
 #pragma once
 
 #include "kernels/prefill_inputs.h"
+#include "kernels/short_sums.h"
 
 namespace qwenlet {
 namespace {
 
-// One token's activations, with the sums that the weights' minimums multiply.
+// One token's activations, with the sums that the weights' minimums and offsets multiply.
 struct SummedInput {
   int8_t levels[kChunkCols];
   float scale[kChunkRuns];
-  float sums[2][2 * kChunkParts];  // of the levels of each part, and of each half of a part
+  int16_t part_sums[kChunkParts], half_sums[2 * kChunkParts];
+  uint32_t five_bit_starts[kChunkParts], six_bit_starts[2 * kChunkParts];  // ShortHalves::start of each group
 };
 
 // For up to 6 bits. The levels stay as stored, and the instruction that widens a group's sum also scales it.
 template <int kBits, int kGroups> struct ScaledSums {
-  static constexpr int kKey = 1001, kTokens = 3, kSteps = kPartSteps / kGroups;
-  static constexpr float kTopFactor = 2048;  // a run of the largest levels, times this, fits 31 bits
+  static constexpr int kKey = 1001, kTokens = 3, kVectors = 2, kSteps = kPartSteps / kGroups;
+  // A group of 5 or 6 bits fits 16 only if it is summed about its middle level. Q6_K then has no minimum left.
+  static constexpr int kMiddle = kBits > 4 ? 1 << (kBits - 1) : 0;
+  static constexpr int kRunPairs = kBits == 6 ? 0 : kRunParts * kGroups / 2;  // of groups with minimums
+  static constexpr float kTopFactor = 2048, kTopMinimum = 32767;  // a run of the largest weights fits 31 bits
+  static_assert(kBits == 4 || kGroups == kBits - 4);
   using Input = SummedInput;
 
-  // A weight is scale * (factor * level + lowest).
+  // A weight is scale * (factor * (level - kMiddle) + minimum).
   struct alignas(64) Unpacked {
     uint8_t levels[kChunkParts][kPartSteps][kPanelRows][4];
-    uint32_t factor[kChunkParts][kGroups][kPanelRows];
-    float lowest[kChunkParts * kGroups][kPanelRows];
+    uint32_t factor[kChunkParts][kGroups][kPanelRows];                   // in both halves
+    uint32_t minimums[kChunkRuns][kRunParts * kGroups / 2][kPanelRows];  // of two groups
     float scale[kChunkRuns][kPanelRows];
   };
 
   static void quantize(const float* x, Input& out) {
-    for (int run = 0; run < kChunkRuns; ++run) {
-      F sums[2 * kRunParts];
-      out.scale[run] = round_run(x + run * kRunCols, out.levels + run * kRunCols, sums);
-      UNROLLED(i, kRunParts) {
-        const int part = run * kRunParts + i;
-        UNROLLED(half, 2) out.sums[1][2 * part + half] = sum_of(sums[2 * i + half]);
-        out.sums[0][part] = out.sums[1][2 * part] + out.sums[1][2 * part + 1];
+    for (int run = 0; run < kChunkRuns; ++run)
+      out.scale[run] = round_run(x + run * kRunCols, out.levels + run * kRunCols);
+    for (int part = 0; part < kChunkParts; ++part) {
+      ShortHalves whole{0, 0};
+      UNROLLED(i, 2) {
+        const ShortHalves half = ShortHalves::of_sixteen(out.levels + part * kPartCols + i * kHalfPartCols);
+        out.half_sums[2 * part + i] = static_cast<int16_t>(half.low + half.high);
+        out.six_bit_starts[2 * part + i] = half.start(32);
+        whole = {whole.low + half.low, whole.high + half.high};
       }
+      out.part_sums[part] = static_cast<int16_t>(whole.low + whole.high);
+      out.five_bit_starts[part] = whole.start(16);
     }
   }
 
   template <class Source> static void unpack(const Source& chunk, Unpacked& out) {
+    static_assert(kRunPairs > 0 || (!Source::kHasMinimum && Source::kOffset == kMiddle));
     UNROLLED(run, kChunkRuns) {
-      F largest = splat(1e-20f);
-      UNROLLED(i, kRunParts)
-        UNROLLED(group, kGroups) largest = max(largest, abs(chunk.scale(run * kRunParts + i, group)));
-      const F inverse = splat(kTopFactor) / largest;
-      store(out.scale[run] + chunk.lane, largest * splat(1 / kTopFactor));
-      UNROLLED(i, kRunParts) {
-        const int part = run * kRunParts + i;
-        UNROLLED(step, kPartSteps) store_words(out.levels[part][step][chunk.lane], chunk.levels(part, step));
-        UNROLLED(group, kGroups) {
-          const I factor = to_nearest(chunk.scale(part, group) * inverse);
-          store_words(out.factor[part][group] + chunk.lane, in_both_halves(factor & splat_word(0xffff)));
-          const F lowest =
-              Source::kHasMinimum ? chunk.lowest(part, group) * inverse : to_float(factor) * splat(-Source::kOffset);
-          store(out.lowest[part * kGroups + group] + chunk.lane, lowest);
-        }
+      F scales[kRunParts * kGroups], minimums[kRunParts * kGroups], unit = splat(1e-24f);
+      UNROLLED(i, kRunParts * kGroups) {
+        const int part = run * kRunParts + i / kGroups;
+        scales[i] = chunk.scale(part, i % kGroups);
+        minimums[i] = mul_add(scales[i], splat(kMiddle), chunk.lowest(part, i % kGroups));
+        unit = max(unit, abs(scales[i]) * splat(1 / kTopFactor));
+        if (kRunPairs > 0) unit = max(unit, abs(minimums[i]) * splat(1 / kTopMinimum));
       }
+      store(out.scale[run] + chunk.lane, unit);
+      const auto in_units = [inverse = splat(1.0f) / unit](F x) {
+        return to_nearest(x * inverse) & splat_word(0xffff);
+      };
+      UNROLLED(i, kRunParts * kGroups)
+        store_words(out.factor[run * kRunParts + i / kGroups][i % kGroups] + chunk.lane,
+                    in_both_halves(in_units(scales[i])));
+      UNROLLED(i, kRunPairs)
+        store_words(out.minimums[run][i] + chunk.lane,
+                    in_units(minimums[2 * i]) | shift_left(in_units(minimums[2 * i + 1]), 16));
     }
+    UNROLLED(part, kChunkParts)
+      UNROLLED(step, kPartSteps) store_words(out.levels[part][step][chunk.lane], chunk.levels(part, step));
   }
 
   template <int kCount>
-  static void add_part(const Unpacked& weights, int part, int lane, const Input* x, I (&totals)[kCount][kTileVectors]) {
-    Dot<kBits> dots[kCount][kTileVectors];
-    UNROLLED(t, kCount)
-      UNROLLED(v, kTileVectors) dots[t][v].total = totals[t][v];
-    const uint8_t* const levels = weights.levels[part][0][lane];
-    const uint32_t* const factors = weights.factor[part][0] + lane;
-    UNROLLED(step, kPartSteps) {
-      I bytes[kTileVectors];
-      UNROLLED(v, kTileVectors) bytes[v] = load_words(levels + 4 * (step * kPanelRows + v * kLanes));
-      UNROLLED(t, kCount) {
-        const I four = splat_bytes(x[t].levels + part * kPartCols + 4 * step);
-        UNROLLED(v, kTileVectors) {
-          const I factor = load_words(factors + step / kSteps * kPanelRows + v * kLanes);
-          dots[t][v].add(bytes[v], four, step % kSteps, kSteps, factor);
+  QWENLET_INLINE static void add_part(const Unpacked& weights, ptrdiff_t part, ptrdiff_t lane, const Input* x,
+                                      I (&totals)[kCount][kVectors]) {
+    const uint8_t* const start = opaque(weights.levels[part][0][lane]);
+    UNROLLED(group, kGroups) {
+      ShortSums<kCount, kVectors> shorts;
+      UNROLLED(i, kSteps) {
+        const int step = group * kSteps + i;
+        I levels[kVectors];
+        UNROLLED(v, kVectors) levels[v] = {settled(load_words(start + 4 * (step * kPanelRows + v * kLanes)).v)};
+        UNROLLED(t, kCount) {
+          if (i == 0 && kMiddle)
+            shorts.start(t, kBits == 5 ? x[t].five_bit_starts[part] : x[t].six_bit_starts[2 * part + group]);
+          shorts.add(t, levels, x[t].levels + part * kPartCols + 4 * step, i == 0 && !kMiddle);
         }
       }
+      I factors[kVectors];
+      UNROLLED(v, kVectors) factors[v] = load_words(weights.factor[part][group] + lane + v * kLanes);
+      UNROLLED(t, kCount) {
+        I scaled[kVectors];
+        UNROLLED(v, kVectors) scaled[v] = shorts.times(t, v, factors[v]);
+        UNROLLED(v, kVectors) totals[t][v] = {settled((totals[t][v] + scaled[v]).v)};
+      }
     }
-    UNROLLED(t, kCount)
-      UNROLLED(v, kTileVectors) totals[t][v] = dots[t][v].total;
   }
 
   template <int kCount> QWENLET_KERNEL static void tile(const Unpacked& weights, const Input* x, float* out) {
-    for (int run = 0; run < kChunkRuns; ++run) {
-      for (int lane = 0; lane < kPanelRows; lane += kTileVectors * kLanes) {
-        I totals[kCount][kTileVectors];
+    for (ptrdiff_t run = 0; run < kChunkRuns; ++run) {
+      for (ptrdiff_t lane = 0; lane < kPanelRows; lane += kVectors * kLanes) {
+        x = opaque(x);
+        PairSums<kCount, kVectors> totals{};
+        UNROLLED(pair, kRunPairs) {
+          I minimums[kVectors];
+          UNROLLED(v, kVectors) minimums[v] = load_words(weights.minimums[run][pair] + lane + v * kLanes);
+          UNROLLED(t, kCount) {
+            const int16_t* const sums = kGroups == 1 ? x[t].part_sums : x[t].half_sums;
+            totals.add(t, minimums, sums + 2 * (run * kRunPairs + pair), pair == 0);
+          }
+        }
+        for (ptrdiff_t i = 0; i < kRunParts; ++i) add_part(weights, run * kRunParts + i, lane, x, totals.sums);
         UNROLLED(t, kCount)
-          UNROLLED(v, kTileVectors) totals[t][v] = splat_word(0);
-        for (int part = run * kRunParts; part < (run + 1) * kRunParts; ++part) add_part(weights, part, lane, x, totals);
-        F sums[kCount][kTileVectors];
-        UNROLLED(t, kCount)
-          UNROLLED(v, kTileVectors) sums[t][v] = to_float(totals[t][v]);
-        for (int group = run * kRunParts * kGroups; group < (run + 1) * kRunParts * kGroups; ++group)
-          UNROLLED(t, kCount)
-            UNROLLED(v, kTileVectors)
-              sums[t][v] = mul_add(load(weights.lowest[group] + lane + v * kLanes),
-                                   splat(x[t].sums[kGroups - 1][group]), sums[t][v]);
-        UNROLLED(t, kCount)
-          UNROLLED(v, kTileVectors) {
+          UNROLLED(v, kVectors) {
             float* const sum = out + t * kPanelRows + lane + v * kLanes;
-            const F product = sums[t][v] * load(weights.scale[run] + lane + v * kLanes);
+            const F product = to_float(totals.sums[t][v]) * load(weights.scale[run] + lane + v * kLanes);
             store(sum, mul_add(product, splat(x[t].scale[run]), load(sum)));
           }
       }
@@ -156,23 +174,18 @@ struct WidenedLevels {
   template <int kCount> QWENLET_KERNEL static void tile(const Unpacked& weights, const Input* x, float* out) {
     for (int lane = 0; lane < kPanelRows; lane += kTileVectors * kLanes) {
       const auto& pairs = weights.pairs[lane / (kTileVectors * kLanes)];
-      I totals[kCount][kTileVectors];
-      UNROLLED(t, kCount)
-        UNROLLED(v, kTileVectors) totals[t][v] = splat_word(0);
+      PairSums<kCount, kTileVectors> totals{};
       for (int first = 0; first < kChunkCols / 2; first += 4) {
         UNROLLED(i, 4) {
           I shorts[kTileVectors];
           UNROLLED(v, kTileVectors) shorts[v] = load_words(pairs[first + i] + v * kLanes);
-          UNROLLED(t, kCount) {
-            const I two = splat_bytes(reinterpret_cast<const int8_t*>(x[t].levels + 2 * (first + i)));
-            UNROLLED(v, kTileVectors) totals[t][v] = add_pair_products(totals[t][v], shorts[v], two);
-          }
+          UNROLLED(t, kCount) totals.add(t, shorts, x[t].levels + 2 * (first + i), false);
         }
       }
       UNROLLED(t, kCount)
         UNROLLED(v, kTileVectors) {
           float* const sum = out + t * kPanelRows + lane + v * kLanes;
-          const F product = to_float(totals[t][v]) * load(weights.scale + lane + v * kLanes);
+          const F product = to_float(totals.sums[t][v]) * load(weights.scale + lane + v * kLanes);
           store(sum, mul_add(product, splat(x[t].scale), load(sum)));
         }
     }

@@ -25,10 +25,9 @@ struct RoundedBytes {
 
   static void quantize(const float* x, Input& out) {
     for (int run = 0; run < kChunkRuns; ++run) {
-      F sums[2 * kRunParts];
-      out.scale[run] = round_run(x + run * kRunCols, out.levels + run * kRunCols, sums);
-      UNROLLED(half, 2 * kRunParts - 1) sums[0] = sums[0] + sums[half + 1];
-      out.start[run] = bits_as<uint32_t>(kMagic - kByteOffset * sum_of(sums[0]));
+      float total;
+      out.scale[run] = round_run(x + run * kRunCols, out.levels + run * kRunCols, &total);
+      out.start[run] = bits_as<uint32_t>(kMagic - kByteOffset * total);
     }
   }
 

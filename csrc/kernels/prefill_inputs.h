@@ -35,19 +35,17 @@ template <class Format> struct Chunk {
   }
 };
 
-// Rounds a run to bytes and returns their scale. sums[i] gets the levels of the i-th 16 columns, spread over lanes.
-inline float round_run(const float* x, int8_t* levels, F (&sums)[2 * kRunParts]) {
+// Rounds a run to bytes and returns their scale. `total` gets the sum of the levels, if it is given.
+inline float round_run(const float* x, int8_t* levels, float* total = nullptr) {
   const float largest = largest_magnitude(x, kRunCols);
   const F inverse = splat(largest > 1e-30f ? 127.0f / largest : 0.0f);
-  UNROLLED(half, 2 * kRunParts) {
-    sums[half] = splat(0.0f);
-    UNROLLED(v, kHalfPartCols / kLanes) {
-      const int col = half * kHalfPartCols + v * kLanes;
-      const I rounded = to_nearest(load(x + col) * inverse);
-      store_i8(levels + col, rounded);
-      sums[half] = sums[half] + to_float(rounded);
-    }
+  I sums = splat_word(0);
+  UNROLLED(v, kRunCols / kLanes) {
+    const I rounded = to_nearest(load(x + v * kLanes) * inverse);
+    store_i8(levels + v * kLanes, rounded);
+    sums = sums + rounded;
   }
+  if (total) *total = sum_of(to_float(sums));
   return largest * (1.0f / 127);
 }
 

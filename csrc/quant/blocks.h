@@ -40,12 +40,12 @@ template <Type kType, int kLevelBits, int kLevelOffset> struct Block {
   // What becomes the level 127 among a part's activations.
   static float activation_range(const float* x) { return largest_magnitude(x, kPartCols); }
 
-  Block(const uint8_t* block, int first_row)
+  Block(const uint8_t* block, ptrdiff_t first_row)
       : halves(block + 2 * first_row),
         words(block + 2 * kPanelRows * kLayout.num_halves + 4 * first_row),
         d(load_half(halves)) {}
   const uint8_t* second_half() const { return halves + 2 * kPanelRows; }
-  I word(int index) const { return load_words(words + 4 * kPanelRows * index); }
+  I word(ptrdiff_t index) const { return load_words(words + 4 * kPanelRows * index); }
   // Levels 0 to 15 of a part are the low nibbles of 4 words, and 16 to 31 the high ones.
   I split_nibbles(int first_word, int step) const { return byte_bits(word(first_word + step % 4), step / 4 * 4, 4); }
   // The same after a word with the fifth bit of every level.
@@ -155,17 +155,13 @@ struct Q3_K : Block<Type::Q3_K, 3, 4> {
   }
 };
 
-// Q4_K and Q5_K: 3 words of 6-bit scales and minimums, 8 words of fifth bits in Q5_K, 32 words of nibbles.
+// Q4_K and Q5_K start with 3 words of 6-bit scales and minimums.
 template <Type kType, int kLevelBits> struct WithMinimums : Block<kType, kLevelBits, 0> {
   static constexpr bool kHasMinimum = true;
 
   WithMinimums(const uint8_t* block, int first_row)
       : Block<kType, kLevelBits, 0>(block, first_row), minus_dmin(splat(0.0f) - load_half(this->second_half())) {}
 
-  I levels(int part, int step) const {
-    const I low = byte_bits(this->word((kLevelBits == 5 ? 11 : 3) + part / 2 * 8 + step), part % 2 * 4, 4);
-    return kLevelBits == 5 ? low | byte_bits(this->word(3 + step), part, 1, 4) : low;
-  }
   F scale(int part, int) const { return this->d * six_bits(part, 0); }
   F minimum(int part, int) const { return minus_dmin * six_bits(part, 1); }
 
@@ -179,20 +175,42 @@ template <Type kType, int kLevelBits> struct WithMinimums : Block<kType, kLevelB
   F minus_dmin;
 };
 
-using Q4_K = WithMinimums<Type::Q4_K, 4>;
-using Q5_K = WithMinimums<Type::Q5_K, 5>;
+// Each byte of 8 words has a nibble for each of two parts.
+struct Q4_K : WithMinimums<Type::Q4_K, 4> {
+  using WithMinimums::WithMinimums;
+  I levels(int part, int step) const { return byte_bits(word(3 + part / 2 * 8 + step), part % 2 * 4, 4); }
+};
 
-// 32 words of nibbles, 16 words of top bit pairs, and a signed byte of scale for every 16 columns.
+// As pack.cpp regroups it, a part has 5 words. Each has a step in its low bits, and the other three share the top bits.
+struct Q5_K : WithMinimums<Type::Q5_K, 5> {
+  using WithMinimums::WithMinimums;
+
+  I levels(int part, int step) const {
+    const auto bits = [&](int index, int from, int count, int to) {
+      return byte_bits(word(3 + 5 * part + index), from, count, to);
+    };
+    if (step < 5) return bits(step, 0, 5, 0);
+    if (step < 7) return bits(step - 5, 5, 3, 0) | bits(step - 2, 5, 2, 3);
+    return bits(2, 5, 3, 0) | bits(3, 7, 1, 3) | bits(4, 7, 1, 4);
+  }
+};
+
+// As pack.cpp regroups it: 4 words of nibbles for each part, then 2 words of top bit pairs for each, and then a signed
+// byte of scale for every 16 columns.
 struct Q6_K : Block<Type::Q6_K, 6, 32> {
   static constexpr int kGroups = 2;
   using Block::Block;
 
-  I levels(int part, int step) const {
-    return byte_bits(word(part / 4 * 16 + part % 2 * 8 + step), part % 4 / 2 * 4, 4) | bit_pairs(32, part, step, 4);
+  I levels(int part, int step) const { return split_nibbles(4 * part, step) | top_bits(part, step, 4); }
+  I top_bits(int part, int step, int to) const {
+    return byte_bits(word(32 + 2 * part + step / 4), step % 4 * 2, 2, to);
   }
   F scale(int part, int group) const {  // at the top of the word the byte keeps its sign
-    return d * splat(0x1p-24f) * to_float(word_bits(word(48 + part / 2), (2 * part + group) % 4 * 8, 8, 24));
+    return d * splat(0x1p-24f) * to_float(word_bits(scale_word(part), scale_byte(part, group) * 8, 8, 24));
   }
+  I scale_word(int part) const { return word(48 + part / 2); }
+  static int scale_byte(int part, int group) { return (2 * part + group) % 4; }
+  F unit() const { return d; }  // what that byte multiplies
 };
 
 // The uneven levels that the nibbles of IQ4_NL and IQ4_XS stand for.

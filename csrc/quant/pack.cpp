@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "quant/types.h"
@@ -35,6 +36,60 @@ void split_block(const uint8_t* __restrict in, uint8_t* __restrict out) {
   }
 }
 
+// The same word of all rows of a panel.
+using Words = std::array<uint32_t, kPanelRows>;
+
+// `count` bits of every byte, moved from bit `from` to bit `to`.
+constexpr uint32_t byte_bits(uint32_t word, int from, int count, int to) {
+  return (word >> from & ((1u << count) - 1) * 0x01010101u) << to;
+}
+
+// GGUF spreads a part's bits over words that other parts share. These two give each part its own: see blocks.h.
+void regroup_q5_k(const Words* __restrict in, Words* __restrict out) {
+  const Words *const fifth_bits = in + 3, *const nibbles = in + 11;
+  for (int part = 0; part < 8; ++part) {
+    Words* const to = out + 3 + 5 * part;
+    for (size_t row = 0; row < kPanelRows; ++row) {
+      const auto levels = [&](int step) {
+        return byte_bits(nibbles[part / 2 * 8 + step][row], part % 2 * 4, 4, 0) |
+               byte_bits(fifth_bits[step][row], part, 1, 4);
+      };
+      const uint32_t step_5 = levels(5), step_6 = levels(6), step_7 = levels(7);
+      to[0][row] = levels(0) | byte_bits(step_5, 0, 3, 5);
+      to[1][row] = levels(1) | byte_bits(step_6, 0, 3, 5);
+      to[2][row] = levels(2) | byte_bits(step_7, 0, 3, 5);
+      to[3][row] = levels(3) | byte_bits(step_5, 3, 2, 5) | byte_bits(step_7, 3, 1, 7);
+      to[4][row] = levels(4) | byte_bits(step_6, 3, 2, 5) | byte_bits(step_7, 4, 1, 7);
+    }
+  }
+}
+
+void regroup_q6_k(const Words* __restrict in, Words* __restrict out) {
+  for (int part = 0; part < 8; ++part) {
+    const Words *const nibbles = in + part / 4 * 16 + part % 2 * 8, *const top_bits = in + 32 + part / 4 * 8;
+    for (int i = 0; i < 4; ++i) {
+      for (size_t row = 0; row < kPanelRows; ++row) {
+        const auto nibble = [&](int step) { return byte_bits(nibbles[step][row], part % 4 / 2 * 4, 4, step / 4 * 4); };
+        out[4 * part + i][row] = nibble(i) | nibble(i + 4);
+      }
+    }
+    for (int i = 0; i < 2; ++i) {
+      for (size_t row = 0; row < kPanelRows; ++row) {
+        const auto pair = [&](int step) { return byte_bits(top_bits[4 * i + step][row], part % 4 * 2, 2, 2 * step); };
+        out[32 + 2 * part + i][row] = pair(0) | pair(1) | pair(2) | pair(3);
+      }
+    }
+  }
+}
+
+// Regroups the transposed words of one block in place, if its type calls for that.
+void regroup(Type type, uint8_t* words) {
+  if (type != Type::Q5_K && type != Type::Q6_K) return;
+  Words stored[layout_of(Type::Q6_K).num_words];
+  std::memcpy(stored, words, sizeof(Words) * static_cast<size_t>(layout_of(type).num_words));
+  (type == Type::Q5_K ? regroup_q5_k : regroup_q6_k)(stored, reinterpret_cast<Words*>(words));
+}
+
 }  // namespace
 
 Matrix describe_matrix(Type type, int64_t rows, int64_t cols) {
@@ -61,8 +116,9 @@ void pack_rows(const Matrix& matrix, int64_t first_row, int64_t num_rows, const 
         in = &split[0][0];
         stride = block.bytes;
       }
-      out = transpose<2>(out, in + block.first_half, block.num_halves, stride, count);
-      out = transpose<4>(out, in + block.first_word, block.num_words, stride, count);
+      uint8_t* const words = transpose<2>(out, in + block.first_half, block.num_halves, stride, count);
+      out = transpose<4>(words, in + block.first_word, block.num_words, stride, count);
+      regroup(matrix.type, words);
     }
   }
 }

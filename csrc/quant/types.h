@@ -2,7 +2,8 @@
 //
 // A matrix is stored in panels of 32 rows. A panel holds the rows' GGUF blocks transposed: for each block,
 // first each 16-bit field of all 32 rows, then each 32-bit word of all 32 rows. No bit changes and none is
-// added, and a vector load gives every lane four weights of its own row.
+// added, and a vector load gives every lane four weights of its own row. The bits of Q5_K and Q6_K are also regrouped,
+// so that every 32 columns are unpacked by the same instructions.
 #pragma once
 
 #include <cstddef>

@@ -80,6 +80,17 @@ inline F swap_neighbours(F x) { return {_mm256_permute_ps(x.v, 0xb1)}; }
 // Each 16-bit half of x times that of `fraction`, over 2^15, to the nearest.
 inline I times_fraction(I x, I fraction) { return {_mm256_mulhrs_epi16(x.v, fraction.v)}; }
 
+// One signed byte of every word, in both of its halves.
+inline I byte_in_both_halves(I x, int byte) {
+  const __m256i places =
+      _mm256_setr_epi32(0, 0x04040404, 0x08080808, 0x0c0c0c0c, 0, 0x04040404, 0x08080808, 0x0c0c0c0c);
+  return {_mm256_srai_epi16(_mm256_shuffle_epi8(x.v, (I{places} + splat_word(0x01010101u * byte)).v), 8)};
+}
+
+// For each 16-bit half: its low byte moved to the high one, and its high byte moved down with its sign.
+inline I raise_low_bytes(I x) { return {_mm256_slli_epi16(x.v, 8)}; }
+inline I lower_high_bytes(I x) { return {_mm256_srai_epi16(x.v, 8)}; }
+
 // Stores the lanes in 16 bits, each four in the order 0, 2, 1, 3.
 inline void store_crossed_shorts(void* p, I x) {
   const __m256i crossed = _mm256_shuffle_epi32(x.v, 0xd8);
@@ -96,9 +107,14 @@ inline __m256i settled(__m256i sum) {
   return sum;
 }
 
+inline I pair_products(I a, I b) { return {settled(_mm256_madd_epi16(a.v, b.v))}; }
 inline I add_pair_products(I total, I a, I b) {
   return {settled(_mm256_add_epi32(total.v, _mm256_madd_epi16(a.v, b.v)))};
 }
+
+// The sums of two neighbouring products, in 16 bits. The weights are unsigned.
+inline __m256i byte_pair_products(I weights, I activations) { return _mm256_maddubs_epi16(weights.v, activations.v); }
+inline I add_shorts(I a, I b) { return {settled(_mm256_add_epi16(a.v, b.v))}; }
 
 template <int kBits> struct Dot {
   // Steps whose pair sums fit 16 bits together: 8 x 2 x 15 x 127, 4 x 2 x 31 x 127, 2 x 2 x 63 x 127, 2 x 128 x 127.
@@ -106,16 +122,15 @@ template <int kBits> struct Dot {
   I total;
   __m256i shorts = _mm256_setzero_si256();
 
-  // The products are multiplied by `factor`, which has the same number in both halves of a word.
-  void add(I weights, I activations, int step, int num_steps, I factor = splat_word(0x00010001)) {
+  void add(I weights, I activations, int step, int num_steps) {
     if constexpr (kBits == 8) {  // vpmaddubsw wants one side unsigned, so the signs move to the other
       activations.v = _mm256_sign_epi8(activations.v, weights.v);
       weights.v = _mm256_abs_epi8(weights.v);
     }
-    const __m256i pairs = _mm256_maddubs_epi16(weights.v, activations.v);
+    const __m256i pairs = byte_pair_products(weights, activations);
     const __m256i sums = settled(step % kRun == 0 ? pairs : _mm256_add_epi16(shorts, pairs));
     if (step % kRun == kRun - 1 || step == num_steps - 1) {
-      total.v = settled(_mm256_add_epi32(total.v, _mm256_madd_epi16(sums, factor.v)));
+      total.v = add_pair_products(total, {sums}, splat_word(0x00010001)).v;
     } else {
       shorts = sums;
     }

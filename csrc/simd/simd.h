@@ -14,7 +14,7 @@
 #endif
 
 #if defined(QWENLET_AVX2_ALONE) || defined(__wasm_simd128__)
-#define QWENLET_SHORT_SUMS  // byte products are summed in 16 bits, and Dot::add takes a factor
+#define QWENLET_SHORT_SUMS  // byte products are summed in 16 bits, as in kernels/short_sums.h
 #endif
 
 namespace qwenlet {

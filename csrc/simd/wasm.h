@@ -121,6 +121,8 @@ inline v128_t byte_pair_products(I weights, I activations) {
 
 #endif
 
+inline I add_shorts(I a, I b) { return {settled(wasm_i16x8_add(a.v, b.v))}; }
+inline I pair_products(I a, I b) { return {settled(wasm_i32x4_dot_i16x8(a.v, b.v))}; }
 inline I add_pair_products(I total, I a, I b) { return {settled((total + I{wasm_i32x4_dot_i16x8(a.v, b.v)}).v)}; }
 
 #ifdef QWENLET_DOTPROD
