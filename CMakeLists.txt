@@ -60,7 +60,10 @@ if(processor MATCHES "^(x86_64|AMD64|amd64)$")
   endif()
 elseif(processor MATCHES "^(aarch64|arm64|ARM64)$" AND NOT MSVC)
   add_kernels(neon DEFINE QWENLET_NEON)
-  add_kernels(dotprod DEFINE QWENLET_NEON QWENLET_DOTPROD FLAGS -march=armv8.2-a+dotprod)
+  # GCC would move a tile's loads to its start, and then keep its sums on the stack.
+  set(in_order $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  add_kernels(dotprod DEFINE QWENLET_NEON QWENLET_DOTPROD FLAGS -march=armv8.2-a+dotprod ${in_order})
+  add_kernels(i8mm DEFINE QWENLET_NEON QWENLET_DOTPROD QWENLET_I8MM FLAGS -march=armv8.2-a+dotprod+i8mm ${in_order})
 endif()
 
 if(SKBUILD)

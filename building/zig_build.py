@@ -42,6 +42,7 @@ KERNELS = {
         Kernels("portable", "baseline"),
         Kernels("neon", "baseline", ("QWENLET_NEON",)),
         Kernels("dotprod", "baseline+v8_2a+dotprod", ("QWENLET_NEON", "QWENLET_DOTPROD")),
+        Kernels("i8mm", "baseline+v8_2a+dotprod+i8mm", ("QWENLET_NEON", "QWENLET_DOTPROD", "QWENLET_I8MM")),
     ],
 }
 

@@ -12,11 +12,14 @@
 #endif
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 namespace qwenlet {
 
-extern const Kernels kernels_portable, kernels_avx2, kernels_avxvnni, kernels_avx512, kernels_neon, kernels_dotprod;
+extern const Kernels kernels_portable, kernels_avx2, kernels_avxvnni, kernels_avx512;
+extern const Kernels kernels_neon, kernels_dotprod, kernels_i8mm;
 
 namespace {
 
@@ -66,16 +69,25 @@ std::vector<const Kernels*> detect_simd() {
 
 #elif defined(__aarch64__)
 
-std::vector<const Kernels*> detect_simd() {
-#if defined(__linux__)
-  const bool dotprod = getauxval(AT_HWCAP) & 1u << 20;
+#if defined(__linux__)  // Android too
+bool has_dotprod() { return getauxval(AT_HWCAP) & 1u << 20; }
+bool has_i8mm() { return getauxval(AT_HWCAP2) & 1u << 13; }
 #elif defined(__APPLE__)
-  const bool dotprod = true;
+bool has_dotprod() { return true; }
+bool has_i8mm() {
+  int present = 0;
+  size_t size = sizeof present;
+  return sysctlbyname("hw.optional.arm.FEAT_I8MM", &present, &size, nullptr, 0) == 0 && present;
+}
 #else
-  const bool dotprod = false;
+bool has_dotprod() { return false; }
+bool has_i8mm() { return false; }
 #endif
-  if (dotprod) return {&kernels_dotprod, &kernels_neon};
-  return {&kernels_neon};
+
+std::vector<const Kernels*> detect_simd() {
+  if (!has_dotprod()) return {&kernels_neon};
+  if (!has_i8mm()) return {&kernels_dotprod, &kernels_neon};
+  return {&kernels_i8mm, &kernels_dotprod, &kernels_neon};
 }
 
 #else

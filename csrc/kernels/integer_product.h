@@ -3,12 +3,15 @@
 // The weights are used exactly as stored. Activations have a scale for every 32 columns. A group's byte
 // products are summed on top of kMagicBits, so the sum can be read as a float and one fused multiply-add
 // removes the constant and applies the weights' scale. Both paths below do the same arithmetic in the same
-// order, so a token's result does not depend on what else is in the batch.
+// order, so a token's result does not depend on what else is in the batch. So do the tiles of integer_avx2.h and
+// integer_i8mm.h, which take their place where they are faster.
 #pragma once
 
 #include "kernels/integer_inputs.h"
 #ifdef QWENLET_AVX2_ALONE
 #include "kernels/integer_avx2.h"
+#elif defined(QWENLET_I8MM)
+#include "kernels/integer_i8mm.h"
 #endif
 
 namespace qwenlet {
@@ -146,6 +149,17 @@ QWENLET_KERNEL void integer_tile(const UnpackedPart* weights, int64_t num_parts,
     UNROLLED(v, kTileVectors) store(out + t * kPanelRows + v * kLanes, sums[t][v]);
 }
 
+#ifdef QWENLET_I8MM
+using Tiles = MatrixTiles;
+#else
+struct Tiles {
+  static constexpr int kTokens = kTileTokens, kRows = kTileVectors * kLanes;
+  using Part = UnpackedPart;
+  template <class Format> static constexpr auto unpack = qwenlet::unpack<Format>;
+  template <class Format, int kCount> static constexpr auto add = integer_tile<Format, kCount>;
+};
+#endif
+
 template <class Format> void multiply_dots(const PanelProduct& p, const ActivationRows& rows) {
   const int64_t panel_floats = p.num_tokens * kPanelRows, total_parts = p.cols / kPartCols;
   if (rows.num_tokens <= kFewTokens) {
@@ -155,30 +169,29 @@ template <class Format> void multiply_dots(const PanelProduct& p, const Activati
     });
   }
   constexpr int64_t kChunkBytes = Format::kPanelBytes * kChunkParts / Format::kParts;
-  constexpr int kTileRows = kTileVectors * kLanes;
   // The tiles of one chunk share out the prefetching of the panel's next.
-  const int64_t num_tiles = divide_up(p.num_tokens, kTileTokens) * (kPanelRows / kTileRows);
+  const int64_t num_tiles = divide_up(p.num_tokens, Tiles::kTokens) * (kPanelRows / Tiles::kRows);
   const int64_t ahead_bytes = round_up(divide_up(kChunkBytes, num_tiles * kChunkParts), 64);
-  UnpackedPart unpacked[kChunkParts];
+  Tiles::Part unpacked[kChunkParts];
   std::memset(p.out, 0, sizeof(float) * static_cast<size_t>(p.num_panels * panel_floats));
   for (int64_t first = 0; first < total_parts; first += kChunkParts) {
     const int64_t num_parts = lesser(kChunkParts, total_parts - first);
     const bool last = first + kChunkParts >= total_parts;
     for (int64_t i = 0; i < p.num_panels; ++i) {
       const uint8_t* const chunk = p.panel(i) + first / kChunkParts * kChunkBytes;
-      unpack<Format>(chunk, num_parts, unpacked);
+      Tiles::unpack<Format>(chunk, num_parts, unpacked);
       // After the last chunk comes, most likely, the first of the next group of panels.
       const uintptr_t next =
           last ? reinterpret_cast<uintptr_t>(p.panel(i)) + static_cast<uintptr_t>(p.num_panels * p.panel_bytes)
                : reinterpret_cast<uintptr_t>(chunk + kChunkBytes);
       int64_t fetched = 0;
-      for (int64_t token = 0; token < p.num_tokens; token += kTileTokens) {
-        with_constant<kTileTokens>(lesser(kTileTokens, p.num_tokens - token), [&](auto tokens) {
-          for (int lane = 0; lane < kPanelRows; lane += kTileRows, fetched += ahead_bytes * kChunkParts) {
-            integer_tile<Format, tokens()>(unpacked, num_parts, lane, rows.at(first, p.first_token + token),
-                                           p.out + i * panel_floats + token * kPanelRows,
-                                           reinterpret_cast<const uint8_t*>(next + static_cast<uintptr_t>(fetched)),
-                                           fetched < kChunkBytes ? ahead_bytes : 0);
+      for (int64_t token = 0; token < p.num_tokens; token += Tiles::kTokens) {
+        with_constant<Tiles::kTokens>(lesser(Tiles::kTokens, p.num_tokens - token), [&](auto tokens) {
+          for (int lane = 0; lane < kPanelRows; lane += Tiles::kRows, fetched += ahead_bytes * kChunkParts) {
+            Tiles::add<Format, tokens()>(unpacked, num_parts, lane, rows.at(first, p.first_token + token),
+                                         p.out + i * panel_floats + token * kPanelRows,
+                                         reinterpret_cast<const uint8_t*>(next + static_cast<uintptr_t>(fetched)),
+                                         fetched < kChunkBytes ? ahead_bytes : 0);
           }
         });
       }

@@ -7,6 +7,8 @@
 #include "kernels/prefill_bytes.h"
 #ifdef QWENLET_SHORT_SUMS
 #include "kernels/prefill_avx2.h"
+#elif defined(QWENLET_I8MM)
+#include "kernels/prefill_i8mm.h"
 #endif
 
 namespace qwenlet {
@@ -18,6 +20,8 @@ template <class Format>
 using PrefillMethod = std::conditional_t<
     Format::kBits == 8, WidenedLevels,
     std::conditional_t<Format::kParts == kChunkParts, ScaledSums<greater(Format::kBits, 4), Format::kGroups>, void>>;
+#elif defined(QWENLET_I8MM)
+template <class Format> using PrefillMethod = std::conditional_t<Format::kMayBeRounded, RoundedMatrices, void>;
 #else
 template <class Format>
 using PrefillMethod = std::conditional_t<kFastBytes && Format::kMayBeRounded, RoundedBytes, void>;

@@ -1,4 +1,5 @@
-// 64-bit Arm, with the dot-product instructions (Raspberry Pi 5, Apple) where QWENLET_DOTPROD is set.
+// 64-bit Arm, with the dot-product instructions (Raspberry Pi 5, Apple) where QWENLET_DOTPROD is set,
+// and also with the matrix instruction (Apple M2, Cortex-X2, Graviton 3 onwards) where QWENLET_I8MM is.
 #pragma once
 
 #include <arm_neon.h>
@@ -110,6 +111,32 @@ template <int kBits> struct Dot {
     if (step % kRun == kRun - 1 || step == num_steps - 1) total.v = vpadalq_s16(total.v, vpaddq_s16(low, high));
   }
 };
+
+#endif
+
+#ifdef QWENLET_I8MM
+
+// Each side has two vectors of eight bytes. Adds their four dot products: the first of `left` with both of `right`,
+// and then its second with both.
+inline I add_matrix_product(I total, I left, I right) {
+  return {vmmlaq_s32(total.v, vreinterpretq_s8_s32(left.v), vreinterpretq_s8_s32(right.v))};
+}
+
+inline I load_eights(const int8_t* first, const int8_t* second) {
+  return {vreinterpretq_s32_s8(vcombine_s8(vld1_s8(first), vld1_s8(second)))};
+}
+
+// Words of a and b in turn: those of lanes 0 and 1, or of 2 and 3.
+inline I first_rows(I a, I b) { return {vzip1q_s32(a.v, b.v)}; }
+inline I second_rows(I a, I b) { return {vzip2q_s32(a.v, b.v)}; }
+
+// A half of a, and then the same half of b.
+inline I first_halves(I a, I b) {
+  return {vreinterpretq_s32_s64(vzip1q_s64(vreinterpretq_s64_s32(a.v), vreinterpretq_s64_s32(b.v)))};
+}
+inline I second_halves(I a, I b) {
+  return {vreinterpretq_s32_s64(vzip2q_s64(vreinterpretq_s64_s32(a.v), vreinterpretq_s64_s32(b.v)))};
+}
 
 #endif
 

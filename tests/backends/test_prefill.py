@@ -141,7 +141,7 @@ def test_attention_with_a_sink_keeps_the_small_weights(backend):
 @settings(max_examples=5)
 @given(seeds, st.sets(st.integers(1, 399), max_size=4), st.sampled_from(["f16", "q8"]))
 def test_integer_attention_does_not_depend_on_spans_or_threads(backend, seed, cuts, kv_type):
-    if backend.instruction_set in ("portable", "neon", "dotprod"):
+    if backend.instruction_set in ("portable", "neon", "dotprod", "i8mm"):
         pytest.skip("floats are as fast there")
     q, k, v = np.random.default_rng(seed).standard_normal((3, 400, 32), np.float32)
     whole = attended(NativeBackend(1, backend.instruction_set), q, k, v, kv_type, [])

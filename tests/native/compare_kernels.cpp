@@ -116,8 +116,8 @@ struct Trial {
 
   // A decoded token, and then some of a prompt.
   void prefill(Type type) {
-    for (int64_t tokens : {1, 14, 270}) {
-      if (quick && tokens != 14) continue;
+    for (int64_t tokens : {1, 14, 15, 270}) {
+      if (quick && tokens != 15) continue;
       Program program(device);
       fill(program, 0, 1 + tokens, 512);
       fill(program, 1, 1 + tokens, 70);
@@ -268,14 +268,18 @@ bool samples_odd_rows() {
 
 }  // namespace
 
-int main(int argc, char**) {
-  quick = argc > 1;
+int main(int argc, char** argv) {
+  const auto has_flag = [&](const std::string& flag) { return std::count(argv + 1, argv + argc, flag) > 0; };
+  quick = has_flag("--quick");
   const Results expected = run_all(kernels_portable, 1);
   bool all = samples_odd_rows();
 #ifdef WITH_EMULATED
   all &= agrees(kernels_emulated, expected);
 #else
-  for (int i = 0; supported_kernels(i); ++i) all &= agrees(*supported_kernels(i), expected);
+  for (int i = 0; supported_kernels(i); ++i) {
+    all &= agrees(*supported_kernels(i), expected);
+    if (has_flag("--fastest")) break;
+  }
 #endif
   return all ? 0 : 1;
 }

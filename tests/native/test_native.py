@@ -43,16 +43,14 @@ def test_kernels_are_clean_under_address_and_undefined_behaviour_sanitizers(tmp_
 
 
 @pytest.mark.parametrize("optimized", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_neon_with_and_without_dot_products(optimized, tmp_path):
+def test_neon_alone_with_dot_products_and_with_matrix_products(optimized, tmp_path):
     need("qemu-aarch64")
     options = [*cross("Linux", "aarch64", "aarch64-linux-gnu-g++"), "-DCMAKE_EXE_LINKER_FLAGS=-static"]
     program = build(tmp_path, *options, *(["-DCMAKE_BUILD_TYPE=Release"] if optimized else []))
     command = [program] if optimized else [program, "--quick"]
-    raspberry_pi_4, raspberry_pi_5 = (
-        run("qemu-aarch64", "-cpu", cpu, *command) for cpu in ("cortex-a72", "cortex-a76")
-    )
-    assert raspberry_pi_4.split() == ["neon", "agrees", "portable", "agrees"]
-    assert raspberry_pi_5.split()[:2] == ["dotprod", "agrees"]
+    # A Raspberry Pi 4, a Raspberry Pi 5, and a processor with every extension. Each checks only its fastest kernels.
+    for cpu, fastest in (("cortex-a72", "neon"), ("cortex-a76", "dotprod"), ("max", "i8mm")):
+        assert run("qemu-aarch64", "-cpu", cpu, *command, "--fastest").split() == [fastest, "agrees"]
 
 
 @pytest.mark.slow
