@@ -1,13 +1,14 @@
 """Speed through `qwenlet serve`, beside llama.cpp and ik_llama.cpp on the same files and threads.
 
-    python benchmarks/compare.py LLAMA_CPP_BIN_DIR IK_BIN_DIR MODEL_DIR [--only TEXT ...] [--released PYTHON]
+    python benchmarks/compare.py LLAMA_CPP_BIN_DIR IK_BIN_DIR MODEL_DIR [--only TEXT ...] [--quick] [--released PYTHON]
 
 Each folder holds a build's llama-bench, and ik_llama.cpp's also llama-batched-bench. For the AVX2 figures, give builds
 for AVX2 and set QWENLET_KERNELS=avx2. Missing models are written to MODEL_DIR with random weights. PYTHON has an
 earlier qwenlet installed, which the long prompt is compared with.
 
 Every setting of both peers is tried once, and each peer's best then takes turns with qwenlet, unless it is far behind
-the other. A round's ratio is to the peer whose median is the higher.
+the other. A round's ratio is to the peer whose median is the higher. --quick tries nothing, and takes ik_llama.cpp with
+repacking.
 """
 
 import argparse
@@ -105,13 +106,20 @@ def at_its_best(bin_dir: Path, settings: tuple[list[str], ...], work: Work, mode
     return max((Trial(timed(), timed) for timed in runs), key=lambda trial: trial.speed)
 
 
-def compare(args: argparse.Namespace, work: Work) -> None:
-    model = model_file(args.models, work.size, work.quant)
+def contenders(args: argparse.Namespace, work: Work, model: Path) -> dict[str, Callable[[], float]]:
+    """What times each peer that takes turns with qwenlet."""
+    if args.quick:
+        return {"ik_llama.cpp": partial(peer, args.ik, IK_SETTINGS[0], work, model, args.threads)}
     trials = {"ik_llama.cpp": at_its_best(args.ik, IK_SETTINGS, work, model, args.threads)}
     if work.streams == 1:
         trials["llama.cpp"] = at_its_best(args.llama, LLAMA_SETTINGS, work, model, args.threads)
     least = CONTENDING * max(trial.speed for trial in trials.values())
-    peers = {name: trial.again for name, trial in trials.items() if trial.speed >= least}
+    return {name: trial.again for name, trial in trials.items() if trial.speed >= least}
+
+
+def compare(args: argparse.Namespace, work: Work) -> None:
+    model = model_file(args.models, work.size, work.quant)
+    peers = contenders(args, work, model)
     with served(model, "--threads", args.threads) as client:
         seconds_for(client, 64, 4)
         engines = {"qwenlet": partial(ours, client, work), **peers}
@@ -139,6 +147,7 @@ def main() -> None:
     parser.add_argument("--released", type=Path)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--quick", action="store_true")
     parser.add_argument("--only", nargs="+", default=[""], help="parts of the names of the work to run, or `long`")
     args = parser.parse_args()
     args.models.mkdir(exist_ok=True)
