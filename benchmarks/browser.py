@@ -224,7 +224,7 @@ def main() -> None:
     parser.add_argument("--prompt", type=int, default=128, help="Tokens to prefill.")
     parser.add_argument("--tokens", type=int, default=32, help="Tokens to generate.")
     parser.add_argument("--quants", nargs="+", default=("q8_0", "q4_k_m"))
-    parser.add_argument("--windows", type=int, default=2, help="Of each kind of text.")
+    parser.add_argument("--windows", type=int, default=4, help="Of each kind of text.")
     args = parser.parse_args()
     args.work.mkdir(exist_ok=True)
     with TemporaryDirectory(dir=args.work) as folder, sync_playwright() as playwright:

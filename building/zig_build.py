@@ -14,6 +14,7 @@ from pathlib import Path
 
 SOURCES = Path(__file__).parents[1] / "csrc"
 TABLE = SOURCES / "kernels/table.cpp"
+FOR_BROWSERS = SOURCES / "wasm"
 MACOS = "13.3"  # the first with C++20's library
 GLIBC = "2.28"
 
@@ -104,7 +105,7 @@ def _core_units(target: Target) -> list[list[str]]:
         defines = [f"-D{name}" for name in (f"QWENLET_TARGET={kernels.name}", *kernels.defines)]
         units.append([str(TABLE), f"-mcpu={kernels.cpu}", *defines, *ARITHMETIC])
     for source in sorted(SOURCES.glob("*/*.cpp")):
-        if source != TABLE:
+        if source != TABLE and source.parent != FOR_BROWSERS:
             units.append([str(source), "-mcpu=baseline", "-DQWENLET_HAS_AVXVNNI", *ARITHMETIC])
     return units
 

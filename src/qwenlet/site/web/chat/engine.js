@@ -6,21 +6,13 @@
 /** @import { SeenPicture } from "./pictures.js" */
 /** @import { Tokenizer } from "./tokenizer.js" */
 /** @import { ChatRequest, Manifest, Prompt } from "./types.js" */
+import { nextTask } from "../machine/machine.js";
 import { Generation } from "./generation.js";
 import { PictureReader } from "./pictures.js";
 import { PromptBuilder } from "./prompt.js";
 import { Sequence } from "./sequence.js";
 
 const CHUNK_TOKENS = 128; // of a prompt, between two looks at whether it is cancelled
-
-/** Lets the worker take its messages. A timer would be slowed down, most of all in a hidden tab. */
-function takeMessages() {
-  const { port1, port2 } = new MessageChannel();
-  return new Promise((resolve) => {
-    port1.onmessage = () => resolve(port1.close());
-    port2.postMessage(null);
-  });
-}
 
 export class Engine {
   #manifest;
@@ -72,7 +64,7 @@ export class Engine {
       while (true) {
         const reason = generation.take(token);
         if (reason) return generation.finish(reason);
-        await takeMessages();
+        await nextTask();
         signal.throwIfAborted();
         token = this.#choose([token], generation, {});
       }
@@ -120,7 +112,7 @@ export class Engine {
         seen.encoded ??= await this.machine.encode(seen.pixels, signal);
         pictures.push({ start, picture: seen.encoded });
       }
-      await takeMessages();
+      await nextTask();
       signal.throwIfAborted();
       const how = { prefill: first < prefillEnd, pictures };
       if (end === ids.length) return how;
