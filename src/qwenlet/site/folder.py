@@ -118,7 +118,7 @@ def _in_pieces(chunks: Iterable[bytes | Bytes]) -> Iterator[bytes]:
     """The same bytes, cut every PIECE_BYTES."""
     waiting = bytearray()
     for chunk in chunks:
-        waiting += memoryview(chunk)
+        waiting += bytes(chunk)
         while len(waiting) >= PIECE_BYTES:
             yield bytes(waiting[:PIECE_BYTES])
             del waiting[:PIECE_BYTES]

@@ -60,7 +60,7 @@ class Recording:
     def __getattr__(self, op: str) -> Any:
         return lambda *arguments: self.ops.append((op, arguments))
 
-    def __call__(self, *_: object) -> list[Any]:
+    def __call__(self, *_: object, **__: object) -> list[Any]:
         raise NotImplementedError("A recording runs only in a browser.")
 
 
