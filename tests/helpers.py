@@ -256,15 +256,10 @@ def random_experts(folder):
 
 def invoke(*arguments):
     """A command in this process, which saves importing torch again. Returns its stdout, and raises its error."""
-    import torch
-
     from qwenlet.cli.commands import create_app
 
-    try:
-        with redirect_stdout(io.StringIO()) as out:
-            create_app(arguments[0])(list(map(str, arguments)), standalone_mode=False)
-    finally:
-        torch.set_flush_denormal(False)
+    with redirect_stdout(io.StringIO()) as out:
+        create_app(arguments[0])(list(map(str, arguments)), standalone_mode=False)
     return out.getvalue()
 
 

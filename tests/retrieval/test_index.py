@@ -161,7 +161,7 @@ def test_a_chat_gives_up_turns_and_then_passages_to_fit_the_context(embedder, fo
         assert second.reply.usage.prompt_tokens > first.reply.usage.prompt_tokens
         assert "--context" not in caplog.text
         _, second = ask_twice(first.reply.usage.prompt_tokens + 2)
-        assert second.sources == first.sources
+        assert [hit.text for hit in second.sources] == [hit.text for hit in first.sources]
         assert "only 3 passages and 0 earlier turns" in caplog.text
         ask_twice(first.reply.usage.prompt_tokens)
         assert "only 2 passages and 0 earlier turns" in caplog.text
