@@ -4,7 +4,7 @@
 
 Each folder holds a build's llama-bench, and ik_llama.cpp's also llama-batched-bench. For the AVX2 figures, give builds
 for AVX2 and set QWENLET_KERNELS=avx2. Missing models are written to MODEL_DIR with random weights. PYTHON has an
-earlier qwenlet installed, which the long prompt is compared with.
+earlier qwenlet installed, which then takes turns too, and which the long prompt is compared with.
 
 Every setting of both peers is tried once, and each peer's best then takes turns with qwenlet, unless it is far behind
 the other. A round's ratio is to the peer whose median is the higher. --quick tries nothing, and takes ik_llama.cpp with
@@ -17,15 +17,17 @@ import os
 import random
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import httpx
-from common import model_file, run, served, with_spread
+from common import in_turn, model_file, run, served, with_spread
 
 PROMPT_TOKENS = 512
 LONG_PROMPT_TOKENS = 12_000
@@ -120,14 +122,22 @@ def contenders(args: argparse.Namespace, work: Work, model: Path) -> dict[str, C
 def compare(args: argparse.Namespace, work: Work) -> None:
     model = model_file(args.models, work.size, work.quant)
     peers = contenders(args, work, model)
-    with served(model, "--threads", args.threads) as client:
-        seconds_for(client, 64, 4)
-        engines = {"qwenlet": partial(ours, client, work), **peers}
-        rounds = [{name: timed() for name, timed in engines.items()} for _ in range(args.rounds)]
+    pythons = {"qwenlet": sys.executable} | ({"released": args.released} if args.released else {})
+    with ExitStack() as stack:
+        engines = dict(peers)
+        for name, python in pythons.items():
+            client = stack.enter_context(served(model, "--threads", args.threads, python=python))
+            seconds_for(client, 64, 4)
+            engines[name] = partial(ours, client, work)
+        rounds = [{name: engines[name]() for name in in_turn(list(engines), index)} for index in range(args.rounds)]
+
+    def ratio_to(name: str) -> str:
+        return with_spread([speeds["qwenlet"] / speeds[name] for speeds in rounds]) if name in engines else ""
+
     medians = {name: statistics.median(speeds[name] for speeds in rounds) for name in engines}
     fastest = max(peers, key=medians.get)
-    ratio = with_spread([speeds["qwenlet"] / speeds[fastest] for speeds in rounds])
-    print(f"| {work.name} | {medians['qwenlet']:.1f} | {fastest}, {medians[fastest]:.1f} | {ratio} |", flush=True)
+    speeds = f"{medians['qwenlet']:.1f} | {fastest}, {medians[fastest]:.1f}"
+    print(f"| {work.name} | {speeds} | {ratio_to(fastest)} | {ratio_to('released')} |", flush=True)
 
 
 def compare_long_prompt(args: argparse.Namespace) -> None:
@@ -151,7 +161,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=[""], help="parts of the names of the work to run, or `long`")
     args = parser.parse_args()
     args.models.mkdir(exist_ok=True)
-    print(f"| Tokens a second | qwenlet | The faster peer | Ratio |\n|{' --- |' * 4}")
+    print(f"| Tokens a second | qwenlet | The faster peer | Ratio | To the release |\n|{' --- |' * 5}")
     for work in WORK:
         if any(part in work.name for part in args.only):
             compare(args, work)
