@@ -201,6 +201,31 @@ def test_numbers_match_however_they_are_grouped():
     assert numbers_not_in(text, ["1200", "1.200", "3.5", "3", "2025", "200", "35", "12"]) == ["200", "35", "12"]
 
 
+@pytest.mark.parametrize(
+    ("text", "numbers"),
+    [
+        ("Seventy percent, or seventeen of them", ["17", "70"]),
+        ("within twenty-one days, or forty\nfive", ["21", "45"]),
+        ("two hundred and fifty pounds", ["250"]),
+        ("fifteen hundred, or one thousand two hundred and six", ["1206", "1500"]),
+        ("between two and five years", ["2", "5"]),
+        ("a tenant who is often alone", []),
+    ],
+)
+def test_numbers_in_english_words_match_their_digits_and_no_others(text, numbers):
+    candidates = list(map(str, range(2000)))
+    unknown = set(numbers_not_in(text, candidates))
+    assert [number for number in candidates if number not in unknown] == numbers
+
+
+def test_each_sentence_that_an_answer_has_a_number_from_is_quoted():
+    first = "The tenant gives thirty days of notice in writing to the landlord's registered office."
+    second = "Built in the 1980s."
+    passage = hit(f"{first} {PETS} {second}")
+    assert [quote.text for quote in quotes_with_its_words("30 days", "How much notice?", [passage])] == [first]
+    assert [quote.text for quote in quotes_with_its_words(f"{first} 1980s.", "What?", [passage])] == [first, second]
+
+
 def test_any_text_gives_quotes_that_are_in_it():
     rng = random.Random(0)
     parts = ["Rent", "is", "9", ". ", "\n", "\r", "|", "---", '"', ",", " ", "。", "\0", "é"]

@@ -27,6 +27,14 @@ _RULE = re.compile(r"[\s|:-]*")
 _NUMBER = re.compile(r"\d+(?:[.,'’]\d+)*")
 _LIST_MARK = re.compile(r"^\s*\d+[.)] ", re.MULTILINE)
 
+_UNITS = ("one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+_TEENS = ("ten", "eleven", "twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen")
+_TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
+_WORD_VALUES = dict(zip((*_UNITS, *_TEENS, *_TENS), (*range(1, 20), *range(20, 100, 10))))
+_UNDER_100 = rf"(?:(?:{'|'.join(_TENS)})(?:[- ](?:{'|'.join(_UNITS)}))?|{'|'.join(_TEENS + _UNITS)})\b"
+_UNDER_1000 = rf"{_UNDER_100}(?: hundred\b(?:(?: and)? {_UNDER_100})?)?"
+_SPELLED_NUMBER = re.compile(rf"\b{_UNDER_1000}(?: thousand\b(?:(?: and)? {_UNDER_1000})?)?")
+
 
 @dataclass(frozen=True)
 class Quote:
@@ -99,7 +107,8 @@ def quotes_with_its_words(answer: str, question: str, passages: Sequence[Hit]) -
     asked = _stems(question)
     missing = asked if _only_confirms(answer, question) else _added_terms(answer, question)
     total = _weight(missing)
-    terms = {quote: _stems(in_context(quote)) for passage in passages for quote in sentences_of(passage)}
+    texts = {quote: in_context(quote) for passage in passages for quote in sentences_of(passage)}
+    terms = {quote: _stems(text) | _spelled_numbers(text) for quote, text in texts.items()}
     quotes: list[Quote] = []
     while True:
         gains = {quote: _weight(own & missing) for quote, own in terms.items()}
@@ -143,7 +152,7 @@ def _weight(terms: set[str]) -> float:
 
 
 def _has_digit(terms: set[str]) -> bool:
-    return any(map(str.isdigit, terms))
+    return any(map(str.isdigit, "".join(terms)))
 
 
 def quotes_in_copy(copied: str, passages: Sequence[Hit]) -> list[Quote]:
@@ -168,9 +177,26 @@ def numbers_in(text: str) -> list[str]:
 
 
 def numbers_not_in(text: str, numbers: Sequence[str]) -> list[str]:
-    """Those of the numbers that a text does not have, however it groups their digits or pads them with zeros."""
+    """Those of the numbers that a text does not have, however it groups, pads or spells them."""
     known = {_plain(form) for number in _NUMBER.findall(text) for form in (number, *_listed(number))}
+    known |= _spelled_numbers(text)
     return [number for number in numbers if _plain(number) not in known]
+
+
+def _spelled_numbers(text: str) -> set[str]:
+    """In digits, the numbers under a million that a text writes in English words, as contracts do."""
+    numbers = set()
+    for spelled in _SPELLED_NUMBER.findall(" ".join(text.lower().split())):
+        value = 0
+        for word in re.split("[- ]", spelled):
+            if word == "thousand":
+                value *= 1000
+            elif word == "hundred":
+                value = value // 1000 * 1000 + value % 1000 * 100
+            else:
+                value += _WORD_VALUES.get(word, 0)
+        numbers.add(str(value))
+    return numbers
 
 
 def _plain(number: str) -> str:
