@@ -66,6 +66,11 @@ def test_pip_installs_with_no_compiler_on_the_path(tmp_path, smollm2_folder):
     run(tools / "python", "-c", IMPORT_THE_BASE, cwd=tmp_path)
     assert list(tmp_path.glob("env/lib/*/site-packages/qwenlet/server/web/index.html"))
     assert len(list(tmp_path.glob("env/lib/*/site-packages/qwenlet/*/web/libraries/LICENSES.txt"))) == 2
+    run(tools / "pip", "install", "--no-compile", "qwenlet[web]", cwd=tmp_path, env=bare)
+    run(tools / "qwenlet", "site", "-m", TINY, "-o", "site", cwd=tmp_path, env=bare)
+    manifest = json.loads((tmp_path / "site/model.json").read_bytes())
+    assert [module["name"] for module in manifest["machine"]["modules"]] == ["dotprod", "relaxed", "plain"]
+    assert (tmp_path / "site/libraries/jinja.js").is_file()
 
 
 @pytest.mark.slow
