@@ -224,3 +224,21 @@ def test_a_wrong_address_or_option_is_named(tab):
     assert "elsewhere/model.json is not a model's manifest" in tab.run("() => qwenlet.load('elsewhere')")["message"]
     assert "onProgress is not an option" in tab.load(onProgress=True)["message"]
     assert "threads must be" in tab.load(threads=0)["message"]
+
+
+def test_a_body_passes_through_one_buffer_and_is_read_whole_where_it_cannot(tab):
+    sums = """async () => {
+      const { chunksOf } = await import("./store/pieces.js");
+      const bytes = new Uint8Array(3_000_000).fill(1);
+      const plain = new Response(bytes).body.pipeThrough(new TransformStream());
+      return Promise.all([new Response(bytes).body, plain].map(async (body) => {
+        const chunks = [];
+        let sum = 0;
+        for await (const chunk of chunksOf(body)) {
+          sum += chunk.reduce((total, byte) => total + byte, 0);
+          chunks.push(chunk);
+        }
+        return [sum, chunks.some((chunk) => chunk.length)];
+      }));
+    }"""
+    assert tab.page.evaluate(sums) == [[3_000_000, False], [3_000_000, True]]

@@ -87,7 +87,7 @@ async function open({ id, base, manifest, threads }) {
   const tables = new Blob(await Promise.all(manifest.tokenizer.map((piece) => store.read(piece))));
   const tokenizer = new Tokenizer(manifest.chat.tokenizer, await tables.arrayBuffer());
   const openEngine = async () => {
-    const machine = await openMachine(manifest, (piece) => store.read(piece), {
+    const machine = await openMachine(manifest, store.read.bind(store), {
       threads,
       on_progress: (done_bytes, total_bytes) => send({ id, kind: "loading", done_bytes, total_bytes }),
     });

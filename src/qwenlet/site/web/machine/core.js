@@ -78,14 +78,14 @@ export class Core {
       if (!this.#buffers.has(number)) this.#setBuffer(number, size_bytes);
     const total_bytes = part.pieces.reduce((sum, piece) => sum + piece.size, 0);
     let done_bytes = 0;
+    const buffer = new Uint8Array(Math.max(0, ...part.pieces.map(({ size }) => size))); // which leaves no garbage
     for (const piece of part.pieces) {
-      const content = await read(piece);
+      const content = await read(piece, buffer);
       if (content.length !== piece.size) {
         throw new MachineError("damaged", "A file of the model is damaged. Delete the model, and download it again.");
       }
       this.#spread(content, done_bytes, part.buffers);
       done_bytes += piece.size;
-      release(content);
       on_progress?.(done_bytes, total_bytes);
     }
     return new Programs(this, part.programs);
@@ -118,14 +118,6 @@ export class Core {
       start += size_bytes;
     }
   }
-}
-
-/**
- * Frees bytes now. The garbage collector would let several pieces pile up first.
- * @param {Uint8Array} bytes
- */
-function release({ buffer, length }) {
-  if (buffer instanceof ArrayBuffer && buffer.byteLength === length) buffer.transfer?.(0);
 }
 
 /** Programs that share their slots. The first slots are the inputs, and a result is valid until the next run. */

@@ -58,8 +58,8 @@ export interface VisionPart extends Part {
   num_layers: number;
 }
 
-/** Gives a piece's bytes, which then belong to the machine. */
-export type Read = (piece: Piece) => Promise<Uint8Array>;
+/** Gives a piece's bytes, which then belong to the machine. It may put them at the start of `buffer`. */
+export type Read = (piece: Piece, buffer?: Uint8Array<ArrayBuffer>) => Promise<Uint8Array>;
 export type OnProgress = (done_bytes: number, total_bytes: number) => void;
 
 export interface MachineOptions {

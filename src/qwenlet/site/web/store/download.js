@@ -5,7 +5,7 @@
 /** @import { LoadOptions } from "../types.js" */
 /** @import { PieceStore } from "./pieces.js" */
 import { QwenletError } from "../errors.js";
-import { sha256, sizeOf } from "./pieces.js";
+import { chunksOf, sha256, sizeOf } from "./pieces.js";
 
 const PAUSES_MS = [250, 1000]; // before each further try that follows one with no progress
 const STALL_MS = 30_000;
@@ -93,11 +93,11 @@ class Transfer {
     signal?.addEventListener("abort", hangUp);
     let timer = setTimeout(hangUp, STALL_MS);
     try {
-      const { reader, promised } = await this.#open(connection.signal);
-      for (let chunk = await reader.read(); !chunk.done; chunk = await reader.read()) {
+      const { body, promised } = await this.#open(connection.signal);
+      for await (const chunk of chunksOf(body)) {
         clearTimeout(timer);
         timer = setTimeout(hangUp, STALL_MS);
-        this.#take(chunk.value);
+        this.#take(chunk);
       }
       // Firefox may end a body that was cut short with no error.
       if (this.#received < this.piece.size && this.#received !== promised) throw brokenOff();
@@ -119,7 +119,7 @@ class Transfer {
     const response = await fetch(this.url, { cache: "no-store", headers, signal });
     if (response.status !== 206) this.#received = 0;
     const promised = this.#received + Number(response.headers.get("Content-Length") ?? Infinity);
-    if (response.ok && response.body) return { reader: response.body.getReader(), promised };
+    if (response.ok && response.body) return { body: response.body, promised };
     const advice = "The site may be in the middle of an update. Try again in a while.";
     throw new QwenletError("network", `The host answered ${response.status} for ${this.piece.path}. ${advice}`);
   }

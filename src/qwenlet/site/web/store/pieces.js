@@ -5,6 +5,8 @@
 /** @import { Piece } from "../machine/types.js" */
 import { QwenletError } from "../errors.js";
 
+const CHUNK_BYTES = 1 << 20;
+
 /** @param {BufferSource} bytes */
 export async function sha256(bytes) {
   const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", bytes));
@@ -14,6 +16,42 @@ export async function sha256(bytes) {
 /** @param {Piece[]} pieces */
 export function sizeOf(pieces) {
   return pieces.reduce((sum, piece) => sum + piece.size, 0);
+}
+
+/**
+ * Yields a body's bytes, each chunk in the memory of the one before if the browser can do that. Chromium may collect no
+ * garbage until a whole model has passed, so fresh chunks would double the memory that it takes.
+ * @param {ReadableStream<Uint8Array>} body
+ * @returns {AsyncGenerator<Uint8Array>}
+ */
+export async function* chunksOf(body) {
+  let reader;
+  try {
+    reader = body.getReader({ mode: "byob" });
+  } catch {
+    const plain = body.getReader();
+    for (let chunk = await plain.read(); !chunk.done; chunk = await plain.read()) yield chunk.value;
+    return;
+  }
+  let chunk = await reader.read(new Uint8Array(CHUNK_BYTES));
+  while (!chunk.done) {
+    yield chunk.value;
+    chunk = await reader.read(new Uint8Array(chunk.value.buffer));
+  }
+}
+
+/**
+ * Returns the part of the buffer that a body fills.
+ * @param {Uint8Array<ArrayBuffer>} buffer
+ * @param {ReadableStream<Uint8Array>} body
+ */
+async function readInto(buffer, body) {
+  let length = 0;
+  for await (const chunk of chunksOf(body)) {
+    buffer.set(chunk, length);
+    length += chunk.length;
+  }
+  return buffer.subarray(0, length);
 }
 
 export class PieceStore {
@@ -64,17 +102,25 @@ export class PieceStore {
    */
   async write(piece, bytes) {
     const cache = await caches.open(this.name);
-    await cache.put(this.#keyOf(piece), new Response(bytes));
+    // Given the bytes themselves, a response would keep a copy until it is collected.
+    const body = new ReadableStream({
+      start(controller) {
+        controller.enqueue(bytes);
+        controller.close();
+      },
+    });
+    await cache.put(this.#keyOf(piece), new Response(body));
   }
 
   /**
    * A piece's bytes. One that has changed since it was stored is dropped, so that the next load fetches it again.
    * @param {Piece} piece
+   * @param {Uint8Array<ArrayBuffer>} [buffer] which gets them
    */
-  async read(piece) {
+  async read(piece, buffer = new Uint8Array(piece.size)) {
     const response = await caches.match(this.#keyOf(piece), { cacheName: this.name });
-    const bytes = await response?.arrayBuffer().catch(() => null);
-    if (bytes && (await sha256(bytes)) === piece.sha256) return new Uint8Array(bytes);
+    const bytes = response?.body && (await readInto(buffer, response.body).catch(() => null));
+    if (bytes && (await sha256(bytes)) === piece.sha256) return bytes;
     if (response) await (await caches.open(this.name)).delete(this.#keyOf(piece));
     const cause = response ? "is damaged" : "has been deleted or replaced by a newer version";
     throw new QwenletError("damaged", `A stored part of the model ${cause}. Reload the page to load the model again.`);
