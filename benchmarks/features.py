@@ -188,7 +188,7 @@ def one_conversation(model: Path, num_tokens: int, *flags: str) -> None:
     ]
     tokenizer = open_checkpoint(model).load_tokenizer()
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "text").write_text(SENTENCE * ((num_tokens - 20) // len(tokenizer.encode(" " + SENTENCE.strip()))))
+        Path(folder, "text").write_text(SENTENCE * ((num_tokens - 50) // len(tokenizer.encode(" " + SENTENCE.strip()))))
         limits = ["--context", num_tokens, "--max-tokens", 20, "--no-think"]
         output, peak = run(
             *QWENLET, "run", "-m", model, "--file", Path(folder, "text"), *limits, "--json", *flags, "Why?"
