@@ -194,7 +194,8 @@ def test_a_long_statement_gives_each_line_once(script, tiny, tmp_path):
     statement = pdf_of(tmp_path / "statement.pdf", [*pages, [f"Net: {total:,.2f}"]])
     result = tiny.extract(statement, LINES, checks="sum(lines.amount) == net")
     assert [(line["item"], f"{line['amount']:,.2f}") for line in result.value["lines"]] == lines
-    assert not result.needs_review and max(prompt.count("Part ") for prompt in prompts) <= 24
+    assert not result.needs_review and max(map(len, prompts)) < 4000
+    assert max(prompt.count("Part ") for prompt in prompts) <= 24
     assert [result.evidence[f"lines[{index}].amount"].page for index in range(1000)] == [
         n // 17 + 1 for n in range(1000)
     ]
