@@ -90,20 +90,6 @@ def model():
         yield model
 
 
-@pytest.fixture
-def steps(monkeypatch):
-    """The spans of every step."""
-    seen = []
-    forward = Decoder.forward
-
-    def watched(decoder, batch):
-        seen.append(batch)
-        return forward(decoder, batch)
-
-    monkeypatch.setattr(Decoder, "forward", watched)
-    return seen
-
-
 @pytest.mark.parametrize("depth", [0, 5])
 @pytest.mark.parametrize("name", REQUESTS)
 def test_a_reply_is_its_twin_s(model, twins, name, depth, monkeypatch):

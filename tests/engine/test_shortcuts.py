@@ -9,21 +9,10 @@ from stepping import FILLER, engine_for, finish, generating, random_tokens
 
 import qwenlet
 from qwenlet.engine import speculation
-from qwenlet.model.decoder import Decoder
 
 
-@pytest.fixture
-def spans(monkeypatch):
-    """Every span that goes through a decoder."""
-    seen = []
-    forward = Decoder.forward
-
-    def watched(decoder, batch):
-        seen.extend(batch)
-        return forward(decoder, batch)
-
-    monkeypatch.setattr(Decoder, "forward", watched)
-    return seen
+def spans_of(steps):
+    return [span for step in steps for span in step]
 
 
 @pytest.fixture(scope="module")
@@ -55,21 +44,21 @@ def test_a_request_s_logits_do_not_depend_on_its_batch(wide_llama, quant, length
 @pytest.mark.parametrize(
     "length, marks, num_prefilled", [(63, [], 0), (64, [], 64), (300, [100], 300), (300, [100, 296], 296)]
 )
-def test_short_prompts_and_tails_take_the_arithmetic_of_decode(spans, length, marks, num_prefilled):
+def test_short_prompts_and_tails_take_the_arithmetic_of_decode(steps, length, marks, num_prefilled):
     finish(engine_for(TINY_GGUF, prefix_cache=False), generating(random_tokens(0, length), marks=marks))
-    assert sum(len(span.tokens) for span in spans if span.prefill) == num_prefilled
+    assert sum(len(span.tokens) for span in spans_of(steps) if span.prefill) == num_prefilled
 
 
-def test_long_prompts_give_the_expected_replies_in_k_quants(spans):
+def test_long_prompts_give_the_expected_replies_in_k_quants(steps):
     with qwenlet.load(TINY_GGUF, speculate=False) as model:
         for case in CASES.values():
             assert as_raw(ask(model, case)) == case["raw"]
-    assert any(span.prefill for span in spans)
+    assert any(span.prefill for span in spans_of(steps))
 
 
 @pytest.mark.parametrize("quant", ["q4_k_m", "q8_0"])
 @pytest.mark.parametrize("depth", [0, 1])
-def test_two_passes_give_the_replies_of_one(spans, quant, depth, monkeypatch):
+def test_two_passes_give_the_replies_of_one(steps, quant, depth, monkeypatch):
     monkeypatch.setattr(speculation, "best_depth", lambda *_: (2, depth))  # so that both runs take the same steps
     options = {"temperature": 5, "top_k": 20, "top_p": 1, "presence_penalty": 9, "max_tokens": 80, "ignore_eos": True}
 
@@ -78,9 +67,9 @@ def test_two_passes_give_the_replies_of_one(spans, quant, depth, monkeypatch):
             return [model.chat(FILLER, seed=seed, **options, **more).content for seed in range(3)]
 
     two_passes = replies()
-    assert spans[-1].shortlist
+    assert steps[-1][-1].shortlist
     assert two_passes == replies(logprobs=1)
-    assert not spans[-1].shortlist
+    assert not steps[-1][-1].shortlist
 
 
 @pytest.mark.parametrize(
@@ -96,8 +85,8 @@ def test_two_passes_give_the_replies_of_one(spans, quant, depth, monkeypatch):
     ],
     ids=str,
 )
-def test_a_request_that_needs_more_than_the_best_logits_gets_them_all(spans, options):
+def test_a_request_that_needs_more_than_the_best_logits_gets_them_all(steps, options):
     with qwenlet.load(TINY_GGUF) as model:
         model.chat("Hello", max_tokens=3, **options)
-    assert spans
-    assert not any(span.shortlist for span in spans)
+    assert spans_of(steps)
+    assert not any(span.shortlist for span in spans_of(steps))
