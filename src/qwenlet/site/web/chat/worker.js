@@ -2,7 +2,7 @@
 
 /** @import { ChatRequest, FromWorker, ToWorker } from "./types.js" */
 import { QwenletError } from "../errors.js";
-import { MachineError, openMachine } from "../machine/machine.js";
+import { openMachine } from "../machine/machine.js";
 import { PieceStore } from "../store/pieces.js";
 import { Engine } from "./engine.js";
 import { emptyReply } from "./parser.js";
@@ -18,7 +18,7 @@ function send(message) {
  * @param {unknown} error
  */
 function fail(id, error) {
-  if (error instanceof QwenletError || error instanceof MachineError) {
+  if (error instanceof QwenletError) {
     send({ id, kind: "failed", code: error.code, message: error.message });
   } else {
     send({ id, kind: "failed", code: "internal", message: `The model failed (${error}). Reload the page.` });

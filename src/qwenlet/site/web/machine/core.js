@@ -2,7 +2,8 @@
 /// <reference lib="es2024.arraybuffer" />
 /** @import { OnProgress, Part, Read, Span } from "./types.js" */
 /** @import { startModule } from "./module.js" */
-import { internal, MachineError } from "./errors.js";
+import { QwenletError } from "../errors.js";
+import { internal } from "./errors.js";
 
 export class Core {
   #memory;
@@ -82,7 +83,7 @@ export class Core {
     for (const piece of part.pieces) {
       const content = await read(piece, buffer);
       if (content.length !== piece.size) {
-        throw new MachineError("damaged", "A file of the model is damaged. Delete the model, and download it again.");
+        throw new QwenletError("damaged", "A file of the model is damaged. Delete the model, and download it again.");
       }
       this.#spread(content, done_bytes, part.buffers);
       done_bytes += piece.size;

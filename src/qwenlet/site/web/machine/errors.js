@@ -1,20 +1,9 @@
-/** A failure of the machine. Its message is a sentence for the visitor. */
-export class MachineError extends Error {
-  /**
-   * @param {"memory" | "browser" | "damaged" | "outdated" | "internal"} code
-   * @param {string} message
-   */
-  constructor(code, message) {
-    super(message);
-    this.name = "MachineError";
-    this.code = code;
-  }
-}
+import { QwenletError } from "../errors.js";
 
 /** @param {number} size_bytes The weights'. */
 export function outOfMemory(size_bytes) {
   const megabytes = Math.ceil(size_bytes / 1e6).toLocaleString("en");
-  return new MachineError(
+  return new QwenletError(
     "memory",
     `The browser has too little memory for this model, which takes ${megabytes} MB, and more as a chat grows. ` +
       "Close other tabs and apps, or use a device with more memory.",
@@ -23,5 +12,5 @@ export function outOfMemory(size_bytes) {
 
 /** @param {string} reason */
 export function internal(reason) {
-  return new MachineError("internal", `The model failed: ${reason}. Reload the page.`);
+  return new QwenletError("internal", `The model failed: ${reason}. Reload the page.`);
 }

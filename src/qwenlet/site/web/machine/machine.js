@@ -2,15 +2,14 @@
 // Its calls block, so it belongs in a worker.
 /** @import { Programs } from "./core.js" */
 /** @import { Choice, Feeding, Image, MachineOptions, Manifest, Read, Snapshot } from "./types.js" */
+import { QwenletError } from "../errors.js";
 import { Core } from "./core.js";
-import { internal, MachineError, outOfMemory } from "./errors.js";
+import { internal, outOfMemory } from "./errors.js";
 import { INTERFACE } from "./interface.js";
 import { startModule } from "./module.js";
 import { draw, shortlist } from "./sampling.js";
 import { Sequence } from "./sequence.js";
 import { encode } from "./tower.js";
-
-export { MachineError };
 
 /**
  * Loads the text model. `read` is kept for the vision tower, which is loaded at the first picture.
@@ -20,7 +19,7 @@ export { MachineError };
  */
 export async function openMachine(manifest, read, options = {}) {
   if (manifest.machine?.interface !== INTERFACE) {
-    throw new MachineError("outdated", "This model was written for another version of the page. Reload the page.");
+    throw new QwenletError("outdated", "This model was written for another version of the page. Reload the page.");
   }
   const { text, vision } = manifest.machine;
   const started = await startModule(manifest.machine, read, options);
@@ -160,7 +159,7 @@ export class Machine {
       return work();
     } catch (error) {
       this.broken = true;
-      if (error instanceof MachineError) throw error;
+      if (error instanceof QwenletError) throw error;
       const weights = this.#manifest.files.reduce((sum, piece) => sum + piece.size, 0);
       throw error instanceof RangeError && /alloc|memory/i.test(error.message)
         ? outOfMemory(weights)

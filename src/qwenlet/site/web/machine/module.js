@@ -1,6 +1,7 @@
 // Chooses the WebAssembly module that suits this browser, and starts it with its memory and its threads.
 /** @import { Exports, MachineOptions, Manifest, Read } from "./types.js" */
-import { internal, MachineError, outOfMemory } from "./errors.js";
+import { QwenletError } from "../errors.js";
+import { internal, outOfMemory } from "./errors.js";
 
 const PAGE_BYTES = 1 << 16;
 const TRIAL_PAGES = 64; // hold the module's stack and data
@@ -106,7 +107,7 @@ async function chooseModule(description, read, only, shared, trialMemory) {
     const module = await WebAssembly.compile(bytes);
     if (only || (await instantiate(module, importsFor(trialMemory()))).suits_processor()) return { name, module };
   }
-  throw new MachineError(
+  throw new QwenletError(
     "browser",
     "This browser lacks WebAssembly with SIMD, or has it turned off. Use a current Chrome, Firefox or Safari.",
   );

@@ -1,7 +1,7 @@
 // Applies the penalties as engine/sampling.py does, and has the core draw a token.
 /** @import { Core } from "./core.js" */
 /** @import { Choice, TextPart } from "./types.js" */
-import { MachineError } from "./errors.js";
+import { QwenletError } from "../errors.js";
 
 const LONGEST_SHORTLIST = 20;
 
@@ -40,7 +40,7 @@ export function draw(core, logits, choice, { num_tokens }) {
   const { temperature, top_k, top_p, min_p, uniform } = choice;
   const token = core.exports.sample(logits.byteOffset, num_tokens, temperature, top_k, top_p, min_p, uniform);
   if (token >= 0) return token;
-  throw new MachineError(
+  throw new QwenletError(
     "damaged",
     "The model's output is not finite, so its weights are damaged. Tell the site's owner.",
   );
