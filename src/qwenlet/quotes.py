@@ -2,8 +2,8 @@
 
 import re
 import unicodedata
-from functools import cached_property
 
+from propcache import cached_property
 from rapidfuzz import fuzz
 
 LEAST_SIMILARITY = 90  # of 100, for a quote with a slip in it

@@ -194,7 +194,8 @@ def test_finished_tool_loops_are_prepared_off_the_engine_s_thread_and_only_the_l
 
 
 FORKING = """
-import os, sys, qwenlet
+import os, sys, threading, qwenlet
+from qwenlet.engine import request
 
 def ask(model):
     return model.chat("What is the capital of France?", temperature=0).content
@@ -203,7 +204,20 @@ model = qwenlet.load(sys.argv[1], threads=2)
 ask(model)
 stream = model.stream("Count to 20.")
 next(stream)
+
+# The fork comes while the engine's thread is inside a cached property.
+Sampler, inside, forked = request.Sampler, threading.Event(), threading.Event()
+def held_up(sampling):
+    request.Sampler = Sampler
+    inside.set()
+    forked.wait()
+    return Sampler(sampling)
+request.Sampler = held_up
+threading.Thread(target=ask, args=[model]).start()
+inside.wait()
+
 if os.fork():
+    forked.set()
     assert os.wait()[1] == 0
     print("parent:", ask(model))
     sys.exit()
@@ -215,6 +229,8 @@ for use in (lambda: ask(model), lambda: list(stream), lambda: model.logits([1]))
 print(model.detokenize(model.tokenize("tokenized")))
 model.close()
 del model, stream
+for _ in range(16):  # these take the ids of the lost threads, with which a new thread would own their locks
+    threading.Thread(target=forked.wait, daemon=True).start()
 with qwenlet.load(sys.argv[1], threads=2) as own:
     print("child:", ask(own))
 """
@@ -222,7 +238,7 @@ with qwenlet.load(sys.argv[1], threads=2) as own:
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only there is fork safe enough to be anyone's default")
 def test_a_forked_process_is_told_to_load_its_own_model_and_can():
-    done = subprocess.run([sys.executable, "-c", FORKING, TINY_GGUF], capture_output=True, text=True, timeout=300)
+    done = subprocess.run([sys.executable, "-c", FORKING, TINY_GGUF], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     *refusals, tokenized, child, parent = done.stdout.splitlines()
     assert len(refusals) == 3 and all("forked" in line and "Load it inside the worker" in line for line in refusals)

@@ -21,11 +21,12 @@ from qwenlet.chat.messages import Messages
 from qwenlet.chat.reply import Reply
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json
+from qwenlet.core.parallel import process_lock
 from qwenlet.core.report import notice
 from qwenlet.media.sources import png_url
 
 LOOP_THREAD = "qwenlet-tools"
-_starting_loop = threading.Lock()
+_starting_loop = process_lock()
 
 
 def function_loop(

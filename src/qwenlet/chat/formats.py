@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING
+
+from propcache import cached_property
 
 from qwenlet.chat.functions import has_lark
 from qwenlet.chat.options import Options

@@ -7,7 +7,6 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
@@ -16,6 +15,7 @@ import jinja2.meta
 import jinja2.nodes
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from propcache import cached_property
 
 from qwenlet.chat.messages import Message
 from qwenlet.chat.qwen_format import CallForm, last_query, with_tools_as_text

@@ -3,7 +3,6 @@
 import copy
 import itertools
 import re
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import tokenizers
 
 from qwenlet.core.errors import ModelError
+from qwenlet.core.parallel import process_lock
 
 SHORT_TEXT = 200_000  # characters
 MOST_PARTS = 500_000  # substrings of a text's distinct words; past this the whole model is quicker
@@ -25,6 +25,8 @@ MOST_EDGES_TRIED = 256
 CHARS_AROUND_EDGE = 64
 
 Encoder = Callable[[list[str]], list[list[int]]]
+
+_building = process_lock()  # a forked process may still tokenize
 
 
 class Bpe:
@@ -42,7 +44,6 @@ class Bpe:
         self._whole_words = whole_words
         self._calls = itertools.count()
         self._whole: Encoder | None = None
-        self._building = threading.Lock()
         self._longest_token = 0  # until it is needed
 
     def pieces(self, text: str) -> Iterator[str]:
@@ -72,9 +73,10 @@ class Bpe:
 
     def whole_encoder(self) -> Encoder:
         """A function that encodes any text. The library holds the GIL while the first call builds it."""
-        with self._building:
-            if not self._whole:
-                self._whole = self._encoder(self._ids, self.merges)
+        if self._whole:
+            return self._whole
+        with _building:
+            self._whole = self._whole or self._encoder(self._ids, self.merges)
             return self._whole
 
     def _end_of_piece(self, text: str, start: int) -> int:

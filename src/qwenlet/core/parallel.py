@@ -1,5 +1,6 @@
 """Work on other threads: running much of it at once, and stopping it when nobody waits any more."""
 
+import os
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -33,6 +34,14 @@ def raise_if_cancelled() -> None:
     client_left = _client_left.get()
     if client_left and client_left.is_set():
         raise Cancelled
+
+
+def process_lock() -> threading.Lock:
+    """A lock for a module's own use. A fork waits for it, since the thread that holds it would not be in the child."""
+    lock = threading.Lock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock
 
 
 def next_item(items: "queue.SimpleQueue[Item]") -> Item:

@@ -3,9 +3,9 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
+from propcache import cached_property
 
 from qwenlet.core.tensors import Bytes, Floats, Ints, StoredTensor
 

@@ -6,10 +6,12 @@ import re
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import BinaryIO, Literal
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
+
+from propcache import cached_property
 
 from qwenlet.core.errors import RequestError
 

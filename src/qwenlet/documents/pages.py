@@ -4,9 +4,11 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate, pairwise, takewhile
 from typing import TYPE_CHECKING, Literal
+
+from propcache import cached_property
 
 from qwenlet.core.errors import RequestError
 from qwenlet.core.report import listed

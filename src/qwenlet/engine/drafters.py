@@ -2,11 +2,11 @@
 
 from array import array
 from collections.abc import Callable, Hashable, Iterable
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from propcache import cached_property
 
 from qwenlet.core.batch import MAX_DRAFTS
 from qwenlet.core.tensors import Bytes, Floats, Ints

@@ -3,10 +3,10 @@
 import bisect
 import hashlib
 from collections.abc import Generator, Mapping, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from propcache import cached_property
 
 from qwenlet.core.batch import Span
 from qwenlet.core.lru_cache import LruCache

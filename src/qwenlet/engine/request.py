@@ -3,11 +3,11 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
+from propcache import cached_property
 
 from qwenlet.core.batch import SequenceState, TokenMask
 from qwenlet.core.tensors import Floats, Ints

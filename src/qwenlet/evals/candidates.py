@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
+
+from propcache import cached_property
 
 from qwenlet.chat.options import Options
 from qwenlet.core.errors import RequestError

@@ -4,9 +4,11 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from time import sleep
+
+from propcache import cached_property
 
 from qwenlet.chat.options import Options
 from qwenlet.core.errors import RequestError, ResourceError

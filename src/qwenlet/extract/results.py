@@ -3,9 +3,9 @@
 import datetime
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
+from propcache import cached_property
 from pydantic import TypeAdapter
 
 from qwenlet.core.errors import RequestError

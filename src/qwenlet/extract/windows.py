@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+
+from propcache import cached_property
 
 from qwenlet.chat.options import Options
 from qwenlet.core.errors import RequestError

@@ -4,10 +4,12 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Self
+
+from propcache import cached_property
 
 from qwenlet.chat.options import Options
 from qwenlet.checkpoint.base import Checkpoint

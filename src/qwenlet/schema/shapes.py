@@ -6,8 +6,9 @@ The work is bounded. Past the bounds a shape allows more than its schema does, w
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
+
+from propcache import cached_property
 
 from qwenlet.core.json import TYPES, Json, type_of
 from qwenlet.core.parallel import raise_if_cancelled

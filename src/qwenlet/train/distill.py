@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
+
+from propcache import cached_property
 
 from qwenlet.chat.options import Options
 from qwenlet.core.errors import RequestError

@@ -20,7 +20,7 @@ from qwenlet.chat.qwen_format import CallForm
 from qwenlet.checkpoint.tokenizer import Tokenizer
 from qwenlet.core.batch import TokenMask
 from qwenlet.core.errors import RequestError
-from qwenlet.core.parallel import raise_if_cancelled
+from qwenlet.core.parallel import process_lock, raise_if_cancelled
 from qwenlet.schema.normal import NormalizedSchema
 from qwenlet.schema.shapes import Shapes
 
@@ -36,7 +36,7 @@ FORCED_AT_ONCE = 16  # tokens
 # llguidance compiles a rule by recursion into those that it names, and the keys of an object are one chain of rules.
 MAX_LINES_ON_ANY_STACK = 150
 STACK_BYTES = 255 << 20  # the most that Windows gives a thread
-_stack_size_lock = threading.Lock()
+_stack_size_lock = process_lock()
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ program's own use, and `with_marks` turns those into Markdown once the text arou
 
 import re
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal
+
+from propcache import cached_property
 
 from qwenlet.documents.pages import INVISIBLE_LEFT_OUT, marked_script
 

@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
+
+from propcache import cached_property
 
 from qwenlet.core.errors import RequestError
 from qwenlet.core.report import listed, notice

@@ -4,8 +4,9 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
+
+from propcache import cached_property
 
 from qwenlet.core.errors import RequestError
 from qwenlet.core.json import Json, type_of

@@ -4,8 +4,9 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
+
+from propcache import cached_property
 
 from qwenlet.chat.options import Options
 from qwenlet.core.json import Json
