@@ -11,6 +11,9 @@ UPDATED = """async () => {
   const registration = await navigator.serviceWorker.ready;
   while (!registration.waiting) await registration.update().catch(() => {});
 }"""
+# Chromium lets a new worker take over only once the old one is idle.
+KEEPS_ASKING = "setInterval(() => fetch('a.js').catch(() => {}), 20)"
+ACTIVE_SCRIPT = "async () => (await navigator.serviceWorker.ready).active.scriptURL"
 OWN_PAGE = b'<!doctype html><title>Own</title><script type="module" src="own.js"></script><p></p>'
 OWN_SCRIPT = b"""
 import { install } from "./install.js";
@@ -22,11 +25,11 @@ document.querySelector("p").textContent = `${model.threads} threads: ${reply.con
 """
 
 
-def publish(site, version):
-    """Writes the page again, with two more scripts that hold only the version."""
+def publish(site, version, names=("a.js", "b.js")):
+    """Writes the page again, with more scripts that hold only the version."""
     paths = [path for path in site.folder.rglob("*.js") if path.name != "service-worker.js"]
     scripts = {path.relative_to(site.folder).as_posix(): path.read_bytes() for path in paths}
-    scripts |= dict.fromkeys(("a.js", "b.js"), version.encode())
+    scripts |= dict.fromkeys(names, version.encode())
     for name, content in (scripts | page_files("tiny", scripts)).items():
         (site.folder / name).write_bytes(content)
 
@@ -52,6 +55,31 @@ def test_a_new_version_is_taken_only_whole_and_only_when_no_tab_runs_the_old(sit
     assert versions_in(tab) == {"2"}
     names = tab.page.evaluate("caches.keys()")
     assert len([name for name in names if name.startswith("qwenlet-release:")]) == 1
+
+
+def test_a_new_version_is_taken_while_the_old_worker_is_kept_busy(site):
+    publish(site, "1")
+    tab = site.new_tab().open().download_model()
+    publish(site, "2", ("a.js", "b.js", "new.js"))
+    tab.page.evaluate(UPDATED)
+    site.host.stop()
+    tab.page.add_init_script(KEEPS_ASKING)
+    assert versions_in(tab.reload()) == {"2"}
+    assert tab.page.evaluate(VERSION_OF, "new.js") == "2"
+    other = site.new_tab().open()
+    assert versions_in(other) == {"2"}
+    expect(other.banner).not_to_contain_text("new version")
+
+
+def test_the_page_opens_where_another_service_worker_served_the_folder(site):
+    (site.folder / "earlier.js").write_text("")
+    (site.folder / "plain.html").write_text("<!doctype html><title>Plain</title>")
+    tab = site.new_tab()
+    tab.page.goto(f"{site.url}plain.html")
+    tab.page.evaluate("navigator.serviceWorker.register('earlier.js').then(() => navigator.serviceWorker.ready)")
+    tab.open()
+    wait_for(lambda: tab.page.evaluate(ACTIVE_SCRIPT).endswith("/service-worker.js"), seconds=60)
+    assert tab.open().page.evaluate("crossOriginIsolated")
 
 
 def test_another_page_gets_threads_and_works_offline_if_it_asks(site):

@@ -3,7 +3,7 @@
 //   import { install } from "./install.js";
 //   await install({ files: ["app.js", "app.css"] }); // first of all: it may reload the page
 
-/** @import { WorkerRequest } from "./page/worker-types.js" */
+/** @import { WorkerAnswer, WorkerRequest } from "./page/worker-types.js" */
 
 const FOLDER = new URL(".", import.meta.url).href;
 const SCRIPT = `${FOLDER}service-worker.js`;
@@ -35,21 +35,26 @@ async function startWorker(addresses) {
   const known = await navigator.serviceWorker.getRegistration(FOLDER);
   const earlier = known?.active?.scriptURL === SCRIPT ? known.active : null;
   const registration = known && earlier ? await updated(known) : await installed();
-  const isWaiting = Boolean(earlier) && !(await switchToNewest(registration));
+  const release = registration.waiting && (await ask(registration.waiting, { kind: "take-over" }));
+  if (release === "changed") await reload();
   const worker = registration.active;
   if (!worker) throw new Error("Some of its files could not be fetched and stored. Reload it to try again.");
+  if (worker.scriptURL !== SCRIPT) throw new Error("Another service worker still serves this folder. Reload it later.");
   await leaving(worker, ["activating"]);
-  const isNewPage = await ask(worker, { kind: "keep", addresses });
+  const isNewPage = (await ask(worker, { kind: "keep", addresses })) === "changed";
   const wasReloaded = sessionStorage.getItem(RELOADED);
   sessionStorage.removeItem(RELOADED);
   if (worker !== earlier || (!wasReloaded && (!wasServed || isNewPage))) await reload();
-  return isWaiting ? "There is a new version of this page. To get it, close its other tabs and reload." : null;
+  return release === "blocked"
+    ? "There is a new version of this page. To get it, close its other tabs and reload."
+    : null;
 }
 
 /** Registers the worker, and waits until it has stored the site's files, or has failed to. */
 async function installed() {
   const registration = await navigator.serviceWorker.register(SCRIPT, { updateViaCache: "none" });
-  await leaving(registration.installing ?? registration.waiting, ["parsed", "installing", "installed"]);
+  await leaving(registration.installing ?? registration.waiting, ["parsed", "installing"]);
+  if (!registration.active) await leaving(registration.waiting, ["installed"]); // else it waits for another script's
   return registration;
 }
 
@@ -65,16 +70,6 @@ async function updated(registration) {
   const timeout = new Promise((resolve) => setTimeout(resolve, PATIENCE_MS));
   await Promise.race([update().catch(() => {}), timeout]); // it fails offline
   return registration;
-}
-
-/**
- * Returns false if a new version must wait for other tabs.
- * @param {ServiceWorkerRegistration} registration
- */
-async function switchToNewest({ waiting }) {
-  if (waiting && !(await ask(waiting, { kind: "take-over" }))) return false;
-  await leaving(waiting, ["installed"]);
-  return true;
 }
 
 /** Never resolves, so that no more of this page runs. */
@@ -98,13 +93,13 @@ async function leaving(worker, states) {
 /**
  * @param {ServiceWorker} worker
  * @param {WorkerRequest} request
- * @returns {Promise<boolean>}
+ * @returns {Promise<WorkerAnswer>}
  */
 function ask(worker, request) {
   const { port1, port2 } = new MessageChannel();
   return new Promise((resolve, reject) => {
-    port1.onmessage = ({ data }) => (typeof data === "boolean" ? resolve(data) : reject(new Error(data)));
-    worker.addEventListener("statechange", () => worker.state === "redundant" && resolve(false));
+    port1.onmessage = ({ data }) => (data.failure ? reject(new Error(data.failure)) : resolve(data));
+    leaving(worker, ["installed", "activating", "activated"]).then(() => resolve("unchanged")); // it was replaced
     worker.postMessage(request, [port2]);
   });
 }

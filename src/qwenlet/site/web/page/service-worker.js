@@ -1,10 +1,13 @@
 // Keeps one version of a site's scripts for use offline, and adds the headers that allow threads.
 // site/page.py puts it at the top of the site, after the constant RELEASE. qwenlet.js stores the model by itself.
 //
+// A browser may keep an old worker for minutes after a new one has asked to replace it. So every worker serves the
+// oldest release that is stored, and a new release takes over by dropping those before it.
+//
 // Other pages in the folder are left as they are, unless they call install.js: the headers would block what they load
 // from other origins.
 
-/** @import { WorkerRequest } from "./worker-types.js" */
+/** @import { WorkerAnswer, WorkerRequest } from "./worker-types.js" */
 
 const worker = /** @type {ServiceWorkerGlobalScope} */ (/** @type {unknown} */ (self));
 const FOLDER = worker.registration.scope;
@@ -19,13 +22,19 @@ function withoutQuery(url) {
   return url.replace(/[?#].*/, "");
 }
 
-/**
- * The path of a file of this release, or null for any other address in the folder.
- * @param {string} address
- */
-function releasedPath(address) {
-  const path = address.slice(FOLDER.length) || "index.html";
-  return Object.hasOwn(RELEASE.files, path) ? path : null;
+/** @param {string} address in the folder */
+function pathOf(address) {
+  return withoutQuery(address).slice(FOLDER.length) || "index.html";
+}
+
+/** @param {string} address in the folder */
+function isReleased(address) {
+  return Object.hasOwn(RELEASE.files, pathOf(address));
+}
+
+/** The names of the releases' caches, oldest first. One that is later than this release is being installed. */
+async function storedReleases() {
+  return (await caches.keys()).filter((name) => name.startsWith(RELEASES));
 }
 
 /** @param {Response} response */
@@ -80,34 +89,53 @@ async function otherFile(request) {
   return response && response.status < 500 ? response : isolated(copy);
 }
 
+/** @param {Request} request */
+async function respond(request) {
+  const path = pathOf(request.url);
+  const [cacheName = THIS_RELEASE] = await storedReleases();
+  const stored = await caches.match(FOLDER + path, { cacheName, ignoreVary: true });
+  if (stored) return isolated(stored);
+  return isReleased(request.url) ? isolated(await releasedFile(path)) : otherFile(request);
+}
+
 /**
- * Keeps a page and its files from now on, and says whether any of them is new.
+ * Keeps a page and its files from now on.
  * @param {string[]} addresses
+ * @returns {Promise<WorkerAnswer>}
  */
 async function keep(addresses) {
   let isAnyNew = false;
   for (const address of addresses.map(withoutQuery)) {
-    if (releasedPath(address) || (await keptCopy(address))) continue;
+    if (isReleased(address) || (await keptCopy(address))) continue;
     const { status } = await fetchAndKeep(address, address);
     if (status !== 200) throw new Error(`The host answered ${status} for ${address}.`);
     isAnyNew = true;
   }
-  return isAnyNew;
+  return isAnyNew ? "changed" : "unchanged";
 }
 
-/** Replaces the older release, unless another tab runs it, and would then be given some scripts of this one. */
+/**
+ * Replaces the older release, unless another tab runs it, and would then be given some scripts of this one.
+ * @returns {Promise<WorkerAnswer>}
+ */
 async function takeOver() {
+  const isNew = (await olderReleases()).length > 0;
   const tabs = await worker.clients.matchAll({ type: "window", includeUncontrolled: true });
-  if (tabs.filter((tab) => tab.url.startsWith(FOLDER)).length > 1) return false;
+  if (isNew && tabs.filter((tab) => tab.url.startsWith(FOLDER)).length > 1) return "blocked";
+  await dropOlderReleases();
   worker.skipWaiting();
-  return true;
+  return isNew ? "changed" : "unchanged";
 }
 
-/** Caches are listed in the order that they were made. A later one belongs to a release that is being installed. */
-async function dropOlderReleases() {
+async function olderReleases() {
   await caches.open(THIS_RELEASE);
-  const names = (await caches.keys()).filter((name) => name.startsWith(RELEASES));
-  await Promise.all(names.slice(0, names.indexOf(THIS_RELEASE)).map((name) => caches.delete(name)));
+  const names = await storedReleases();
+  return names.slice(0, names.indexOf(THIS_RELEASE));
+}
+
+/** The one that is served goes last, so that no unfinished one is ever the oldest. */
+async function dropOlderReleases() {
+  for (const name of (await olderReleases()).reverse()) await caches.delete(name);
 }
 
 /** @param {WorkerRequest} request */
@@ -122,14 +150,13 @@ worker.addEventListener("install", (event) => {
 worker.addEventListener("activate", (event) => event.waitUntil(dropOlderReleases()));
 
 worker.addEventListener("message", (event) => {
-  const outcome = answer(event.data).catch((error) => String(error.message));
+  const outcome = answer(event.data).catch((error) => ({ failure: String(error.message) }));
   event.waitUntil(outcome.then((value) => event.ports[0]?.postMessage(value)));
 });
 
 worker.addEventListener("fetch", (event) => {
   const { request } = event;
   if (request.method !== "GET" || !request.url.startsWith(FOLDER)) return;
-  const path = releasedPath(withoutQuery(request.url));
-  if (path) event.respondWith(releasedFile(path).then(isolated));
-  else if (request.cache !== "no-store") event.respondWith(otherFile(request)); // the model's files are no-store
+  const isOfModel = request.cache === "no-store" && !isReleased(request.url);
+  if (!isOfModel) event.respondWith(respond(request));
 });
