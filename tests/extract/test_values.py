@@ -31,6 +31,32 @@ def test_a_date_is_read_rightly_or_not_at_all(date, form):
             parse_printed(text, "date", UNKNOWN)
 
 
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("|Fee|- £12.50|", [-12.5]),
+        ("| Fee | − € 12,50 |", [-12.5]),
+        ("|Fee|€ - 12.50|", [-12.5]),
+        ("|Fee|12,50 -|30,25|", [-12.5, 30.25]),
+        ("|Fee|12,50 € -|", [-12.5]),
+        ("Fee 12,50− paid", [-12.5]),
+        ("Round off (-)0.40", [-0.4]),
+        ("Fee ‐12.50 or －3.25", [-12.5, -3.25]),
+        ("|Fee|(12,50 €)|( 3.25 )|", [-12.5, -3.25]),
+        ("| Costs | (70.25 | ) | 36.8 | % |", [-70.25, 36.8]),
+        ("Net loss (450)\nTax 3", [-450, 3]),
+        ("within thirty (30) days, five hundred dollars ($500).", [30, 500]),
+        ("Rent - 450.25", [450.25]),
+        ("- 12 bolts\n|- 14 nuts|", [12, 14]),
+        ("| 450 | - | 20 |", [450, 20]),
+        ("10 - 20, or 30– 40", [10, 20, 30, 40]),
+        ("Fr. 450.- (about 12 €)", [450, 12]),
+    ],
+)
+def test_a_number_in_a_document_has_its_sign_and_no_other(text, values):
+    assert [parse_printed(one.text, "number", UNKNOWN) for one in find_printed(text, "number")] == values
+
+
 @given(
     st.integers(-(10**12), 10**12),
     st.sampled_from([",.", ".,", " ,", "'."]),

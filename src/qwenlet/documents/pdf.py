@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, BinaryIO
 
+import numpy as np
 import pypdfium2 as pdfium
 
 from qwenlet.core.errors import RequestError
@@ -24,13 +25,15 @@ from qwenlet.documents.pages import (
 )
 from qwenlet.documents.pdf_annotations import Annotations, read_annotations
 from qwenlet.documents.pdf_attachments import Invoice, read_attachments
-from qwenlet.documents.pdf_characters import DOUBTFUL_SHARE, GARBLED_SHARE, guessed_share, read_characters
+from qwenlet.documents.pdf_characters import DOUBTFUL_SHARE, GARBLED_SHARE, Characters, guessed_share, read_characters
 from qwenlet.documents.pdf_geometry import Box, upright_box
-from qwenlet.documents.pdf_graphics import survey_graphics
+from qwenlet.documents.pdf_graphics import PageGraphics, is_red, survey_graphics
 from qwenlet.documents.pdf_heads import TableHead, goes_through, head_of, last_tables, may_go_on, with_head
 from qwenlet.documents.pdf_layout import Block, Layout, lay_out
 from qwenlet.documents.pdf_markdown import MarkdownWriter
 from qwenlet.documents.pdf_rules import edges_of_shades
+from qwenlet.documents.pdf_signs import is_signed_by_looks
+from qwenlet.documents.pdf_tables import Table
 from qwenlet.documents.pdf_visibility import judge_visibility
 from qwenlet.documents.pdf_words import Word, words_by_frame
 from qwenlet.media.images import resized
@@ -197,10 +200,17 @@ def _content(document: Any, page: Any) -> _Content:
         words = []
     layout = lay_out(words, [*graphics.strokes, *edges_of_shades(graphics.paints)])
     has_drawing = graphics.has_large(characters.middles) or (graphics.has_any and not len(characters))
+    has_drawing |= _has_values_signed_by_looks(layout, graphics, characters)
     shows_more = has_drawing or annotations.are_drawn or is_doubtful or visibility.is_scan
     return _Content(
         layout, scanned_words, annotations, notices, shows_more, graphics.has_small, graphics.box, page.get_rotation()
     )
+
+
+def _has_values_signed_by_looks(layout: Layout, graphics: PageGraphics, characters: Characters) -> bool:
+    red_objects = np.array([address for address, text in graphics.texts.items() if is_red(text.colour)], np.uintp)
+    red = set(characters.indices[np.isin(characters.objects, red_objects)].tolist())
+    return any(is_signed_by_looks(block, red, graphics.shapes) for block in layout.blocks if isinstance(block, Table))
 
 
 def _texts(content: _Content, places: bool) -> tuple[list[str], list[Anchor]]:

@@ -1,6 +1,7 @@
 """What a PDF page draws: its lines and filled areas, and whether it shows pictures, charts or drawings."""
 
 import ctypes
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -35,6 +36,10 @@ class Stroke(NamedTuple):
     end: Point
     can_strike: bool  # it is neither white nor broad
 
+    @property
+    def length(self) -> float:
+        return math.dist(self.start, self.end)
+
 
 class Paint(NamedTuple):
     """An area that is filled, or that holds an image."""
@@ -66,6 +71,7 @@ class PageGraphics:
     strokes: list[Stroke]
     paints: list[Paint]  # in order
     texts: dict[int, TextObject]  # by address
+    shapes: list[Box]  # of its pictures, and of what is drawn and is neither a rule nor a box
     covered: NDArray[np.bool_]  # [GRID, GRID], from the bottom left: where pictures and drawings are
     has_any: bool  # besides text
     is_drawing: bool  # by its arrows, its ticks or the number of its lines
@@ -102,6 +108,7 @@ class _GraphicsFinder:
     def __init__(self, page_box: Box) -> None:
         self.page_box = page_box
         self.covered = np.zeros((GRID, GRID), bool)
+        self.shapes: list[Box] = []
         self.strokes: list[Stroke] = []
         self.paints: list[Paint] = []
         self.texts: dict[int, TextObject] = {}
@@ -114,6 +121,7 @@ class _GraphicsFinder:
         self.num_arrowheads = 0
 
     def cover(self, box: Box) -> None:
+        self.shapes.append(box)
         page = self.page_box
         columns = np.array([box.left - page.left, box.right - page.left]) * GRID / max(page.width, 1)
         rows = np.array([box.bottom - page.bottom, box.top - page.bottom]) * GRID / max(page.height, 1)
@@ -226,7 +234,9 @@ def survey_graphics(page: Any) -> PageGraphics:
     is_diagram = survey.num_segments > MOST_SEGMENTS or survey.num_arrowheads >= LEAST_ARROWHEADS
     is_drawing = is_diagram or _are_ticks(survey.marks, survey.tick_boxes)
     has_any = survey.num_graphics > 0
-    return PageGraphics(box, survey.strokes, survey.paints, survey.texts, survey.covered, has_any, is_drawing)
+    return PageGraphics(
+        box, survey.strokes, survey.paints, survey.texts, survey.shapes, survey.covered, has_any, is_drawing
+    )
 
 
 def outputs(function: Any, item: Any, kind: Any, count: int) -> tuple[Any, ...]:
@@ -238,6 +248,11 @@ def outputs(function: Any, item: Any, kind: Any, count: int) -> tuple[Any, ...]:
 
 def is_white(colour: Colour) -> bool:
     return min(colour[:3]) >= 250
+
+
+def is_red(colour: Colour) -> bool:
+    red, green, blue, _ = colour
+    return red > 120 and max(green, blue) < red / 2 and abs(green - blue) < red / 5  # and not brown or purple
 
 
 def _is_optional(item: Any, parent: _Parent) -> bool:

@@ -9,6 +9,7 @@ from qwenlet.documents.pdf_graphics import Stroke
 from qwenlet.documents.pdf_ruled_tables import find_ruled_tables
 from qwenlet.documents.pdf_rules import Rules, rules_in
 from qwenlet.documents.pdf_side_by_side import Item, phrases_among, side_by_side
+from qwenlet.documents.pdf_signs import with_drawn_minuses, with_signs_joined
 from qwenlet.documents.pdf_table_search import is_table, runs_of_rows
 from qwenlet.documents.pdf_tables import Table, parted_at_heads
 from qwenlet.documents.pdf_unruled_tables import unruled_table
@@ -47,7 +48,8 @@ def lay_out(words_by_frame: list[list[Word]], strokes: Sequence[Stroke]) -> Layo
     num_reversed = len(RIGHT_TO_LEFT.findall(letters))
     is_right_to_left = num_reversed > 0 and num_reversed > sum(map(str.isalpha, letters)) / 2
     frames = [words[0].frame for words in words_by_frame]
-    waiting = [phrases_of(words, rules_in(frame, strokes)) for words, frame in zip(words_by_frame, frames)]
+    signed = [with_drawn_minuses(words, strokes) for words in words_by_frame]
+    waiting = [phrases_of(words, rules_in(frame, strokes)) for words, frame in zip(signed, frames)]
     blocks: list[Block] = []
     for index, frame in enumerate(frames):
         if is_right_to_left:  # so that the first column is the left one
@@ -81,7 +83,7 @@ def _arranged(items: Sequence[Item], rules: Rules) -> Iterator[Block]:
     while stack:
         part = stack.pop()
         if isinstance(part, Table):
-            yield from parted_at_heads(part)
+            yield from map(with_signs_joined, parted_at_heads(part))
         elif not isinstance(part, _Region):
             yield part
         elif part.items:

@@ -12,6 +12,7 @@ from qwenlet.documents.pdf_direction import in_reading_order
 from qwenlet.documents.pdf_geometry import Box
 from qwenlet.documents.pdf_layout import Block
 from qwenlet.documents.pdf_side_by_side import PROSE_CHARACTERS
+from qwenlet.documents.pdf_signs import is_sign_with_number
 from qwenlet.documents.pdf_tables import Cell, Table
 from qwenlet.documents.pdf_words import BULLET, MARKER, Line, Phrase, Word
 
@@ -95,7 +96,7 @@ class MarkdownWriter:
         for before, phrase in zip([None, *cell], cell):
             if before and before.text[-1].isdigit() and phrase.text[0].isdigit():
                 self.write("<br>")  # a space might be taken for one within a number
-            elif before:
+            elif before and not is_sign_with_number(before, phrase):
                 self.write(_between(before, phrase))
             self._write_words(self._ordered(phrase), is_in_table=True)
 

@@ -8,6 +8,7 @@ from itertools import pairwise
 from qwenlet.documents.pdf_columns import Column, columns_of, is_record, is_value, is_wording
 from qwenlet.documents.pdf_rules import Grid, Rules, find_grids
 from qwenlet.documents.pdf_side_by_side import is_prose
+from qwenlet.documents.pdf_signs import LEADING_SIGN
 from qwenlet.documents.pdf_table_rows import rows_of_bands
 from qwenlet.documents.pdf_tables import (
     Cell,
@@ -151,6 +152,8 @@ def _ruled_columns(grid: Grid, phrases: list[Phrase]) -> list[Column]:
         lines = lines_of(phrase for phrase in phrases if left - 1 < phrase.left and phrase.right < right + 1)
         records = [line for line in lines if is_record(line)]
         is_parted = len(records) > 1 and sum(len(line) > 1 for line in lines) >= len(lines) / 3
+        are_signed = all(len(line) == 2 and LEADING_SIGN.fullmatch(line[0].text) for line in records)
+        is_parted = is_parted and not (are_signed and len(lines[0]) == 1)
         inner = columns_of(records) if is_parted else [Column(left, right)]
         inner[0].left = left
         inner[-1].right = right

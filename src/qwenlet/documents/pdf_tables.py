@@ -85,7 +85,7 @@ def table_of_rows(rows: list[Row], columns: list[Column], num_head_rows: int) ->
     cells = [[row[index] for index in kept] for row in cells]
     return Table(
         rows=cells,
-        columns=_filled([columns[index] for index in kept], cells[num_head_rows:]),
+        columns=filled([columns[index] for index in kept], cells[num_head_rows:]),
         num_head_rows=num_head_rows,
         is_unsure=is_unsure,
         left=min(phrase.left for phrase in phrases),
@@ -111,12 +111,12 @@ def parted_at_heads(table: Table) -> list[Table]:
     parts = []
     for start, end in pairwise([*starts, len(table.rows)]):
         num_head_rows = 1 if start else table.num_head_rows
-        columns = _filled(table.columns, table.rows[start + num_head_rows : end])
+        columns = filled(table.columns, table.rows[start + num_head_rows : end])
         parts.append(replace(table, rows=table.rows[start:end], columns=columns, num_head_rows=num_head_rows))
     return parts
 
 
-def _filled(columns: list[Column], body: list[list[Cell]]) -> list[Column]:
+def filled(columns: list[Column], body: list[list[Cell]]) -> list[Column]:
     """Columns with the phrases that some rows have in them."""
     return [replace(column, phrases=[p for row in body for p in row[index]]) for index, column in enumerate(columns)]
 

@@ -30,10 +30,12 @@ SKEW_DEGREES = 6  # text that is turned less than this from the others is read w
 RIGHT_TO_LEFT = re.compile("[\u0590-\u065f\u066e-\u06ef\u06fa-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
 BULLET = re.compile("[•◦▪■●○‣∙·➢►\uf000-\uf0ff]")
 MARKER = re.compile(r"\(?(\d{1,3}|[a-zA-Z]|[ivxIVX]{1,5})[.)]|\[\d+\]|\d+(\.\d+)+\.?|\W|o")  # of a list's item
-_CURRENCY = re.compile("[$€£¥₹₪₩₽]|R\\$|US\\$")
-_SIGN = re.compile(f"%|{_CURRENCY.pattern}")
+CURRENCY = re.compile("[$€£¥₹₪₩₽]|R\\$|US\\$")
+DASH = "[-−–]"
+# What an accounting format sets at the left of a cell, far from the digits
+PREFIX = re.compile(rf"(?:{DASH}|\()?(?P<unit>{CURRENCY.pattern}|[A-Z]{{3}}|kr\.?|Rs?\.?)\(?|\(")
 _UNIT = r"(?:[A-Z]{3}|[CD][Rr]|Rs\.?|R\$|US\$|kr\.?|zł|Kč)"
-_NUMBER = re.compile(rf"{_UNIT}?[\W\d]*\d[\W\d]*(?:[Ee][-+]?\d+|{_UNIT}|[a-zKM]\)?)?")
+NUMBER = re.compile(rf"{_UNIT}?[\W\d]*\d[\W\d]*(?:[Ee][-+]?\d+|{_UNIT}|[a-zKM]\)?)?")
 _DECIMAL = re.compile(r"\W*\d[\d,.]*[.,]\d+[%)]?")
 _LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
 _ACCENTS = {"´": "\u0301", "`": "\u0300", "¨": "\u0308", "ˆ": "\u0302", "˜": "\u0303", "ˇ": "\u030c", "¸": "\u0327"}
@@ -82,7 +84,7 @@ class Phrase:
         main = level[len(level) // 2]
         top = main.baseline - ASCENT * main.size
         right = max(words[-1].right, words[0].right)
-        is_number = len(text) < 40 and bool(_NUMBER.fullmatch(text))
+        is_number = len(text) < 40 and bool(NUMBER.fullmatch(text))
         return cls(words, text, words[0].left, right, top, top + main.size, main.baseline, main.size, is_number)
 
     @property
@@ -280,7 +282,8 @@ def _runs(row: list[Word], rules: Rules, narrow_gap: float) -> Iterator[list[Wor
         if gap < -0.4 and len(word.text) > 1 and len(last.text) > 1:
             overprinted.append(word)
             continue
-        is_apart = gap > PHRASE_GAP or (has_wide_gap and _parts_cells(last.text, word.text, gap, narrow_gap))
+        is_apart = gap > PHRASE_GAP or (has_wide_gap and _parts_cells(run, word.text, gap, narrow_gap))
+        is_apart = is_apart or (has_wide_gap and gap > WORD_GAP and _opens_next_amount(row, index))
         is_walled = bool(walls) and bisect(walls, last.right - size / 4) < bisect(walls, word.left + size / 4)
         if (is_walled and (gap > WORD_GAP or word.follows_space)) or (is_apart and not _binds(row, index, run)):
             yield run
@@ -288,7 +291,7 @@ def _runs(row: list[Word], rules: Rules, narrow_gap: float) -> Iterator[list[Wor
         if not (word.text + last.text).isascii() and RIGHT_TO_LEFT.search(word.text + last.text):
             word.follows_space = gap > WORD_GAP
         elif word.follows_space:
-            word.follows_space = gap > 0.03
+            word.follows_space = gap > (WORD_GAP if word.text == ")" else 0.03)
         elif gap > WORD_GAP:  # letters that are spaced out stay one word
             word.follows_space = (
                 gap > 0.5 or word.order != last.order + len(last.text) or len(last.text + word.text) > 3
@@ -299,13 +302,33 @@ def _runs(row: list[Word], rules: Rules, narrow_gap: float) -> Iterator[list[Wor
         yield from _runs(overprinted, Rules([], []), narrow_gap)
 
 
-def _parts_cells(before: str, after: str, gap: float, narrow_gap: float) -> bool:
+def _parts_cells(run: list[Word], after: str, gap: float, narrow_gap: float) -> bool:
     """Whether a gap of little more than a space is between two cells."""
-    if gap > narrow_gap:
-        return not (
-            after[0].islower() or before[-1] in ".,;:!?" or _CURRENCY.fullmatch(before) or _SIGN.fullmatch(after)
-        )
-    return gap > WORD_GAP and bool(_DECIMAL.fullmatch(before) and _DECIMAL.fullmatch(after))
+    before = run[-1].text
+    if gap <= narrow_gap:
+        return gap > WORD_GAP and bool(_DECIMAL.fullmatch(before) and _DECIMAL.fullmatch(after))
+    if CURRENCY.fullmatch(before):  # whether it ends an amount
+        return len(run) > 1 and bool(NUMBER.fullmatch(run[-2].text) or re.match(DASH, after))
+    return not (after[0].islower() or before[-1] in ".,;:!?" or after == "%" or CURRENCY.fullmatch(after))
+
+
+def _opens_next_amount(row: list[Word], index: int) -> bool:
+    """Whether a sign or a currency that stands close after one amount is the beginning of the next.
+
+    A bare currency is, if the row has it before an earlier amount too.
+    """
+    prefix = PREFIX.fullmatch(row[index].text)
+    if not (prefix and _is_amount(row[index - 1]) and any(map(_is_amount, row[index + 1 : index + 2]))):
+        return False
+    if prefix[0] != prefix["unit"]:
+        return row[index + 1].left - row[index].right > WORD_GAP * row[index].size
+    earlier = (pair for pair in pairwise(row[:index]) if prefix[0] in pair[1].text and PREFIX.fullmatch(pair[1].text))
+    return any(word.left - before.right > PHRASE_GAP * word.size for before, word in earlier)
+
+
+def _is_amount(word: Word) -> bool:
+    """Whether a word is a number, or a dash that stands for zero."""
+    return bool(NUMBER.fullmatch(word.text) or re.fullmatch(DASH, word.text))
 
 
 def _binds(row: list[Word], index: int, run: list[Word]) -> bool:
@@ -314,8 +337,8 @@ def _binds(row: list[Word], index: int, run: list[Word]) -> bool:
     gap = word.left - run[-1].right
     if len(run) == 1 and BULLET.fullmatch(run[0].text):
         return gap < 4 * word.size and not BULLET.match(word.text)
-    if len(run) == 1 and _CURRENCY.fullmatch(run[0].text):
-        return gap < 8 * word.size and bool(_NUMBER.fullmatch(word.text))
+    if len(run) == 1 and PREFIX.fullmatch(run[0].text) and CURRENCY.search(run[0].text):
+        return gap < 16 * word.size and _is_amount(word)
     if gap > STRETCHED_GAP * word.size:
         return False
     near = row[max(index - 4, 0) : index + 4]

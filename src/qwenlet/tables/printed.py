@@ -7,16 +7,28 @@ from datetime import date
 from decimal import Decimal
 from typing import Any, Literal
 
-from qwenlet.tables.spelling import CURRENCY, DATE, Spelling, WrittenFloat, alternatives, date_readings, number_readings
+from qwenlet.tables.spelling import (
+    CURRENCY,
+    DASH,
+    DATE,
+    Spelling,
+    WrittenFloat,
+    alternatives,
+    date_readings,
+    number_readings,
+)
 
 Kind = Literal["date", "number", "integer"]
 
 DATE_IN_TEXT = re.compile(rf"(?<![\d.,/])(?=({DATE.pattern})(?![\d/]|[.,]\d))", DATE.flags)
 TIME = re.compile(r"(?<!\d)\d\d?:\d\d(:\d\d)?(?!\d)")
-SIGN = r"(?:(?<![\w)])[-−–](?!-))"
-SIGNED = rf"{SIGN}(?:{CURRENCY} ?)?|(?<!\w){CURRENCY}[-−–]|\((?:{CURRENCY} ?)?"
+SIGN = rf"(?<![\w)]){DASH}(?!-)|\({DASH}\) ?"
+# A dash with a space is a sign where it begins or ends a table's cell. Elsewhere it may only part two things.
+SPACED_SIGN = rf"(?:(?<=\|)|(?<=\| ))(?:{CURRENCY} )?{DASH} (?=(?:{CURRENCY} ?)?[\d.,'’ ]+(?:{CURRENCY}|%)? ?\|)"
+SIGNED = rf"(?:{SIGN}|{SPACED_SIGN}|\( ?)(?:{CURRENCY} ?)?|(?<!\w){CURRENCY}{DASH}"
 BEFORE = rf"(?:{SIGNED}|(?<=[A-Za-z]\.)|(?<![\w.,^])(?:{CURRENCY})?)"
-AFTER = r"(?![.,]?\d)(?:-(?![\w-])|\))?"
+CLOSING = rf"(?: ?{CURRENCY})?(?: \|)? ?\)"  # tables in company filings give it a cell of its own
+AFTER = rf"(?![.,]?\d)(?:[-−](?![\w-])|(?: ?{CURRENCY})? ?{DASH}(?= ?\||$)|{CLOSING})?"
 # The second reads 1 200.50 as one number, where the first reads two.
 NUMBERS = (
     re.compile(rf"{BEFORE}(?:\d+(?:[.,'’]\d+)*|\.\d+)(?:[eE][-+]?\d\d?)?{AFTER}"),
@@ -54,12 +66,20 @@ def find_printed(text: str, kind: Kind) -> list[Printed]:
 def _numbers(text: str) -> Iterator[Printed]:
     for match in (match for pattern in NUMBERS for match in pattern.finditer(text)):
         start, end = match.span()
-        if match[0].startswith("(") != match[0].endswith(")"):
-            start += match[0].startswith("(")
-            end -= match[0].endswith(")")
+        opening = re.match(rf"\((?!{DASH}\)) ?", match[0])
+        closing = re.search(f"{CLOSING}$", match[0])
+        if not (opening and closing) or _is_in_sentence(text, start, end):
+            start += len(opening[0]) if opening else 0
+            end -= len(closing[0]) if closing else 0
         spelled = text[start:end]
-        if readings := number_readings(spelled):
+        if readings := number_readings(spelled.replace("|", "")):
             yield Printed(start, end, spelled, readings)
+
+
+def _is_in_sentence(text: str, start: int, end: int) -> bool:
+    """Whether brackets stand in running text, where they are no minus: thirty (30) days."""
+    follows_word = re.fullmatch(r"[^\W\d_] ", text[max(start - 2, 0) : start])
+    return bool(follows_word and re.match(r"[.,;]| [a-z]", text[end : end + 2]))
 
 
 def spelling_in(text: str) -> Spelling:
@@ -69,7 +89,7 @@ def spelling_in(text: str) -> Spelling:
 
 def only_printed(text: str, kind: Kind) -> Printed | None:
     """Returns the one date or number in a short text, which may have a unit, a weekday or a time beside it."""
-    text = re.sub(r"^(\D*[-−–]) +", r"\1", text)  # on its own, a dash before a number is its sign
+    text = re.sub(rf"^(\D*{DASH}) +", r"\1", text)  # on its own, a dash before a number is its sign
     found = find_printed(text, kind)
     longest = max(found, key=lambda one: one.end - one.start, default=None)
     if not longest or any(one.start < longest.start or one.end > longest.end for one in found):

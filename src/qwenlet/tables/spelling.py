@@ -17,9 +17,10 @@ from qwenlet.core.errors import RequestError
 CURRENCY = (
     r"(?:[A-Z]{0,2}[$€£¥₹₩₽₺]|EUR|USD|GBP|CHF|JPY|CNY|CAD|AUD|INR|PLN|SEK|NOK|DKK|CZK|BRL|MXN|zł|kr|Kč|RM|R[sp]\.?)"
 )
+DASH = "[-−–‐‑‒－]"
 AMOUNT = re.compile(
-    rf"(?P<before>[-+]?) ?{CURRENCY}? ?(?P<inside>-?)(?P<digits>[.,]?\d(?:[\d.,' ]*\d)?)(?P<power>e[-+]?\d{{1,3}})?"
-    rf"(?P<after>-?) ?(?:{CURRENCY}|%)?",
+    rf"(?P<before>[-+]?) ?{CURRENCY}? ?(?P<inside>-?) ?(?P<digits>[.,]?\d(?:[\d.,' ]*\d)?)(?P<power>e[-+]?\d{{1,3}})?"
+    rf" ?(?P<after>-?) ?(?:{CURRENCY}|%)? ?(?P<last>-?)",
     re.IGNORECASE | re.ASCII,
 )
 MAX_NUMBER_CHARACTERS = 100
@@ -56,9 +57,11 @@ class WrittenFloat(float):
 
 def read_number(text: str, decimal_mark: str) -> Decimal | None:
     """Returns the number that a whole text is, if its decimal mark is this one. The other mark may group digits."""
-    text = unicodedata.normalize("NFKC", text).replace("−", "-").replace("–", "-").replace("’", "'").strip()
+    text = re.sub(rf"\({DASH}\)|{DASH}", "-", unicodedata.normalize("NFKC", text)).replace("’", "'").strip()
     in_brackets = text.startswith("(") and text.endswith(")")  # an accountant's minus
-    match = AMOUNT.fullmatch(text[1:-1] if in_brackets else text) if len(text) <= MAX_NUMBER_CHARACTERS else None
+    if len(text) > MAX_NUMBER_CHARACTERS:
+        return None
+    match = AMOUNT.fullmatch(text[1:-1].strip() if in_brackets else text)
     if not match:
         return None
     whole, _, fraction = match["digits"].partition(decimal_mark)
@@ -66,7 +69,7 @@ def read_number(text: str, decimal_mark: str) -> Decimal | None:
     if not grouped or not re.fullmatch(r"\d*", fraction):
         return None
     digits = re.sub(r"\D", "", whole) or "0"
-    sign = match["before"] + match["inside"] + match["after"]
+    sign = match["before"] + match["inside"] + match["after"] + match["last"]
     if len(sign) > 1:
         return None
     return Decimal(f"{'-' if in_brackets else sign}{digits}.{fraction}{match['power'] or ''}")
