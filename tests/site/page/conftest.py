@@ -45,7 +45,8 @@ def site(browser, tiny_site, tmp_path):
     faults = []
 
     def note_request(request):
-        if not request.url.startswith((url, f"blob:{host.url}", "data:")) and "favicon" not in request.url:
+        allowed = (url, f"blob:{host.url}", "data:", f"{host.url}outside.html")
+        if not request.url.startswith(allowed) and "favicon" not in request.url:
             faults.append(request.url)
 
     def note_message(message):

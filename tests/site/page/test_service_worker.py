@@ -13,7 +13,7 @@ UPDATED = """async () => {
 }"""
 # Chromium lets a new worker take over only once the old one is idle.
 KEEPS_ASKING = "setInterval(() => fetch('a.js').catch(() => {}), 20)"
-ACTIVE_SCRIPT = "async () => (await navigator.serviceWorker.ready).active.scriptURL"
+ACTIVE_SCRIPT = "async (scope) => (await navigator.serviceWorker.getRegistration(scope)).active.scriptURL"
 OWN_PAGE = b'<!doctype html><title>Own</title><script type="module" src="own.js"></script><p></p>'
 OWN_SCRIPT = b"""
 import { install } from "./install.js";
@@ -74,11 +74,15 @@ def test_a_new_version_is_taken_while_the_old_worker_is_kept_busy(site):
 def test_the_page_opens_where_another_service_worker_served_the_folder(site):
     (site.folder / "earlier.js").write_text("")
     (site.folder / "plain.html").write_text("<!doctype html><title>Plain</title>")
+    site.host.more_files["outside.html"] = b"<!doctype html><title>Outside</title>"
     tab = site.new_tab()
     tab.page.goto(f"{site.url}plain.html")
     tab.page.evaluate("navigator.serviceWorker.register('earlier.js').then(() => navigator.serviceWorker.ready)")
-    tab.open()
-    wait_for(lambda: tab.page.evaluate(ACTIVE_SCRIPT).endswith("/service-worker.js"), seconds=60)
+    expect(tab.open().banner).to_contain_text("Close all of its tabs")
+    tab.page.close()
+    tab = site.new_tab()
+    tab.page.goto(site.host.url + "outside.html")
+    wait_for(lambda: tab.page.evaluate(ACTIVE_SCRIPT, site.url) == f"{site.url}service-worker.js")
     assert tab.open().page.evaluate("crossOriginIsolated")
 
 

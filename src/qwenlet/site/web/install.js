@@ -39,7 +39,7 @@ async function startWorker(addresses) {
   if (release === "changed") await reload();
   const worker = registration.active;
   if (!worker) throw new Error("Some of its files could not be fetched and stored. Reload it to try again.");
-  if (worker.scriptURL !== SCRIPT) throw new Error("Another service worker still serves this folder. Reload it later.");
+  if (worker.scriptURL !== SCRIPT) throw new Error("Another service worker serves it. Close all of its tabs first.");
   await leaving(worker, ["activating"]);
   const isNewPage = (await ask(worker, { kind: "keep", addresses })) === "changed";
   const wasReloaded = sessionStorage.getItem(RELOADED);

@@ -1,8 +1,8 @@
 // Keeps one version of a site's scripts for use offline, and adds the headers that allow threads.
 // site/page.py puts it at the top of the site, after the constant RELEASE. qwenlet.js stores the model by itself.
 //
-// A browser may keep an old worker for minutes after a new one has asked to replace it. So every worker serves the
-// oldest release that is stored, and a new release takes over by dropping those before it.
+// A new worker starts only once every tab has closed: after skipWaiting, Chromium may keep a page waiting for minutes.
+// So every worker serves the oldest release that is stored, and a new release takes over by dropping those before it.
 //
 // Other pages in the folder are left as they are, unless they call install.js: the headers would block what they load
 // from other origins.
@@ -123,7 +123,6 @@ async function takeOver() {
   const tabs = await worker.clients.matchAll({ type: "window", includeUncontrolled: true });
   if (isNew && tabs.filter((tab) => tab.url.startsWith(FOLDER)).length > 1) return "blocked";
   await dropOlderReleases();
-  worker.skipWaiting();
   return isNew ? "changed" : "unchanged";
 }
 
