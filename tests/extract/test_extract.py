@@ -255,6 +255,26 @@ def test_a_line_that_stays_skipped_or_mixed_up_is_doubtful(layout, script, tiny)
     assert [len(payments_in(prompt)) for prompt in prompts] == [16, 1, 1]
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("empty_page", [0, 1])
+@pytest.mark.parametrize("relents", [True, False])
+def test_a_page_whose_list_comes_back_empty_is_not_lost(relents, empty_page, layout, script, tiny):
+    pages = [PAYMENTS[:8], PAYMENTS[8:]]
+
+    def reply(document, _):
+        lines = payments_in(document)
+        is_refused = any(row[1] in document for row in pages[empty_page]) and (len(lines) == 8 or not relents)
+        return {"lines": [] if is_refused else lines}
+
+    script(reply)
+    terms = "\nThese terms apply to every account." * 75 + "\n\n"
+    text = terms.join([*map(LAYOUTS[layout], pages), "|Rate|Band|\n|---|---|\n|2.5|1000|\n|3.5|5000|\n"])
+    (result,) = tiny.extract([{"text": text}], STATEMENT)
+    lost = [] if relents else pages[empty_page]
+    assert [line["item"] for line in result.value["lines"]] == [None if row in lost else row[1] for row in PAYMENTS]
+    assert len(result.problems) == len(lost)
+
+
 def test_a_selection_a_tax_and_a_date_given_once_are_not_in_doubt(script, tiny):
     script(lambda document, _: {"lines": [line for line in payments_in(document) if float(line["amount"]) > 200]})
     (chosen,) = tiny.extract([{"text": LAYOUTS["table"](PAYMENTS)}], STATEMENT, prompt="Only those over 200. {text}")

@@ -85,6 +85,8 @@ def test_an_answer_of_two_facts_has_two_quotes(ask):
         ("Where do penguins breed?", ["In tall oaks."], 0.5),
         ("Are pets allowed?", ["Yes, pets are allowed."], 0.5),
         ("Are pets allowed?", ["Certainly.", "Pets are allowed in the flat."], 1),
+        ("Who lets the flat?", ["It lets the flat."], 1),
+        ("What is allowed in the flat?", ["What is allowed in the flat."], 1),
         ("How much is the deposit?", ["The deposit is not 250 pounds."], 0.5),
         ("How much is the rent?", ["The documents do not say how much the rent is."], 1),
     ],
@@ -105,6 +107,7 @@ def test_an_answer_in_other_words_needs_the_models_quote_and_verdict(ask):
     [
         ("Does the lease allow pets in the flat?", "No, it does not.", PETS),
         ("Is the rent paid monthly?", "Yes.", RENT),
+        ("Which is 250 pounds, the rent or the deposit?", "The deposit is 250 pounds.", DEPOSIT),
     ],
 )
 def test_yes_or_no_rests_on_the_words_of_the_question(ask, question, reply, quote):

@@ -14,7 +14,7 @@ from qwenlet.core.json import Json
 from qwenlet.extract.evidence import Reading, Readings, is_same, merged
 from qwenlet.extract.lines import Lines
 from qwenlet.extract.results import Form, stored_readings
-from qwenlet.extract.second_look import SecondLookReader
+from qwenlet.extract.second_look import ListShapes, SecondLookReader
 from qwenlet.extract.windows import Documents, Window
 from qwenlet.jobs.answering.endpoint import LOCAL_OPTIONS
 from qwenlet.jobs.prompts.format import without_placeholders
@@ -59,12 +59,15 @@ class Extractor:
         """Returns a row's readings. Its `problems` are those that another reading might mend."""
         documents = documents_of(self._form, task, self._sees)
         used: list[Answer] = []
+        shapes = ListShapes()
         try:
-            readings, spelling, num_lasting = self._read(task, documents, (), used)
+            readings, spelling, num_lasting = self._read(task, documents, (), shapes, used)
+            if shapes.were_learned_late:
+                readings, spelling, num_lasting = self._read(task, documents, (), shapes, used)
             first = self._form.filled(readings, None)
             problems = first.problems
             if len(problems) > num_lasting:
-                again, _, _ = self._read(task, documents, problems, used)
+                again, _, _ = self._read(task, documents, problems, shapes, used)
                 again = self._compared(readings, again, self._form.fields, "")
                 if len(fewer := self._form.filled(again, None).problems) < len(problems):
                     readings, problems = again, fewer
@@ -76,7 +79,7 @@ class Extractor:
         return replace(result, **counts)
 
     def _read(
-        self, task: Task, documents: Documents, problems: Sequence[str], used: list[Answer]
+        self, task: Task, documents: Documents, problems: Sequence[str], shapes: ListShapes, used: list[Answer]
     ) -> tuple[Readings, Spelling, int]:
         """Returns the readings, the document's spelling, and how many problems have had their careful try."""
         fields = self._form.fields
@@ -93,7 +96,7 @@ class Extractor:
         for whole in windows_for(fields, documents):
             spellings.add(spelling_in(whole.text))
             for window, value in self._values(task, whole, problems, used):
-                reader = SecondLookReader(window, fields, look_again, is_selective)
+                reader = SecondLookReader(window, fields, look_again, shapes, is_selective)
                 read = reader.read(value, fields)
                 num_lasting += reader.num_lasting_problems
                 readings = read if readings is None else merged(readings, read, fields)

@@ -3,11 +3,12 @@
 import bisect
 import itertools
 import re
-from collections import Counter
-from collections.abc import Collection
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 CELL_BORDER = re.compile(r"(?<!\\)\|")
+FEWEST_ALIKE = 3  # lines outside a table, that are a list and no chance
 RULE = re.compile(r"\|[-:| ]+")  # beneath a table's head
 SUM = re.compile(r"total|\bsum(me)?\b|balance|saldo|solde|gesamt|übertrag|forward\b|合计|小计|合計|小計", re.IGNORECASE)
 
@@ -18,6 +19,11 @@ class Shape:
 
     head: str  # of their table, if they are in one
     cells: tuple[str, ...]  # each "figure", "words" or ""
+
+    @property
+    def has_figures_in_table(self) -> bool:
+        """Whether even one such line is an entry: with a single figure, it may be a tax."""
+        return bool(self.head) and self.cells.count("figure") > 1
 
 
 class Lines:
@@ -43,6 +49,19 @@ class Lines:
         """Returns how many lines have the commonest shape."""
         return max(Counter(filter(None, self._shapes)).values(), default=0)
 
+    def shapes_of(self, lines: Iterable[int]) -> set[Shape]:
+        return {shape for line in lines if (shape := self._shapes[line])}
+
+    def rows(self) -> dict[Shape, list[int]]:
+        """Returns, by their shapes, the lines that may be entries of a list. Sums are none."""
+        alike = defaultdict(list)
+        for line, shape in enumerate(self._shapes):
+            if shape and not SUM.search(self.texts[line]):
+                alike[shape].append(line)
+        return {
+            shape: lines for shape, lines in alike.items() if shape.has_figures_in_table or len(lines) >= FEWEST_ALIKE
+        }
+
     def is_borrowed(self, place: int, own: int, listed: Collection[int]) -> bool:
         """Whether the value at a place is another entry's, as the line `own` has one of its own instead."""
         line = self.at(place)
@@ -56,7 +75,7 @@ class Lines:
 
     def left_out(self, listed: Collection[int]) -> list[int]:
         """Returns the lines that look like the listed ones and are not among them. Sums are not missed."""
-        shapes = {self._shapes[line] for line in listed}
+        shapes = self.shapes_of(listed)
         alike = {line: shape for line, shape in enumerate(self._shapes) if shape and shape in shapes}
         first, last = min(listed), max(listed)
         run = {line for line in alike if first <= line <= last}

@@ -1,11 +1,12 @@
 """Catches the lines of a list that a model has skipped or mixed up, and asks it for those alone."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from qwenlet.extract.evidence import ABSENT, Entry, Evidence, Reading, WindowReader, is_judged, leaves
-from qwenlet.extract.lines import Lines
+from qwenlet.extract.lines import Lines, Shape
 from qwenlet.extract.windows import Window
 from qwenlet.quotes import Span
 from qwenlet.schema.shapes import Field
@@ -15,34 +16,66 @@ MOST_LINES_AGAIN = 6  # of a list, that the model is shown at once for a second 
 LookAgain = Callable[[Window, str], list[Any]]  # gives the model's items of the named list, for a few lines
 
 
+class ListShapes:
+    """What the lines of each list look like in one document, so that a window whose list comes back empty is caught."""
+
+    def __init__(self) -> None:
+        self._listed = defaultdict[str, set[Shape]](set)
+        self._passed_over = defaultdict[str, set[Shape]](set)
+
+    @property
+    def were_learned_late(self) -> bool:
+        """Whether a window gave no items for lines like those that a later window listed."""
+        return any(shapes & self._listed[name] for name, shapes in self._passed_over.items())
+
+    def learn(self, name: str, shapes: set[Shape]) -> None:
+        self._listed[name] |= shapes
+
+    def missed(self, name: str, lines: Lines) -> set[int]:
+        """Returns the lines of a window with no items that look like those which other windows listed."""
+        rows = lines.rows()
+        self._passed_over[name] |= rows.keys() - self._listed[name]
+        return {line for shape in rows.keys() & self._listed[name] for line in rows[shape]}
+
+
 class SecondLookReader(WindowReader):
     """Finds values in one window, and holds each list of objects against the lines that it was copied from."""
 
-    def __init__(self, window: Window, fields: Field, look_again: LookAgain, is_selective: bool) -> None:
+    def __init__(
+        self, window: Window, fields: Field, look_again: LookAgain, shapes: ListShapes, is_selective: bool
+    ) -> None:
         """`is_selective` says that the user may have asked for only some of a list's lines."""
         super().__init__(window)
         self.num_lasting_problems = 0  # of the lines that have had their second look
         self._fields = fields
         self._look_again = look_again
+        self._shapes = shapes
         self._is_selective = is_selective
 
     def _list(self, values: list[Any], field: Field, name: str) -> list[Entry]:
         """A line that is left out twice gives a blank item, which is doubtful."""
         entries = super()._list(values, field, name)
         item = field.item
-        if not (item and self._fields.members.get(name) is field and _is_line_by_line(entries, self._lines)):
+        if not (item and item.members and self._fields.members.get(name) is field):
             return entries
-        listed = {entry.line for entry in entries if entry.line is not None}
-        entries = [self._audited(entry, item, listed) for entry in entries]
-        faulty = {entry.line for entry in entries if entry.line is not None and not entry.is_sound}
-        faulty.update(self._lines.left_out(listed))
+        is_selective = bool(self._is_selective or field.description)
+        if _is_line_by_line(entries, self._lines):
+            listed = {entry.line for entry in entries if entry.line is not None}
+            self._shapes.learn(name, self._lines.shapes_of(listed))
+            entries = [self._audited(entry, item, listed) for entry in entries]
+            faulty = {entry.line for entry in entries if entry.line is not None and not entry.is_sound}
+            faulty.update(self._lines.left_out(listed))
+        elif entries:
+            return entries
+        else:
+            listed = faulty = self._shapes.missed(name, self._lines)
         for run in _runs(sorted(faulty)):
             again = self._again(run, item, name, listed)
             for line in run:
                 earlier = [len(entry.places) for entry in entries if entry.line == line]
                 if line in again and len(again[line].places) >= max(earlier, default=0):
                     entries = _with_entry(entries, again[line], line)
-                elif not (earlier or self._is_selective or field.description):
+                elif not (earlier or is_selective):
                     entries = _with_entry(entries, self._blank(line, item), line)
         lasting = [entry.readings for entry in entries if entry.line in faulty]
         self.num_lasting_problems += sum(bool(reading.problem) for _, reading in leaves(lasting))

@@ -21,6 +21,7 @@ from qwenlet.retrieval.support import (
     is_plain_reading,
     numbers_in,
     numbers_not_in,
+    only_restates,
     quotes_in_copy,
     quotes_with_its_words,
 )
@@ -136,7 +137,7 @@ class Answerer:
             raise ClosedError
         is_prose = not request.options.constrained
         text = _CITATION.sub("", reply.content).strip() if is_prose else reply.content
-        if is_no_answer(text):
+        if is_no_answer(text) or only_restates(text, question):
             return SourcedAnswer(NO_ANSWER, [], list(sources), reply)
         has_its_words = quotes_with_its_words(text, question, read)
         quotes = has_its_words or self._copied(messages, text, read)

@@ -15,6 +15,7 @@ from qwenlet.retrieval.ranking import STEM_LETTERS, term_weight, terms_of
 
 LEAST_COVERED = 0.6  # of the words that an answer adds to its question
 LEAST_ADDED = 0.15  # of those words, for one more quote
+LEAST_RESTATED = 0.7  # of a question's words, in an answer that has no others
 QUESTION_WEIGHT = 0.5  # of a word of the question, beside one of the answer
 CONFIRMING = {"yes", "no", "not", "it", "they", "is", "are", "was", "were", "does", "do", "the", "a"}
 
@@ -23,6 +24,7 @@ _SENTENCE_END = re.compile(
     r"(?<!\b[A-Z])(?<!\b[DMS][rst])(?<!\bMrs)[.!?।؟][\"'”)]?\s+(?![a-z\s])|[。！？]|\n(?=\s*\n|\s*(?:[-*+|]|\d+[.)]) )"
     r"|(?<=\|)\n"
 )
+_ASKS_FOR_A_FACT = re.compile(r"^(\w+ )?(who|whom|whose|what|when|where|which|why|how)\b", re.IGNORECASE)
 _RULE = re.compile(r"[\s|:-]*")
 _NUMBER = re.compile(r"\d+(?:[.,'’]\d+)*")
 _LIST_MARK = re.compile(r"^\s*\d+[.)] ", re.MULTILINE)
@@ -128,6 +130,14 @@ def is_plain_reading(answer: str, question: str, quotes: Sequence[Quote]) -> boo
     if _only_confirms(answer, question):
         return is_negated(answer) == are_negated
     return are_negated or is_negated(question) or not is_negated(answer)
+
+
+def only_restates(answer: str, question: str) -> bool:
+    """Whether an answer gives back the words of an English question that asks for a fact, and offers no choice."""
+    if not _ASKS_FOR_A_FACT.match(question.strip()) or re.search(r"\b(or|between|of the two)\b", question):
+        return False
+    asked = _stems(question) - CONFIRMING
+    return _only_confirms(answer, question) and _weight(_stems(answer) & asked) >= LEAST_RESTATED * _weight(asked)
 
 
 def _added_terms(answer: str, question: str) -> set[str]:
