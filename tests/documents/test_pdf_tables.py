@@ -216,3 +216,57 @@ def test_no_word_is_lost_or_made_up_wherever_words_and_rules_are(seed):
 
     page = drawn_page(scatter)
     assert {page.markdown[anchor.start : anchor.end] for anchor in page.anchors} == set(words)
+
+
+WORDS = ["Card", "Pell", "Cafe", "Ref", "88213", "order", "Harbour", "Ltd", "rent", "from", "INV-4471"]
+
+
+def wrapped_ledger(seed):
+    rng = random.Random(seed)
+    rows = ledger(rng.randint(3, 12), seed)
+    for row in [rows[0], *rows[3:]]:  # two plain rows show how far apart rows are
+        lines = [" ".join(rng.choices(WORDS, k=rng.randint(1, 3))) for _ in range(rng.choice([1, 1, 2, 3]))]
+        row[1] = "Paid " + "\n".join(lines)
+    return rows
+
+
+def assert_one_table(data, rows):
+    (page,) = read(data).pages
+    tables = [[[cell.replace("<br>", " ") for cell in row] for row in table] for table in tables_of(page)]
+    assert tables == [[[cell.replace("\n", " ") for cell in row] for row in rows]]
+
+
+@pytest.mark.parametrize("valign", ["TOP", "MIDDLE", "BOTTOM"])
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize(("first_column", "padding"), [(0, 0), (0, 3), (1, 3)])
+def test_the_lines_of_a_cell_stay_in_their_row(first_column, padding, style, valign):
+    commands = [("VALIGN", (0, 0), (-1, -1), valign), ("ALIGN", (-3, 0), (-1, -1), "RIGHT"), *STYLES["ruled head"][1:]]
+    commands += [(side, (0, 0), (-1, -1), padding) for side in ("TOPPADDING", "BOTTOMPADDING")]
+    for seed in range(4):
+        rows = [row[first_column:] for row in [HEAD, *wrapped_ledger(seed)]]
+        widths = [60, 170, 65, 65, 65][first_column:]
+        assert_one_table(built(Table(rows, widths, style=[*commands, *STYLES[style]])), rows)
+
+
+@pytest.mark.parametrize(
+    "rows", [[HEAD, *ledger(6, 0)], [["Name", "Town"], *([word, "Oban"] for word in WORDS[:4] * 2)]]
+)
+def test_a_table_that_is_drawn_column_by_column_keeps_its_rows(rows):
+    def draw(canvas):
+        for index, x in enumerate(XS[: len(rows[0])]):
+            draw_rows(canvas, [[row[index]] for row in rows], [x], 760)
+
+    assert tables_of(drawn_page(draw)) == [rows]
+
+
+@pytest.mark.parametrize(("font", "padding"), [("Helvetica", 1), ("Helvetica", 2), ("Courier", 3)])
+def test_columns_that_only_a_space_parts_stay_apart(font, padding):
+    rows = [["Qty", "Code", "Item", "Amount"], ["12", "4471", "long bolts", "5 400,00"]]
+    rows += [["3", "882", "nuts in a box", "1 600,00"], ["150", "100", "pins of steel", "1 050,00"]]
+    commands = [(side, (0, 0), (-1, -1), padding) for side in ("LEFTPADDING", "RIGHTPADDING")]
+    commands += [
+        ("FONT", (0, 0), (-1, -1), font),
+        ("ALIGN", (0, 1), (0, -1), "RIGHT"),
+        ("ALIGN", (3, 0), (3, -1), "RIGHT"),
+    ]
+    assert_one_table(built(Table(rows, [40, 50, 150, 80], style=commands)), rows)

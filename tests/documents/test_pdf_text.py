@@ -226,7 +226,7 @@ def test_hebrew_with_a_latin_name():
 )
 def test_the_order_of_mixed_directions(from_the_left, expected):
     pairs = [(text, before == " ") for before, text in zip(["", *from_the_left], from_the_left) if text != " "]
-    words = [Word(text, 0, 0, 0, 10, False, False, 0, spaced, Frame.turned(0, False)) for text, spaced in pairs]
+    words = [Word(text, 0, 0, 0, 10, False, False, 0, spaced, False, Frame.turned(0, False)) for text, spaced in pairs]
     ordered = in_reading_order(words, is_page_right_to_left=False)
     assert "".join(" " * word.follows_space + word.text for word in ordered).strip() == expected
 

@@ -35,6 +35,7 @@ _get_object = _unchecked(raw.FPDFText_GetTextObject, ctypes.c_size_t)
 _get_box = _unchecked(raw.FPDFText_GetLooseCharBox, ctypes.c_int, 1)
 _get_origin = _unchecked(raw.FPDFText_GetCharOrigin, ctypes.c_int, 2)
 _get_matrix = _unchecked(raw.FPDFText_GetMatrix, ctypes.c_int, 1)
+_is_generated = _unchecked(raw.FPDFText_IsGenerated, ctypes.c_int)
 _has_map_error = _unchecked(raw.FPDFText_HasUnicodeMapError, ctypes.c_int)
 
 
@@ -51,6 +52,7 @@ class Characters:
     degrees: NDArray[np.float64]  # the direction of its line, anticlockwise
     are_mirrored: NDArray[np.bool_]
     are_bold: NDArray[np.bool_]
+    are_placed: NDArray[np.bool_]  # it begins a text object, after a gap in which no space was typed
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -114,7 +116,24 @@ def read_characters(layer: Any) -> Characters:
     degrees = _with_vertical_writing(degrees, sizes, origins, owners, firsts)
     middles = (boxes[:, :2] + boxes[:, 2:]) / 2
     styles = (sizes[owners], degrees[owners], (determinants < 0)[owners], are_bold[owners])
-    return Characters(all_codes[indices], indices, objects, origins, middles, *styles)
+    are_placed = _are_placed(address, indices, objects, firsts)
+    return Characters(all_codes[indices], indices, objects, origins, middles, *styles, are_placed)
+
+
+def _are_placed(
+    address: int, indices: NDArray[np.intp], objects: NDArray[np.uintp], firsts: NDArray[np.intp]
+) -> NDArray[np.bool_]:
+    """PDFium cannot tell a browser's typed spaces from gaps, but there each piece of text has an id of its own."""
+
+    def content_id(index: int) -> int:
+        return int(raw.FPDFPageObj_GetMarkedContentID(ctypes.cast(int(objects[index]), raw.FPDF_PAGEOBJECT)))
+
+    are_placed = np.zeros(len(indices), bool)
+    for first in firsts[np.diff(indices, prepend=-1)[firsts] > 1].tolist():
+        if _is_generated(address, int(indices[first]) - 1) == 1:
+            begins_line = indices[first] - indices[first - 1] > len("\r\n")
+            are_placed[first] = begins_line or (own := content_id(first)) < 0 or own != content_id(first - 1)
+    return are_placed
 
 
 def guessed_share(layer: Any, characters: Characters) -> float:

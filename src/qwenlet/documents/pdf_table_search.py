@@ -14,7 +14,7 @@ from qwenlet.documents.pdf_columns import (
 )
 from qwenlet.documents.pdf_rules import Rules
 from qwenlet.documents.pdf_tables import MOST_HEAD_LINES, is_bold
-from qwenlet.documents.pdf_words import MARKER, Line, Phrase
+from qwenlet.documents.pdf_words import MARKER, Line, Phrase, are_drawn_together
 
 # Lengths are in ems.
 ROW_GAP = 2.2  # the most between the lines of a table
@@ -43,7 +43,8 @@ def _table_around(seed: int, lines: list[Line], rules: Rules) -> tuple[int, int]
     columns = columns_apart(lines[seed])
     last = _last_row(seed, 1, lines, columns)
     first = _last_row(seed, -1, lines, columns)
-    while last + 1 < len(lines) and _wraps(lines[last], lines[last + 1], columns, rules):
+    last_row = [*lines[max(last - 1, 0)], *lines[last]]  # a cell may begin above its values
+    while last + 1 < len(lines) and _wraps(lines[last], lines[last + 1], last_row, columns, rules):
         last += 1
     return _first_head_line(first, last, lines, columns, rules), last + 1
 
@@ -125,14 +126,21 @@ def _fits(line: Line, spans: list[list[int]], columns: list[Column]) -> bool:
     return num_within >= len(line) / 2 and num_across + num_crowded <= num_within / 3
 
 
-def _wraps(above: Line, line: Line, columns: list[Column], rules: Rules) -> bool:
+def _wraps(above: Line, line: Line, last_row: Line, columns: list[Column], rules: Rules) -> bool:
     """Whether a line under a table's last row is the rest of a cell."""
-    span = columns_under(line[0], columns)
-    if len(line) > 1 or len(span) != 1 or _gap(above, line) > WRAP_GAP:
+    if len(line) > 1 or _gap(above, line) > WRAP_GAP:
         return False
     if rules.level_between(above[0].height, line[0].height, line[0].left, line[0].right):
         return False
-    return span[0] > 0 or line[0].text[0].islower()
+    if _is_drawn_amid(line, [*above, *last_row]):
+        return True
+    span = columns_under(line[0], columns)
+    return len(span) == 1 and (span[0] > 0 or line[0].text[0].islower())
+
+
+def _is_drawn_amid(line: Line, row: Line) -> bool:
+    """Whether a line is drawn between some phrases of a row, as the further lines of its cells are."""
+    return are_drawn_together(row, line) and are_drawn_together(line, row)
 
 
 def _first_head_line(first: int, last: int, lines: list[Line], columns: list[Column], rules: Rules) -> int:
@@ -145,6 +153,9 @@ def _first_head_line(first: int, last: int, lines: list[Line], columns: list[Col
     row_gap = max([ROW_GAP, *(_gap(lines[first], line) + 0.6 for line in lines[first + 1 : last + 1][:1])])
     for index in range(first - 1, max(first - 2 * MOST_HEAD_LINES, -1), -1):
         line = lines[index]
+        if not has_head and len(line) == 1 and _is_drawn_amid(line, lines[first]):
+            top = index
+            continue
         gap = _gap(line, lines[index + 1])
         is_ruled = any(
             rule.start < columns[0].right

@@ -1,5 +1,6 @@
 """Makes a table of lines that no upright rules part, and works out its head."""
 
+import re
 from bisect import bisect
 from itertools import pairwise
 
@@ -18,13 +19,17 @@ from qwenlet.documents.pdf_tables import (
     table_of_rows,
     widened_heads,
 )
-from qwenlet.documents.pdf_words import Line
+from qwenlet.documents.pdf_words import Line, Phrase, are_drawn_together
+
+GROUPED_AMOUNT = re.compile(r"\d \d{3}[.,]\d\d\b")
 
 
 def unruled_table(lines: list[Line], rules: Rules) -> Table:
     """The table that some lines form, which may have level rules."""
     num_head_lines = _count_head_lines(lines, rules)
     head, body = lines[:num_head_lines], lines[num_head_lines:]
+    for left, right in pairwise(head[-1] if head else ()):
+        body = _parted_under(left, right, body)
     columns = _with_columns_of_head(columns_of(body, head[-1] if head else ()), head)
     head_rows = _head_rows(head, columns, rules)
     entries = [[entry for phrase in line for entry in entries_of(phrase, columns)] for line in body]
@@ -38,6 +43,28 @@ def unruled_table(lines: list[Line], rules: Rules) -> Table:
     if len(head_rows) > 1:  # without rules in the head, how far each part of it reaches is a guess
         table.is_unsure |= not any(head[0][0].height < rule.at < head[-1][0].height for rule in rules.level)
     return table
+
+
+def _parted_under(left: Phrase, right: Phrase, body: list[Line]) -> list[Line]:
+    """Parts the cells under two heads where only a space is between them, as in `3 882` for a quantity and a code."""
+    under = [phrase for line in body for phrase in line if left.left < phrase.right and phrase.left < right.left - 1]
+    cuts = {phrase: cut for phrase in under if (cut := _word_at(phrase, right.left))}
+    is_crossed = any(phrase.right > right.left and phrase not in cuts for phrase in under)
+    are_amounts = all(GROUPED_AMOUNT.search(phrase.text) for phrase in cuts)
+    if len(cuts) < max(2, 0.7 * len(under)) or is_crossed or are_amounts:
+        return body
+
+    def parts(phrase: Phrase) -> list[Phrase]:
+        cut = cuts.get(phrase)
+        return [Phrase.of(phrase.words[:cut]), Phrase.of(phrase.words[cut:])] if cut else [phrase]
+
+    return [[part for phrase in line for part in parts(phrase)] for line in body]
+
+
+def _word_at(phrase: Phrase, x: float) -> int:
+    """The index of the word that begins at an x after a space, or 0."""
+    starts = (index for index, word in enumerate(phrase.words) if word.follows_space and abs(word.left - x) < 0.6)
+    return next(starts, 0)
 
 
 def _is_ruled_off(above: Line, below: Line, rules: Rules) -> bool:
@@ -55,6 +82,8 @@ def _count_head_lines(lines: list[Line], rules: Rules) -> int:
     right = max(line[-1].right for line in lines)
     most = min(MOST_HEAD_LINES, len(lines) - 1)
     most = next((index for index in range(1, most) if is_record(lines[index])), most)
+    if not are_drawn_together(lines[0], lines[most]):  # the upper lines of the first row are no head
+        most = next((index for index in range(1, most) if are_drawn_together(lines[index], lines[most])), most)
     while most > 1 and lines[most][0].baseline - lines[most - 1][0].baseline < 0.8 * lines[most][0].size:
         most -= 1  # the first line of a cell beside the first values
     for count in range(1, most + 1):

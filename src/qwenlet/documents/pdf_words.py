@@ -22,9 +22,11 @@ DESCENT = 0.2
 WORD_GAP = 0.15
 PHRASE_GAP = 0.7  # a wider gap may part two cells
 NARROW_GAP = 0.38  # may do so too, in a line that has a wide one
+PLACED_GAP = 0.3  # does so before a word that is placed on its own
 STRETCHED_GAP = 2.0  # the widest between the words of a justified line
 SAME_BASELINE = 0.1
 SAME_LINE = 0.45
+MOST_PLACED = 0.5  # of the words that stand close after another, or else the page places all its words
 SKEW_DEGREES = 6  # text that is turned less than this from the others is read with them
 
 RIGHT_TO_LEFT = re.compile("[\u0590-\u065f\u066e-\u06ef\u06fa-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
@@ -54,6 +56,7 @@ class Word:
     is_struck: bool
     order: int  # of drawing
     follows_space: bool
+    is_placed: bool  # it is drawn on its own, on a page whose other words have typed spaces between them
     frame: Frame
     rise: int = 0  # 1 if it is raised, and -1 if it is lowered
 
@@ -97,6 +100,11 @@ class Phrase:
         return (self.top + self.bottom) / 2
 
     @property
+    def order(self) -> int:
+        """Its place in the order of drawing."""
+        return self.words[0].order
+
+    @property
     def is_bold(self) -> bool:
         return all(word.is_bold for word in self.words if not word.rise)
 
@@ -120,6 +128,11 @@ def lines_of(phrases: Iterable[Phrase]) -> list[Line]:
         else:
             lines.append([phrase])
     return [sorted(line, key=attrgetter("left")) for line in lines]
+
+
+def are_drawn_together(above: Iterable[Phrase], below: Iterable[Phrase]) -> bool:
+    """Whether something above is drawn after something below. Most programs draw a table cell by cell."""
+    return max(phrase.order for phrase in above) > min(phrase.order for phrase in below)
 
 
 def words_by_frame(characters: Characters, strokes: Sequence[Stroke]) -> list[list[Word]]:
@@ -155,13 +168,15 @@ def _words(characters: Characters, frame: Frame, strokes: Sequence[Stroke]) -> l
         are_marks = np.array([unicodedata.category(letter) == "Mn" for letter in text])
         are_first[1:] |= ~(are_plain[1:] & are_plain[:-1]) & (np.diff(lefts) != 0) & ~are_marks[1:]
     starts = np.flatnonzero(are_first)
+    are_near = follow_space & (np.abs(lefts - np.roll(rights, 1)) < PHRASE_GAP * sizes)
+    are_placed = characters.are_placed & (characters.are_placed[are_near].sum() < MOST_PLACED * are_near.sum())
 
     texts = [text[start:end] for start, end in pairwise([*starts.tolist(), len(text)])]
     if not text.isascii():
         are_overprinted = np.diff(lefts, append=np.inf) < (rights - lefts) / 2
         texts = [_mended(word, are_overprinted[start:]) for word, start in zip(texts, starts.tolist())]
     ends = [np.minimum.reduceat(lefts, starts), np.maximum.reduceat(rights, starts)]
-    styles = [baselines, sizes, characters.are_bold, are_struck, characters.indices, follow_space]
+    styles = [baselines, sizes, characters.are_bold, are_struck, characters.indices, follow_space, are_placed]
     columns = [column.tolist() for column in (*ends, *(style[starts] for style in styles))]
     return list(map(Word, texts, *columns, [frame] * len(texts)))
 
@@ -282,7 +297,7 @@ def _runs(row: list[Word], rules: Rules, narrow_gap: float) -> Iterator[list[Wor
         if gap < -0.4 and len(word.text) > 1 and len(last.text) > 1:
             overprinted.append(word)
             continue
-        is_apart = gap > PHRASE_GAP or (has_wide_gap and _parts_cells(run, word.text, gap, narrow_gap))
+        is_apart = gap > PHRASE_GAP or (has_wide_gap and _parts_cells(run, word, gap, narrow_gap))
         is_apart = is_apart or (has_wide_gap and gap > WORD_GAP and _opens_next_amount(row, index))
         is_walled = bool(walls) and bisect(walls, last.right - size / 4) < bisect(walls, word.left + size / 4)
         if (is_walled and (gap > WORD_GAP or word.follows_space)) or (is_apart and not _binds(row, index, run)):
@@ -302,14 +317,17 @@ def _runs(row: list[Word], rules: Rules, narrow_gap: float) -> Iterator[list[Wor
         yield from _runs(overprinted, Rules([], []), narrow_gap)
 
 
-def _parts_cells(run: list[Word], after: str, gap: float, narrow_gap: float) -> bool:
+def _parts_cells(run: list[Word], word: Word, gap: float, narrow_gap: float) -> bool:
     """Whether a gap of little more than a space is between two cells."""
     before = run[-1].text
-    if gap <= narrow_gap:
+    after = word.text
+    is_placed = word.is_placed and gap > PLACED_GAP
+    if gap <= narrow_gap and not is_placed:
         return gap > WORD_GAP and bool(_DECIMAL.fullmatch(before) and _DECIMAL.fullmatch(after))
     if CURRENCY.fullmatch(before):  # whether it ends an amount
         return len(run) > 1 and bool(NUMBER.fullmatch(run[-2].text) or re.match(DASH, after))
-    return not (after[0].islower() or before[-1] in ".,;:!?" or after == "%" or CURRENCY.fullmatch(after))
+    reads_on = (after[0].islower() or before[-1] in ".,;:!?") and not is_placed
+    return not (reads_on or after == "%" or CURRENCY.fullmatch(after))
 
 
 def _opens_next_amount(row: list[Word], index: int) -> bool:
@@ -339,7 +357,7 @@ def _binds(row: list[Word], index: int, run: list[Word]) -> bool:
         return gap < 4 * word.size and not BULLET.match(word.text)
     if len(run) == 1 and PREFIX.fullmatch(run[0].text) and CURRENCY.search(run[0].text):
         return gap < 16 * word.size and _is_amount(word)
-    if gap > STRETCHED_GAP * word.size:
+    if gap > STRETCHED_GAP * word.size or word.is_placed:
         return False
     near = row[max(index - 4, 0) : index + 4]
     alike = [after for before, after in pairwise(near) if abs(after.left - before.right - gap) < word.size / 12]
