@@ -270,3 +270,57 @@ def test_columns_that_only_a_space_parts_stay_apart(font, padding):
         ("ALIGN", (3, 0), (3, -1), "RIGHT"),
     ]
     assert_one_table(built(Table(rows, [40, 50, 150, 80], style=commands)), rows)
+
+
+@pytest.mark.parametrize("valign", ["MIDDLE", "BOTTOM"])
+def test_a_page_may_begin_with_a_wrapped_row_and_end_with_totals(valign):
+    head = ["Qty", "Item", "Amount"]
+    rows = [
+        [str(n), f"Part {n}\n{'of a long and wide kind ' * (3 if n < 9 else 1)}\nIn stock", f"{n}.50"]
+        for n in range(1, 21)
+    ]
+    total = ["", "Total due", "220.00"]
+    commands = [
+        ("VALIGN", (0, 0), (-1, -1), valign),
+        ("ALIGN", (2, 0), (2, -1), "RIGHT"),
+        ("ALIGN", (1, -1), (1, -1), "RIGHT"),
+    ]
+    first, second = read(built(Table([head, *rows, total], [40, 340, 70], style=commands))).pages
+    ((_, *before),), ((carried, *after),) = tables_of(first), tables_of(second)
+    assert carried == head
+    assert before + after == [[" ".join(cell.split()) for cell in row] for row in [*rows, total]]
+
+
+def test_the_head_of_a_table_is_no_part_of_the_addresses_above_it():
+    rows = [
+        ["Qty", "Item", "Amount"],
+        *([str(n), "A line that is long enough to pass the middle " * 2, f"{n}.50"] for n in (1, 2, 3)),
+    ]
+    blocks = [
+        ["Orrin Timber Ltd", "Invoice no: 4471"],
+        ["4 Quay Road", "Date: 3 May 2031"],
+        ["Oban PA34 4LJ", "Due: 2 June 2031"],
+    ]
+
+    def draw(canvas):
+        canvas.setFont("Helvetica", 10)
+        for column, x in enumerate((50, 450)):
+            draw_rows(canvas, [[line[column]] for line in blocks], [x], 780, step=12)
+        draw_rows(canvas, rows, [50, 80, 545], 732, step=15, first_right=2)
+
+    page = drawn_page(draw)
+    assert tables_of(page) == [[[cell.strip() for cell in row] for row in rows]]
+    assert page.markdown.startswith("Orrin Timber Ltd\n4 Quay Road\nOban PA34 4LJ\n\nInvoice no: 4471\n")
+
+
+def test_a_page_is_pictured_if_two_names_stand_over_one_column():
+    def draw(canvas):
+        canvas.setFont("Helvetica", 10)
+        draw_rows(canvas, [["Item", "Paid out", "Paid in", "Balance"]], [50, 410, 470, 540], 760, first_right=1)
+        draw_rows(
+            canvas, [["Rent", "41.19", "72.60"], ["Fuel", "4,472.67", "254.95"]], [50, 470, 540], 744, first_right=1
+        )
+        draw_rows(canvas, [["Subtotal", "327.55"], ["Total due", "327.55"]], [441, 540], 712, first_right=0)
+
+    page = drawn_page(draw)
+    assert page.needs_picture or tables_of(page)[0][1] == ["Rent", "", "41.19", "72.60"]

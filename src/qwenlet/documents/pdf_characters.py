@@ -131,8 +131,8 @@ def _are_placed(
     are_placed = np.zeros(len(indices), bool)
     for first in firsts[np.diff(indices, prepend=-1)[firsts] > 1].tolist():
         if _is_generated(address, int(indices[first]) - 1) == 1:
-            begins_line = indices[first] - indices[first - 1] > len("\r\n")
-            are_placed[first] = begins_line or (own := content_id(first)) < 0 or own != content_id(first - 1)
+            own = content_id(first)
+            are_placed[first] = own < 0 or own != content_id(first - 1)
     return are_placed
 
 

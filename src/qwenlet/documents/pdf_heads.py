@@ -1,6 +1,7 @@
 """Gives a table that goes on from the page before its head and its empty columns."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 from qwenlet.documents.pdf_columns import Column, is_record
 from qwenlet.documents.pdf_layout import Block
@@ -90,11 +91,10 @@ def _carry(head: TableHead, table: Table) -> bool:
         places = _places(table.columns, head.columns, head.columns[0].left - table.columns[0].left)
     if not places:
         return False
-    by_place = {place: index for index, place in enumerate(places)}
-    indices = [by_place.get(place) for place in range(len(head.columns))]
-    table.rows = [[[] if index is None else row[index] for index in indices] for row in table.rows]
-    own = table.columns
-    table.columns = [old if i is None or not own[i].phrases else own[i] for i, old in zip(indices, head.columns)]
+    indices = [[index for index, own in enumerate(places) if own == place] for place in range(len(head.columns))]
+    table.rows = [[[phrase for index in under for phrase in row[index]] for under in indices] for row in table.rows]
+    own = [table.columns[under[0]] if under else None for under in indices]
+    table.columns = [new if new and new.phrases else old for new, old in zip(own, head.columns)]
     table.carried_head = head.rows
     table.num_head_rows = 0
     return True
@@ -118,11 +118,20 @@ def _places(columns: list[Column], known: list[Column], shift: float) -> list[in
         place = overlaps.index(max(overlaps))
         if overlaps[place] <= 0:  # numbers at the right of a column, under a head at its left
             place = max(sum(other.left < left for other in known) - 1, 0)
-            if known[place].phrases:
+            if known[place].phrases and place not in places:
                 return None
         if column.is_numeric and sum(overlap > 2 for overlap in overlaps) > 1:
             return None
         if column.phrases and known[place].phrases and column.is_numeric != known[place].is_numeric:
             return None
         places.append(place)
-    return places if places == sorted(set(places)) and len(places) >= len(known) / 2 else None
+    for (one, place), (other, next_place) in pairwise(zip(columns, places)):
+        if place > next_place or (place == next_place and not _are_parts_of_one(one, other)):
+            return None
+    return places if len(set(places)) >= len(known) / 2 else None
+
+
+def _are_parts_of_one(one: Column, other: Column) -> bool:
+    """Whether two columns of words have no line in common, as with items and the labels of their totals."""
+    baselines = [{round(phrase.baseline) for phrase in column.phrases} for column in (one, other)]
+    return not (one.is_numeric or other.is_numeric or set.intersection(*baselines))

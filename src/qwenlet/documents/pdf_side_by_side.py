@@ -135,6 +135,7 @@ def _blocks_apart(
     stretch: list[Item], x: float, size: float, tabled: list[list[Line]], rules: Rules
 ) -> Iterator[list[Item]]:
     """The parts of a stretch that are two blocks of their own, such as addresses or tables."""
+    stretch = _above_tables(stretch, tabled)
     blocks: list[list[Item]] = []  # of the right side
     bottom = -1e9
     for item in stretch:
@@ -158,6 +159,15 @@ def _blocks_apart(
         gutter = min(line[0].left for line in right) - max(line[-1].right for line in left)
         if gutter > 1.5 * size and _are_blocks(left, right, gutter / size) and not _are_ruled_together(part, x, rules):
             yield part
+
+
+def _above_tables(stretch: list[Item], tabled: list[list[Line]]) -> list[Item]:
+    """Leaves out the head and the first rows of a table of values that goes on below a stretch."""
+    within = set(stretch)
+    for run in tabled:
+        if run[0][0] in within and run[-1][0] not in within and sum(map(is_record, run)) > 1:
+            stretch = [item for item in stretch if item.bottom < run[0][0].height]
+    return stretch
 
 
 def _level_with(block: list[Item], items: list[Item], size: float) -> list[Item]:

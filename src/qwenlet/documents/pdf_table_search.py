@@ -147,15 +147,15 @@ def _first_head_line(first: int, last: int, lines: list[Line], columns: list[Col
     """Goes up from a table's first row, past the labels of its first section, to the top of its head."""
     left = columns[0].left
     right = columns[-1].right
+    has_head = not is_record(lines[first])
+    first_row = lines[first]
+    while first > 0 and not has_head and len(lines[first - 1]) == 1 and _is_drawn_amid(lines[first - 1], first_row):
+        first -= 1
     top = first
     is_far = False
-    has_head = not is_record(lines[first])
     row_gap = max([ROW_GAP, *(_gap(lines[first], line) + 0.6 for line in lines[first + 1 : last + 1][:1])])
     for index in range(first - 1, max(first - 2 * MOST_HEAD_LINES, -1), -1):
         line = lines[index]
-        if not has_head and len(line) == 1 and _is_drawn_amid(line, lines[first]):
-            top = index
-            continue
         gap = _gap(line, lines[index + 1])
         is_ruled = any(
             rule.start < columns[0].right

@@ -53,7 +53,13 @@ class Table:
     def lacks_head(self) -> bool:
         """Whether nothing says what its columns of values are. Labels with one value each need no head."""
         has_head = bool(self.num_head_rows or self.carried_head)
-        return not has_head and any(a.is_numeric and b.is_numeric for a, b in pairwise(self.columns[1:]))
+        rows = [row for row in self.rows if row[0]]
+        used = [
+            column
+            for index, column in enumerate(self.columns)
+            if index and (column.is_numeric or any(row[index] for row in rows))
+        ]
+        return not has_head and any(a.is_numeric and b.is_numeric for a, b in pairwise(used))
 
 
 def table_of_line(line: Line) -> Table:
@@ -135,12 +141,18 @@ def entries_of(phrase: Phrase, columns: Sequence[Column], is_lowest_head: bool =
         are_apart = all(len(columns_under(part, columns)) <= 1 for part in parts) and places == sorted(set(places))
         are_numbers = all(part.is_number for part in parts[1:]) or (parts[0].is_number and len(parts) == 2)
         are_numbers &= any(map(is_value, parts))
-        are_flush = all(abs(part.left - columns[place].left) < 1 for part, place in zip(parts[1:], places[1:]))
+        are_flush = all(_is_flush(part, columns[place]) for part, place in zip(parts[1:], places[1:]))
         are_spread = all(after.left - before.right > 0.45 * after.size for before, after in pairwise(parts))
         are_heads = is_lowest_head and phrase.text[0] != "(" and (len(parts) > 2 or not reads_on(parts[1]))
         if are_apart and (are_numbers or are_flush or are_spread or are_heads):
             return [Entry(part, place, place) for part, place in zip(parts, places)]
     return [Entry(phrase, under[0], under[-1])]
+
+
+def _is_flush(phrase: Phrase, column: Column) -> bool:
+    """Whether a phrase begins where a column does, as most of the column's own phrases do."""
+    offsets = [abs(other.left - column.left) for other in column.phrases]
+    return abs(phrase.left - column.left) < 1 and (not offsets or statistics.median(offsets) < 1)
 
 
 def _cut(phrase: Phrase, columns: Sequence[Column]) -> list[Phrase]:

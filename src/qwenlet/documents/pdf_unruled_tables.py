@@ -9,6 +9,7 @@ from qwenlet.documents.pdf_rules import Rules
 from qwenlet.documents.pdf_table_rows import rows_of_bands
 from qwenlet.documents.pdf_tables import (
     MOST_HEAD_LINES,
+    Cell,
     Entry,
     Row,
     Table,
@@ -19,7 +20,7 @@ from qwenlet.documents.pdf_tables import (
     table_of_rows,
     widened_heads,
 )
-from qwenlet.documents.pdf_words import Line, Phrase, are_drawn_together
+from qwenlet.documents.pdf_words import Line, Phrase, are_drawn_together, lines_of
 
 GROUPED_AMOUNT = re.compile(r"\d \d{3}[.,]\d\d\b")
 
@@ -40,9 +41,15 @@ def unruled_table(lines: list[Line], rules: Rules) -> Table:
         bands[-1].append(line)
     rows = head_rows + [row for rows in rows_of_bands(bands, least_bands=3) for row in rows]
     table = table_of_rows(rows, columns, len(head_rows))
+    table.is_unsure |= any(_has_two_names(cell) for row in table.rows[: len(head_rows)] for cell in row)
     if len(head_rows) > 1:  # without rules in the head, how far each part of it reaches is a guess
         table.is_unsure |= not any(head[0][0].height < rule.at < head[-1][0].height for rule in rules.level)
     return table
+
+
+def _has_two_names(head: Cell) -> bool:
+    """Whether a head has phrases side by side, so that its column may be two."""
+    return any(len(line) > 1 for line in lines_of(head))
 
 
 def _parted_under(left: Phrase, right: Phrase, body: list[Line]) -> list[Line]:
@@ -82,8 +89,12 @@ def _count_head_lines(lines: list[Line], rules: Rules) -> int:
     right = max(line[-1].right for line in lines)
     most = min(MOST_HEAD_LINES, len(lines) - 1)
     most = next((index for index in range(1, most) if is_record(lines[index])), most)
-    if not are_drawn_together(lines[0], lines[most]):  # the upper lines of the first row are no head
+    if len(lines[0]) == 1 and are_drawn_together(lines[0], lines[most]):  # it is an upper line of the first row
+        return 0
+    if not are_drawn_together(lines[0], lines[most]):
         most = next((index for index in range(1, most) if are_drawn_together(lines[index], lines[most])), most)
+    if all(len(line) == 1 and line[0].left < left + line[0].size for line in lines[:most]):  # labels, and no names
+        return 0
     while most > 1 and lines[most][0].baseline - lines[most - 1][0].baseline < 0.8 * lines[most][0].size:
         most -= 1  # the first line of a cell beside the first values
     for count in range(1, most + 1):

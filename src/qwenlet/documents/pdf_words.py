@@ -39,6 +39,7 @@ PREFIX = re.compile(rf"(?:{DASH}|\()?(?P<unit>{CURRENCY.pattern}|[A-Z]{{3}}|kr\.
 _UNIT = r"(?:[A-Z]{3}|[CD][Rr]|Rs\.?|R\$|US\$|kr\.?|zł|Kč)"
 NUMBER = re.compile(rf"{_UNIT}?[\W\d]*\d[\W\d]*(?:[Ee][-+]?\d+|{_UNIT}|[a-zKM]\)?)?")
 _DECIMAL = re.compile(r"\W*\d[\d,.]*[.,]\d+[%)]?")
+_AMOUNT = re.compile(r"\W?\d[\d,.]*[.,]\d\d")
 _LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
 _ACCENTS = {"´": "\u0301", "`": "\u0300", "¨": "\u0308", "ˆ": "\u0302", "˜": "\u0303", "ˇ": "\u030c", "¸": "\u0327"}
 
@@ -282,7 +283,7 @@ def _is_script_of(run: list[Word], host: Word) -> bool:
 def _runs(row: list[Word], rules: Rules, narrow_gap: float) -> Iterator[list[Word]]:
     """Parts a row at wide gaps, at upright rules, and where one text is printed over another."""
     walls = rules.walls(row[0].baseline - row[0].size / 3)
-    has_wide_gap = any(after.left - before.right > PHRASE_GAP * after.size for before, after in pairwise(row))
+    has_wide_gap = any(_is_gap_of_a_table(before, after, narrow_gap) for before, after in pairwise(row))
     run = [row[0]]
     overprinted = []
     for index, word in enumerate(row[1:], 1):
@@ -317,11 +318,21 @@ def _runs(row: list[Word], rules: Rules, narrow_gap: float) -> Iterator[list[Wor
         yield from _runs(overprinted, Rules([], []), narrow_gap)
 
 
+def _is_gap_of_a_table(before: Word, after: Word, narrow_gap: float) -> bool:
+    """Whether a gap is wide, or is more than a space between a number and an amount that is no part of it."""
+    gap = (after.left - before.right) / after.size
+    if gap > PHRASE_GAP or gap <= narrow_gap:
+        return gap > PHRASE_GAP
+    is_grouped = before.text[-1].isdigit() and not _DECIMAL.fullmatch(before.text) and re.match(r"\d{3}\b", after.text)
+    return bool(NUMBER.fullmatch(before.text) and _AMOUNT.fullmatch(after.text) and not is_grouped)
+
+
 def _parts_cells(run: list[Word], word: Word, gap: float, narrow_gap: float) -> bool:
     """Whether a gap of little more than a space is between two cells."""
     before = run[-1].text
     after = word.text
-    is_placed = word.is_placed and gap > PLACED_GAP
+    is_drawn_apart = (before + after).isascii() and not 0 < word.order - run[-1].order < len(before) + 4
+    is_placed = (word.is_placed or is_drawn_apart) and gap > PLACED_GAP
     if gap <= narrow_gap and not is_placed:
         return gap > WORD_GAP and bool(_DECIMAL.fullmatch(before) and _DECIMAL.fullmatch(after))
     if CURRENCY.fullmatch(before):  # whether it ends an amount
