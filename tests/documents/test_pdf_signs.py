@@ -96,6 +96,21 @@ def test_a_column_with_a_name_of_its_own_is_no_sign():
     assert (tables_of(page), page.needs_picture) == ([rows], False)
 
 
+@pytest.mark.parametrize("gap", [3, 5, 12])
+def test_the_dash_of_a_range_and_a_code_of_three_letters_are_no_signs(gap):
+    rows = [["Pell", "REP", "247", "1.35", "-", "1.42"], ["Orrin", "DEM", "69", "1.38", "-", "1.48"]]
+
+    def draw(canvas):
+        canvas.setFont("Helvetica", 10)
+        draw_rows(canvas, [["Name", "Votes", "Range"]], [50, 250, 374], 760)
+        draw_rows(canvas, rows, [50, 200, 250, 350, 369.5 + gap, 373 + 2 * gap], 744)
+        canvas.drawString(50, 600, "The count was closed at noon, and no more votes were taken after that.")
+
+    page = drawn_page(draw)
+    assert "|Pell|REP|247|" in page.markdown
+    assert "|1.35 - 1.42|" in page.markdown or ("|1.35|-|1.42|" in page.markdown and page.needs_picture)
+
+
 @pytest.mark.parametrize("plus", ["+", ""])
 def test_signs_after_their_numbers_stay_after_them(plus):
     rows = [["Text", "Betrag", ""], ["Miete", "450,00", "-"], ["Lohn", "2.100,00", plus], ["Strom", "80,00", "-"]]

@@ -6,12 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from qwenlet.documents.amounts import DASH
 from qwenlet.documents.pdf_columns import Column, is_value
 from qwenlet.documents.pdf_geometry import Box
 from qwenlet.documents.pdf_graphics import Stroke
 from qwenlet.documents.pdf_rules import Rule, Rules, rules_in
 from qwenlet.documents.pdf_tables import Table, filled
-from qwenlet.documents.pdf_words import DASH, NUMBER, PREFIX, SAME_LINE, Phrase, Word
+from qwenlet.documents.pdf_words import NUMBER, PREFIX, SAME_LINE, Phrase, Word
 
 # Lengths are in ems.
 MINUS_LENGTH = (0.2, 1.0)
@@ -80,6 +81,8 @@ def _holds_signs(table: Table, index: int) -> bool:
 
 def _sides(table: Table, index: int) -> set[int]:
     """Where the numbers of a column of signs may be: 1 for the next column, and -1 for the one before."""
+    if _may_be_ranges(table, index):
+        return {1, -1}
     texts = [phrase.text for phrase in table.columns[index].phrases]
     return {
         side
@@ -89,6 +92,16 @@ def _sides(table: Table, index: int) -> set[int]:
         and table.columns[index + side].is_numeric
         and _share_head(table, index, side)
     }
+
+
+def _may_be_ranges(table: Table, index: int) -> bool:
+    """Whether a dash stands between every two numbers of the columns beside it, and has no name of its own."""
+    threes = [row[index - 1 : index + 2] for row in table.rows[table.num_head_rows :]]
+    between = [
+        cells[1] for cells in threes if len(cells) == 3 and all(cell and cell[0].is_number for cell in cells[::2])
+    ]
+    is_nameless = _share_head(table, index, 1) or _share_head(table, index, -1)
+    return bool(between) and is_nameless and all(cell and re.fullmatch(DASH, cell[0].text) for cell in between)
 
 
 def _share_head(table: Table, signs: int, side: int) -> bool:

@@ -120,7 +120,8 @@ def _rows_by_gaps(lines: list[Row]) -> list[Row]:
     begin_rows = [len(line) > 1 and line[0].first == 0 for line in lines]
     steps_to_rows = [step for step, begins in zip(steps, begin_rows[1:]) if begins]
     steps_between_rows = [step for step, pair in zip(steps, pairwise(begin_rows)) if all(pair)]
-    row_step = statistics.median(steps_between_rows or steps_to_rows or [0])
+    row_step = statistics.median(steps_to_rows or [0])
+    least_row_step = min(steps_between_rows, default=0)
     entries = [entry for line in lines for entry in line]
     balance = Counter(entry.first for entry in entries if entry.phrase.is_number)
     balance.subtract(entry.first for entry in entries if is_wording(entry.phrase))
@@ -128,7 +129,8 @@ def _rows_by_gaps(lines: list[Row]) -> list[Row]:
     rows = [list(line) for line in lines[:1]]
     for index, (line, step) in enumerate(zip(lines[1:], steps), 1):
         is_nearer_next = index < len(steps) and steps[index] < 0.8 * step
-        if _is_same_row(rows[-1], line, step, row_step, worded) and not is_nearer_next:
+        ends_label = _is_one_cell(rows[-1]) and _may_go_on(rows[-1][-1], line[0]) and step < NEARER * least_row_step
+        if (ends_label or _is_same_row(rows[-1], line, step, row_step, worded)) and not is_nearer_next:
             rows[-1] += line
         else:
             rows.append(list(line))
@@ -149,7 +151,7 @@ def _is_same_row(row: Row, line: Row, step: float, row_step: float, worded: set[
         return True
     if values:
         is_begun = not row_values and not (filled & values) and not row[-1].phrase.text.endswith(":")
-        is_label_alone = filled == {0} and (not has_label or reads_on(line[0].phrase) or step < 0.8 * row_step)
+        is_label_alone = filled == {0} and (not has_label or reads_on(line[0].phrase))
         return is_begun and (is_label_alone or (0 not in filled and filled <= own and step < NEARER * row_step))
     if not has_label:
         may_wrap = (

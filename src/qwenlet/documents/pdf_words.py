@@ -11,6 +11,7 @@ from operator import attrgetter
 import numpy as np
 from numpy.typing import NDArray
 
+from qwenlet.documents.amounts import CURRENCY, CURRENCY_SIGN, DASH
 from qwenlet.documents.pdf_characters import Characters
 from qwenlet.documents.pdf_geometry import Box, Frame
 from qwenlet.documents.pdf_graphics import Stroke
@@ -32,10 +33,9 @@ SKEW_DEGREES = 6  # text that is turned less than this from the others is read w
 RIGHT_TO_LEFT = re.compile("[\u0590-\u065f\u066e-\u06ef\u06fa-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
 BULLET = re.compile("[•◦▪■●○‣∙·➢►\uf000-\uf0ff]")
 MARKER = re.compile(r"\(?(\d{1,3}|[a-zA-Z]|[ivxIVX]{1,5})[.)]|\[\d+\]|\d+(\.\d+)+\.?|\W|o")  # of a list's item
-CURRENCY = re.compile("[$€£¥₹₪₩₽]|R\\$|US\\$")
-DASH = "[-−–]"
+_SIGN = re.compile(CURRENCY_SIGN)
 # What an accounting format sets at the left of a cell, far from the digits
-PREFIX = re.compile(rf"(?:{DASH}|\()?(?P<unit>{CURRENCY.pattern}|[A-Z]{{3}}|kr\.?|Rs?\.?)\(?|\(")
+PREFIX = re.compile(rf"(?:{DASH}|\()?(?P<unit>{CURRENCY})\.?\(?|\(")
 _UNIT = r"(?:[A-Z]{3}|[CD][Rr]|Rs\.?|R\$|US\$|kr\.?|zł|Kč)"
 NUMBER = re.compile(rf"{_UNIT}?[\W\d]*\d[\W\d]*(?:[Ee][-+]?\d+|{_UNIT}|[a-zKM]\)?)?")
 _DECIMAL = re.compile(r"\W*\d[\d,.]*[.,]\d+[%)]?")
@@ -298,7 +298,8 @@ def _runs(row: list[Word], rules: Rules, narrow_gap: float) -> Iterator[list[Wor
         if gap < -0.4 and len(word.text) > 1 and len(last.text) > 1:
             overprinted.append(word)
             continue
-        is_apart = gap > PHRASE_GAP or (has_wide_gap and _parts_cells(run, word, gap, narrow_gap))
+        is_placed = has_wide_gap and gap > PLACED_GAP and _is_placed_apart(row, index)
+        is_apart = gap > PHRASE_GAP or (has_wide_gap and _parts_cells(run, word.text, gap, narrow_gap, is_placed))
         is_apart = is_apart or (has_wide_gap and gap > WORD_GAP and _opens_next_amount(row, index))
         is_walled = bool(walls) and bisect(walls, last.right - size / 4) < bisect(walls, word.left + size / 4)
         if (is_walled and (gap > WORD_GAP or word.follows_space)) or (is_apart and not _binds(row, index, run)):
@@ -327,18 +328,29 @@ def _is_gap_of_a_table(before: Word, after: Word, narrow_gap: float) -> bool:
     return bool(NUMBER.fullmatch(before.text) and _AMOUNT.fullmatch(after.text) and not is_grouped)
 
 
-def _parts_cells(run: list[Word], word: Word, gap: float, narrow_gap: float) -> bool:
+def _is_placed_apart(row: list[Word], index: int) -> bool:
+    """Whether a word is drawn as a cell of its own, and not only in another font after a space like those near it."""
+    before, word = row[index - 1 : index + 1]
+    is_drawn_later = (before.text + word.text).isascii() and not 0 < word.order - before.order < len(before.text) + 4
+    is_in_range = any(re.fullmatch(DASH, one.text) for one in (before, word))  # as in 1.35 - 1.42
+    if is_in_range or not (word.is_placed or is_drawn_later):
+        return False
+    if NUMBER.fullmatch(before.text) or NUMBER.fullmatch(word.text):
+        return True
+    near = pairwise(row[max(index - 3, 0) : index + 3])
+    spaces = [right.left - left.right for left, right in near if right.follows_space and not right.is_placed]
+    return not any(abs(space - (word.left - before.right)) < word.size / 6 for space in spaces) and not word.rise
+
+
+def _parts_cells(run: list[Word], after: str, gap: float, narrow_gap: float, is_placed: bool) -> bool:
     """Whether a gap of little more than a space is between two cells."""
     before = run[-1].text
-    after = word.text
-    is_drawn_apart = (before + after).isascii() and not 0 < word.order - run[-1].order < len(before) + 4
-    is_placed = (word.is_placed or is_drawn_apart) and gap > PLACED_GAP
     if gap <= narrow_gap and not is_placed:
         return gap > WORD_GAP and bool(_DECIMAL.fullmatch(before) and _DECIMAL.fullmatch(after))
-    if CURRENCY.fullmatch(before):  # whether it ends an amount
+    if _SIGN.fullmatch(before):  # whether it ends an amount
         return len(run) > 1 and bool(NUMBER.fullmatch(run[-2].text) or re.match(DASH, after))
     reads_on = (after[0].islower() or before[-1] in ".,;:!?") and not is_placed
-    return not (reads_on or after == "%" or CURRENCY.fullmatch(after))
+    return not (reads_on or after == "%" or _SIGN.fullmatch(after))
 
 
 def _opens_next_amount(row: list[Word], index: int) -> bool:
@@ -366,9 +378,9 @@ def _binds(row: list[Word], index: int, run: list[Word]) -> bool:
     gap = word.left - run[-1].right
     if len(run) == 1 and BULLET.fullmatch(run[0].text):
         return gap < 4 * word.size and not BULLET.match(word.text)
-    if len(run) == 1 and PREFIX.fullmatch(run[0].text) and CURRENCY.search(run[0].text):
+    if len(run) == 1 and PREFIX.fullmatch(run[0].text) and _SIGN.search(run[0].text):
         return gap < 16 * word.size and _is_amount(word)
-    if gap > STRETCHED_GAP * word.size or word.is_placed:
+    if gap > STRETCHED_GAP * word.size or _is_placed_apart(row, index):
         return False
     near = row[max(index - 4, 0) : index + 4]
     alike = [after for before, after in pairwise(near) if abs(after.left - before.right - gap) < word.size / 12]

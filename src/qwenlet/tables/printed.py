@@ -7,9 +7,8 @@ from datetime import date
 from decimal import Decimal
 from typing import Any, Literal
 
+from qwenlet.documents.amounts import CURRENCY, DASH
 from qwenlet.tables.spelling import (
-    CURRENCY,
-    DASH,
     DATE,
     Spelling,
     WrittenFloat,

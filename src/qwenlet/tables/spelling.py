@@ -13,11 +13,8 @@ from functools import cache
 from typing import Self, TypeVar
 
 from qwenlet.core.errors import RequestError
+from qwenlet.documents.amounts import CURRENCY, DASH
 
-CURRENCY = (
-    r"(?:[A-Z]{0,2}[$€£¥₹₩₽₺]|EUR|USD|GBP|CHF|JPY|CNY|CAD|AUD|INR|PLN|SEK|NOK|DKK|CZK|BRL|MXN|zł|kr|Kč|RM|R[sp]\.?)"
-)
-DASH = "[-−–‐‑‒－]"
 AMOUNT = re.compile(
     rf"(?P<before>[-+]?) ?{CURRENCY}? ?(?P<inside>-?) ?(?P<digits>[.,]?\d(?:[\d.,' ]*\d)?)(?P<power>e[-+]?\d{{1,3}})?"
     rf" ?(?P<after>-?) ?(?:{CURRENCY}|%)? ?(?P<last>-?)",
