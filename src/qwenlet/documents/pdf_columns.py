@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from qwenlet.documents.pdf_words import Line, Phrase
+from qwenlet.documents.pdf_phrases import Line, Phrase
 
 _YEAR = re.compile(r"(19|20)\d\d( ?[-–/] ?(19|20)?\d\d)?\W?|\(\d\)|\W*'?000\W*")
 

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 from qwenlet.documents.pdf_columns import Column, is_record
 from qwenlet.documents.pdf_layout import Block
+from qwenlet.documents.pdf_phrases import Phrase
 from qwenlet.documents.pdf_tables import Cell, Table, table_of_line
-from qwenlet.documents.pdf_words import Phrase
 
 MOST_MARGIN_LINES = 8  # of a running head or foot, between the parts of a table
 

@@ -6,6 +6,7 @@ from itertools import chain
 
 from qwenlet.documents.pdf_columns import is_value
 from qwenlet.documents.pdf_graphics import Stroke
+from qwenlet.documents.pdf_phrases import Line, lines_of, phrases_of
 from qwenlet.documents.pdf_ruled_tables import find_ruled_tables
 from qwenlet.documents.pdf_rules import Rules, rules_in
 from qwenlet.documents.pdf_side_by_side import Item, phrases_among, side_by_side
@@ -13,7 +14,7 @@ from qwenlet.documents.pdf_signs import with_drawn_minuses, with_signs_joined
 from qwenlet.documents.pdf_table_search import is_table, runs_of_rows
 from qwenlet.documents.pdf_tables import Table, parted_at_heads
 from qwenlet.documents.pdf_unruled_tables import unruled_table
-from qwenlet.documents.pdf_words import RIGHT_TO_LEFT, Line, Word, lines_of, phrases_of
+from qwenlet.documents.pdf_words import RIGHT_TO_LEFT, Word
 
 Block = list[Line] | Table
 

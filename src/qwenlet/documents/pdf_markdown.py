@@ -11,10 +11,11 @@ from qwenlet.documents.pages import marked_script
 from qwenlet.documents.pdf_direction import in_reading_order
 from qwenlet.documents.pdf_geometry import Box
 from qwenlet.documents.pdf_layout import Block
+from qwenlet.documents.pdf_phrases import BULLET, MARKER, Line, Phrase
 from qwenlet.documents.pdf_side_by_side import PROSE_CHARACTERS
 from qwenlet.documents.pdf_signs import is_sign_with_number
 from qwenlet.documents.pdf_tables import Cell, Table
-from qwenlet.documents.pdf_words import BULLET, MARKER, Line, Phrase, Word
+from qwenlet.documents.pdf_words import Word
 
 HEADING_SIZES = {"# ": 1.45, "## ": 1.15}  # the least, as a multiple of the text's size
 MOST_HEADING_CHARACTERS = 120

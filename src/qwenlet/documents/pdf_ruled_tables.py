@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from qwenlet.documents.pdf_columns import Column, columns_of, is_record, is_value, is_wording
+from qwenlet.documents.pdf_phrases import Line, Phrase, lines_of
 from qwenlet.documents.pdf_rules import Grid, Rules, find_grids
 from qwenlet.documents.pdf_side_by_side import is_prose
 from qwenlet.documents.pdf_signs import LEADING_SIGN
@@ -21,7 +22,6 @@ from qwenlet.documents.pdf_tables import (
     table_of_rows,
     widened_heads,
 )
-from qwenlet.documents.pdf_words import Line, Phrase, lines_of
 
 LEAST_FILLED = 0.15  # of a grid's cells; an emptier one is a chart's
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from qwenlet.documents.pdf_columns import is_record, is_value, is_wording
+from qwenlet.documents.pdf_phrases import MARKER, Line, Phrase, lines_of
 from qwenlet.documents.pdf_rules import Rules
 from qwenlet.documents.pdf_tables import Table
-from qwenlet.documents.pdf_words import MARKER, Line, Phrase, lines_of
 
 # Lengths are in ems.
 LINE_GAP = 0.9  # the most between the lines of a block that goes on past its neighbour
@@ -240,7 +240,7 @@ def _share_rows(left: list[Line], right: list[Line]) -> bool:
 
 def _are_interleaved(left: list[Line], right: list[Line]) -> bool:
     """Whether the page goes back and forth between two sides as it draws them, as it does in a table."""
-    orders = sorted((line[0].words[0].order, side) for side, lines in enumerate((left, right)) for line in lines)
+    orders = sorted((line[0].order, side) for side, lines in enumerate((left, right)) for line in lines)
     return sum(one[1] != other[1] for one, other in pairwise(orders)) > 2
 
 
@@ -248,7 +248,7 @@ def _are_drawn_apart(left: list[Line], right: list[Line]) -> bool:
     """Whether each side is drawn line by line, and one before the other."""
     for lines in (left, right):
         rows = [line for line in lines if len(line) > 1]
-        by_columns = sum(a[-1].words[0].order > b[0].words[0].order for a, b in pairwise(rows))
+        by_columns = sum(a[-1].order > b[0].order for a, b in pairwise(rows))
         if len(rows) > 2 and by_columns > len(rows) / 2:
             return False
     return not _are_interleaved(left, right)

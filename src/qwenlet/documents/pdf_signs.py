@@ -10,9 +10,10 @@ from qwenlet.documents.amounts import DASH
 from qwenlet.documents.pdf_columns import Column, is_value
 from qwenlet.documents.pdf_geometry import Box
 from qwenlet.documents.pdf_graphics import Stroke
+from qwenlet.documents.pdf_phrases import NUMBER, PREFIX, SAME_LINE, Phrase
 from qwenlet.documents.pdf_rules import Rule, Rules, rules_in
 from qwenlet.documents.pdf_tables import Table, filled
-from qwenlet.documents.pdf_words import NUMBER, PREFIX, SAME_LINE, Phrase, Word
+from qwenlet.documents.pdf_words import Word
 
 # Lengths are in ems.
 MINUS_LENGTH = (0.2, 1.0)
@@ -96,10 +97,11 @@ def _sides(table: Table, index: int) -> set[int]:
 
 def _may_be_ranges(table: Table, index: int) -> bool:
     """Whether a dash stands between every two numbers of the columns beside it, and has no name of its own."""
-    threes = [row[index - 1 : index + 2] for row in table.rows[table.num_head_rows :]]
-    between = [
-        cells[1] for cells in threes if len(cells) == 3 and all(cell and cell[0].is_number for cell in cells[::2])
-    ]
+    between = []
+    for row in table.rows[table.num_head_rows :]:
+        beside = row[index - 1 : index + 2 : 2]
+        if len(beside) == 2 and all(cell and cell[0].is_number for cell in beside):
+            between.append(row[index])
     is_nameless = _share_head(table, index, 1) or _share_head(table, index, -1)
     return bool(between) and is_nameless and all(cell and re.fullmatch(DASH, cell[0].text) for cell in between)
 

@@ -12,9 +12,9 @@ from qwenlet.documents.pdf_columns import (
     is_value,
     is_wording,
 )
+from qwenlet.documents.pdf_phrases import MARKER, Line, Phrase, are_drawn_together
 from qwenlet.documents.pdf_rules import Rules
 from qwenlet.documents.pdf_tables import MOST_HEAD_LINES, is_bold
-from qwenlet.documents.pdf_words import MARKER, Line, Phrase, are_drawn_together
 
 # Lengths are in ems.
 ROW_GAP = 2.2  # the most between the lines of a table

@@ -16,8 +16,9 @@ from qwenlet.documents.pdf_columns import (
     is_value,
     is_wording,
 )
+from qwenlet.documents.pdf_phrases import Line, Phrase
 from qwenlet.documents.pdf_rules import Rules
-from qwenlet.documents.pdf_words import Line, Phrase, Word
+from qwenlet.documents.pdf_words import Word
 
 MOST_HEAD_LINES = 7
 

@@ -5,6 +5,7 @@ from bisect import bisect
 from itertools import pairwise
 
 from qwenlet.documents.pdf_columns import Column, columns_of, columns_under, is_record
+from qwenlet.documents.pdf_phrases import Line, Phrase, are_drawn_together, lines_of
 from qwenlet.documents.pdf_rules import Rules
 from qwenlet.documents.pdf_table_rows import rows_of_bands
 from qwenlet.documents.pdf_tables import (
@@ -20,7 +21,6 @@ from qwenlet.documents.pdf_tables import (
     table_of_rows,
     widened_heads,
 )
-from qwenlet.documents.pdf_words import Line, Phrase, are_drawn_together, lines_of
 
 GROUPED_AMOUNT = re.compile(r"\d \d{3}[.,]\d\d\b")
 
