@@ -105,6 +105,7 @@ class Decoder:
             return [ops.logits(hidden, draft_head, lists), hidden]
 
         self._layers = layers
+        self.embedding = layers.embedding
         self._draft_head = draft_head
         programs = backend.compile_family({"fill": Traceable(fill, 2), "step": Traceable(step, 3, 3)})
         self._fill = programs["fill"]
@@ -178,7 +179,7 @@ class Decoder:
 
     def _inputs(self, spans: Sequence[Span]) -> tuple[Floats, Floats]:
         """Returns the embeddings and the rotation of the spans' tokens."""
-        x = self.backend.embed(self._layers.embedding, [token for span in spans for token in span.tokens])
+        x = self.backend.embed(self.embedding, [token for span in spans for token in span.tokens])
         positions = np.empty((len(x), 3), np.int32)
         first = 0
         for span in spans:

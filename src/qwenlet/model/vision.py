@@ -88,6 +88,7 @@ class VisionTower:
             qk_norm=False,
         )
         self._attention = AttentionLayer(config, EPSILON, "f16" if quantize else "f32", 0)
+        self.page_bytes = backend.attention_bytes(config, self._attention.kv_type)  # of its keys and values
         self._table = checkpoint.read("position_embd.weight").reshape(TABLE_SIDE, TABLE_SIDE, -1)
         digest = hashlib.sha256(self._table.tobytes() + self._attention.kv_type.encode())
         last_matrix = checkpoint.stored("mm.2.weight")
@@ -117,8 +118,7 @@ class VisionTower:
         rotation = self._rotation(places)
         x = np.empty((len(places), self.checkpoint.width), np.float32)
         slices = [slice(first, first + SLICE_ROWS) for first in range(0, len(x), SLICE_ROWS)]
-        page_bytes = self._backend.attention_bytes(self._attention.config, self._attention.kv_type)
-        pages = [self._backend.allocate(page_bytes) for _ in range(pages_for(len(x)))]
+        pages = [self._backend.allocate(self.page_bytes) for _ in range(pages_for(len(x)))]
 
         def run(name: str, *inputs: Floats, num_written: int = 0) -> list[Floats]:
             span = Span(SequenceState(num_written, pages), range(len(inputs[0])), prefill=True)

@@ -93,7 +93,7 @@ class RecordedModel(LoadedModel):
     def _text_part(self) -> Part:
         config = self.facts.config
         numbering = Numbering(first_buffer=1)
-        table = self._parts.engine.decoder._layers.embedding
+        table = self._parts.engine.decoder.embedding
         rope = Rope(config.rope, config.attention.rotary_size)
         facts = {
             "programs": _programs(numbering, self._backend.families[0]),
@@ -124,7 +124,7 @@ class RecordedModel(LoadedModel):
             "width": tower.checkpoint.width,
             "num_layers": tower.checkpoint.num_layers,
             "page_tokens": PAGE_TOKENS,
-            "page_bytes": self._backend.attention_bytes(tower._attention.config, tower._attention.kv_type),
+            "page_bytes": tower.page_bytes,
         }
         return Part(facts, numbering.buffers)
 

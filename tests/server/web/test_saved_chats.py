@@ -151,8 +151,14 @@ def test_a_bad_import_names_its_fault_and_changes_nothing(tab):
     expect(tab.texts).to_have_text(["Où?", "Ici."])
 
 
-COUNT_WORK = """() => {
-  window.work = { inReply: 0, elsewhere: 0, messagesSaved: 0 };
+COUNT_WORK = """async () => {
+  window.work = { inReply: 0, elsewhere: 0, messagesSaved: 0, longestParsed: 0 };
+  const library = await import(new URL("libraries/markdown-it.js", document.querySelector("script[src]").src));
+  const parse = library.default.prototype.parse;
+  library.default.prototype.parse = function (text, environment) {
+    work.longestParsed = Math.max(work.longestParsed, text.length);
+    return parse.call(this, text, environment);
+  };
   const reply = document.querySelector("#messages").lastChild;
   const count = (records) => records.forEach(({ target }) => work[reply.contains(target) ? "inReply" : "elsewhere"]++);
   const everything = { subtree: true, childList: true, attributes: true, characterData: true };
@@ -190,6 +196,7 @@ def test_a_chat_of_500_messages_reopens_at_its_end_and_streams_with_little_work(
     assert work["elsewhere"] == 0
     assert work["messagesSaved"] == 0
     assert work["inReply"] <= 4 * num_paragraphs  # for 4,300 pieces of text
+    assert 0 < work["longestParsed"] < 1000
 
     tab.page.mouse.move(600, 300)
     tab.page.mouse.wheel(0, -2000)
