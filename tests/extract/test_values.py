@@ -57,6 +57,32 @@ def test_a_number_in_a_document_has_its_sign_and_no_other(text, values):
     assert [parse_printed(one.text, "number", UNKNOWN) for one in find_printed(text, "number")] == values
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["1O0", "1h30", "2x3", "12 TEUR", "12 Tsd. €", "2 hundred", "12 dozen", "45¢", "45p", "50 cents", "<5", "≥ 5"],
+)
+def test_digits_that_do_not_give_the_value_by_themselves_are_refused(text):
+    with pytest.raises(ValueError, match="cannot be read"):
+        parse_printed(text, "number", UNKNOWN)
+
+
+def test_a_unit_may_have_a_digit():
+    assert [parse_printed(text, "number", UNKNOWN) for text in ("45m2", "45 cm3", "4.5e1")] == [45] * 3
+
+
+@pytest.mark.parametrize(
+    "text", ["the 3rd day of March, 2016", "3 de marzo del 2016", "3 Mar '16", "10:30 - 3 Mar 2016"]
+)
+def test_dates_as_contracts_and_receipts_write_them(text):
+    assert parse_printed(text, "date", UNKNOWN) == "2016-03-03"
+
+
+@pytest.mark.parametrize("text", ["1-3 March 2016", "1st to 3rd March 2016", "1.–3. März 2016"])
+def test_a_span_of_days_is_no_date(text):
+    with pytest.raises(ValueError, match="cannot be read"):
+        parse_printed(text, "date", UNKNOWN)
+
+
 @given(
     st.integers(-(10**12), 10**12),
     st.sampled_from([",.", ".,", " ,", "'."]),

@@ -33,8 +33,13 @@ NUMBERS = (
     re.compile(rf"{BEFORE}(?:\d+(?:[.,'’]\d+)*|\.\d+)(?:[eE][-+]?\d\d?)?{AFTER}"),
     re.compile(rf"{BEFORE}\d{{1,3}}(?:[ \u00a0\u202f]\d{{3}})+(?:[.,]\d+)?{AFTER}"),
 )
-# These change what the digits beside them mean.
-SCALE = re.compile(r"(?<![a-z])(k|mn?|bn|mio|mrd|[mb]illions?|thousands?|lakhs?|crores?|cr|dr)\b|[万億亿千½¼¾^]", re.I)
+# These change what the digits beside them mean: scales, parts of a currency's unit, bounds, and a letter among digits.
+SCALE = re.compile(
+    r"(?<![a-z])(k|mn?|bn|mio|mrd|mld|mill?|tsd|[tkm](eur|usd|chf|gbp)|(m|b|tr)illions?|(hundred|thousand|dozen|lakh|crore)s?"
+    r"|cents?|pence|cr|dr)\b|(?<=\d)p\b|[万億亿千½¼¾^¢<>≤≥]|\d(?!m[23]\b|e\d)[a-z]\d",
+    re.IGNORECASE,
+)
+FIRST_DAY = re.compile(r"(?<![\d:])\d\d?(st|nd|rd|th|\.)? ?([-–&]|to|and) ?$")  # before the date that ends a span
 NOTHING = ("", "-", "null", "none", "n/a", "na", "unknown")  # what models write for a value that is not there
 
 
@@ -93,7 +98,8 @@ def only_printed(text: str, kind: Kind) -> Printed | None:
     longest = max(found, key=lambda one: one.end - one.start, default=None)
     if not longest or any(one.start < longest.start or one.end > longest.end for one in found):
         return None
-    return None if kind != "date" and SCALE.search(text) else longest
+    means_more = FIRST_DAY.search(text[: longest.start]) if kind == "date" else SCALE.search(text)
+    return None if means_more else longest
 
 
 def is_nothing(value: Any) -> bool:

@@ -29,7 +29,7 @@ _DAY = r"\d\d?(?:st|nd|rd|th|er|º)?"
 DATE = re.compile(
     r"\d{4}(?:[./-]\d\d?){2}|\d{4}(?:\. \d\d?){2}|\d\d? ?[./-] ?\d\d? ?[./-] ?(?:\d{4}|\d\d)"
     r"|\d{4} ?[年년] ?\d\d? ?[月월] ?\d\d? ?[日일]"
-    rf"|{_DAY}(?:\.? ?| of | de |[-/]){_MONTH}(?:,? ?| de |[-/])(?:\d{{4}}|\d\d)"
+    rf"|{_DAY}(?:\.? ?| (?:day )?of | de |[-/]){_MONTH}(?:,? ?| del? | ['’]|[-/])(?:\d{{4}}|\d\d)"
     rf"|(?<![^\W\d_]){_MONTH} ?{_DAY} ?(?:, ?| )\d{{4}}|\d{{4}}[- ]{_MONTH}[- ]\d\d?",
     re.IGNORECASE,
 )
@@ -95,7 +95,9 @@ def date_readings(text: str) -> dict[str, datetime.date]:
     match = WHOLE_DATE.fullmatch(text)
     if not match:
         return {}
-    parts = re.findall(r"\d+|(?!of |de )[^\W\d_]{3,}", re.sub(r"(?i)(?<=\d)(st|nd|rd|th|er)\b", " ", match[1]))
+    parts = re.findall(
+        r"\d+|(?<![^\W\d_])(?!(?i:day|del) )[^\W\d_]{3,}", re.sub(r"(?i)(?<=\d)(st|nd|rd|th|er)\b", " ", match[1])
+    )
     if len(parts) != len("dmy"):
         return {}
     if len(parts[0]) == 4 and parts[0].isdecimal():
