@@ -168,16 +168,20 @@ def _pi(served: AgentModel, arguments: Sequence[str], folder: Path) -> AgentSett
         "input": served.inputs,
         "contextWindow": served.context,
         "maxTokens": served.max_tokens,
-        "samplingParams": served.sampling,
         "cost": {"input": 0, "output": 0, "cacheRead": 0, "cacheWrite": 0},
     }
     provider = {"baseUrl": f"{served.url}/v1", "api": "openai-completions", "models": [model]}
-    extension = _write(
-        folder / "provider.js",
-        f"const provider = {json.dumps(provider)};\n"
-        f'export default (pi) => pi.registerProvider("{PROVIDER}", '
-        f"{{ ...provider, apiKey: process.env.{KEY_VARIABLE} }});\n",
-    )
+    script = f"""
+const provider = {json.dumps(provider)};
+const sampling = {json.dumps(served.sampling)};
+export default (pi) => {{
+  pi.registerProvider("{PROVIDER}", {{ ...provider, apiKey: process.env.{KEY_VARIABLE} }});
+  // The pi that npm installs for Node 20 ignores a model's samplingParams.
+  pi.on("before_provider_request", ({{ payload }}) =>
+    payload.model === provider.models[0].id ? {{ ...payload, ...sampling }} : undefined);
+}};
+"""
+    extension = _write(folder / "provider.js", script)
     return AgentSettings(["--extension", extension, "--provider", PROVIDER, "--model", served.name, *arguments], {})
 
 
