@@ -248,9 +248,7 @@ def test_the_lines_of_a_cell_stay_in_their_row(first_column, padding, style, val
         assert_one_table(built(Table(rows, widths, style=[*commands, *STYLES[style]])), rows)
 
 
-@pytest.mark.parametrize(
-    "rows", [[HEAD, *ledger(6, 0)], [["Name", "Town"], *([word, "Oban"] for word in WORDS[:4] * 2)]]
-)
+@pytest.mark.parametrize("rows", [[HEAD, *ledger(6, 0)], [["Name", "Town"], *([word, "Oban"] for word in WORDS[:3])]])
 def test_a_table_that_is_drawn_column_by_column_keeps_its_rows(rows):
     def draw(canvas):
         for index, x in enumerate(XS[: len(rows[0])]):

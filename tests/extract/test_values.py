@@ -46,6 +46,7 @@ def test_a_date_is_read_rightly_or_not_at_all(date, form):
         ("| Costs | (70.25 | ) | 36.8 | % |", [-70.25, 36.8]),
         ("Net loss (450)\nTax 3", [-450, 3]),
         ("within thirty (30) days, five hundred dollars ($500).", [30, 500]),
+        ("a result of EUR (450) for the year", [-450]),
         ("Rent - 450.25", [450.25]),
         ("- 12 bolts\n|- 14 nuts|", [12, 14]),
         ("| 450 | - | 20 |", [450, 20]),

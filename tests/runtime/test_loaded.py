@@ -1,6 +1,8 @@
 """The life of a loaded model."""
 
 import gc
+import subprocess
+import sys
 import threading
 import weakref
 
@@ -46,7 +48,8 @@ def test_closing_frees_the_weights_without_the_garbage_collector(device, tmp_pat
     assert [reference() for reference in references] == [None] * len(references)
 
 
-def test_twenty_models_in_turn_leave_memory_and_threads_flat(no_collector):
+def load_twenty_models():
+    gc.disable()
     closed, sizes = [], []
     num_threads = threading.active_count()
     for _ in range(20):
@@ -56,6 +59,13 @@ def test_twenty_models_in_turn_leave_memory_and_threads_flat(no_collector):
         sizes.append(psutil.Process().memory_info().rss)
     assert sizes[-1] - sizes[4] < 3 * TINY_GGUF.stat().st_size  # a leak would be 15 times the weights
     assert threading.active_count() <= num_threads
+
+
+def test_twenty_models_in_turn_leave_memory_and_threads_flat():
+    """In a new process, since the heap that other tests have freed becomes resident again at random."""
+    script = "import runpy, sys; runpy.run_path(sys.argv[1])['load_twenty_models']()"
+    done = subprocess.run([sys.executable, "-c", script, __file__], cwd=DATA.parent, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_model_that_is_dropped_stops_its_engine(no_collector):

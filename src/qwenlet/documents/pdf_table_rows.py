@@ -66,7 +66,8 @@ def _has_several_rows(group: list[Row]) -> bool:
         return True
     if any(is_value(entry.phrase) for entry in drawn if entry.first):
         return _holds_records(group)
-    return sum(len(line) > 1 for line in group) > MOST_LINES_SIDE_BY_SIDE
+    are_alike = len({tuple(entry.first for entry in line) for line in group}) == 1
+    return are_alike or sum(len(line) > 1 for line in group) > MOST_LINES_SIDE_BY_SIDE
 
 
 def _in_drawing_order(lines: list[Row]) -> Row:

@@ -8,14 +8,7 @@ from decimal import Decimal
 from typing import Any, Literal
 
 from qwenlet.documents.amounts import CURRENCY, DASH
-from qwenlet.tables.spelling import (
-    DATE,
-    Spelling,
-    WrittenFloat,
-    alternatives,
-    date_readings,
-    number_readings,
-)
+from qwenlet.tables.spelling import DATE, Spelling, WrittenFloat, alternatives, date_readings, number_readings
 
 Kind = Literal["date", "number", "integer"]
 
@@ -82,7 +75,8 @@ def _numbers(text: str) -> Iterator[Printed]:
 
 def _is_in_sentence(text: str, start: int, end: int) -> bool:
     """Whether brackets stand in running text, where they are no minus: thirty (30) days."""
-    follows_word = re.fullmatch(r"[^\W\d_] ", text[max(start - 2, 0) : start])
+    before = text[max(start - 5, 0) : start]
+    follows_word = re.search(r"[^\W\d_] $", before) and not re.search(rf"\b{CURRENCY} $", before)
     return bool(follows_word and re.match(r"[.,;]| [a-z]", text[end : end + 2]))
 
 

@@ -95,9 +95,8 @@ def date_readings(text: str) -> dict[str, datetime.date]:
     match = WHOLE_DATE.fullmatch(text)
     if not match:
         return {}
-    parts = re.findall(
-        r"\d+|(?<![^\W\d_])(?!(?i:day|del) )[^\W\d_]{3,}", re.sub(r"(?i)(?<=\d)(st|nd|rd|th|er)\b", " ", match[1])
-    )
+    bare = re.sub(r"(?i)(?<=\d)(st|nd|rd|th|er)\b|\b(day|del)\b", " ", match[1])
+    parts = re.findall(r"\d+|[^\W\d_]{3,}", bare)
     if len(parts) != len("dmy"):
         return {}
     if len(parts[0]) == 4 and parts[0].isdecimal():
