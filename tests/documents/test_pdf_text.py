@@ -12,6 +12,7 @@ from reportlab.lib.utils import ImageReader
 from reportlab.pdfbase.pdfdoc import PDFArray, PDFDictionary, PDFName
 from reportlab.platypus import Paragraph
 
+from qwenlet.core.errors import RequestError
 from qwenlet.documents.pages import HIDDEN_TEXT, INVISIBLE_LEFT_OUT
 from qwenlet.documents.pdf_direction import in_reading_order
 from qwenlet.documents.pdf_geometry import Frame
@@ -315,3 +316,10 @@ def test_an_e_invoices_xml_follows_the_last_page():
 def test_an_e_invoice_that_is_not_read_is_named(data, pages):
     document = read(with_attachment(data), pages)
     assert "2071" not in document.markdown and "left out ('factur-x.xml')" in document.notices[0]
+
+
+def test_a_pdf_with_no_pages_does_not_get_the_error_of_an_earlier_file():
+    with pytest.raises(RequestError, match="is encrypted"):
+        read(pdf("x", encrypt="secret"))
+    with pytest.raises(RequestError, match="cannot be read as a PDF"):
+        read(pdf("x").replace(b"/Count 1 /Kids", b"/Count 0 /Kidz").replace(b"/Pages ", b"/Pagez "))

@@ -72,6 +72,8 @@ class _Pdf:
         self.document = self._open()
 
     def _open(self) -> Any:
+        # A file with no pages is given PDFium's last error. This failure replaces that of any earlier file.
+        pdfium.raw.FPDF_LoadMemDocument64(b" ", 1, None)
         try:
             document = pdfium.PdfDocument(self._file)
         except pdfium.PdfiumError as error:
