@@ -89,12 +89,17 @@ async function otherFile(request) {
   return response && response.status < 500 ? response : isolated(copy);
 }
 
-/** @param {Request} request */
+/**
+ * @param {Request} request
+ * @returns {Promise<Response>}
+ */
 async function respond(request) {
   const path = pathOf(request.url);
   const [cacheName = THIS_RELEASE] = await storedReleases();
   const stored = await caches.match(FOLDER + path, { cacheName, ignoreVary: true });
   if (stored) return isolated(stored);
+  const [oldest = THIS_RELEASE] = await storedReleases();
+  if (oldest !== cacheName) return respond(request); // it was dropped meanwhile, and must not be made again
   return isReleased(request.url) ? isolated(await releasedFile(path)) : otherFile(request);
 }
 
